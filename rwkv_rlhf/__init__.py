@@ -1,0 +1,30 @@
+"""Reward models and RLHF for RWKV language models."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rwkv_rlhf.backbone import RWKV
+    from rwkv_rlhf.objectives.preference import loss_function
+    from rwkv_rlhf.options import RewardConfig
+    from rwkv_rlhf.tasks.reward_model import RewardModel
+
+__all__ = ["RWKV", "RewardConfig", "RewardModel", "loss_function"]
+
+# Imported on first use, so that `--help` does not wait for torch.
+_HOMES = {
+    "RWKV": "backbone",
+    "RewardConfig": "options",
+    "RewardModel": "tasks.reward_model",
+    "loss_function": "objectives.preference",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,29 @@
+"""The errors that a user can mend. The command line prints them without a traceback."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+
+
+class UserError(ValueError):
+    """A mistake in an option, a path, a file or an argument. Names the cause and the mend."""
+
+
+class TrainingError(RuntimeError):
+    """A run that cannot go on without ruining the model."""
+
+
+def some(items: Sequence[str], limit: int = 5, separator: str = ", ") -> str:
+    """The first few items, and how many were left out."""
+    rest = [f"and {len(items) - limit:,} more"] if len(items) > limit else []
+    return separator.join([*items[:limit], *rest])
+
+
+def suggestion(typed: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known name, or nothing."""
+    close = difflib.get_close_matches(typed, list(known), n=1)
+    return f" Did you mean {close[0]}?" if close else ""
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, cut to what fits inside one of our messages."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".")

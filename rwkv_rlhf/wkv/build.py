@@ -1,0 +1,85 @@
+"""Builds a kernel with ninja on first use, and caches the library.
+
+Each build has a folder of its own and ends in one atomic rename. There is no lock, so neither a
+second rank nor a build that was killed can make a run wait.
+"""
+
+import ctypes
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import ninja
+
+
+class BuildError(RuntimeError):
+    pass
+
+
+def cpu_compiler() -> list[str]:
+    """The command that compiles C++ for this processor."""
+    found = next(filter(shutil.which, ("c++", "g++", "clang++")), "c++")
+    native = "-march=native" if platform.machine() in ("x86_64", "AMD64") else "-mcpu=native"
+    flags = ["-std=c++17", "-O3", native, "-ffp-contract=fast", "-fopenmp", "-fPIC"]
+    return [*shlex.split(os.environ.get("CXX") or found), *flags]
+
+
+def load(source: Path, compiler: Sequence[str]) -> ctypes.CDLL:
+    name = f"{source.stem}-{_fingerprint(source, compiler)}.so"
+    cache = _cache()
+    if cache:
+        with suppress(OSError):  # not built yet, or damaged
+            return ctypes.CDLL(str(cache / name))
+    try:
+        with tempfile.TemporaryDirectory(prefix="build-", dir=cache) as folder:
+            built = _compile(source, compiler, Path(folder) / name)
+            return ctypes.CDLL(str(built.replace(cache / name) if cache else built))
+    except OSError as error:
+        raise BuildError(str(error)) from error
+
+
+def _cache() -> Path | None:
+    """None where the home folder is read-only: each process then builds for itself."""
+    root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    folder = root / "rwkv_rlhf" / "kernels"
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    return folder if os.access(folder, os.W_OK) else None
+
+
+def _fingerprint(source: Path, compiler: Sequence[str]) -> str:
+    # The predefined macros spell out the compiler's version and the processor's features.
+    macros = _run([*compiler, "-dM", "-E", "-x", "c++", os.devnull]).splitlines()
+    texts = [path.read_text() for path in (source, *sorted(source.parent.glob("*.h")))]
+    return hashlib.sha256("\0".join([*compiler, *sorted(macros), *texts]).encode()).hexdigest()[:20]
+
+
+def _compile(source: Path, compiler: Sequence[str], target: Path) -> Path:
+    command = shlex.join([*compiler, "-shared", str(source), "-o", target.name])
+    rules = (
+        f"rule compile\n  command = {command.replace('$', '$$')}\nbuild {target.name}: compile\n"
+    )
+    (target.parent / "build.ninja").write_text(rules)
+    # An environment that was never activated has its ninja off the PATH.
+    _run([shutil.which("ninja", path=ninja.BIN_DIR) or "ninja", "-C", str(target.parent)])
+    with target.open("rb") as file:
+        os.fsync(file.fileno())
+    return target
+
+
+def _run(command: Sequence[str]) -> str:
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    except OSError as error:
+        raise BuildError(f"cannot run {command[0]}: {error.strerror}") from error
+    if done.returncode:
+        lines = (done.stdout + done.stderr).splitlines() or [f"{command[0]} failed"]
+        raise BuildError(next((line for line in lines if "error" in line), lines[-1]))
+    return done.stdout

@@ -1,0 +1,193 @@
+// WKV-7. A head's state S is kept key by value, and vectorised over values:
+//
+//     S' = diag(e^w) S + b (a·S) + k v        y = r·S'
+//
+// The forward pass saves nothing. The backward pass runs the recurrence again to mark the state
+// every kChunk tokens, and once more within each chunk, so it never divides by the decay.
+#include <cstring>
+#include <memory>
+
+#include "packed.h"
+#include "simd.h"
+
+namespace {
+
+constexpr int kChunk = 16;
+
+struct alignas(64) State {
+  Vec rows[kSize][kVecs];
+};
+
+// One value for each channel of a head.
+struct Row {
+  Vec part[kVecs];
+  float operator[](int i) const { return reinterpret_cast<const float*>(part)[i]; }
+};
+
+Row load(const float* floats) {
+  Row row;
+  for (int j = 0; j < kVecs; ++j) row.part[j] = vecs(floats)[j];
+  return row;
+}
+
+void store(float* floats, const Row& row) {
+  for (int j = 0; j < kVecs; ++j) vecs(floats)[j] = row.part[j];
+}
+
+struct Inputs {
+  const float *r, *w, *k, *v, *a, *b;
+
+  Row decay(int64_t at) const {
+    Row row;
+    for (int j = 0; j < kVecs; ++j) row.part[j] = exp_negative(vecs(w + at)[j]);
+    return row;
+  }
+
+  // A head's rows lie too far apart for the hardware to foresee.
+  void prefetch(int64_t at) const {
+    for (const float* input : {r, w, k, v, a, b})
+      for (int i = 0; i < kSize; i += 16) __builtin_prefetch(input + at + i);
+  }
+};
+
+struct Gradients {
+  float *r, *w, *k, *v, *a, *b;
+};
+
+// Takes `from` over the tokens at offsets at, at + stride, ... Token t leaves its state in
+// to(t), which may be the state that it read, and calls visit(t, a·S, y).
+template <class To, class Visit>
+void advance(const Inputs& in, int64_t at, int64_t stride, int64_t length, const State* from,
+             To to, Visit visit) {
+  if (length == 0) return;
+  Row read = {};
+  for (int i = 0; i < kSize; ++i)
+    for (int j = 0; j < kVecs; ++j) read.part[j] += in.a[at + i] * from->rows[i][j];
+
+  for (int64_t t = 0; t < length; ++t, at += stride) {
+    if (t + 2 < length) in.prefetch(at + 2 * stride);
+    // The next token's a·S is summed while each row is still in a register.
+    const float* next_a = in.a + at + (t + 1 < length ? stride : 0);
+    const Row decay = in.decay(at), v = load(in.v + at);
+    Row y = {}, next_read = {};
+    State* state = to(t);
+    for (int i = 0; i < kSize; ++i) {
+      const float d = decay[i], b = in.b[at + i], k = in.k[at + i], r = in.r[at + i], a = next_a[i];
+      for (int j = 0; j < kVecs; ++j) {
+        const Vec s = d * from->rows[i][j] + b * read.part[j] + k * v.part[j];
+        state->rows[i][j] = s;
+        y.part[j] += r * s;
+        next_read.part[j] += a * s;
+      }
+    }
+    visit(t, read, y);
+    read = next_read;
+    from = state;
+  }
+}
+
+// One token backwards: turns `d` from the gradient of `after` into that of `before`.
+void retreat(const Inputs& in, const Gradients& out, int64_t at, const Row& d_y, const Row& read,
+             const State& before, const State& after, State& d) {
+  const Row decay = in.decay(at), v = load(in.v + at);
+  Row d_v = {}, d_read = {};
+  Vec d_r[kSize], d_w[kSize], d_k[kSize], d_a[kSize], d_b[kSize];  // lanes still to be summed
+
+  for (int i = 0; i < kSize; ++i) {
+    const float r = in.r[at + i], k = in.k[at + i], b = in.b[at + i];
+    Vec sum_r = {}, sum_k = {}, sum_b = {};
+    for (int j = 0; j < kVecs; ++j) {
+      const Vec g = d.rows[i][j] + r * d_y.part[j];
+      sum_r += after.rows[i][j] * d_y.part[j];
+      sum_k += g * v.part[j];
+      sum_b += g * read.part[j];
+      d_v.part[j] += k * g;
+      d_read.part[j] += b * g;
+      d.rows[i][j] = g;
+    }
+    d_r[i] = sum_r, d_k[i] = sum_k, d_b[i] = sum_b;
+  }
+  for (int i = 0; i < kSize; ++i) {
+    const float kept = decay[i], a = in.a[at + i];
+    Vec sum_w = {}, sum_a = {};
+    for (int j = 0; j < kVecs; ++j) {
+      const Vec g = kept * d.rows[i][j], s = before.rows[i][j];
+      sum_w += g * s;
+      sum_a += d_read.part[j] * s;
+      d.rows[i][j] = g + a * d_read.part[j];
+    }
+    d_w[i] = sum_w, d_a[i] = sum_a;
+  }
+
+  store(out.v + at, d_v);
+  for (int j = 0; j < kVecs; ++j) {
+    vecs(out.r + at)[j] = sum_rows(d_r + j * kLanes);
+    vecs(out.w + at)[j] = sum_rows(d_w + j * kLanes);
+    vecs(out.k + at)[j] = sum_rows(d_k + j * kLanes);
+    vecs(out.a + at)[j] = sum_rows(d_a + j * kLanes);
+    vecs(out.b + at)[j] = sum_rows(d_b + j * kLanes);
+  }
+}
+
+constexpr int64_t kFloats = kSize * kSize;  // in one head's state
+
+}  // namespace
+
+extern "C" void wkv7_forward(int64_t count, int64_t stems, int64_t heads, int64_t threads,
+                             const Segment* segments, const float* r, const float* w,
+                             const float* k, const float* v, const float* a, const float* b,
+                             const float* initial, float* y, float* final) {
+  const Packed batch{count, stems, heads, threads, segments, heads * kFloats};
+  const Inputs in{r, w, k, v, a, b};
+  const int64_t stride = heads * kSize;
+  batch.forward([&](int64_t s, int64_t h) {
+    const int64_t at = segments[s].start * stride + h * kSize;
+    State state;
+    std::memcpy(&state, batch.entry_state(s, initial, final) + h * kFloats, 4 * kFloats);
+    advance(
+        in, at, stride, segments[s].length, &state, [&](int64_t) { return &state; },
+        [&](int64_t t, const Row&, const Row& out) { store(y + at + t * stride, out); });
+    std::memcpy(final + (s * heads + h) * kFloats, &state, 4 * kFloats);
+  });
+}
+
+extern "C" void wkv7_backward(int64_t count, int64_t stems, int64_t heads, int64_t threads,
+                              const Segment* segments, const float* r, const float* w,
+                              const float* k, const float* v, const float* a, const float* b,
+                              const float* initial, const float* final, const float* d_y,
+                              float* d_state, float* d_r, float* d_w, float* d_k, float* d_v,
+                              float* d_a, float* d_b) {
+  const Packed batch{count, stems, heads, threads, segments, heads * kFloats};
+  const Inputs in{r, w, k, v, a, b};
+  const Gradients out{d_r, d_w, d_k, d_v, d_a, d_b};
+  const int64_t stride = heads * kSize;
+  batch.backward(d_state, [&](int64_t s, int64_t h) {
+    const int64_t length = segments[s].length, chunks = (length + kChunk - 1) / kChunk;
+    if (length == 0) return;
+    const int64_t first = segments[s].start * stride + h * kSize;
+    const std::unique_ptr<State[]> scratch(new State[kChunk + chunks]);
+    State *after = scratch.get(), *marks = after + kChunk;
+
+    std::memcpy(marks, batch.entry_state(s, initial, final) + h * kFloats, 4 * kFloats);
+    advance(
+        in, first, stride, (chunks - 1) * kChunk, marks,
+        [&](int64_t t) { return marks + t / kChunk + 1; }, [](int64_t, const Row&, const Row&) {});
+
+    State d;
+    std::memcpy(&d, d_state + (s * heads + h) * kFloats, 4 * kFloats);
+    for (int64_t c = chunks - 1; c >= 0; --c) {
+      const int64_t at = first + c * kChunk * stride;
+      const int64_t tokens = std::min<int64_t>(kChunk, length - c * kChunk);
+      Row reads[kChunk], d_out[kChunk];
+      advance(
+          in, at, stride, tokens, marks + c, [&](int64_t t) { return after + t; },
+          [&](int64_t t, const Row& read, const Row&) {
+            reads[t] = read, d_out[t] = load(d_y + at + t * stride);
+          });
+      for (int64_t t = tokens - 1; t >= 0; --t)
+        retreat(in, out, at + t * stride, d_out[t], reads[t], t ? after[t - 1] : marks[c],
+                after[t], d);
+    }
+    std::memcpy(d_state + (s * heads + h) * kFloats, &d, 4 * kFloats);
+  });
+}

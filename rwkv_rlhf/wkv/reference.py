@@ -1,0 +1,66 @@
+"""The operators as their papers write them, token by token. Every backend is tested against this.
+
+Both take the state that each stem starts from and the segment table of a `PackedBatch`, and
+return each token's output and each segment's final state. `w` is the logarithm of the decay.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+Step = Callable[[int, Tensor], tuple[Tensor, Tensor]]
+
+
+def wkv4(
+    w: Tensor, u: Tensor, k: Tensor, v: Tensor, state: Tensor, segments: Tensor
+) -> tuple[Tensor, Tensor]:
+    """w, u: [width]; k, v: [tokens, width]; state: [stems, 2, width].
+
+    The paper's state is a numerator and a denominator. Ours is their ratio and the denominator's
+    logarithm, which cannot overflow and, unlike a running maximum, has a smooth gradient.
+    """
+
+    def step(t: int, state: Tensor) -> tuple[Tensor, Tensor]:
+        b = state[1].exp()
+        a = state[0] * b
+        y = (a + (u + k[t]).exp() * v[t]) / (b + (u + k[t]).exp())
+        a = w.exp() * a + k[t].exp() * v[t]
+        b = w.exp() * b + k[t].exp()
+        return y, torch.stack([a / b, b.log()])
+
+    return _recur(step, v, state, segments)
+
+
+def wkv7(
+    r: Tensor,
+    w: Tensor,
+    k: Tensor,
+    v: Tensor,
+    a: Tensor,
+    b: Tensor,
+    state: Tensor,
+    segments: Tensor,
+) -> tuple[Tensor, Tensor]:
+    """r, w, k, v, a, b: [tokens, heads, size]; state: [stems, heads, key, value]."""
+
+    def outer(left: Tensor, right: Tensor) -> Tensor:
+        return left[:, :, None] * right[:, None, :]
+
+    def step(t: int, state: Tensor) -> tuple[Tensor, Tensor]:
+        transition = w[t].exp().diag_embed() + outer(b[t], a[t])
+        state = transition @ state + outer(k[t], v[t])
+        return torch.einsum("hk,hkv->hv", r[t], state), state
+
+    return _recur(step, v, state, segments)
+
+
+def _recur(step: Step, v: Tensor, initial: Tensor, segments: Tensor) -> tuple[Tensor, Tensor]:
+    y = torch.zeros_like(v)
+    final: list[Tensor] = []
+    for index, (start, length, stem) in enumerate(segments.tolist()):
+        state = initial[index] if stem < 0 else final[stem]
+        for t in range(start, start + length):
+            y[t], state = step(t, state)
+        final.append(state)
+    return y, torch.stack(final)
