@@ -8,7 +8,7 @@ Stems come first, then the branches in the order of their stems. Any segment may
 
 from collections.abc import Sequence
 from enum import IntEnum
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -55,9 +55,9 @@ class PackedBatch(NamedTuple):
     last: Tensor  # [segments]: the position that each segment ends on
     stems: int
 
-    def to(self, device: torch.device) -> Self:
+    def to(self, device: torch.device) -> "PackedBatch":
         *tensors, stems = self
-        return self._make([*(tensor.to(device) for tensor in tensors), stems])
+        return PackedBatch._make([*(tensor.to(device) for tensor in tensors), stems])
 
 
 def pack(forks: Sequence[Fork]) -> PackedBatch:

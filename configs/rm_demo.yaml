@@ -1,0 +1,17 @@
+# A tiny RWKV-7 learns which of two shop replies is the more helpful. The data is synthetic.
+model:
+  tokenizer: bytes
+data:
+  train: bundled:demo/pairs.jsonl
+  template: chat
+  val_fraction: 0.15
+  batch_size: 16
+optim:
+  lr: 2.0e-3
+rm:
+  centering: 0.01
+trainer:
+  max_epochs: 2
+  val_check_interval: 0.25
+  log_every_n_steps: 4
+output_dir: runs/demo/rm

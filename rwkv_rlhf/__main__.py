@@ -1,0 +1,3 @@
+from rwkv_rlhf.cli import main
+
+main()

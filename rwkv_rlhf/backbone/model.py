@@ -1,0 +1,138 @@
+"""One RWKV model for every version."""
+
+import math
+from pathlib import Path
+
+import torch
+from beartype import beartype
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from rwkv_rlhf.backbone import v4, v7
+from rwkv_rlhf.backbone.architecture import Architecture
+from rwkv_rlhf.backbone.layers import Block, Depth, LayerState, linear
+from rwkv_rlhf.backbone.layouts import backbone_weights, fitted
+from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.packing import PackedBatch, pack_rows
+from rwkv_rlhf.storage.locate import locate
+from rwkv_rlhf.storage.model_folder import load_tokenizer, read_codec
+from rwkv_rlhf.storage.weights import read_weights
+from rwkv_rlhf.text import Codec, Tokenizer
+
+_VERSIONS = {4: v4, 7: v7}
+
+State = list[LayerState]
+
+
+class RWKV(nn.Module):
+    """An RWKV language model, with BlinkDL's parameter names."""
+
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        self.architecture = architecture
+        self.codec: Codec | None = None
+        self.activation_checkpointing = False
+
+        vocab_size, width, layers = architecture.vocab_size, architecture.width, architecture.layers
+        mixers = _VERSIONS[architecture.version]
+        # Tiny, so that training soon outweighs the noise. `ln0` brings it back to scale.
+        table = torch.empty(vocab_size, width).uniform_(-1e-4, 1e-4)
+        self.emb = nn.Embedding.from_pretrained(table, freeze=False)
+        self.blocks = nn.ModuleList(
+            Block(
+                width,
+                mixers.TimeMix(architecture, Depth(layer, layers)),
+                mixers.ChannelMix(architecture, Depth(layer, layers)),
+                first=layer == 0,
+            )
+            for layer in range(layers)
+        )
+        self.ln_out = nn.LayerNorm(width)
+        self.head = linear(width, vocab_size, gain=0.5 * math.sqrt(max(vocab_size / width, 1)))
+
+    @classmethod
+    @beartype
+    def from_pretrained(cls, source: str | Path, *, tokenizer: str | None = None) -> "RWKV":
+        """Loads a file, a folder, a hub id, or a hub id and file, in fp32 on the CPU.
+
+        The version and sizes are inferred. So is the tokenizer, unless you name one: world,
+        bytes, or the path or hub id of a `tokenizer.json`.
+        """
+        path = locate(source)
+        weights = backbone_weights(read_weights(path))
+        try:
+            with torch.device("meta"):
+                model = cls(Architecture.infer(weights))
+            weights = fitted(weights, model)
+        except UserError as error:
+            raise UserError(f"Cannot load {source}: {error}") from error
+        weights = {name: x.to(torch.float32, copy=True) for name, x in weights.items()}
+        model.load_state_dict(weights, assign=True)
+        model.codec = read_codec(path, model.architecture.vocab_size)
+        if tokenizer or model.codec:
+            model.use_tokenizer(load_tokenizer(tokenizer) if tokenizer else model.text.tokenizer)
+        return model
+
+    def use_tokenizer(self, tokenizer: Tokenizer) -> None:
+        if tokenizer.size > self.architecture.vocab_size:
+            raise UserError(
+                f"The tokenizer ({tokenizer.name}) has {tokenizer.size:,} tokens, and the model "
+                f"only {self.architecture.vocab_size:,}. Name the one that it was trained with."
+            )
+        self.codec = Codec(tokenizer, self.codec.template if self.codec else None)
+
+    @property
+    def text(self) -> Codec:
+        if self.codec is None:
+            raise UserError(
+                f"The model came with no tokenizer, and its {self.architecture.vocab_size:,} "
+                "tokens do not tell which it is. Name it with --model.tokenizer, or tokenizer= in "
+                "Python. Pile models use EleutherAI/gpt-neox-20b."
+            )
+        return self.codec
+
+    @beartype
+    def forward(self, tokens: Tensor) -> Tensor:
+        """[batch, time] -> [batch, time, vocab]"""
+        self.check_tokens(tokens)
+        logits: Tensor = self.head(self.hidden(pack_rows(tokens))[0])
+        return logits.view(*tokens.shape, -1)
+
+    def hidden(
+        self, batch: PackedBatch, state: State | None = None, extra: Tensor | None = None
+    ) -> tuple[Tensor, State]:
+        """Each token's last hidden vector, and each segment's final state.
+
+        `state` has a row for each stem. `extra`, [tokens, width], is added to the embeddings.
+        """
+        x = self.emb(batch.tokens)
+        x = x if extra is None else x + extra
+        v_first, finals = None, []
+        for block, initial in zip(self.blocks, state or self._empty(batch.stems, x), strict=True):
+            if self.activation_checkpointing and torch.is_grad_enabled():
+                # The reentrant kind loses gradients, in silence, when the embedding is frozen.
+                x, v_first, final = checkpoint(
+                    block, x, v_first, batch, initial, use_reentrant=False
+                )
+            else:
+                x, v_first, final = block(x, v_first, batch, initial)
+            finals.append(final)
+        return self.ln_out(x), finals
+
+    def check_tokens(self, tokens: Tensor) -> None:
+        if tokens.ndim != 2 or not tokens.numel() or tokens.is_floating_point():
+            raise UserError(
+                f"Expected token ids of shape [batch, time], and got {tokens.dtype} of shape "
+                f"{list(tokens.shape)}."
+            )
+        low, high = map(int, tokens.aminmax())
+        if low < 0 or high >= self.architecture.vocab_size:
+            raise UserError(
+                f"Token ids run from {low} to {high}, and the model has "
+                f"{self.architecture.vocab_size:,}. Is the tokenizer the right one?"
+            )
+
+    def _empty(self, stems: int, like: Tensor) -> State:
+        wkv = _VERSIONS[self.architecture.version].empty_state(self.architecture, like.device)
+        shift = like.new_zeros(stems, self.architecture.width)
+        return [LayerState(shift, wkv.expand(stems, *wkv.shape), shift)] * len(self.blocks)

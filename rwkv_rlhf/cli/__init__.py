@@ -1,0 +1,41 @@
+"""The `rwkv-rlhf` command. Turns our errors into one message, with no traceback."""
+
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from rwkv_rlhf import console
+from rwkv_rlhf.cli.commands import COMMANDS
+from rwkv_rlhf.errors import TrainingError, UserError, suggestion
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    name, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if name in ("-h", "--help"):
+        lines = [f"  {each:8}{command.summary}" for each, command in COMMANDS.items()]
+        print("usage: rwkv-rlhf COMMAND [--help] [options]", "", *lines, sep="\n")
+        return
+    try:
+        if name not in COMMANDS:
+            known = ", ".join(COMMANDS)
+            raise UserError(
+                f"{name} is no command.{suggestion(name, COMMANDS)} There are: {known}."
+            )
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            COMMANDS[name].run(arguments)
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (UserError, TrainingError, OSError) as error:
+        # Every rank meets a TrainingError, but another kind may be this rank's alone.
+        if console.is_first_rank() or not isinstance(error, TrainingError):
+            console.err.print(f"Error: {console.inert(str(error))}", style="red", soft_wrap=True)
+        sys.exit(2 if isinstance(error, UserError) else 1)
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    console.say(f"Warning: {message}", "yellow")

@@ -1,0 +1,14 @@
+"""Where a command that does not train runs its model."""
+
+import torch
+
+from rwkv_rlhf.errors import UserError, first_line
+
+
+def best_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError) as error:
+        raise UserError(f"The device {name} cannot be used: {first_line(error)}.") from error

@@ -1,0 +1,114 @@
+"""Reads a command's options from flags and config files."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import fields, is_dataclass
+from typing import Any, TypeVar
+
+import yaml
+from jsonargparse import ArgumentError, ArgumentParser, set_parsing_settings
+
+from rwkv_rlhf import bundled
+from rwkv_rlhf.errors import UserError, first_line, suggestion
+from rwkv_rlhf.options import check_ranges
+
+Options = TypeVar("Options")
+
+
+def names(arguments: Sequence[str]) -> set[str]:
+    """The options that the arguments name."""
+    flags = ["--help" if each == "-h" else each for each in arguments]
+    return {match[1] for each in flags if (match := re.match(r"--([\w.-]+)\+?(=|$)", each))}
+
+
+def parse(command: str, kind: type[Options], arguments: Sequence[str]) -> Options:
+    set_parsing_settings(docstring_parse_attribute_docstrings=True)
+    parser = ArgumentParser(
+        prog=f"rwkv-rlhf {command}",
+        usage="%(prog)s [--config FILE] [options]",
+        description=kind.__doc__,
+        exit_on_error=False,
+    )
+    parser.add_argument("--config", action="config", help="A YAML file. Later flags win over it.")
+    parser.add_class_arguments(kind, as_group=False)
+    types = dict(_types(kind))
+    _refuse_unknown(names(arguments) - {"config", "print_config", "help"}, types, "")
+    try:
+        values = parser.instantiate(parser.parse_args(list(_prepared(arguments, types)))).as_dict()
+    except ArgumentError as error:
+        raise UserError(_plain(str(error), types)) from error
+    values.pop("config", None)
+    options = kind(**values)
+    check_ranges(options)
+    return options
+
+
+def _types(kind: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for each in fields(kind):
+        yield prefix + each.name, each.type
+        if is_dataclass(each.type):
+            yield from _types(each.type, f"{prefix}{each.name}.")
+
+
+def _prepared(arguments: Sequence[str], types: Mapping[str, Any]) -> Iterator[str]:
+    """Checks each config file, lets a bare boolean mean true, and gathers repeated text flags."""
+    rest = list(arguments)
+    lists: dict[str, list[str]] = {}
+    while rest:
+        flag, equals, value = rest.pop(0).partition("=")
+        kind = types.get(flag[2:])
+        if flag == "--config" and (equals or rest):
+            yield from (flag, _config(value if equals else rest.pop(0), types))
+        elif kind == list[str] and (equals or rest):  # kept from YAML, where 007 is a number
+            lists.setdefault(flag, []).append(value if equals else rest.pop(0))
+        elif kind is bool and not equals and (not rest or rest[0].startswith("--")):
+            yield f"{flag}=true"
+        else:
+            yield flag + equals + value
+    for flag, values in lists.items():
+        yield f"{flag}={json.dumps(values, ensure_ascii=False)}"
+
+
+def _config(source: str, types: Mapping[str, Any]) -> str:
+    path = bundled.resolve(source)
+    if not path.is_file():
+        shipped = sorted(bundled.PREFIX + x.name for x in bundled.folder("configs").glob("*.yaml"))
+        raise UserError(f"There is no config file {source}. These ship: {', '.join(shipped)}.")
+    try:
+        config = yaml.safe_load(path.read_bytes())  # as bytes, so a byte-order mark is honoured
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        cause = (
+            f"line {mark.line + 1}: {getattr(error, 'problem', '')}" if mark else first_line(error)
+        )
+        raise UserError(f"{source} is not valid YAML: {cause}.") from error
+    if not isinstance(config, dict):
+        raise UserError(f"{source} must hold options, such as `data: {{train: pairs.jsonl}}`.")
+    _refuse_unknown(set(_keys(config, types)), types, f" in {source}")
+    return yaml.safe_dump(config)
+
+
+def _keys(config: Mapping[Any, Any], types: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+    for key, value in config.items():
+        yield (name := f"{prefix}{key}")
+        if isinstance(value, dict) and is_dataclass(types.get(name)):
+            yield from _keys(value, types, f"{name}.")
+
+
+def _refuse_unknown(given: set[str], types: Mapping[str, Any], where: str) -> None:
+    for name in sorted(given - types.keys()):
+        same_end = [each for each in types if each.rpartition(".")[2] == name.rpartition(".")[2]]
+        hint = f" Did you mean {' or '.join(same_end)}?" if same_end else suggestion(name, types)
+        raise UserError(f"There is no option {name}{where}.{hint} --help lists them all.")
+
+
+def _plain(message: str, types: Mapping[str, Any]) -> str:
+    """The parser's account of a value of the wrong type runs to many lines."""
+    named = [name for name in re.findall(r'key "([\w.]+)"', message) if name in types]
+    value = re.search(r"(?:Given|Got) value: (.*)", message)
+    if not (named and value):
+        return " ".join(message.split())
+    kind = types[named[-1]]
+    expected = re.sub(r"typing\.", "", kind.__name__ if type(kind) is type else str(kind))
+    return f"{named[-1]} cannot be {value[1]}. It takes: {expected}."

@@ -1,0 +1,36 @@
+"""What the commands print. Reports go to standard output, and all else to standard error."""
+
+import os
+import re
+from collections.abc import Iterable, Sequence
+
+from rich.console import Console
+from rich.table import Table
+
+out = Console(markup=False, emoji=False, highlight=False)
+err = Console(markup=False, emoji=False, highlight=False, stderr=True)
+
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def inert(text: str) -> str:
+    """Spells out control characters, so that a file or a model cannot drive a terminal."""
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def is_first_rank() -> bool:
+    """Works before the ranks have met, under Lightning's launcher, torchrun and SLURM."""
+    names = ("RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID")
+    return all(os.environ.get(name, "0") == "0" for name in names)
+
+
+def say(text: str, style: str | None = None) -> None:
+    if is_first_rank():
+        err.print(inert(text), style=style, soft_wrap=True)
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]], title: str = "") -> Table:
+    made = Table(*map(inert, header), title=inert(title), title_justify="left")
+    for row in rows:
+        made.add_row(*(f"{x:.3f}" if isinstance(x, float) else inert(str(x)) for x in row))
+    return made

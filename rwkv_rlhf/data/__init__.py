@@ -1,0 +1,1 @@
+"""From files to records, to token ids, to the batches of each step."""

@@ -1,0 +1,76 @@
+"""Records as token ids, cut to length."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from rwkv_rlhf.data.schemas import Record
+from rwkv_rlhf.packing import Kind, Span, span
+from rwkv_rlhf.text import Codec
+from rwkv_rlhf.text.messages import content
+
+
+class Example(NamedTuple):
+    prompt: Span
+    responses: tuple[Span, ...]
+    margin: float = 0.0
+    characters: tuple[int, ...] = ()  # in each response before it was cut
+
+    @property
+    def tokens(self) -> int:
+        return len(self.prompt) + sum(map(len, self.responses))
+
+    def sequences(self) -> list[Span]:
+        return [np.concatenate([self.prompt, response]) for response in self.responses]
+
+
+def encode(record: Record, codec: Codec) -> Example:
+    chat = codec.is_chat(record.prompt, *record.responses)
+    return Example(
+        span(codec.prompt(record.prompt, chat), Kind.PROMPT),
+        tuple(span(codec.response(each, chat), Kind.RESPONSE) for each in record.responses),
+        record.margin,
+        tuple(len(content(each)) for each in record.responses),
+    )
+
+
+def cut(example: Example, max_length: int) -> Example:
+    """The prompt loses its start, but keeps a quarter of the room. Then responses lose their end.
+
+    The end tokens on either side stay, so a reward is always read at the same token.
+    """
+    longest = max(map(len, example.responses), default=0)
+    kept = min(len(example.prompt), max(max_length - longest, max_length // 4))
+    prompt = np.delete(example.prompt, slice(1, 1 + len(example.prompt) - kept), axis=0)
+    tail = slice(max_length - kept - 1, -1)
+    responses = tuple(np.delete(each, tail, axis=0) for each in example.responses)
+    return example._replace(prompt=prompt, responses=responses)
+
+
+def prepare(
+    records: Iterable[Record], codec: Codec, max_length: int
+) -> tuple[list[Example], Counter[str]]:
+    """The examples, and a count of all that was cut or dropped."""
+    examples, counts = [], Counter[str]()
+    for record in records:
+        whole = encode(record, codec)
+        example = cut(whole, max_length)
+        if _identical(example.responses):
+            why = "identical" if _identical(whole.responses) else "identical once cut"
+            counts[f"dropped, responses {why}"] += 1
+            continue
+        counts["with the prompt cut"] += len(example.prompt) < len(whole.prompt)
+        counts["with a response cut"] += _longest(example) < _longest(whole)
+        counts["with an empty response"] += 0 in example.characters
+        examples.append(example)
+    return examples, +counts
+
+
+def _longest(example: Example) -> int:
+    return max(map(len, example.responses), default=0)
+
+
+def _identical(responses: Sequence[Span]) -> bool:
+    return len(responses) > 1 and all(np.array_equal(responses[0], x) for x in responses[1:])

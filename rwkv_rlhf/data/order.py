@@ -1,0 +1,65 @@
+"""Which examples each rank takes in each step.
+
+All of it follows from the seed and the step's number. So a resumed run needs no loader state, and
+every rank knows what the others hold without asking.
+"""
+
+import heapq
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class Share(NamedTuple):
+    """One rank's examples for one pass."""
+
+    indices: list[int]
+    # A rank with nothing to do repeats an example, since the others wait for its pass.
+    counts: bool
+
+
+@dataclass(frozen=True)
+class Order:
+    batch_size: int
+    accumulation: int = 1
+    ranks: int = 1
+    seed: int = 0
+
+    @property
+    def step_size(self) -> int:
+        return self.batch_size * self.accumulation * self.ranks
+
+    def steps_per_epoch(self, examples: int) -> int:
+        return math.ceil(examples / self.step_size)
+
+    def step(self, step: int, examples: int) -> list[int]:
+        """The examples of all ranks. An epoch's last step takes what is left."""
+        epoch, within = divmod(step, self.steps_per_epoch(examples))
+        start = within * self.step_size
+        return list(map(int, _shuffled(examples, self.seed, epoch)[start : start + self.step_size]))
+
+    def sweep(self, examples: int) -> Iterator[list[int]]:
+        """Every example once, in order, a step's worth at a time."""
+        for start in range(0, examples, self.step_size):
+            yield list(range(start, min(start + self.step_size, examples)))
+
+    def deal(self, indices: Sequence[int], tokens: Sequence[int], rank: int) -> list[Share]:
+        """This rank's passes. All ranks get as many, with about as many tokens in each."""
+        passes = math.ceil(len(indices) / (self.batch_size * self.ranks))
+        hands: list[list[int]] = [[] for _ in range(passes * self.ranks)]
+        loads = [(0, hand) for hand in range(len(hands))]
+        for size, index in sorted(zip(tokens, indices, strict=True), reverse=True):
+            load, hand = loads[0]
+            hands[hand].append(index)
+            heapq.heapreplace(loads, (load + size, hand))
+        return [Share(hand or [indices[0]], bool(hand)) for hand in hands[rank :: self.ranks]]
+
+
+@lru_cache(maxsize=4)
+def _shuffled(examples: int, seed: int, epoch: int) -> NDArray[np.int64]:
+    return np.random.default_rng([seed, epoch]).permutation(examples)

@@ -1,0 +1,1 @@
+"""Losses and their statistics, as pure functions of tensors."""

@@ -1,0 +1,139 @@
+"""The run folder: what is in it, and when a run may write there."""
+
+import csv
+import io
+import math
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.storage import atomic
+from rwkv_rlhf.storage.locate import missing
+from rwkv_rlhf.storage.model_folder import check_format
+from rwkv_rlhf.storage.weights import read_json
+
+CHECKPOINT_FORMAT = 1
+_ENTRIES = ("config.yaml", "metrics.csv", "summary.json", "curves.png", "checkpoints", "final")
+
+
+class Checkpoint:
+    """A folder with Lightning's state, and a small description that is read before it."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.state, self.description = path / "state.ckpt", path / "checkpoint.json"
+
+    def describe(self, step: int, identity: Mapping[str, Any]) -> None:
+        about = {"format_version": CHECKPOINT_FORMAT, "step": step, "identity": identity}
+        atomic.write_json(self.description, about | {"sizes": self._sizes()})
+
+    def read(self) -> dict[str, Any]:
+        if not self.path.exists():
+            raise UserError(f"Cannot resume: {missing(self.path)}")
+        if not self.description.is_file():
+            raise UserError(
+                f"{self.path} is not a checkpoint. Name a folder such as checkpoints/step-000500, "
+                "or use --resume auto. To start anew from a model's weights, use --model.base."
+            )
+        about = read_json(self.description)
+        check_format(self.path, about.get("format_version"), CHECKPOINT_FORMAT)
+        # Another node's shards may be out of sight, so only what is here can be checked.
+        sizes = self._sizes()
+        if not sizes or any(about["sizes"].get(name, size) != size for name, size in sizes.items()):
+            raise UserError(f"{self.path} is damaged. Remove it to resume from the one before.")
+        return about
+
+    def _sizes(self) -> dict[str, int]:
+        files = filter(Path.is_file, [self.state, *self.state.rglob("*")])
+        return {each.relative_to(self.path).as_posix(): each.stat().st_size for each in files}
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.final = path / "final"
+        self.rows: list[dict[str, float]] = []
+        self._columns: list[str] = []
+
+    def checkpoint(self, step: int) -> Checkpoint:
+        return Checkpoint(self.path / "checkpoints" / f"step-{step:06}")
+
+    def checkpoints(self) -> list[Checkpoint]:
+        """Oldest first."""
+        steps = [each.name.removeprefix("step-") for each in self.path.glob("checkpoints/step-*")]
+        return [self.checkpoint(step) for step in sorted(map(int, filter(str.isdigit, steps)))]
+
+    def check(self, resume: str | None, overwrite: bool, inputs: list[str]) -> Checkpoint | None:
+        """Refuses a run that would lose something. Returns the checkpoint to go on from."""
+        nearest = next(each for each in (self.path, *self.path.absolute().parents) if each.exists())
+        if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+            raise UserError(
+                f"Cannot write to output_dir {self.path}: {nearest} is no writable folder."
+            )
+        newest = next(reversed(self.checkpoints()), None)
+        start = (
+            newest
+            if resume == "auto"
+            else Checkpoint(Path(resume).expanduser())
+            if resume
+            else None
+        )
+        if start:
+            start.read()
+        if start and newest and start.path.resolve() == newest.path.resolve():
+            return start
+
+        taken = [self.path / name for name in _ENTRIES if (self.path / name).exists()]
+        if overwrite:
+            for needed in [*inputs, *([str(start.path)] if start else [])]:
+                if any(Path(needed).resolve().is_relative_to(each.resolve()) for each in taken):
+                    raise UserError(
+                        f"Overwriting would delete {needed}. Choose another --output_dir."
+                    )
+        elif taken and not (resume == "auto" and not self.final.exists()):
+            going_on = "" if resume or not newest else "go on with --resume auto, "
+            raise UserError(
+                f"{self.path} holds an earlier run. Choose another --output_dir, {going_on}"
+                "or replace it with --overwrite true."
+            )
+        return start
+
+    def open(self, config: str, start: Checkpoint | None) -> None:
+        """Clears the folder for a new run, or takes the metrics back to the checkpoint's step."""
+        if start and (metrics := start.path.absolute().parents[1] / "metrics.csv").is_file():
+            step = start.read()["step"]
+            lines = metrics.read_text().splitlines(keepends=True)
+            whole = csv.DictReader(line for line in lines if line.endswith("\n"))
+            rows = [{name: float(x) for name, x in row.items() if x} for row in whole]
+            self.rows = [row | {"step": int(row["step"])} for row in rows if row["step"] <= step]
+        if not (start and start.path.resolve().is_relative_to(self.path.resolve())):
+            for name in _ENTRIES:
+                atomic.discard(self.path / name)
+        atomic.write_text(self.path / "config.yaml", config)
+
+    def record(self, row: dict[str, float]) -> None:
+        again = bool(self.rows) and self.rows[-1]["step"] == row["step"]
+        self.rows.append(self.rows.pop() | row if again else row)
+        rewrite = again or not row.keys() <= set(self._columns)
+        if rewrite:
+            self._columns = list(dict.fromkeys(name for each in self.rows for name in each))
+        text = io.StringIO()
+        writer = csv.DictWriter(text, self._columns, lineterminator="\n")
+        if rewrite:
+            writer.writeheader()
+            writer.writerows(self.rows)
+            atomic.write_text(self.path / "metrics.csv", text.getvalue())
+        else:
+            writer.writerow(row)
+            with (self.path / "metrics.csv").open("a") as file:
+                file.write(text.getvalue())
+
+    def summary(self) -> dict[str, float]:
+        """The last value of each metric."""
+        return {name: value for row in self.rows for name, value in row.items()}
+
+    def write_summary(self) -> None:
+        summary = {name: x if math.isfinite(x) else None for name, x in self.summary().items()}
+        atomic.write_json(self.path / "summary.json", summary)

@@ -1,0 +1,28 @@
+"""The backbone that the model options describe."""
+
+from rwkv_rlhf.backbone import RWKV, Architecture
+from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.options import ModelOptions
+from rwkv_rlhf.storage.model_folder import load_tokenizer
+from rwkv_rlhf.text import WorldTokenizer
+
+SIZES = ("version", "layers", "width", "head_size")
+
+
+def build_backbone(options: ModelOptions) -> RWKV:
+    given = {name: size for name in SIZES if (size := getattr(options, name)) is not None}
+    if options.base is None:
+        tokenizer = load_tokenizer(options.tokenizer or WorldTokenizer.name)
+        vocab_size = 65536 if isinstance(tokenizer, WorldTokenizer) else tokenizer.size
+        rwkv = RWKV(Architecture.new(vocab_size, **given))
+        rwkv.use_tokenizer(tokenizer)
+    else:
+        rwkv = RWKV.from_pretrained(options.base, tokenizer=options.tokenizer)
+    for name, size in given.items():
+        if (found := getattr(rwkv.architecture, name)) != size:
+            raise UserError(
+                f"model.{name} is {size}, but {options.base or 'RWKV-4'} has {found or 'none'}. "
+                f"Leave it unset: --model.{name} null"
+            )
+    rwkv.activation_checkpointing = options.activation_checkpointing
+    return rwkv

@@ -1,0 +1,170 @@
+"""One training run, from its options to its closing summary. The same for every task."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+from pytorch_lightning import Callback
+from pytorch_lightning.callbacks import LambdaCallback
+
+from rwkv_rlhf import console
+from rwkv_rlhf.backbone import RWKV
+from rwkv_rlhf.data.dataset import load_dataset
+from rwkv_rlhf.data.order import Order
+from rwkv_rlhf.data.records import Schema
+from rwkv_rlhf.errors import TrainingError, UserError
+from rwkv_rlhf.options import RunOptions
+from rwkv_rlhf.run.folder import RunFolder
+from rwkv_rlhf.run.models import SIZES, build_backbone
+from rwkv_rlhf.run.reporting import Reporter, build_loggers
+from rwkv_rlhf.run.saving import Saver
+from rwkv_rlhf.run.strategies import build_trainer, layout
+from rwkv_rlhf.tasks.task import Metrics, Plan, Task
+from rwkv_rlhf.wkv import choose_backend
+
+_BACKENDS = {"cpu": "the native CPU kernel", "chunked": "the PyTorch fallback"}
+# The options that name a file to read.
+_INPUTS = (("model", "base"), ("model", "tokenizer"), ("data", "train"), ("data", "val"))
+
+
+class Session:
+    """All that can be checked is checked before `fit`, and nothing is written until then."""
+
+    def __init__(self, options: RunOptions) -> None:
+        self.options = options
+        self.folder = RunFolder(Path(options.output_dir or f"runs/{options.command}").expanduser())
+        self.start = self.folder.check(
+            options.resume, options.overwrite, [*self._inputs().values()]
+        )
+        self.trainer = build_trainer(options.trainer)
+        self.loggers = build_loggers(options.trainer.logger, self.folder.path)
+
+    def prepare(self, schema: Schema) -> tuple[RWKV, Plan]:
+        options, limits = self.options, self.options.trainer
+        torch.manual_seed(options.seed)
+        rwkv = self.rwkv = build_backbone(options.model)
+        data = load_dataset(options.data, schema, rwkv.text, options.seed)
+        rwkv.codec = data.codec
+        order = Order(
+            options.data.batch_size,
+            limits.accumulate_grad_batches,
+            self.trainer.world_size,
+            options.seed,
+        )
+        epoch = order.steps_per_epoch(len(data.train))
+        ends = [(limits.max_steps, 1), (limits.max_epochs, epoch)]
+        steps = min((n * size for n, size in ends if n is not None and n >= 0), default=epoch)
+        return rwkv, Plan(data, order, steps, options.optim, limits.gradient_clip_val or 0.0)
+
+    def fit(self, task: Task, identity: Mapping[str, Any], *callbacks: Callback) -> Metrics:
+        """`identity` holds the task's own settings that may not change on a resume."""
+        identity = self._identity(task) | dict(identity)
+        self._check_resume(identity, task.plan.steps)
+        self._announce(task)
+        reporter = Reporter(task, self.folder, self.options.trainer, self.loggers)
+        saver = Saver(task, self.folder, self.options.checkpoint, identity)
+        opener = LambdaCallback(on_fit_start=lambda *_: self._open())
+        self.trainer.callbacks += [opener, *callbacks, reporter, saver]  # type: ignore[attr-defined]
+        status = "failed"
+        try:
+            self.trainer.fit(task.train(), ckpt_path=self.start.state if self.start else None)
+            status = "success"
+        except TrainingError as error:
+            kept = self.folder.checkpoints()
+            where = f" The last good weights are in {kept[-1].path}." if kept else ""
+            raise TrainingError(f"Stopped at step {task.done}. {error}{where}") from error
+        finally:
+            reporter.close(status)
+        if saver.stopped_by:
+            console.say(
+                f"Stopped at step {task.done}, and saved {self.folder.checkpoint(task.done).path}. "
+                "To go on, run the same command with --resume auto."
+            )
+            raise SystemExit(128 + saver.stopped_by)
+        if task.skipped:
+            console.say(f"{task.skipped} updates were skipped: they were not finite.", "yellow")
+        return reporter.latest
+
+    def summarise(self, metrics: Metrics, labels: Mapping[str, str]) -> None:
+        if console.is_first_rank():
+            rows = [(label, metrics[name]) for name, label in labels.items() if name in metrics]
+            console.out.print(console.table(("Result", "Value"), rows))
+            console.say(f"The model is in {self.folder.final}, and the curves are beside it.")
+
+    def _inputs(self) -> dict[tuple[str, str], str]:
+        """Those that are local, as absolute paths."""
+        named = {key: getattr(getattr(self.options, key[0], None), key[1], None) for key in _INPUTS}
+        paths = {
+            key: Path(x).expanduser()
+            for key, x in named.items()
+            if x and x not in ("world", "bytes")
+        }
+        return {key: str(path.absolute()) for key, path in paths.items() if path.exists()}
+
+    def _identity(self, task: Task) -> dict[str, Any]:
+        optim = asdict(self.options.optim)
+        fixed = ("name", "betas", "eps", "weight_decay", "layerwise_lr", "my_pile_stage")
+        return {
+            "the command": self.options.command,
+            "the model": asdict(self.rwkv.architecture),
+            "the training data, as tokens": task.plan.data.digest[:16],
+            "the records in a step": task.plan.order.step_size,
+            "the sharding": layout(self.trainer),
+            "seed": self.options.seed,
+            **{f"optim.{name}": optim[name] for name in fixed},
+        }
+
+    def _check_resume(self, identity: dict[str, Any], steps: int) -> None:
+        if self.start is None:
+            if self.options.resume:
+                console.say(f"{self.folder.path} has no checkpoint yet, so this run starts anew.")
+            return
+        stored = self.start.read()
+        changes = [
+            f"\n  {name}: was {stored['identity'].get(name)}, is {now}"
+            for name, now in json.loads(json.dumps(identity)).items()
+            if stored["identity"].get(name) != now
+        ]
+        if changes:
+            raise UserError(
+                f"Cannot resume from {self.start.path}, as the run has changed:{''.join(changes)}"
+                "\nChange it back, or start a new run from the weights alone with --model.base."
+            )
+        if stored["step"] > steps:
+            raise UserError(
+                f"{self.start.path} is at step {stored['step']}, and this run ends at {steps}. "
+                "Raise its length."
+            )
+        console.say(f"Going on from {self.start.path}.")
+
+    def _announce(self, task: Task) -> None:
+        shape, device = self.rwkv.architecture, self.trainer.strategy.root_device
+        backend = choose_backend(shape.version, shape.width // shape.heads, device)
+        origin = f"from {self.options.model.base}" if self.options.model.base else "from scratch"
+        codec = task.plan.data.codec
+        console.say(
+            f"Model: {shape}, {origin}; {codec.tokenizer.name} tokenizer, "
+            f"{codec.template} template."
+        )
+        console.say(
+            f"Run: {task.plan.steps:,} steps of {task.plan.order.step_size} records, on "
+            f"{self.trainer.world_size} {device.type} device(s) with {_BACKENDS[backend]}."
+        )
+
+    def _open(self) -> None:
+        self.trainer.strategy.barrier()  # every rank has checked the folder as it was
+        if self.trainer.is_global_zero:
+            path = str(self.folder.path.absolute())
+            config = asdict(replace(self.options, output_dir=path, resume=None, overwrite=False))
+            config["model"] |= {name: getattr(self.rwkv.architecture, name) for name in SIZES}
+            config["data"]["template"] = self.rwkv.text.template
+            for (section, name), value in self._inputs().items():
+                config[section][name] = value
+            self.folder.open(yaml.safe_dump(config, sort_keys=False), self.start)
+            for logger in self.loggers:
+                logger.log_hyperparams(config)
+        self.trainer.strategy.barrier()

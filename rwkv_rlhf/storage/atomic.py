@@ -1,0 +1,63 @@
+"""Writes that appear whole or not at all."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+def staging(target: Path) -> Path:
+    """The hidden neighbour in which `target` is prepared."""
+    return target.with_name(f".{target.name}.partial")
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def discard(path: Path) -> None:
+    """Removes a file or folder so that no half of it is ever seen under its name."""
+    if path.exists():
+        remove(staging(path))
+        remove(path.rename(staging(path)))
+
+
+def commit(target: Path) -> None:
+    """Flushes what was staged to disk, and moves it into place."""
+    staged, old = staging(target), target.with_name(f".{target.name}.old")
+    for path in [staged, *staged.rglob("*")]:
+        if path.is_file():
+            with path.open("rb+") as file:
+                os.fsync(file.fileno())
+    if target.is_dir():  # a rename cannot replace a folder that holds files
+        remove(old)
+        target.rename(old)
+    staged.replace(target)
+    remove(old)
+
+
+@contextmanager
+def writing(target: Path) -> Iterator[Path]:
+    """Yields a path at which to make a file or folder. It becomes `target` if all goes well."""
+    target = target.absolute()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    remove(staging(target))
+    try:
+        yield staging(target)
+        commit(target)
+    finally:
+        remove(staging(target))
+
+
+def write_text(target: Path, text: str) -> None:
+    with writing(target) as path:
+        path.write_text(text, encoding="utf-8", newline="")
+
+
+def write_json(target: Path, value: object) -> None:
+    write_text(target, json.dumps(value, indent=2) + "\n")

@@ -1,0 +1,81 @@
+"""The model folder: `model.safetensors`, the tokenizer, and `config.json`."""
+
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import save_file
+
+from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.storage import atomic
+from rwkv_rlhf.storage.locate import TOKENIZER_FILES, locate
+from rwkv_rlhf.storage.weights import Weights, read_json
+from rwkv_rlhf.text import ByteTokenizer, Codec, JsonTokenizer, Tokenizer, WorldTokenizer
+
+FORMAT_VERSION = 1
+_OUR_FILES = {"config.json", "model.safetensors", JsonTokenizer.name, WorldTokenizer.FILE}
+
+
+def write_model(
+    folder: Path, weights: Weights, codec: Codec | None, config: dict[str, Any]
+) -> None:
+    if not _is_replaceable(folder):
+        raise UserError(f"{folder} holds something other than a model folder. Name another.")
+    text = {"tokenizer": codec and codec.tokenizer.name, "template": codec and codec.template}
+    with atomic.writing(folder) as staged:
+        staged.mkdir()
+        tensors = {name: x.detach().cpu().contiguous() for name, x in weights.items()}
+        save_file(tensors, staged / "model.safetensors", metadata={"format": "pt"})
+        for name, data in (codec.tokenizer.files() if codec else {}).items():
+            (staged / name).write_bytes(data)
+        atomic.write_json(
+            staged / "config.json", {"format_version": FORMAT_VERSION, **text, **config}
+        )
+
+
+def _is_replaceable(folder: Path) -> bool:
+    if not folder.is_dir():
+        return not folder.exists()
+    names = {each.name for each in folder.iterdir()}
+    return not names or (names <= _OUR_FILES and bool(read_config(folder)))
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """Our `config.json`. Empty for a file, and for a folder that another tool wrote."""
+    config = read_json(path / "config.json") if (path / "config.json").is_file() else {}
+    if "format_version" not in config:
+        return {}
+    check_format(path, config["format_version"], FORMAT_VERSION)
+    return config
+
+
+def check_format(path: Path, found: object, newest: int) -> None:
+    if found not in range(1, newest + 1):
+        raise UserError(
+            f"{path} has format version {found}, and this release reads up to {newest}. "
+            "Upgrade rwkv_rlhf."
+        )
+
+
+def read_codec(path: Path, vocab_size: int) -> Codec | None:
+    """The tokenizer that a folder holds, or else the only one that the vocabulary's size allows."""
+    config = read_config(path)
+    name = config.get("tokenizer")
+    if name == JsonTokenizer.name or (not name and (path / JsonTokenizer.name).is_file()):
+        return Codec(JsonTokenizer(path / JsonTokenizer.name), config.get("template"))
+    name = name or {256: ByteTokenizer.name, 65536: WorldTokenizer.name}.get(vocab_size)
+    return Codec(load_tokenizer(name), config.get("template")) if name else None
+
+
+def load_tokenizer(source: str) -> Tokenizer:
+    for kind in (WorldTokenizer, ByteTokenizer):
+        if source.lower() == kind.name:
+            return kind()
+    try:
+        path = locate(source, TOKENIZER_FILES)
+    except UserError as error:
+        raise UserError(f"A tokenizer is world, bytes, a path or a hub id. {error}") from error
+    if not path.is_dir():
+        return JsonTokenizer(path)
+    if codec := read_codec(path, vocab_size=0):
+        return codec.tokenizer
+    raise UserError(f"{path} holds no tokenizer.json.")

@@ -1,0 +1,78 @@
+"""Reads tensors from a file or a folder, and never runs code from it."""
+
+import json
+import pickle
+import re
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+
+from rwkv_rlhf.errors import UserError, first_line, some
+
+Weights = dict[str, Tensor]
+
+_STANDARD = ("model.safetensors", "pytorch_model.bin")
+
+
+def read_weights(path: Path) -> Weights:
+    """The tensors may be mapped from the file: copy them before it can change."""
+    if not path.is_dir():
+        return _read_file(path)
+    for name in _STANDARD:
+        if (path / name).exists():
+            return _read_file(path / name)
+        if (index := path / f"{name}.index.json").exists():
+            shards = sorted(set(read_json(index).get("weight_map", {}).values()))
+            return {key: x for shard in shards for key, x in _read_file(path / shard).items()}
+    found = sorted(x for x in path.iterdir() if x.suffix in (".pth", ".safetensors"))
+    if len(found) == 1:
+        return _read_file(found[0])
+    if found:
+        raise UserError(f"{path} holds several models. Name one: {some(list(map(str, found)))}")
+    hint = f" Did you mean {path / 'final'}?" if (path / "final").is_dir() else ""
+    raise UserError(f"{path} holds no model.safetensors, pytorch_model.bin or .pth file.{hint}")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot read {path}: {first_line(error)}.") from error
+    if not isinstance(value, dict):
+        raise UserError(f"{path} should hold a JSON object.")
+    return value
+
+
+def _read_file(path: Path) -> Weights:
+    try:
+        with path.open("rb") as file:
+            start = file.read(64)
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+    if start.startswith(b"version https://git-lfs"):
+        raise UserError(f"{path} is a Git LFS pointer, not the weights. Run: git lfs pull")
+    try:
+        if start[8:9] == b"{":
+            return load_file(path)
+        value = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except Exception as error:  # a damaged file can fail in any way
+        code = re.search(r"GLOBAL (\S+)", str(error))
+        if isinstance(error, pickle.UnpicklingError) and code:
+            raise UserError(
+                f"{path} holds a Python object ({code[1]}), and loading it could run code. "
+                "Save the state dict alone."
+            ) from error
+        raise UserError(
+            f"{path} is not a checkpoint, or is cut off or damaged. Download or copy it again."
+        ) from error
+    if isinstance(value, dict):
+        value = value.get("state_dict", value)  # Lightning's wrapper
+    if not isinstance(value, dict) or not all(
+        isinstance(key, str) and isinstance(x, Tensor) for key, x in value.items()
+    ):
+        raise UserError(f"{path} does not hold a state dict: names, each with a tensor.")
+    return value

@@ -1,0 +1,1 @@
+"""What is trained: one LightningModule for each method, all on the loop in `task.py`."""

@@ -1,0 +1,261 @@
+"""The reward model: a backbone, three learned embeddings and a scalar head."""
+
+import math
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from beartype import beartype
+from pytorch_lightning import LightningModule
+from pytorch_lightning.utilities.types import OptimizerLRScheduler
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.optim.lr_scheduler import LambdaLR
+
+from rwkv_rlhf.backbone import RWKV
+from rwkv_rlhf.backbone.heads import ScalarHead
+from rwkv_rlhf.backbone.layouts import REWARD_KEYS, backbone_weights, fitted
+from rwkv_rlhf.data.examples import Example, cut, encode
+from rwkv_rlhf.data.schemas import Record
+from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.objectives.preference import loss_function, wins
+from rwkv_rlhf.optim import rate_factor
+from rwkv_rlhf.options import OptimOptions, RewardConfig
+from rwkv_rlhf.packing import Kind, PackedBatch, Span, fork, pack, span
+from rwkv_rlhf.storage.locate import locate
+from rwkv_rlhf.storage.model_folder import read_config, write_model
+from rwkv_rlhf.storage.weights import Weights, read_weights
+from rwkv_rlhf.tasks.masks import spans_from_masks
+from rwkv_rlhf.tasks.updates import optimizer_for
+from rwkv_rlhf.text import as_text
+
+Messages = Sequence[Mapping[str, Any]]
+
+_SCORING_TOKENS = 8192  # in one pass
+
+
+class RewardModel(LightningModule):
+    """Scores a response to a prompt.
+
+    `args` is a `RewardConfig`, or any namespace with some of its fields. The backbone's language
+    head is kept but frozen: a reward never reads it.
+    """
+
+    @beartype
+    def __init__(self, args: object, rwkv: RWKV) -> None:
+        super().__init__()
+        given = args if isinstance(args, Mapping) else vars(args)
+        names = [each.name for each in fields(RewardConfig) if each.name in given]
+        self.args = RewardConfig(**{name: given[name] for name in names})
+        self.rwkv = rwkv
+        self.offset, self.scale = 0.0, 1.0  # the mean and deviation of held-out rewards
+
+        width, like = rwkv.architecture.width, rwkv.emb.weight
+        self.prompt_embed = nn.Parameter(like.new_zeros(width))
+        self.response_embed = nn.Parameter(like.new_zeros(width))
+        self.padding_embed = nn.Parameter(like.new_zeros(width), self.args.padding == "embed")
+        self.pred_reward = ScalarHead(width).to(like)
+        rwkv.head.requires_grad_(False)
+
+    @beartype
+    def forward(
+        self,
+        x: Tensor | PackedBatch,
+        mask: Tensor | None = None,
+        prompt_mask: Tensor | None = None,
+        prompt_lengths: Tensor | Sequence[int] | None = None,
+    ) -> Tensor:
+        """[batch, time] -> [batch]
+
+        `mask` is true for real tokens. An integer `prompt_mask` is 0 for the prompt, 1 for the
+        response and 2 for padding; a boolean one is true for the prompt. `prompt_lengths` counts
+        real tokens. With neither, all is response.
+        """
+        if isinstance(x, Tensor):
+            x = self.pack([[row] for row in self._spans(x, mask, prompt_mask, prompt_lengths)])
+        kinds = torch.stack([self.prompt_embed, self.response_embed, self.padding_embed])
+        hidden, _ = self.rwkv.hidden(x, extra=F.embedding(x.kinds, kinds))
+        rewards: Tensor = self.pred_reward(hidden[x.last[x.stems :]])
+        return rewards
+
+    @beartype
+    def train_forward(
+        self, x_p: Tensor, x_a: Tensor, m_p: Tensor | None, m_a: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """Rewards of the preferred and the alternate rows. m_p and m_a are their `prompt_mask`s.
+
+        What the two sides of a pair share at their start is computed once.
+        """
+        if len(x_p) != len(x_a):
+            raise UserError(f"There are {len(x_p)} preferred rows and {len(x_a)} alternate ones.")
+        pairs = zip(self._spans(x_p, None, m_p), self._spans(x_a, None, m_a), strict=True)
+        rewards = self(self.pack(list(pairs)))
+        return rewards[0::2], rewards[1::2]
+
+    @beartype
+    def score(
+        self,
+        prompt: str | Messages,
+        responses: str | Sequence[str | Messages | Mapping[str, Any]],
+        *,
+        normalize: bool = False,
+    ) -> Tensor:
+        """A reward for each response. The difference of two is the log-odds of preferring one.
+
+        With `normalize`, the rewards have mean 0 and deviation 1 on the model's validation data.
+        """
+        responses = [responses] if isinstance(responses, str) else responses
+        record = Record(as_text(prompt), tuple(map(as_text, responses)))
+        return self.score_records([record], normalize)[0]
+
+    @torch.no_grad()
+    def score_records(self, records: Sequence[Record], normalize: bool = False) -> list[Tensor]:
+        groups: list[list[Span]] = []
+        rewards, tokens = [torch.empty(0)], 0
+        for number, record in enumerate(records, 1):
+            for sequences in self._scored_sequences(record):
+                groups.append(sequences)
+                tokens += sum(map(len, sequences))
+            if groups and (tokens >= _SCORING_TOKENS or number == len(records)):
+                rewards.append(self(self.pack(groups)).cpu())
+                groups, tokens = [], 0
+        joined = (
+            (torch.cat(rewards) - self.offset) / self.scale if normalize else torch.cat(rewards)
+        )
+        return list(joined.split([len(record.responses) for record in records]))
+
+    def pack(self, groups: Sequence[Sequence[Span]]) -> PackedBatch:
+        """A batch whose rewards come in the order of the sequences."""
+        return pack([fork(group) for group in groups]).to(self.rwkv.emb.weight.device)
+
+    def sequences(self, example: Example) -> list[Span]:
+        """The prompt with each response, padded if this model was trained so."""
+        if self.args.padding == "skip":
+            return example.sequences()
+        padding = span([0] * self._padded_length(), Kind.PADDING)
+        return [np.concatenate([each, padding[len(each) :]]) for each in example.sequences()]
+
+    def training_step(self, batch: Sequence[Tensor], batch_idx: int = 0) -> Tensor:
+        """For your own Trainer. A batch is `(x_p, x_a, m_p, m_a)`."""
+        return self._logged_loss("train", batch)
+
+    def validation_step(self, batch: Sequence[Tensor], batch_idx: int = 0) -> Tensor:
+        return self._logged_loss("val", batch)
+
+    def configure_optimizers(self) -> OptimizerLRScheduler:
+        args = self.args
+        shared = ("betas", "weight_decay", "layerwise_lr", "my_pile_stage", "schedule", "warmup")
+        options = OptimOptions(
+            lr=args.lr_init, eps=args.adam_eps, **{name: getattr(args, name) for name in shared}
+        )
+        optimizer = optimizer_for(self, options)
+        if args.schedule == "constant" and not args.warmup:
+            return optimizer
+        total = self.trainer.estimated_stepping_batches
+        if not 0 <= total < math.inf:
+            raise UserError("A schedule needs the length of the run. Set max_steps or max_epochs.")
+        schedule = LambdaLR(optimizer, lambda step: rate_factor(step, int(total), options))
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+
+    @classmethod
+    @beartype
+    def from_pretrained(cls, source: str | Path, *, tokenizer: str | None = None) -> "RewardModel":
+        """Loads a model folder, from disk or the hub, or a reward model's state dict."""
+        path = locate(source)
+        stored = read_config(path).get("reward", {})
+        args = RewardConfig(
+            padding=stored.get("padding", "skip"), max_length=stored.get("max_length")
+        )
+        model = cls(args, RWKV.from_pretrained(path, tokenizer=tokenizer))
+        if not model.load_head(path):
+            raise UserError(f"{source} is a language model. Train a reward model from it first.")
+        return model.eval()
+
+    @beartype
+    def load(self, path: str | Path) -> None:
+        """Reads a whole state dict into this model."""
+        weights = read_weights(locate(path))
+        backbone = {f"rwkv.{name}": x for name, x in backbone_weights(weights).items()}
+        try:
+            self.load_state_dict(fitted(backbone | _own(weights), self))
+        except UserError as error:
+            raise UserError(f"Cannot load {path}: {error}") from error
+
+    def load_head(self, path: Path) -> bool:
+        """Reads all but the backbone. False if `path` holds a language model alone."""
+        own = _own(read_weights(path))
+        if not own:
+            return False
+        try:
+            self.load_state_dict(fitted(own, self, only=REWARD_KEYS), strict=False)
+        except UserError as error:
+            raise UserError(f"Cannot load {path}: {error}") from error
+        stored = read_config(path).get("reward", {})
+        self.offset, self.scale = stored.get("offset", 0.0), stored.get("scale", 1.0)
+        return True
+
+    @beartype
+    def save_pretrained(self, folder: str | Path) -> None:
+        """Writes a model folder. It may replace an earlier one, but nothing else."""
+        self.write(Path(folder), self.state_dict())
+
+    def write(self, folder: Path, weights: Weights) -> None:
+        reward = {"padding": self.args.padding, "max_length": self.args.max_length}
+        config = {
+            "architecture": asdict(self.rwkv.architecture),
+            "reward": {**reward, "offset": self.offset, "scale": self.scale},
+        }
+        write_model(folder, weights, self.rwkv.codec, config)
+
+    def _spans(
+        self,
+        x: Tensor,
+        mask: Tensor | None,
+        prompt_mask: Tensor | None,
+        prompt_lengths: Tensor | Sequence[int] | None = None,
+    ) -> list[Span]:
+        keep_padding = self.args.padding == "embed"
+        rows = spans_from_masks(x, mask, prompt_mask, prompt_lengths, keep_padding)
+        self.rwkv.check_tokens(torch.from_numpy(np.concatenate(rows)[None, :, 0]))
+        return rows
+
+    def _scored_sequences(self, record: Record) -> list[list[Span]]:
+        codec = self.rwkv.text
+        if codec.template == "plain" and codec.is_chat(record.prompt, *record.responses):
+            warnings.warn("Scoring messages with a model trained on plain text.", stacklevel=2)
+        example = encode(record, codec)
+        if self.args.padding == "skip":
+            return [example.sequences()] if record.responses else []
+        length = self._padded_length()
+        if any(len(each) > length for each in example.sequences()):
+            warnings.warn(f"This model reads {length} tokens, so longer text is cut.", stacklevel=2)
+        # One by one, or a long response would shorten the prompt of its neighbours.
+        alone = [cut(example._replace(responses=(each,)), length) for each in example.responses]
+        return [[self.sequences(each)[0] for each in alone]] if alone else []
+
+    def _padded_length(self) -> int:
+        if self.args.max_length is None:
+            raise UserError('With padding="embed", set max_length to the length used in training.')
+        return self.args.max_length
+
+    def _logged_loss(self, stage: str, batch: Sequence[Tensor]) -> Tensor:
+        preferred, alternate = self.train_forward(*batch)
+        loss = loss_function(preferred, alternate, self.args.margin, self.args.centering)
+        if self._trainer is not None:
+            metrics = {
+                f"{stage}/loss": loss,
+                f"{stage}/accuracy": wins(preferred, alternate).mean(),
+            }
+            self.log_dict(
+                metrics, prog_bar=True, batch_size=len(preferred), sync_dist=stage == "val"
+            )
+        return loss
+
+
+def _own(weights: Weights) -> Weights:
+    named = {name.removeprefix("_forward_module."): x for name, x in weights.items()}
+    return {name: named[name] for name in REWARD_KEYS if name in named}

@@ -1,0 +1,8 @@
+"""Trains a reward model: the same as `rwkv-rlhf rm`."""
+
+import sys
+
+from rwkv_rlhf.cli import main
+
+if __name__ == "__main__":
+    main(["rm", *sys.argv[1:]])
