@@ -4,7 +4,11 @@ from pathlib import Path
 import pytest
 import torch
 
-os.environ.update(MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo", HF_HUB_OFFLINE="1")
+from rwkv_rlhf.cli import main
+
+os.environ.update(
+    MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo", HF_HUB_OFFLINE="1", DS_ACCELERATOR="cpu"
+)
 
 
 @pytest.fixture(autouse=True)
@@ -18,3 +22,18 @@ def fixtures():
     if not os.environ.get("RWKV_RLHF_FIXTURES"):
         pytest.skip("RWKV_RLHF_FIXTURES does not name the folder of real checkpoints and data")
     return Path(os.environ["RWKV_RLHF_FIXTURES"]).resolve()
+
+
+@pytest.fixture
+def error_of(capsys):
+    """Runs a command that must fail as a user's mistake does, and returns its message."""
+
+    def fail(*arguments, code=2):
+        with pytest.raises(SystemExit) as exit:
+            main([str(each) for each in arguments])
+        message = capsys.readouterr().err
+        assert exit.value.code == code, message
+        assert message.count("Error: ") >= 1 and "Traceback" not in message
+        return message[message.index("Error: ") :]
+
+    return fail

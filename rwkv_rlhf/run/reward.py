@@ -2,6 +2,7 @@
 
 from rwkv_rlhf import console
 from rwkv_rlhf.data.schemas import comparison
+from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.options import RewardConfig, RewardRunOptions
 from rwkv_rlhf.run.session import Session
 from rwkv_rlhf.storage.locate import locate
@@ -23,9 +24,15 @@ def train(options: RewardRunOptions) -> RewardTask:
     base = locate(options.model.base) if options.model.base else None
     stored = read_config(base).get("reward", {}) if base else {}
     padding = options.rm.padding or stored.get("padding", "skip")
+    padded_length = stored.get("max_length") or options.data.max_length
+    if padding == "embed" and padded_length != options.data.max_length:
+        raise UserError(
+            f"{base} was trained padded to {padded_length} tokens, and its scores depend on that. "
+            f"Set --data.max_length {padded_length}, or --rm.padding skip."
+        )
     args = RewardConfig(
         padding=padding,
-        max_length=options.data.max_length if padding == "embed" else None,
+        max_length=padded_length if padding == "embed" else None,
         margin=options.rm.margin,
         centering=options.rm.centering,
     )

@@ -1,0 +1,105 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+from rwkv_rlhf import bundled, demo
+from rwkv_rlhf.cli import main
+from rwkv_rlhf.cli.commands import COMMANDS
+from rwkv_rlhf.cli.parsing import parse
+from tests.helpers import ROOT, tiny_reward_model, write_rows
+
+
+def printed_config(capsys, *arguments):
+    with pytest.raises(SystemExit):
+        main([*arguments, "--print_config"])
+    out, err = capsys.readouterr()
+    return yaml.safe_load(out), err
+
+
+def test_the_demo_runs_only_without_config_and_data(capsys):
+    config, said = printed_config(capsys, "rm", "--seed", "3")
+    assert "demo" in said and config["model"]["tokenizer"] == "bytes" and config["seed"] == 3
+    config, said = printed_config(capsys, "rm", "--data.train=mine.csv")
+    assert not said and config["model"]["tokenizer"] is None
+
+
+@pytest.mark.parametrize(
+    "path", sorted(bundled.folder("configs").glob("*.yaml")), ids=lambda x: x.name
+)
+def test_every_config_parses(path):
+    name = path.name.partition("_")[0]
+    assert parse(name, COMMANDS[name].options, ["--config", str(path)]).output_dir
+
+
+def test_the_demo_files_are_what_the_rule_makes():
+    for name, text in demo.files().items():
+        assert bundled.resolve(f"bundled:demo/{name}").read_text() == text
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["mr"], "no command"),
+        (["rm", "--optim.lrr", "1"], "Did you mean optim.lr?"),
+        (["rm", "--batch_size", "1"], "Did you mean data.batch_size?"),
+        (["rm", "--optim.lr", "fast"], "optim.lr cannot be fast"),
+        (["rm", "--optim.lr", "-1"], "optim.lr must be at least 0"),
+        (["rm", "--optim.lr", ".nan"], "optim.lr must be at least 0"),
+        (["rm", "--rm.padding", "left"], "'skip', 'embed'"),
+        (["rm", "--config", "absent.yaml"], "bundled:rm_scratch.yaml"),
+        (["rm", "--config", "bundled:rm_scratch.yaml"], "--data.train"),
+        (["score", "--response", "a"], "model"),
+        (["score", "--model", "absent", "--response", "a"], "absent does not exist"),
+    ],
+)
+def test_mistakes(error_of, arguments, message):
+    assert message in error_of(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("data:\n  trian: a", "data.trian in"),
+        ("data:\n\ttrain: a", "line 2"),
+        ("- a", "must hold options"),
+        ("format_version: 2", "format_version"),
+    ],
+)
+def test_mistakes_in_a_config(tmp_path, error_of, text, message):
+    (tmp_path / "config.yaml").write_text(text)
+    assert message in error_of("rm", "--config", tmp_path / "config.yaml")
+
+
+@pytest.mark.parametrize("argument", ["--help", "--no.such=1"])
+def test_options_are_read_without_heavy_imports(argument):
+    code = (
+        "import atexit, sys; from rwkv_rlhf.cli import main; "
+        "heavy = {'torch', 'deepspeed', 'transformers', 'datasets'}; "
+        "atexit.register(lambda: print(heavy & {*sys.modules})); "
+        f"main(['rm', '{argument}'])"
+    )
+    done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
+    assert done.stdout.endswith("set()\n") and "Traceback" not in done.stderr
+
+
+def test_score(tmp_path, capsys):
+    model, texts = tiny_reward_model(), ["007", "null", "[bold]x: {y}\x1b[2J 🙂"]
+    model.save_pretrained(tmp_path / "rm")
+    command = ["score", "--model", str(tmp_path / "rm")]
+    for prompt in texts:
+        arguments = [*command, "--prompt", prompt, *(f"--response={each}" for each in texts)]
+        main([*arguments, "--json"])
+        assert json.loads(capsys.readouterr().out) == {
+            "scores": model.score(prompt, texts).tolist()
+        }
+    main(arguments)
+    assert "[bold]x: {y}\\x1b[2J" in capsys.readouterr().out
+
+    rows = [{"prompt": "p", "response": "a"}, {"chosen": "a", "rejected": "b"}]
+    main([*command, "--data", str(write_rows(tmp_path / "rows.jsonl", rows)), "--json"])
+    scores = [json.loads(line)["scores"] for line in capsys.readouterr().out.splitlines()]
+    assert scores[0] == pytest.approx(model.score("p", "a").tolist(), abs=1e-5)
+    assert scores[1] == pytest.approx(model.score("", ["a", "b"]).tolist(), abs=1e-5)

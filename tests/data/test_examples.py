@@ -1,0 +1,76 @@
+import random
+from collections import Counter
+
+import pytest
+
+from rwkv_rlhf.data.examples import prepare
+from rwkv_rlhf.data.order import Order
+from rwkv_rlhf.data.schemas import Record
+from rwkv_rlhf.data.split import held_out, split_keys
+from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.text import ByteTokenizer, Codec
+
+
+def test_cutting_is_from_the_left_and_counted():
+    records = [
+        Record("0123456789", ("ab", "c")),
+        Record("0123456789", ("abcdefghijkl", "")),
+        Record("0", ("abcdefghijklX", "abcdefghijklY")),
+        Record("0", ("a", "a")),
+    ]
+    examples, counts = prepare(records, Codec(ByteTokenizer(), "plain"), max_length=12)
+    shown = [[bytes(x[:, 0].tolist()) for x in each.sequences()] for each in examples]
+    assert shown == [[b"\00023456789ab\0", b"\00023456789c\0"], [b"\00089abcdefgh\0", b"\00089\0"]]
+    assert counts == {
+        "with the prompt cut": 2,
+        "with a response cut": 1,
+        "with an empty response": 1,
+        "dropped, responses identical once cut": 1,
+        "dropped, responses identical": 1,
+    }
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("prompted", [True, False])
+def test_a_split_shares_no_text(seed, prompted):
+    rng = random.Random(seed)
+
+    def text(choices):
+        return str(rng.randrange(choices))
+
+    records = [Record(text(60) * prompted, (text(700), text(700))) for _ in range(200)]
+    held = held_out([split_keys(each) for each in records], 0.1, seed)
+    sides = [set(), set()]
+    for record, side in zip(records, held, strict=True):
+        sides[side] |= {record.prompt} if prompted else set(record.responses)
+    assert not sides[0] & sides[1]
+    assert 18 <= sum(held) <= 20
+
+
+def test_one_prompt_cannot_be_split():
+    with pytest.raises(UserError, match=r"data\.val"):
+        held_out([["same"]] * 5, 0.1, 0)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_an_epoch_counts_each_example_once_with_equal_passes_on_all_ranks(seed):
+    rng = random.Random(seed)
+    order = Order(rng.randint(1, 4), rng.randint(1, 3), rng.randint(1, 4), seed)
+    tokens = [rng.randint(1, 50) for _ in range(rng.randint(1, 60))]
+    steps = order.steps_per_epoch(len(tokens))
+    training = [order.step(step, len(tokens)) for step in range(steps, 2 * steps)]
+    for epoch in (training, order.sweep(len(tokens))):
+        seen = Counter()
+        for indices in epoch:
+            sizes = [tokens[index] for index in indices]
+            dealt = [order.deal(indices, sizes, rank) for rank in range(order.ranks)]
+            assert len(set(map(len, dealt))) == 1
+            assert all(share.indices for shares in dealt for share in shares)
+            seen.update(
+                i for shares in dealt for each in shares if each.counts for i in each.indices
+            )
+        assert seen == dict.fromkeys(range(len(tokens)), 1)
+
+
+def test_each_epoch_has_its_own_order():
+    assert Order(50).step(0, 50) != Order(50).step(1, 50) != Order(50, seed=1).step(1, 50)

@@ -1,0 +1,121 @@
+"""Small models, data and runs that many tests share."""
+
+import json
+import multiprocessing
+import os
+import socket
+import sys
+import traceback
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+from rwkv_rlhf import RWKV, RewardConfig, RewardModel, bundled
+from rwkv_rlhf.backbone import Architecture
+from rwkv_rlhf.cli import main
+from rwkv_rlhf.text import ByteTokenizer
+
+ROOT = Path(__file__).parent.parent
+VERSIONS = [4, 7]
+TINY = {"model.tokenizer": "bytes", "model.width": 16, "model.head_size": 8}
+
+
+def noised(model, scale=0.1):
+    """A new model has zeros that hide whole paths. With noise, every weight matters."""
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += scale * torch.randn_like(parameter)
+    return model
+
+
+def tiny_rwkv(version=7, vocab_size=256, layers=2, width=16, head_size=8):
+    rwkv = noised(RWKV(Architecture.new(vocab_size, version, layers, width, head_size)))
+    if vocab_size >= 256:
+        rwkv.use_tokenizer(ByteTokenizer())
+    return rwkv
+
+
+def tiny_reward_model(version=7, **config):
+    return noised(RewardModel(RewardConfig(**config), tiny_rwkv(version)))
+
+
+def saved(model, path):
+    torch.save(model.state_dict(), path)
+    return path
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def demo_rows(name, count):
+    lines = bundled.resolve(f"bundled:demo/{name}.jsonl").read_text().splitlines()
+    return [json.loads(line) for line in lines[:count]]
+
+
+def flags(options):
+    return [f"--{name}={'null' if value is None else value}" for name, value in options.items()]
+
+
+def run(command, options):
+    main([command, *flags(options)])
+
+
+def final_weights(folder):
+    return load_file(folder / "final" / "model.safetensors")
+
+
+def summary(folder):
+    return json.loads((folder / "summary.json").read_text())
+
+
+def assert_same_weights(actual, expected, atol=0.0):
+    torch.testing.assert_close(final_weights(actual), final_weights(expected), atol=atol, rtol=0)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def on_ranks(function, *arguments, ranks=2):
+    """Calls the function in one process for each rank, and returns what each returned.
+
+    The processes fork from a server that has done the slow imports once.
+    """
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["tests.preload"])
+    results, port = context.SimpleQueue(), free_port()
+    processes = [
+        context.Process(target=_rank, args=(rank, ranks, port, results, function, arguments))
+        for rank in range(ranks)
+    ]
+    try:
+        for process in processes:
+            process.start()
+        for process in processes:
+            process.join(300)
+    finally:
+        for process in processes:
+            process.kill()
+    returned = {}
+    while not results.empty():
+        rank, failure, returned[rank] = results.get()
+        assert failure is None, f"rank {rank} failed:\n{failure}"
+    assert len(returned) == ranks, "a rank hung or died"
+    return [returned[rank] for rank in range(ranks)]
+
+
+def _rank(rank, ranks, port, results, function, arguments):
+    os.environ.update(RANK=f"{rank}", LOCAL_RANK=f"{rank}", WORLD_SIZE=f"{ranks}")
+    os.environ.update(MASTER_PORT=f"{port}")
+    torch.set_num_threads(1)
+    try:
+        results.put((rank, None, function(*arguments)))
+    except BaseException:
+        results.put((rank, traceback.format_exc()[-6000:], None))
+    sys.stderr.flush()
+    os._exit(0)
