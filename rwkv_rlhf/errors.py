@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 
 class UserError(ValueError):
@@ -27,3 +28,8 @@ def suggestion(typed: str, known: Iterable[str]) -> str:
 def first_line(error: BaseException) -> str:
     """A library's error, cut to what fits inside one of our messages."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".")
+
+
+def missing(path: Path) -> str:
+    neighbours = map(str, path.parent.iterdir()) if path.parent.is_dir() else []
+    return f"{path} does not exist.{suggestion(str(path), neighbours)}"

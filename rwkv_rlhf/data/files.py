@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
 from rwkv_rlhf import bundled
-from rwkv_rlhf.errors import UserError, first_line
-from rwkv_rlhf.storage.locate import missing
+from rwkv_rlhf.errors import UserError, first_line, missing
 
 
 class Row(NamedTuple):

@@ -8,9 +8,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.errors import UserError, missing
 from rwkv_rlhf.storage import atomic
-from rwkv_rlhf.storage.locate import missing
 from rwkv_rlhf.storage.model_folder import check_format
 from rwkv_rlhf.storage.weights import read_json
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from rwkv_rlhf.errors import UserError, first_line, suggestion
+from rwkv_rlhf.errors import UserError, first_line, missing
 
 _SUFFIXES = (".pth", ".pt", ".bin", ".ckpt", ".safetensors", ".json", ".txt")
 _HUB = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?:[/:](?P<file>.+\.\w+))?")
@@ -31,11 +31,6 @@ def locate(source: str | Path, wanted: Sequence[list[str]] = MODEL_FILES) -> Pat
             f"{missing(path)} Nor could {hub['repo']} be fetched from the Hugging Face hub: "
             f"{first_line(error)}."
         ) from error
-
-
-def missing(path: Path) -> str:
-    neighbours = map(str, path.parent.iterdir()) if path.parent.is_dir() else []
-    return f"{path} does not exist.{suggestion(str(path), neighbours)}"
 
 
 def _download(repo: str, file: str | None, wanted: Sequence[list[str]]) -> Path:
