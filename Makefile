@@ -6,7 +6,7 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 .PHONY: demo test test-all lint bench
 
 demo: .venv/run.stamp
-	$(BIN)/python train_rm.py --overwrite
+	$(BIN)/python train_ppo.py --overwrite
 
 test: .venv/dev.stamp
 	$(BIN)/pytest -m "not slow"

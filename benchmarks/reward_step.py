@@ -16,7 +16,7 @@ from torch.nn.utils.rnn import pad_sequence
 from benchmarks.common import fixtures, interleaved, report
 from rwkv_rlhf import RWKV, RewardConfig, RewardModel, loss_function
 from rwkv_rlhf.backbone import Architecture
-from rwkv_rlhf.data.examples import prepare
+from rwkv_rlhf.data.examples import Limit, prepare
 from rwkv_rlhf.data.records import read_records
 from rwkv_rlhf.data.schemas import comparison
 from rwkv_rlhf.packing import Span
@@ -33,7 +33,7 @@ def hh_pairs(count: int) -> tuple[Pairs, int]:
     """A random batch, and the size of its vocabulary."""
     records = read_records(str(fixtures() / "data/hh/train.jsonl.gz"), comparison)
     chosen = [records[i] for i in np.random.default_rng(0).permutation(len(records))[:count]]
-    examples, _ = prepare(chosen, Codec(WorldTokenizer(), "chat"), max_length=1024)
+    examples, _ = prepare(chosen, Codec(WorldTokenizer(), "chat"), Limit(1024))
     pairs = [example.sequences() for example in examples]
     used = np.unique(np.concatenate([side[:, 0] for pair in pairs for side in pair]))
     for pair in pairs:

@@ -1,9 +1,9 @@
 # A small RWKV-7 from scratch, for your own data on a CPU. Add --data.train FILE.
 # The model is the default: 2 layers of width 128, with the World tokenizer.
 data:
-  batch_size: 32
+  batch_size: 64
 optim:
-  lr: 5.0e-4
+  lr: 3.0e-4
 trainer:
   max_epochs: 2
   val_check_interval: 0.5

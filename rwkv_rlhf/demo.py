@@ -54,7 +54,7 @@ _REPLY = re.compile(r"(.+?) Your (\w+) (.+?)\. (.+)")
 WORST = -4
 
 
-def true_score(prompt: str, reply: str) -> int:
+def true_score(reply: str) -> int:
     """From -3 to 3, one point for each part. A reply out of form scores WORST."""
     parts = _REPLY.fullmatch(reply.strip())
     if not parts or parts[2] not in _ITEMS:
@@ -67,8 +67,20 @@ def true_score(prompt: str, reply: str) -> int:
 
 def files() -> dict[str, str]:
     rng = random.Random(0)
-    made = {"pairs.jsonl": list(_pairs(rng, 1200))}
+    made = {
+        "pairs.jsonl": list(_pairs(rng, 1200)),
+        "replies.jsonl": [
+            {"prompt": prompt, "completion": _reply(rng, item)}
+            for prompt, item in (_question(rng) for _ in range(1200))
+        ],
+        "prompts.jsonl": [{"prompt": each} for each in dict.fromkeys(questions(600, seed=0))],
+    }
     return {name: "".join(json.dumps(row) + "\n" for row in rows) for name, rows in made.items()}
+
+
+def questions(count: int, seed: int) -> list[str]:
+    rng = random.Random(seed)
+    return [_question(rng)[0] for _ in range(count)]
 
 
 def _question(rng: random.Random) -> tuple[str, str]:
@@ -85,7 +97,7 @@ def _pairs(rng: random.Random, count: int) -> Iterator[dict[str, Any]]:
     while count:
         prompt, item = _question(rng)
         replies = [_reply(rng, item), _reply(rng, item)]
-        (low, rejected), (high, chosen) = sorted((true_score(prompt, x), x) for x in replies)
+        (low, rejected), (high, chosen) = sorted((true_score(x), x) for x in replies)
         if high > low:
             count -= 1
             yield {"prompt": prompt, "chosen": chosen, "rejected": rejected}

@@ -1,6 +1,7 @@
 """The errors that a user can mend. The command line prints them without a traceback."""
 
 import difflib
+import traceback
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -11,6 +12,10 @@ class UserError(ValueError):
 
 class TrainingError(RuntimeError):
     """A run that cannot go on without ruining the model."""
+
+
+class RewardError(TrainingError):
+    """A source of reward failed. The model is untouched, so the run can be resumed."""
 
 
 def some(items: Sequence[str], limit: int = 5, separator: str = ", ") -> str:
@@ -28,6 +33,13 @@ def suggestion(typed: str, known: Iterable[str]) -> str:
 def first_line(error: BaseException) -> str:
     """A library's error, cut to what fits inside one of our messages."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".")
+
+
+def located(error: BaseException) -> str:
+    """An error in a user's own code, and where it arose."""
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    where = "" if isinstance(error, SyntaxError) else f" ({frame.filename}, line {frame.lineno})"
+    return f"{type(error).__name__}: {first_line(error)}{where}"
 
 
 def missing(path: Path) -> str:

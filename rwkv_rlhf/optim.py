@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from rwkv_rlhf.options import OptimOptions
+from rwkv_rlhf.options.run import OptimOptions
 
 _MULTIPLIERS = {"time_mix": 1, "time_decay": 2, "time_first": 3, "w0": 2}
 _PILE_STAGE_2 = {**_MULTIPLIERS, "time_mix": 5, "time_decay": 5, "time_first": 5}
@@ -17,9 +17,9 @@ _PILE_STAGE_2 = {**_MULTIPLIERS, "time_mix": 5, "time_decay": 5, "time_first": 5
 def parameter_groups(
     named: Iterable[tuple[str, nn.Parameter]], options: OptimOptions
 ) -> list[dict[str, Any]]:
-    """One group for each pair of rate multiplier and weight decay that occurs."""
+    """One group for each rate multiplier and weight decay. A critic has groups of its own."""
     multipliers = _PILE_STAGE_2 if options.my_pile_stage == 2 else _MULTIPLIERS
-    groups: dict[tuple[float, float], list[nn.Parameter]] = {}
+    groups: dict[tuple[bool, float, float], list[nn.Parameter]] = {}
     for name, parameter in named:
         if not parameter.requires_grad:
             continue
@@ -27,12 +27,18 @@ def parameter_groups(
         scale = next((x for start, x in multipliers.items() if leaf.startswith(start)), 1)
         shape = getattr(parameter, "ds_shape", parameter.shape)  # ZeRO-3 empties the parameter
         is_large_matrix = leaf == "weight" and sum(size > 1 for size in shape) >= 2
-        key = (scale if options.layerwise_lr else 1, options.weight_decay * is_large_matrix)
-        groups.setdefault(key, []).append(parameter)
+        scale, decay = scale if options.layerwise_lr else 1, options.weight_decay * is_large_matrix
+        groups.setdefault((name.startswith("critic."), scale, decay), []).append(parameter)
     return [
-        {"params": members, "lr": options.lr * scale, "lr_scale": scale, "weight_decay": decay}
-        for (scale, decay), members in sorted(groups.items())
+        {"params": members, "lr": peak_rate(options) * scale, "weight_decay": decay}
+        | {"lr_scale": scale, "critic": critic}
+        for (critic, scale, decay), members in sorted(groups.items())
     ]
+
+
+def peak_rate(options: OptimOptions) -> float:
+    assert options.lr is not None, "a run settles the rate before it starts"
+    return options.lr
 
 
 def build_optimizer(
@@ -44,8 +50,8 @@ def build_optimizer(
     """`zero` is DeepSpeed's `zero_optimization` section, or None without DeepSpeed."""
     groups = parameter_groups(named, options)
     if options.name == "sgd":
-        return torch.optim.SGD(groups, lr=options.lr)
-    adam: dict[str, Any] = {"lr": options.lr, "betas": tuple(options.betas), "eps": options.eps}
+        return torch.optim.SGD(groups)
+    adam: dict[str, Any] = {"betas": tuple(options.betas), "eps": options.eps}
     optimizer: Optimizer
     if zero and zero.get("offload_optimizer", {}).get("device", "none") != "none":
         from deepspeed.ops.adam import DeepSpeedCPUAdam

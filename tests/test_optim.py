@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from rwkv_rlhf.optim import build_optimizer, parameter_groups, rate_factor
-from rwkv_rlhf.options import OptimOptions
+from rwkv_rlhf.options.run import OptimOptions
 from tests.helpers import tiny_reward_model
 
 

@@ -1,8 +1,13 @@
 """What reads the backbone's hidden vectors."""
 
 import math
+from typing import Any
 
+import torch
 from torch import Tensor, nn
+
+# Logits that exist at a time. A processor is fastest within its cache, and a GPU on large blocks.
+_CPU_LOGITS, _GPU_LOGITS = 2**23, 2**26
 
 
 class ScalarHead(nn.Linear):
@@ -14,3 +19,63 @@ class ScalarHead(nn.Linear):
 
     def forward(self, hidden: Tensor) -> Tensor:
         return (hidden.float() * self.weight.float()).sum(-1)
+
+
+class LanguageHead(nn.Linear):
+    def forward(self, hidden: Tensor, targets: Tensor | None = None, entropy: bool = False) -> Any:
+        """[rows, width] -> logits, [rows, vocab].
+
+        With `targets`, it returns their log-probabilities and each row's entropy (zero unless
+        asked for), both [rows] in fp32, and the logits never exist whole.
+        """
+        if targets is None:
+            return super().forward(hidden)
+        device = hidden.device.type
+        mixed = torch.is_autocast_enabled(device)
+        dtype = torch.get_autocast_dtype(device) if mixed else self.weight.dtype
+        with torch.autocast(device, enabled=False):
+            return _LogProbs.apply(hidden.to(dtype), self.weight, targets, entropy)
+
+
+class _LogProbs(torch.autograd.Function):
+    """Works on a few rows at a time, and computes their logits again for the backward pass."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, with_entropy: bool
+    ) -> tuple[Tensor, Tensor]:
+        chosen, entropy = (hidden.new_zeros(len(hidden), dtype=torch.float32) for _ in range(2))
+        matrix = weight.to(hidden.dtype)
+        for rows in _chunks(hidden, matrix):
+            log_probs = (hidden[rows] @ matrix.T).log_softmax(-1, dtype=torch.float32)
+            chosen[rows] = log_probs.gather(1, targets[rows, None])[:, 0]
+            if with_entropy:
+                entropy[rows] = -log_probs.exp().mul_(log_probs).sum(-1)
+        ctx.save_for_backward(hidden, weight, targets, entropy)
+        ctx.set_materialize_grads(False)
+        return chosen, entropy
+
+    @staticmethod
+    def backward(ctx: Any, d_chosen: Tensor | None, d_entropy: Tensor | None) -> Any:
+        hidden, weight, targets, entropy = ctx.saved_tensors
+        d_chosen = torch.zeros_like(entropy) if d_chosen is None else d_chosen
+        matrix, d_hidden = weight.to(hidden.dtype), torch.empty_like(hidden)
+        d_weight = torch.zeros_like(weight, dtype=torch.float32) if weight.requires_grad else None
+        for rows in _chunks(hidden, matrix):
+            logits, pull = hidden[rows] @ matrix.T, d_chosen[rows, None]
+            if d_entropy is None:
+                d_logits = logits.softmax(-1, dtype=torch.float32).mul_(-pull)
+            else:
+                log_probs = logits.log_softmax(-1, dtype=torch.float32)
+                spread = (log_probs + entropy[rows, None]).mul_(-d_entropy[rows, None])
+                d_logits = spread.sub_(pull).mul_(log_probs.exp_())
+            d_logits = d_logits.scatter_add_(1, targets[rows, None], pull).to(hidden.dtype)
+            d_hidden[rows] = d_logits @ matrix
+            if d_weight is not None:
+                d_weight += d_logits.T @ hidden[rows]
+        return d_hidden, d_weight, None, None
+
+
+def _chunks(hidden: Tensor, matrix: Tensor) -> list[slice]:
+    rows = max((_CPU_LOGITS if hidden.is_cpu else _GPU_LOGITS) // len(matrix), 1)
+    return [slice(start, start + rows) for start in range(0, len(hidden), rows)]

@@ -1,6 +1,8 @@
 """One RWKV model for every version."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import torch
@@ -10,14 +12,15 @@ from torch.utils.checkpoint import checkpoint
 
 from rwkv_rlhf.backbone import v4, v7
 from rwkv_rlhf.backbone.architecture import Architecture
-from rwkv_rlhf.backbone.layers import Block, Depth, LayerState, linear
+from rwkv_rlhf.backbone.heads import LanguageHead
+from rwkv_rlhf.backbone.layers import Block, Depth, LayerState, orthogonal
 from rwkv_rlhf.backbone.layouts import backbone_weights, fitted
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.packing import PackedBatch, pack_rows
 from rwkv_rlhf.storage.locate import locate
-from rwkv_rlhf.storage.model_folder import load_tokenizer, read_codec
-from rwkv_rlhf.storage.weights import read_weights
-from rwkv_rlhf.text import Codec, Tokenizer
+from rwkv_rlhf.storage.model_folder import load_tokenizer, read_codec, write_model
+from rwkv_rlhf.storage.weights import Weights, read_weights
+from rwkv_rlhf.text import Codec, ExtendedTokenizer, Tokenizer
 
 _VERSIONS = {4: v4, 7: v7}
 
@@ -48,7 +51,9 @@ class RWKV(nn.Module):
             for layer in range(layers)
         )
         self.ln_out = nn.LayerNorm(width)
-        self.head = linear(width, vocab_size, gain=0.5 * math.sqrt(max(vocab_size / width, 1)))
+        self.head = LanguageHead(width, vocab_size, bias=False, device="meta")
+        gain = 0.5 * math.sqrt(max(vocab_size / width, 1))
+        self.head.weight = orthogonal(vocab_size, width, gain)
 
     @classmethod
     @beartype
@@ -73,6 +78,29 @@ class RWKV(nn.Module):
             model.use_tokenizer(load_tokenizer(tokenizer) if tokenizer else model.text.tokenizer)
         return model
 
+    @beartype
+    def save_pretrained(self, folder: str | Path) -> None:
+        """Writes a model folder. It may replace an earlier one, but nothing else."""
+        self.write(Path(folder), self.state_dict())
+
+    def write(self, folder: Path, weights: Weights, **config: object) -> None:
+        write_model(
+            folder, weights, self.codec, {"architecture": asdict(self.architecture)} | config
+        )
+
+    def add_tokens(self, texts: Sequence[str]) -> None:
+        """New tokens start as the mean of the old, so they take almost no probability."""
+        old = self.text.tokenizer
+        new = ExtendedTokenizer(old, texts)
+        size = max(new.size, self.architecture.vocab_size)  # spare rows are used first
+        for layer in (self.emb, self.head):
+            rows = layer.weight.detach()
+            fresh = rows[: old.size].mean(0).expand(new.size - old.size, -1)
+            layer.weight = nn.Parameter(torch.cat([rows[: old.size], fresh, rows[new.size :]]))
+        self.emb.num_embeddings = self.head.out_features = size
+        self.architecture = replace(self.architecture, vocab_size=size)
+        self.use_tokenizer(new)
+
     def use_tokenizer(self, tokenizer: Tokenizer) -> None:
         if tokenizer.size > self.architecture.vocab_size:
             raise UserError(
@@ -80,6 +108,10 @@ class RWKV(nn.Module):
                 f"only {self.architecture.vocab_size:,}. Name the one that it was trained with."
             )
         self.codec = Codec(tokenizer, self.codec.template if self.codec else None)
+
+    @property
+    def device(self) -> torch.device:
+        return self.ln_out.weight.device
 
     @property
     def text(self) -> Codec:
@@ -118,6 +150,11 @@ class RWKV(nn.Module):
                 x, v_first, final = block(x, v_first, batch, initial)
             finals.append(final)
         return self.ln_out(x), finals
+
+    @staticmethod
+    def select(state: State, rows: Tensor) -> State:
+        """Forks the rows that are named twice, and drops those that are not named."""
+        return [LayerState._make(x.index_select(0, rows) for x in layer) for layer in state]
 
     def check_tokens(self, tokens: Tensor) -> None:
         if tokens.ndim != 2 or not tokens.numel() or tokens.is_floating_point():

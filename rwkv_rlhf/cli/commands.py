@@ -2,10 +2,15 @@
 
 from dataclasses import dataclass
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
-from rwkv_rlhf import console, options
+from rwkv_rlhf import console
 from rwkv_rlhf.cli.parsing import names, parse
+from rwkv_rlhf.options.policy import PPORunOptions, SFTRunOptions
+from rwkv_rlhf.options.reward import RewardRunOptions
+from rwkv_rlhf.options.run import RunOptions
+from rwkv_rlhf.options.tools import ChatOptions, ExportOptions, ScoreOptions
 
 
 @dataclass(frozen=True)
@@ -18,22 +23,45 @@ class Command:
         return str(self.options.__doc__).partition("\n")[0]
 
     def run(self, arguments: list[str]) -> None:
-        trains = issubclass(self.options, options.RunOptions)
-        if trains and not names(arguments) & {"config", "data", "data.train", "help"}:
-            demo = f"bundled:{self.options.command}_demo.yaml"
-            console.say(
-                f"No --config or --data.train, so this is the demo, on synthetic data: {demo}"
-            )
-            arguments = ["--config", demo, *arguments]
-        parsed = parse(self.options.command, self.options, arguments)
+        trains = issubclass(self.options, RunOptions)
+        if not trains or names(arguments) & {"config", "data", "data.train", "help"}:
+            self.call(self.parse(arguments))
+            return
+        console.say(
+            "No --config or --data.train, so this is the demo, on synthetic data: "
+            f"bundled:{self.options.command}_demo.yaml"
+        )
+        self.demo(arguments)
+
+    def demo(self, arguments: list[str]) -> None:
+        """Trains what the demo builds on, if that is missing."""
+        options = self.parse(["--config", f"bundled:{self.options.command}_demo.yaml", *arguments])
+        needed = [options.model.base, *(options.reward.model if hasattr(options, "reward") else ())]
+        for name in ("sft", "rm"):
+            if (folder := f"runs/demo/{name}/final") in needed and not Path(folder).exists():
+                console.say(f"\n{folder} is missing, so it is trained first.", "bold")
+                COMMANDS[name].demo(["--resume=auto", "--trainer.devices=1"])
+                console.say("")
+        self.call(options)
+        if "runs/demo/sft/final" in needed and console.is_first_rank():
+            import_module("rwkv_rlhf.cli.before_and_after").show(options)
+
+    def parse(self, arguments: list[str]) -> Any:
+        return parse(self.options.command, self.options, arguments)
+
+    def call(self, options: Any) -> None:
         module, _, name = self.function.partition(":")
-        getattr(import_module(f"rwkv_rlhf.{module}"), name)(parsed)
+        getattr(import_module(f"rwkv_rlhf.{module}"), name)(options)
 
 
 COMMANDS = {
     each.options.command: each
     for each in (
-        Command(options.RewardRunOptions, "run.reward:train"),
-        Command(options.ScoreOptions, "cli.score:score"),
+        Command(SFTRunOptions, "run.sft:train"),
+        Command(RewardRunOptions, "run.reward:train"),
+        Command(PPORunOptions, "run.ppo:train"),
+        Command(ScoreOptions, "cli.score:score"),
+        Command(ChatOptions, "cli.chat:chat"),
+        Command(ExportOptions, "cli.export:export"),
     )
 }

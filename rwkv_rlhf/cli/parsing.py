@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from typing import Any, TypeVar
 
@@ -11,7 +12,7 @@ from jsonargparse import ArgumentError, ArgumentParser, set_parsing_settings
 
 from rwkv_rlhf import bundled
 from rwkv_rlhf.errors import UserError, first_line, suggestion
-from rwkv_rlhf.options import check_ranges
+from rwkv_rlhf.options.ranges import check_ranges
 
 Options = TypeVar("Options")
 
@@ -61,13 +62,23 @@ def _prepared(arguments: Sequence[str], types: Mapping[str, Any]) -> Iterator[st
         if flag == "--config" and (equals or rest):
             yield from (flag, _config(value if equals else rest.pop(0), types))
         elif kind == list[str] and (equals or rest):  # kept from YAML, where 007 is a number
-            lists.setdefault(flag, []).append(value if equals else rest.pop(0))
+            lists.setdefault(flag, []).extend(_texts(flag, value if equals else rest.pop(0)))
         elif kind is bool and not equals and (not rest or rest[0].startswith("--")):
             yield f"{flag}=true"
         else:
             yield flag + equals + value
     for flag, values in lists.items():
         yield f"{flag}={json.dumps(values, ensure_ascii=False)}"
+
+
+def _texts(flag: str, value: str) -> list[str]:
+    """One text, or a JSON list of them. A response is always taken as it is."""
+    if flag != "--response":
+        with suppress(ValueError):
+            parsed = json.loads(value)
+            if parsed is None or (isinstance(parsed, list) and all(type(x) is str for x in parsed)):
+                return parsed or []
+    return [value]
 
 
 def _config(source: str, types: Mapping[str, Any]) -> str:
@@ -86,7 +97,16 @@ def _config(source: str, types: Mapping[str, Any]) -> str:
     if not isinstance(config, dict):
         raise UserError(f"{source} must hold options, such as `data: {{train: pairs.jsonl}}`.")
     _refuse_unknown(set(_keys(config, types)), types, f" in {source}")
-    return yaml.safe_dump(config)
+    return yaml.safe_dump(_listed(config, types))
+
+
+def _listed(value: Any, types: Mapping[str, Any], name: str = "") -> Any:
+    """One text may stand for a list of them, and null for none."""
+    if isinstance(value, dict):
+        return {key: _listed(x, types, f"{name}.{key}".lstrip(".")) for key, x in value.items()}
+    if types.get(name) == list[str] and not isinstance(value, list):
+        return [] if value is None else [value]
+    return value
 
 
 def _keys(config: Mapping[Any, Any], types: Mapping[str, Any], prefix: str = "") -> Iterator[str]:

@@ -7,7 +7,7 @@ from rwkv_rlhf.cli.device import best_device
 from rwkv_rlhf.data.records import read_records
 from rwkv_rlhf.data.schemas import Record, scorable
 from rwkv_rlhf.errors import UserError
-from rwkv_rlhf.options import ScoreOptions
+from rwkv_rlhf.options.tools import ScoreOptions
 from rwkv_rlhf.tasks.reward_model import RewardModel
 from rwkv_rlhf.text import as_text
 from rwkv_rlhf.text.messages import content

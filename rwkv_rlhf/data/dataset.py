@@ -7,12 +7,12 @@ from itertools import compress
 from typing import NamedTuple
 
 from rwkv_rlhf import console
-from rwkv_rlhf.data.examples import Example, prepare
+from rwkv_rlhf.data.examples import Example, Limit, prepare
 from rwkv_rlhf.data.records import Schema, read_records
 from rwkv_rlhf.data.schemas import Record
 from rwkv_rlhf.data.split import held_out, split_keys
 from rwkv_rlhf.errors import UserError
-from rwkv_rlhf.options import DataOptions
+from rwkv_rlhf.options.run import DataOptions
 from rwkv_rlhf.text import Codec
 
 
@@ -23,7 +23,9 @@ class Dataset(NamedTuple):
     digest: str  # of the training examples
 
 
-def load_dataset(options: DataOptions, schema: Schema, codec: Codec, seed: int) -> Dataset:
+def load_dataset(
+    options: DataOptions, schema: Schema, codec: Codec, limit: Limit, seed: int
+) -> Dataset:
     if options.train is None:
         raise UserError("Name the training data with --data.train FILE.")
     skip = options.on_error == "skip"
@@ -31,13 +33,16 @@ def load_dataset(options: DataOptions, schema: Schema, codec: Codec, seed: int) 
     val = read_records(options.val, schema, skip) if options.val else []
     if not options.val and options.val_fraction:
         held = held_out(list(map(split_keys, train)), options.val_fraction, seed)
+        if not any(held):
+            console.say("All records share one prompt, so none is held out to validate.", "yellow")
         train, val = list(compress(train, (not x for x in held))), list(compress(train, held))
 
     has_roles = any(codec.is_chat(each.prompt, *each.responses) for each in train)
-    codec = replace(codec, template=options.template or ("chat" if has_roles else "plain"))
+    template = options.template or ("chat" if has_roles else codec.template) or "plain"
+    codec = replace(codec, template=template)
 
     def examples(name: str, records: list[Record]) -> list[Example]:
-        made, counts = prepare(records, codec, options.max_length)
+        made, counts = prepare(records, codec, limit)
         notes = "".join(f"; {count:,} {what}" for what, count in counts.items())
         if not made:
             raise UserError(f"No {name} record is left{notes}. Check the data and data.max_length.")

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from rwkv_rlhf.data.schemas import Record
-from rwkv_rlhf.packing import Kind, Span, span
-from rwkv_rlhf.text import Codec
+from rwkv_rlhf.packing import Fork, Kind, Span, span
+from rwkv_rlhf.text import Codec, Text
 from rwkv_rlhf.text.messages import content
 
 
@@ -17,6 +17,7 @@ class Example(NamedTuple):
     responses: tuple[Span, ...]
     margin: float = 0.0
     characters: tuple[int, ...] = ()  # in each response before it was cut
+    record: Record | None = None  # kept for a prompt, whose text a reward will need
 
     @property
     def tokens(self) -> int:
@@ -25,38 +26,52 @@ class Example(NamedTuple):
     def sequences(self) -> list[Span]:
         return [np.concatenate([self.prompt, response]) for response in self.responses]
 
+    def fork(self) -> Fork:
+        return Fork(self.prompt, self.responses)
+
+
+class Limit(NamedTuple):
+    tokens: int
+    # A reward is always read at the end token. A language model must not learn to stop mid-word.
+    keep_end: bool = True
+
 
 def encode(record: Record, codec: Codec) -> Example:
-    chat = codec.is_chat(record.prompt, *record.responses)
+    chat = not record.document and codec.is_chat(record.prompt, *record.responses)
+
+    def response(text: Text) -> Span:
+        pieces = codec.response(text, chat)
+        return np.concatenate([span(x, Kind.RESPONSE if own else Kind.PROMPT) for x, own in pieces])
+
     return Example(
         span(codec.prompt(record.prompt, chat), Kind.PROMPT),
-        tuple(span(codec.response(each, chat), Kind.RESPONSE) for each in record.responses),
+        tuple(map(response, record.responses)),
         record.margin,
         tuple(len(content(each)) for each in record.responses),
+        None if record.responses else record,
     )
 
 
-def cut(example: Example, max_length: int) -> Example:
-    """The prompt loses its start, but keeps a quarter of the room. Then responses lose their end.
-
-    The end tokens on either side stay, so a reward is always read at the same token.
-    """
+def cut(example: Example, limit: Limit) -> Example:
+    """The prompt loses its start, but keeps a quarter of the room. Responses lose their end."""
+    max_length = limit.tokens
     longest = max(map(len, example.responses), default=0)
     kept = min(len(example.prompt), max(max_length - longest, max_length // 4))
     prompt = np.delete(example.prompt, slice(1, 1 + len(example.prompt) - kept), axis=0)
-    tail = slice(max_length - kept - 1, -1)
+    room = max_length - kept
+    tail = slice(room - 1, -1) if limit.keep_end else slice(room, None)
     responses = tuple(np.delete(each, tail, axis=0) for each in example.responses)
     return example._replace(prompt=prompt, responses=responses)
 
 
 def prepare(
-    records: Iterable[Record], codec: Codec, max_length: int
+    records: Iterable[Record], codec: Codec, limit: Limit
 ) -> tuple[list[Example], Counter[str]]:
     """The examples, and a count of all that was cut or dropped."""
     examples, counts = [], Counter[str]()
     for record in records:
         whole = encode(record, codec)
-        example = cut(whole, max_length)
+        example = cut(whole, limit)
         if _identical(example.responses):
             why = "identical" if _identical(whole.responses) else "identical once cut"
             counts[f"dropped, responses {why}"] += 1

@@ -46,10 +46,6 @@ def _open(path: Path) -> TextIO:
     return io.TextIOWrapper(opener(path, "rb"), encoding="utf-16" if wide else "utf-8-sig")
 
 
-def _column(name: str) -> str:
-    return "_".join(name.lower().split())
-
-
 def _json_lines(file: TextIO) -> Iterator[Row]:
     for line, text in enumerate(file, 1):
         if not text.strip():
@@ -60,7 +56,7 @@ def _json_lines(file: TextIO) -> Iterator[Row]:
             yield Row(line, {}, f"not valid JSON ({getattr(error, 'msg', 'too deep')})")
             continue
         if isinstance(value, dict):
-            yield Row(line, {_column(name): x for name, x in value.items()})
+            yield Row(line, value)
         else:
             yield Row(line, {}, "each line must be one JSON object")
 
@@ -83,7 +79,7 @@ def _table(file: TextIO) -> Iterator[Row]:
         if not any(cell.strip() for cell in cells):
             continue
         if not header:
-            header = [_column(cell) for cell in cells]
+            header = [cell.strip() for cell in cells]
         elif len(cells) != len(header):
             yield Row(line, {}, f"{len(cells)} cells, and the header has {len(header)}")
         else:

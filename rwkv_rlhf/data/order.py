@@ -43,6 +43,11 @@ class Order:
         start = within * self.step_size
         return list(map(int, _shuffled(examples, self.seed, epoch)[start : start + self.step_size]))
 
+    def stream(self, step: int, examples: int) -> list[int]:
+        """Always a whole step: it runs on into the next epoch."""
+        places = range(step * self.step_size, (step + 1) * self.step_size)
+        return [int(_shuffled(examples, self.seed, at // examples)[at % examples]) for at in places]
+
     def sweep(self, examples: int) -> Iterator[list[int]]:
         """Every example once, in order, a step's worth at a time."""
         for start in range(0, examples, self.step_size):

@@ -5,7 +5,6 @@ from collections.abc import Hashable, Iterable, Sequence
 import numpy as np
 
 from rwkv_rlhf.data.schemas import Record
-from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.text.messages import content
 
 
@@ -40,9 +39,4 @@ def held_out(keys: Sequence[Iterable[Hashable]], fraction: float, seed: int) -> 
             chosen[each], room = True, room - sizes[each]
     if room == wanted:
         chosen[sizes.argmin()] = True
-    if chosen.all():
-        raise UserError(
-            "All records share one prompt, so none can be held out. "
-            "Give --data.val, or train without validation with --data.val_fraction 0."
-        )
-    return list(map(bool, chosen[groups]))
+    return list(map(bool, chosen[groups] & ~chosen.all()))

@@ -2,9 +2,10 @@
 
 import csv
 import io
+import json
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,16 @@ from rwkv_rlhf.storage.model_folder import check_format
 from rwkv_rlhf.storage.weights import read_json
 
 CHECKPOINT_FORMAT = 1
-_ENTRIES = ("config.yaml", "metrics.csv", "summary.json", "curves.png", "checkpoints", "final")
+_ENTRIES = (
+    "config.yaml",
+    "metrics.csv",
+    "summary.json",
+    "curves.png",
+    "samples.jsonl",
+    "checkpoints",
+    "final",
+    "last_good",
+)
 
 
 class Checkpoint:
@@ -52,7 +62,7 @@ class Checkpoint:
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.final = path / "final"
+        self.final, self.last_good = path / "final", path / "last_good"
         self.rows: list[dict[str, float]] = []
         self._columns: list[str] = []
 
@@ -100,17 +110,27 @@ class RunFolder:
         return start
 
     def open(self, config: str, start: Checkpoint | None) -> None:
-        """Clears the folder for a new run, or takes the metrics back to the checkpoint's step."""
-        if start and (metrics := start.path.absolute().parents[1] / "metrics.csv").is_file():
-            step = start.read()["step"]
-            lines = metrics.read_text().splitlines(keepends=True)
-            whole = csv.DictReader(line for line in lines if line.endswith("\n"))
-            rows = [{name: float(x) for name, x in row.items() if x} for row in whole]
+        """Clears the folder for a new run, or takes the logs back to the checkpoint's step."""
+        samples = []
+        if start:
+            step, earlier = start.read()["step"], start.path.absolute().parents[1]
+            logged = csv.DictReader(_whole_lines(earlier / "metrics.csv"))
+            rows = [{name: float(x) for name, x in row.items() if x} for row in logged]
             self.rows = [row | {"step": int(row["step"])} for row in rows if row["step"] <= step]
+            lines = _whole_lines(earlier / "samples.jsonl")
+            samples = [line for line in lines if json.loads(line)["step"] <= step]
         if not (start and start.path.resolve().is_relative_to(self.path.resolve())):
             for name in _ENTRIES:
                 atomic.discard(self.path / name)
         atomic.write_text(self.path / "config.yaml", config)
+        if samples or (self.path / "samples.jsonl").exists():
+            atomic.write_text(self.path / "samples.jsonl", "".join(samples))
+
+    def record_samples(self, step: int, samples: Sequence[Mapping[str, Any]]) -> None:
+        lines = [json.dumps({"step": step, **each}, ensure_ascii=False) + "\n" for each in samples]
+        if lines:
+            with (self.path / "samples.jsonl").open("a", encoding="utf-8") as file:
+                file.writelines(lines)
 
     def record(self, row: dict[str, float]) -> None:
         again = bool(self.rows) and self.rows[-1]["step"] == row["step"]
@@ -136,3 +156,9 @@ class RunFolder:
     def write_summary(self) -> None:
         summary = {name: x if math.isfinite(x) else None for name, x in self.summary().items()}
         atomic.write_json(self.path / "summary.json", summary)
+
+
+def _whole_lines(path: Path) -> list[str]:
+    """A kill may have left half of the last one."""
+    lines = path.read_bytes().split(b"\n")[:-1] if path.is_file() else []
+    return [line.decode() + "\n" for line in lines]

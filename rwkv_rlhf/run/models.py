@@ -2,7 +2,7 @@
 
 from rwkv_rlhf.backbone import RWKV, Architecture
 from rwkv_rlhf.errors import UserError
-from rwkv_rlhf.options import ModelOptions
+from rwkv_rlhf.options.run import ModelOptions
 from rwkv_rlhf.storage.model_folder import load_tokenizer
 from rwkv_rlhf.text import WorldTokenizer
 
@@ -24,5 +24,7 @@ def build_backbone(options: ModelOptions) -> RWKV:
                 f"model.{name} is {size}, but {options.base or 'RWKV-4'} has {found or 'none'}. "
                 f"Leave it unset: --model.{name} null"
             )
+    if options.special_tokens:
+        rwkv.add_tokens(options.special_tokens)
     rwkv.activation_checkpointing = options.activation_checkpointing
     return rwkv

@@ -12,7 +12,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemaining
 
 from rwkv_rlhf import console
 from rwkv_rlhf.errors import UserError, first_line
-from rwkv_rlhf.options import TrainerOptions
+from rwkv_rlhf.options.run import TrainerOptions
 from rwkv_rlhf.run.folder import RunFolder
 from rwkv_rlhf.run.plots import draw_curves
 from rwkv_rlhf.tasks.task import Metrics, Task
@@ -104,5 +104,6 @@ class Reporter(Callback):
         self.latest |= metrics
         if task.global_rank == 0:
             self.folder.record({"step": task.done} | metrics)
+            self.folder.record_samples(task.done, task.samples)
             for logger in self.loggers:
                 logger.log_metrics(metrics, task.done)

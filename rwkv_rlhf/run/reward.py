@@ -1,9 +1,10 @@
 """`rwkv-rlhf rm`"""
 
 from rwkv_rlhf import console
+from rwkv_rlhf.data.examples import Limit
 from rwkv_rlhf.data.schemas import comparison
 from rwkv_rlhf.errors import UserError
-from rwkv_rlhf.options import RewardConfig, RewardRunOptions
+from rwkv_rlhf.options.reward import RewardConfig, RewardRunOptions
 from rwkv_rlhf.run.session import Session
 from rwkv_rlhf.storage.locate import locate
 from rwkv_rlhf.storage.model_folder import read_config
@@ -20,7 +21,7 @@ _SUMMARY = {
 
 def train(options: RewardRunOptions) -> RewardTask:
     session = Session(options)
-    rwkv, plan = session.prepare(comparison)
+    rwkv, plan = session.prepare(comparison, Limit(options.data.max_length))
     base = locate(options.model.base) if options.model.base else None
     stored = read_config(base).get("reward", {}) if base else {}
     padding = options.rm.padding or stored.get("padding", "skip")

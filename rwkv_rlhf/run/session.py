@@ -14,10 +14,11 @@ from pytorch_lightning.callbacks import LambdaCallback
 from rwkv_rlhf import console
 from rwkv_rlhf.backbone import RWKV
 from rwkv_rlhf.data.dataset import load_dataset
+from rwkv_rlhf.data.examples import Limit
 from rwkv_rlhf.data.order import Order
 from rwkv_rlhf.data.records import Schema
 from rwkv_rlhf.errors import TrainingError, UserError
-from rwkv_rlhf.options import RunOptions
+from rwkv_rlhf.options.run import RunOptions
 from rwkv_rlhf.run.folder import RunFolder
 from rwkv_rlhf.run.models import SIZES, build_backbone
 from rwkv_rlhf.run.reporting import Reporter, build_loggers
@@ -27,27 +28,36 @@ from rwkv_rlhf.tasks.task import Metrics, Plan, Task
 from rwkv_rlhf.wkv import choose_backend
 
 _BACKENDS = {"cpu": "the native CPU kernel", "chunked": "the PyTorch fallback"}
+_SCRATCH_LR = 5e-4
 # The options that name a file to read.
-_INPUTS = (("model", "base"), ("model", "tokenizer"), ("data", "train"), ("data", "val"))
+_INPUTS = {
+    "model": ("base", "tokenizer"),
+    "data": ("train", "val"),
+    "reward": ("model", "function"),
+    "ppo": ("sft_data",),
+}
 
 
 class Session:
     """All that can be checked is checked before `fit`, and nothing is written until then."""
 
     def __init__(self, options: RunOptions) -> None:
+        if options.optim.lr is None:
+            lr = options.pretrained_lr if options.model.base else _SCRATCH_LR
+            options = replace(options, optim=replace(options.optim, lr=lr))
         self.options = options
         self.folder = RunFolder(Path(options.output_dir or f"runs/{options.command}").expanduser())
-        self.start = self.folder.check(
-            options.resume, options.overwrite, [*self._inputs().values()]
-        )
+        self.config = asdict(options)
+        self.start = self.folder.check(options.resume, options.overwrite, _anchor(self.config))
         self.trainer = build_trainer(options.trainer)
         self.loggers = build_loggers(options.trainer.logger, self.folder.path)
 
-    def prepare(self, schema: Schema) -> tuple[RWKV, Plan]:
+    def prepare(self, schema: Schema, limit: Limit, steps: int | None = None) -> tuple[RWKV, Plan]:
+        """`steps` is the task's own limit, beside the Trainer's."""
         options, limits = self.options, self.options.trainer
         torch.manual_seed(options.seed)
         rwkv = self.rwkv = build_backbone(options.model)
-        data = load_dataset(options.data, schema, rwkv.text, options.seed)
+        data = load_dataset(options.data, schema, rwkv.text, limit, options.seed)
         rwkv.codec = data.codec
         order = Order(
             options.data.batch_size,
@@ -56,7 +66,7 @@ class Session:
             options.seed,
         )
         epoch = order.steps_per_epoch(len(data.train))
-        ends = [(limits.max_steps, 1), (limits.max_epochs, epoch)]
+        ends = [(steps, 1), (limits.max_steps, 1), (limits.max_epochs, epoch)]
         steps = min((n * size for n, size in ends if n is not None and n >= 0), default=epoch)
         return rwkv, Plan(data, order, steps, options.optim, limits.gradient_clip_val or 0.0)
 
@@ -74,9 +84,9 @@ class Session:
             self.trainer.fit(task.train(), ckpt_path=self.start.state if self.start else None)
             status = "success"
         except TrainingError as error:
-            kept = self.folder.checkpoints()
-            where = f" The last good weights are in {kept[-1].path}." if kept else ""
-            raise TrainingError(f"Stopped at step {task.done}. {error}{where}") from error
+            raise TrainingError(
+                f"Stopped after step {task.done}. {error}{saver.rescued}"
+            ) from error
         finally:
             reporter.close(status)
         if saver.stopped_by:
@@ -94,16 +104,6 @@ class Session:
             rows = [(label, metrics[name]) for name, label in labels.items() if name in metrics]
             console.out.print(console.table(("Result", "Value"), rows))
             console.say(f"The model is in {self.folder.final}, and the curves are beside it.")
-
-    def _inputs(self) -> dict[tuple[str, str], str]:
-        """Those that are local, as absolute paths."""
-        named = {key: getattr(getattr(self.options, key[0], None), key[1], None) for key in _INPUTS}
-        paths = {
-            key: Path(x).expanduser()
-            for key, x in named.items()
-            if x and x not in ("world", "bytes")
-        }
-        return {key: str(path.absolute()) for key, path in paths.items() if path.exists()}
 
     def _identity(self, task: Task) -> dict[str, Any]:
         optim = asdict(self.options.optim)
@@ -159,12 +159,31 @@ class Session:
         self.trainer.strategy.barrier()  # every rank has checked the folder as it was
         if self.trainer.is_global_zero:
             path = str(self.folder.path.absolute())
-            config = asdict(replace(self.options, output_dir=path, resume=None, overwrite=False))
+            config = self.config
+            config |= {"output_dir": path, "resume": None, "overwrite": False}
             config["model"] |= {name: getattr(self.rwkv.architecture, name) for name in SIZES}
             config["data"]["template"] = self.rwkv.text.template
-            for (section, name), value in self._inputs().items():
-                config[section][name] = value
             self.folder.open(yaml.safe_dump(config, sort_keys=False), self.start)
             for logger in self.loggers:
                 logger.log_hyperparams(config)
         self.trainer.strategy.barrier()
+
+
+def _anchor(config: dict[str, Any]) -> list[str]:
+    """Makes the config's local inputs absolute, so that it runs from anywhere, and lists them."""
+    local = []
+
+    def anchored(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(anchored, value))
+        if not value or value in ("world", "bytes"):
+            return value
+        file, suffix, function = value.partition(".py:")
+        if not Path(file + suffix[:-1]).expanduser().exists():
+            return value
+        local.append(f"{Path(file).expanduser().absolute()}{suffix}{function}")
+        return local[-1]
+
+    for section in _INPUTS.keys() & config.keys():
+        config[section] |= {name: anchored(config[section][name]) for name in _INPUTS[section]}
+    return local

@@ -17,7 +17,7 @@ from pytorch_lightning.accelerators import CPUAccelerator
 from pytorch_lightning.strategies import DDPStrategy, DeepSpeedStrategy, Strategy, StrategyRegistry
 
 from rwkv_rlhf.errors import UserError, first_line, suggestion
-from rwkv_rlhf.options import TrainerOptions
+from rwkv_rlhf.options.run import TrainerOptions
 
 _PRECISIONS: dict[object, str] = {32: "32-true", 16: "16-mixed", "bf16": "bf16-mixed"}
 

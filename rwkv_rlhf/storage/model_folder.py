@@ -9,7 +9,14 @@ from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.storage import atomic
 from rwkv_rlhf.storage.locate import TOKENIZER_FILES, locate
 from rwkv_rlhf.storage.weights import Weights, read_json
-from rwkv_rlhf.text import ByteTokenizer, Codec, JsonTokenizer, Tokenizer, WorldTokenizer
+from rwkv_rlhf.text import (
+    ByteTokenizer,
+    Codec,
+    ExtendedTokenizer,
+    JsonTokenizer,
+    Tokenizer,
+    WorldTokenizer,
+)
 
 FORMAT_VERSION = 1
 _OUR_FILES = {"config.json", "model.safetensors", JsonTokenizer.name, WorldTokenizer.FILE}
@@ -20,7 +27,11 @@ def write_model(
 ) -> None:
     if not _is_replaceable(folder):
         raise UserError(f"{folder} holds something other than a model folder. Name another.")
-    text = {"tokenizer": codec and codec.tokenizer.name, "template": codec and codec.template}
+    text = {
+        "tokenizer": codec and codec.tokenizer.name,
+        "special_tokens": codec.tokenizer.special_tokens if codec else (),
+        "template": codec and codec.template,
+    }
     with atomic.writing(folder) as staged:
         staged.mkdir()
         tensors = {name: x.detach().cpu().contiguous() for name, x in weights.items()}
@@ -60,10 +71,16 @@ def read_codec(path: Path, vocab_size: int) -> Codec | None:
     """The tokenizer that a folder holds, or else the only one that the vocabulary's size allows."""
     config = read_config(path)
     name = config.get("tokenizer")
+    tokenizer: Tokenizer
     if name == JsonTokenizer.name or (not name and (path / JsonTokenizer.name).is_file()):
-        return Codec(JsonTokenizer(path / JsonTokenizer.name), config.get("template"))
-    name = name or {256: ByteTokenizer.name, 65536: WorldTokenizer.name}.get(vocab_size)
-    return Codec(load_tokenizer(name), config.get("template")) if name else None
+        tokenizer = JsonTokenizer(path / JsonTokenizer.name)
+    elif name := name or {256: ByteTokenizer.name, 65536: WorldTokenizer.name}.get(vocab_size):
+        tokenizer = load_tokenizer(name)
+    else:
+        return None
+    if special_tokens := config.get("special_tokens"):
+        tokenizer = ExtendedTokenizer(tokenizer, special_tokens)
+    return Codec(tokenizer, config.get("template"))
 
 
 def load_tokenizer(source: str) -> Tokenizer:
@@ -79,3 +96,9 @@ def load_tokenizer(source: str) -> Tokenizer:
     if codec := read_codec(path, vocab_size=0):
         return codec.tokenizer
     raise UserError(f"{path} holds no tokenizer.json.")
+
+
+def refuse_reward_model(source: str | None) -> None:
+    """Its backbone has moved on without its language head."""
+    if source and "reward" in read_config(locate(source)):
+        raise UserError(f"{source} is a reward model. Name a language model.")

@@ -27,9 +27,17 @@ def summed(values: Tensor) -> Tensor:
     return values
 
 
+def anyone(flag: bool, device: torch.device) -> bool:
+    return bool(summed(torch.tensor(int(flag), device=device)))
+
+
+def is_sharded(parameter: Tensor) -> bool:
+    return hasattr(parameter, "ds_id")
+
+
 def whole(parameter: Tensor) -> Tensor:
     """A parameter's full value, however it is sharded."""
-    if not hasattr(parameter, "ds_id"):
+    if not is_sharded(parameter):
         return parameter.detach()
     from deepspeed import zero
 
@@ -37,14 +45,15 @@ def whole(parameter: Tensor) -> Tensor:
         return parameter.detach().clone()
 
 
-def whole_weights(model: nn.Module) -> Weights:
-    """The state dict on the first rank's CPU, frozen weights included. Other ranks get nothing."""
+def whole_weights(model: nn.Module, frozen: bool = True) -> Weights:
+    """The state dict on the first rank's CPU. Other ranks get nothing."""
     first = not dist.is_initialized() or dist.get_rank() == 0
     weights = {}
     for name, parameter in model.state_dict(keep_vars=True).items():
-        value = whole(parameter)
-        if first:
-            weights[name] = value.to("cpu", copy=True)
+        if frozen or parameter.requires_grad:
+            value = whole(parameter)
+            if first:
+                weights[name] = value.to("cpu", copy=True)
     return weights
 
 

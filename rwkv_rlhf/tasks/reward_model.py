@@ -3,9 +3,9 @@
 import math
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, fields
+from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,15 +19,16 @@ from torch.optim.lr_scheduler import LambdaLR
 from rwkv_rlhf.backbone import RWKV
 from rwkv_rlhf.backbone.heads import ScalarHead
 from rwkv_rlhf.backbone.layouts import REWARD_KEYS, backbone_weights, fitted
-from rwkv_rlhf.data.examples import Example, cut, encode
+from rwkv_rlhf.data.examples import Example, Limit, cut, encode
 from rwkv_rlhf.data.schemas import Record
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.objectives.preference import loss_function, wins
 from rwkv_rlhf.optim import rate_factor
-from rwkv_rlhf.options import OptimOptions, RewardConfig
+from rwkv_rlhf.options.reward import RewardConfig
+from rwkv_rlhf.options.run import OptimOptions
 from rwkv_rlhf.packing import Kind, PackedBatch, Span, fork, pack, span
 from rwkv_rlhf.storage.locate import locate
-from rwkv_rlhf.storage.model_folder import read_config, write_model
+from rwkv_rlhf.storage.model_folder import read_config
 from rwkv_rlhf.storage.weights import Weights, read_weights
 from rwkv_rlhf.tasks.masks import spans_from_masks
 from rwkv_rlhf.tasks.updates import optimizer_for
@@ -36,6 +37,13 @@ from rwkv_rlhf.text import as_text
 Messages = Sequence[Mapping[str, Any]]
 
 _SCORING_TOKENS = 8192  # in one pass
+
+
+class Readout(NamedTuple):
+    """A batch, and the positions at which to read the reward of all that came before."""
+
+    batch: PackedBatch
+    positions: Tensor
 
 
 class RewardModel(LightningModule):
@@ -64,7 +72,7 @@ class RewardModel(LightningModule):
     @beartype
     def forward(
         self,
-        x: Tensor | PackedBatch,
+        x: Tensor | Readout,
         mask: Tensor | None = None,
         prompt_mask: Tensor | None = None,
         prompt_lengths: Tensor | Sequence[int] | None = None,
@@ -78,8 +86,8 @@ class RewardModel(LightningModule):
         if isinstance(x, Tensor):
             x = self.pack([[row] for row in self._spans(x, mask, prompt_mask, prompt_lengths)])
         kinds = torch.stack([self.prompt_embed, self.response_embed, self.padding_embed])
-        hidden, _ = self.rwkv.hidden(x, extra=F.embedding(x.kinds, kinds))
-        rewards: Tensor = self.pred_reward(hidden[x.last[x.stems :]])
+        hidden, _ = self.rwkv.hidden(x.batch, extra=F.embedding(x.batch.kinds, kinds))
+        rewards: Tensor = self.pred_reward(hidden[x.positions])
         return rewards
 
     @beartype
@@ -128,9 +136,10 @@ class RewardModel(LightningModule):
         )
         return list(joined.split([len(record.responses) for record in records]))
 
-    def pack(self, groups: Sequence[Sequence[Span]]) -> PackedBatch:
+    def pack(self, groups: Sequence[Sequence[Span]]) -> Readout:
         """A batch whose rewards come in the order of the sequences."""
-        return pack([fork(group) for group in groups]).to(self.rwkv.emb.weight.device)
+        batch = pack([fork(group) for group in groups]).to(self.rwkv.device)
+        return Readout(batch, batch.last[batch.stems :])
 
     def sequences(self, example: Example) -> list[Span]:
         """The prompt with each response, padded if this model was trained so."""
@@ -204,12 +213,10 @@ class RewardModel(LightningModule):
         self.write(Path(folder), self.state_dict())
 
     def write(self, folder: Path, weights: Weights) -> None:
-        reward = {"padding": self.args.padding, "max_length": self.args.max_length}
-        config = {
-            "architecture": asdict(self.rwkv.architecture),
-            "reward": {**reward, "offset": self.offset, "scale": self.scale},
-        }
-        write_model(folder, weights, self.rwkv.codec, config)
+        reward: dict[str, Any] = {"padding": self.args.padding, "max_length": self.args.max_length}
+        self.rwkv.write(
+            folder, weights, reward=reward | {"offset": self.offset, "scale": self.scale}
+        )
 
     def _spans(
         self,
@@ -234,7 +241,9 @@ class RewardModel(LightningModule):
         if any(len(each) > length for each in example.sequences()):
             warnings.warn(f"This model reads {length} tokens, so longer text is cut.", stacklevel=2)
         # One by one, or a long response would shorten the prompt of its neighbours.
-        alone = [cut(example._replace(responses=(each,)), length) for each in example.responses]
+        alone = [
+            cut(example._replace(responses=(each,)), Limit(length)) for each in example.responses
+        ]
         return [[self.sequences(each)[0] for each in alone]] if alone else []
 
     def _padded_length(self) -> int:

@@ -2,24 +2,25 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
+import torch
 from pytorch_lightning import LightningModule
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from rwkv_rlhf.data.dataset import Dataset
 from rwkv_rlhf.data.examples import Example
-from rwkv_rlhf.data.order import Order
+from rwkv_rlhf.data.order import Order, Share
 from rwkv_rlhf.errors import TrainingError
-from rwkv_rlhf.optim import rate_factor
-from rwkv_rlhf.options import OptimOptions
+from rwkv_rlhf.optim import peak_rate, rate_factor
+from rwkv_rlhf.options.run import OptimOptions
 from rwkv_rlhf.storage.weights import Weights
-from rwkv_rlhf.tasks.ranks import Tally
+from rwkv_rlhf.tasks.ranks import Tally, anyone, whole_weights
 from rwkv_rlhf.tasks.updates import Pass, optimizer_for, update
 
 Metrics = dict[str, float]
@@ -47,6 +48,8 @@ class Task(LightningModule, ABC):
 
     model: nn.Module  # what goes to final/
     headline: ClassVar[tuple[str, ...]]  # the metrics on the progress bar
+    # The attributes that a checkpoint holds. They are of plain types.
+    remembered: tuple[str, ...] = ("done", "skipped", "skipped_in_a_row")
 
     def __init__(self, plan: Plan) -> None:
         super().__init__()
@@ -54,7 +57,9 @@ class Task(LightningModule, ABC):
         self.plan = plan
         self.tally = Tally()
         self.done = 0
-        self.skipped = self._skipped_in_a_row = 0
+        self.skipped = self.skipped_in_a_row = 0
+        self.critic_lr = 0.0
+        self.samples: list[dict[str, Any]] = []  # from the last step, for samples.jsonl
 
     @abstractmethod
     def advance(self) -> None:
@@ -76,35 +81,43 @@ class Task(LightningModule, ABC):
     def probe(self, model: Any) -> Tensor:
         """Some outputs of a model on fixed input, by which to compare two."""
 
+    def verify(self) -> None:
+        """Raises unless the model is fit to be saved as the result."""
+        if not self.is_finite():
+            raise TrainingError("The weights are not finite. Lower optim.lr.")
+
+    def last_good(self) -> Weights | None:
+        """After a failure, the newest weights that are known to be sound, as `whole_weights`."""
+        return whole_weights(self.model) if self.is_finite() else None
+
+    @torch.no_grad()
+    def is_finite(self) -> bool:
+        return not anyone(not self.probe(self.model).isfinite().all(), self.device)
+
     def update(self, passes: Sequence[Pass]) -> None:
         plan = self.plan
-        lr = plan.optim.lr * rate_factor(self.done, plan.steps, plan.optim)
-        norm = update(self, passes, lr, plan.clip)
-        self.tally.add("train/lr", lr)
+        factor, lr = rate_factor(self.done, plan.steps, plan.optim), peak_rate(plan.optim)
+        for group in self.trainer.optimizers[0].param_groups:
+            group["lr"] = (self.critic_lr if group["critic"] else lr) * factor * group["lr_scale"]
+        norm = update(self, passes, plan.clip)
+        self.tally.add("train/lr", lr * factor)
         if math.isfinite(norm):
             self.tally.add("train/grad_norm", norm)
-            self._skipped_in_a_row = 0
+            self.skipped_in_a_row = 0
             return
         self.skipped += 1
-        self._skipped_in_a_row += 1
+        self.skipped_in_a_row += 1
         scaled = self.trainer.precision == "16-mixed"
-        if self._skipped_in_a_row >= _MOST_SKIPS + scaled * _SKIPS_TO_FIND_A_LOSS_SCALE:
+        if self.skipped_in_a_row >= _MOST_SKIPS + scaled * _SKIPS_TO_FIND_A_LOSS_SCALE:
             raise TrainingError(
-                f"The loss or its gradient was not finite in {self._skipped_in_a_row} updates in a "
+                f"The loss or its gradient was not finite in {self.skipped_in_a_row} updates in a "
                 "row, and they were skipped. Lower optim.lr, or use a wider trainer.precision."
             )
 
-    def shares(
-        self, examples: Sequence[Example], indices: Sequence[int]
-    ) -> list[tuple[list[Example], bool]]:
-        """This rank's passes over the examples, and whether each counts."""
+    def shares(self, examples: Sequence[Example], indices: Sequence[int]) -> list[Share]:
+        """This rank's passes over those examples."""
         tokens = [examples[index].tokens for index in indices]
-        dealt = self.plan.order.deal(indices, tokens, self.global_rank)
-        return [([examples[index] for index in share.indices], share.counts) for share in dealt]
-
-    def validation_shares(self) -> Iterator[tuple[list[Example], bool]]:
-        for indices in self.plan.order.sweep(len(self.plan.data.val)):
-            yield from self.shares(self.plan.data.val, indices)
+        return self.plan.order.deal(indices, tokens, self.global_rank)
 
     def train_dataloader(self) -> Sequence[int]:
         # With no step left, one idle batch still has Lightning call the closing hooks.
@@ -120,10 +133,11 @@ class Task(LightningModule, ABC):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         del checkpoint["loops"]
-        checkpoint["task"] = {"done": self.done, "skipped": self.skipped}
+        checkpoint["task"] = {name: getattr(self, name) for name in self.remembered}
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self.done, self.skipped = checkpoint["task"]["done"], checkpoint["task"]["skipped"]
+        for name in checkpoint["task"].keys() & self.remembered:
+            setattr(self, name, checkpoint["task"][name])
 
 
 class SupervisedTask(Task):
@@ -142,17 +156,19 @@ class SupervisedTask(Task):
         indices = self.plan.order.step(self.done, len(train))
         terms = sum(self.terms(train[index]) for index in indices)
 
-        def run(examples: list[Example], counts: bool) -> Tensor:
-            measured = self.measure(examples)
-            for name, values in measured.items() if counts else ():
+        def run(share: Share) -> Tensor:
+            measured = self.measure([train[index] for index in share.indices])
+            for name, values in measured.items() if share.counts else ():
                 self.tally.add(f"train/{name}", values)
-            return measured["loss"].sum() * (counts / terms)
+            return measured["loss"].sum() * (share.counts / terms)
 
-        self.update([partial(run, *share) for share in self.shares(train, indices)])
+        self.update([partial(run, share) for share in self.shares(train, indices)])
 
     def evaluate(self) -> Metrics:
-        tally = Tally()
-        for examples, counts in self.validation_shares():
-            for name, values in self.measure(examples).items():
-                tally.add(f"val/{name}", values if counts else values[:0])
+        tally, val = Tally(), self.plan.data.val
+        for indices in self.plan.order.sweep(len(val)):
+            for share in self.shares(val, indices):
+                measured = self.measure([val[index] for index in share.indices])
+                for name, values in measured.items() if share.counts else ():
+                    tally.add(f"val/{name}", values)
         return tally.read()

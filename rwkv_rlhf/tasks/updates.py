@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from rwkv_rlhf.optim import build_optimizer
-from rwkv_rlhf.options import OptimOptions
+from rwkv_rlhf.options.run import OptimOptions
 
 Pass = Callable[[], Tensor]
 """Runs the model, and returns its part of the loss. The parts of all ranks add up to the loss."""
@@ -28,14 +28,12 @@ def optimizer_for(module: LightningModule, options: OptimOptions) -> Optimizer:
     return build_optimizer(module.named_parameters(), options, device, zero)
 
 
-def update(module: LightningModule, passes: Sequence[Pass], lr: float, clip: float) -> float:
+def update(module: LightningModule, passes: Sequence[Pass], clip: float) -> float:
     """Makes one step, and returns the gradient's norm before clipping.
 
     If that is not finite, every rank has skipped the step.
     """
     optimizer = module.trainer.optimizers[0]
-    for group in optimizer.param_groups:
-        group["lr"] = lr * group["lr_scale"]
     if isinstance(module.trainer.strategy, DeepSpeedStrategy):
         return _deepspeed_update(module, passes)
     return _torch_update(module, optimizer, passes, clip)

@@ -2,11 +2,18 @@
 
 from rwkv_rlhf.text.codec import Codec
 from rwkv_rlhf.text.messages import Message, Text, as_text
-from rwkv_rlhf.text.tokenizers import ByteTokenizer, JsonTokenizer, Tokenizer, WorldTokenizer
+from rwkv_rlhf.text.tokenizers import (
+    ByteTokenizer,
+    ExtendedTokenizer,
+    JsonTokenizer,
+    Tokenizer,
+    WorldTokenizer,
+)
 
 __all__ = [
     "ByteTokenizer",
     "Codec",
+    "ExtendedTokenizer",
     "JsonTokenizer",
     "Message",
     "Text",

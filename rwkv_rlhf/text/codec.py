@@ -8,13 +8,19 @@ always shown as a chat; the template decides how text with no roles is shown.
 """
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import groupby
+from typing import NamedTuple
 
-from rwkv_rlhf.options import Template
+from rwkv_rlhf.options.run import Template
 from rwkv_rlhf.text.messages import Message, Text
 from rwkv_rlhf.text.tokenizers import Tokenizer
 
-_REPLY = "Assistant:"
+
+class Piece(NamedTuple):
+    tokens: list[int]
+    spoken: bool  # by the assistant
 
 
 @dataclass(frozen=True)
@@ -25,26 +31,44 @@ class Codec:
     def is_chat(self, *texts: Text) -> bool:
         return self.template == "chat" or not all(isinstance(text, str) for text in texts)
 
-    def prompt(self, prompt: Text, chat: bool) -> list[int]:
-        if chat or not isinstance(prompt, str):
-            turns = _turns(prompt, "user") if prompt else ()
-            if turns and turns[-1] == Message("assistant", ""):  # a transcript's open last turn
-                turns = turns[:-1]
-            prompt = "\n\n".join([*map(_show, turns), _REPLY])
-        return [self.tokenizer.end, *self.tokenizer.encode(prompt)]
+    def stops(self, chat: bool) -> list[str]:
+        """The texts that end a reply, as the end token does."""
+        return ["\n\nUser:"] if chat else []
 
-    def response(self, response: Text, chat: bool) -> list[int]:
-        if chat or not isinstance(response, str):
-            response = "\n\n".join(map(_show, _turns(response, "assistant"))).removeprefix(_REPLY)
-        return [*self.tokenizer.encode(response), self.tokenizer.end]
+    def prompt(self, prompt: Text, chat: bool) -> list[int]:
+        if isinstance(prompt, str) and not chat:
+            return [self.tokenizer.end, *self.tokenizer.encode(prompt)]
+        turns = _turns(prompt, "user") if prompt else ()
+        if turns[-1:] != (opening := (Message("assistant", ""),)):  # a transcript may end so
+            turns += opening
+        return [self.tokenizer.end, *(x for piece in self._pieces(turns) for x in piece.tokens)]
+
+    def response(self, response: Text, chat: bool) -> list[Piece]:
+        """A response may be several turns, and the user's are not the assistant's to say."""
+        if isinstance(response, str) and not chat:
+            pieces = [Piece(self.tokenizer.encode(response), True)]
+        else:
+            turns = _turns(response, "assistant")
+            pieces = list(self._pieces(turns))[turns[0].role == "assistant" :]
+        return [*pieces, Piece([self.tokenizer.end], True)]
+
+    def _pieces(self, turns: tuple[Message, ...]) -> Iterator[Piece]:
+        """The assistant also says the next speaker's name, which is how its turn stops."""
+        texts, spoken = [], False
+        for number, turn in enumerate(turns):
+            texts.append((spoken, "\n\n" * (number > 0) + f"{turn.role.capitalize()}:"))
+            spoken = turn.role == "assistant"
+            texts.append((spoken, _words(turn)))
+        for spoken, run in groupby(texts, key=lambda pair: pair[0]):
+            yield Piece(self.tokenizer.encode("".join(text for _, text in run)), spoken)
 
 
 def _turns(text: Text, role: str) -> tuple[Message, ...]:
     return (Message(role, text),) if isinstance(text, str) else text
 
 
-def _show(message: Message) -> str:
+def _words(message: Message) -> str:
     words = message.content.replace("\r\n", "\n").strip()
     if message.role != "assistant":  # a blank line would end the turn
         words = re.sub(r"\n{2,}", "\n", words)
-    return f"{message.role.capitalize()}: {words}".rstrip()
+    return f" {words}".rstrip()

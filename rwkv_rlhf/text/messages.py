@@ -33,6 +33,10 @@ def as_text(value: object) -> Text:
     raise UserError(f"expected text or a list of messages, and found {value!r:.40}")
 
 
+def as_json(text: Text) -> str | list[dict[str, str]]:
+    return text if isinstance(text, str) else [each._asdict() for each in text]
+
+
 def content(text: Text) -> str:
     """The words alone."""
     return text if isinstance(text, str) else "\n\n".join(each.content for each in text)

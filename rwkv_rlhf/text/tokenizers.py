@@ -1,11 +1,13 @@
 """The tokenizers: World, bytes, and any `tokenizer.json`."""
 
 import ast
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cache
+from itertools import groupby
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import pyrwkv_tokenizer
 import tokenizers
@@ -14,9 +16,10 @@ from rwkv_rlhf.errors import UserError, first_line
 
 
 class Tokenizer(ABC):
-    name: ClassVar[str]
+    name: str
     size: int  # one more than the largest id
     end = 0  # the token between documents
+    special_tokens: tuple[str, ...] = ()  # that a user added; they have the last ids
 
     @abstractmethod
     def encode(self, text: str) -> list[int]: ...
@@ -28,6 +31,9 @@ class Tokenizer(ABC):
     @abstractmethod
     def files(self) -> dict[str, bytes]:
         """What a model folder holds of this tokenizer."""
+
+    def equals(self, other: "Tokenizer") -> bool:
+        return (self.files(), self.special_tokens) == (other.files(), other.special_tokens)
 
 
 class ByteTokenizer(Tokenizer):
@@ -108,3 +114,35 @@ class JsonTokenizer(Tokenizer):
 
     def files(self) -> dict[str, bytes]:
         return {self.name: self._inner.to_str().encode()}
+
+
+class ExtendedTokenizer(Tokenizer):
+    """Another tokenizer, and special tokens after its own."""
+
+    def __init__(self, inner: Tokenizer, special_tokens: Sequence[str]) -> None:
+        if not all(special_tokens):
+            raise UserError("A special token cannot be empty.")
+        self.special_tokens = tuple(dict.fromkeys([*inner.special_tokens, *special_tokens]))
+        self._inner: Tokenizer = inner._inner if isinstance(inner, ExtendedTokenizer) else inner
+        self._ids = {text: id for id, text in enumerate(self.special_tokens, self._inner.size)}
+        longest_first = sorted(self._ids, key=len, reverse=True)
+        self._pattern = re.compile(f"({'|'.join(map(re.escape, longest_first))})")
+        self.name, self.end, self.size = inner.name, inner.end, self._inner.size + len(self._ids)
+
+    def encode(self, text: str) -> list[int]:
+        ids = []
+        for part in self._pattern.split(text):
+            ids += [self._ids[part]] if part in self._ids else self._inner.encode(part)
+        return ids
+
+    def decode(self, ids: Sequence[int]) -> str:
+        first, parts = self._inner.size, []
+        for special, run in groupby(ids, key=lambda id: first <= id < self.size):
+            if special:
+                parts += [self.special_tokens[id - first] for id in run]
+            else:
+                parts.append(self._inner.decode(list(run)))
+        return "".join(parts)
+
+    def files(self) -> dict[str, bytes]:
+        return self._inner.files()

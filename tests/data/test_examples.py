@@ -3,11 +3,10 @@ from collections import Counter
 
 import pytest
 
-from rwkv_rlhf.data.examples import prepare
+from rwkv_rlhf.data.examples import Limit, prepare
 from rwkv_rlhf.data.order import Order
 from rwkv_rlhf.data.schemas import Record
 from rwkv_rlhf.data.split import held_out, split_keys
-from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.text import ByteTokenizer, Codec
 
 
@@ -18,7 +17,7 @@ def test_cutting_is_from_the_left_and_counted():
         Record("0", ("abcdefghijklX", "abcdefghijklY")),
         Record("0", ("a", "a")),
     ]
-    examples, counts = prepare(records, Codec(ByteTokenizer(), "plain"), max_length=12)
+    examples, counts = prepare(records, Codec(ByteTokenizer(), "plain"), Limit(12))
     shown = [[bytes(x[:, 0].tolist()) for x in each.sequences()] for each in examples]
     assert shown == [[b"\00023456789ab\0", b"\00023456789c\0"], [b"\00089abcdefgh\0", b"\00089\0"]]
     assert counts == {
@@ -48,8 +47,7 @@ def test_a_split_shares_no_text(seed, prompted):
 
 
 def test_one_prompt_cannot_be_split():
-    with pytest.raises(UserError, match=r"data\.val"):
-        held_out([["same"]] * 5, 0.1, 0)
+    assert not any(held_out([["same"]] * 5, 0.1, 0))
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -11,7 +11,7 @@ import torch
 from rwkv_rlhf import RewardModel
 from rwkv_rlhf.cli import main
 from rwkv_rlhf.cli.parsing import parse
-from rwkv_rlhf.options import RewardRunOptions
+from rwkv_rlhf.options.reward import RewardRunOptions
 from rwkv_rlhf.run.reward import train
 from rwkv_rlhf.tasks.reward import RewardTask
 from tests.helpers import (

@@ -1,0 +1,32 @@
+"""Ends the demo: replies of the starting model and the trained one, judged by the true rule."""
+
+from statistics import mean
+
+from rwkv_rlhf import console, demo
+from rwkv_rlhf.backbone import RWKV
+from rwkv_rlhf.options.policy import SamplingOptions
+from rwkv_rlhf.options.run import RunOptions
+from rwkv_rlhf.packing import Kind, span
+from rwkv_rlhf.sampling import Sampler
+
+
+def show(options: RunOptions) -> None:
+    prompts = demo.questions(200, seed=1)
+    models = {"Before": f"{options.model.base}", "After": f"{options.output_dir}/final"}
+    replies = {name: _replies(source, prompts) for name, source in models.items()}
+    scores = {name: list(map(demo.true_score, each)) for name, each in replies.items()}
+    rows = [
+        (prompt, *(f"{replies[name][row]} ({scores[name][row]:+})" for name in models))
+        for row, prompt in enumerate(prompts[:5])
+    ]
+    rows.append((f"Mean of {len(prompts)}", *(f"{mean(x):+.2f}" for x in scores.values())))
+    title = "Replies, and their points by the true rule (at most +3), which training never saw"
+    console.out.print(console.table(("Customer", *models), rows, title))
+
+
+def _replies(source: str, prompts: list[str]) -> list[str]:
+    model = RWKV.from_pretrained(source)
+    sampler = Sampler(model, SamplingOptions(max_new_tokens=80), chat=True)
+    spans = [span(model.text.prompt(each, chat=True), Kind.PROMPT) for each in prompts]
+    sampled = sampler.sample(spans, [[row] for row in range(len(prompts))])
+    return [sampler.text(reply).strip() for (reply,) in sampled]

@@ -1,0 +1,43 @@
+"""`rwkv-rlhf chat`"""
+
+import secrets
+import sys
+from contextlib import closing, suppress
+
+from rwkv_rlhf import console
+from rwkv_rlhf.backbone import RWKV
+from rwkv_rlhf.cli.device import best_device
+from rwkv_rlhf.options.tools import ChatOptions
+from rwkv_rlhf.sampling import Sampler
+from rwkv_rlhf.sampling.conversation import Conversation
+from rwkv_rlhf.storage.model_folder import refuse_reward_model
+
+
+def chat(options: ChatOptions) -> None:
+    refuse_reward_model(options.model)
+    model = RWKV.from_pretrained(options.model, tokenizer=options.tokenizer)
+    model.to(best_device(options.device))
+    is_chat, sampling = model.text.template != "plain", options.sampling
+    sampler = Sampler(model, sampling, is_chat, sampling.top_p, sampling.top_k)
+
+    def begin() -> Conversation:
+        seed = secrets.randbits(32) if options.seed is None else options.seed
+        return Conversation(sampler, is_chat, options.system, seed)
+
+    if typed := sys.stdin.isatty():
+        with suppress(ImportError):
+            import readline  # noqa: F401  (gives `input` its editing keys)
+        console.say("/reset forgets the conversation, Ctrl-C ends a reply, and Ctrl-D leaves.")
+    if not is_chat:
+        console.say("This model was trained on plain text, so it continues what you write.")
+    conversation = begin()
+    with suppress(EOFError):
+        while True:
+            line = input("\n> " if typed else "").encode(errors="replace").decode()
+            if line.strip() == "/reset":
+                conversation = begin()
+            elif line.strip():
+                with suppress(KeyboardInterrupt), closing(conversation.say(line)) as pieces:
+                    for piece in pieces:
+                        print(console.inert(piece), end="", flush=True)
+                print(flush=True)

@@ -1,0 +1,27 @@
+"""`rwkv-rlhf export`"""
+
+from pathlib import Path
+
+import torch
+
+from rwkv_rlhf import console
+from rwkv_rlhf.backbone import RWKV
+from rwkv_rlhf.backbone.export import export as write
+from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.options.tools import ExportOptions
+from rwkv_rlhf.storage.model_folder import refuse_reward_model
+
+
+def export(options: ExportOptions) -> None:
+    target = Path(options.to).expanduser()
+    if target.suffix != ".pth" or target.is_dir():
+        raise UserError(f"--to must name a file that ends in .pth, and is {target}.")
+    if target.exists() and not options.overwrite:
+        raise UserError(f"{target} exists. Choose another name, or replace it with --overwrite.")
+    refuse_reward_model(options.model)
+    model = RWKV.from_pretrained(options.model)
+    write(model, target, getattr(torch, options.dtype))
+    console.say(f"Wrote {target}: {model.architecture}, in {options.dtype}.")
+    if model.codec and (special := model.codec.tokenizer.special_tokens):
+        ids = ", ".join(f"{each} is {model.codec.tokenizer.encode(each)[0]}" for each in special)
+        console.say(f"The file holds no tokenizer. Add these to the one you use: {ids}.", "yellow")

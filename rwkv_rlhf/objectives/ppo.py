@@ -1,0 +1,61 @@
+"""PPO (Schulman et al., 2017) on replies, as Ziegler et al. (2019) apply it.
+
+Tensors over a rollout are [..., time], and their mask is true for each reply's first tokens. The
+losses take flat tokens, and return a value for each.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+
+class Clipped(NamedTuple):
+    loss: Tensor
+    clipped: Tensor  # true where the clip has cut the gradient
+
+
+def token_rewards(scores: Tensor, log_ratio: Tensor, mask: Tensor, kl_coef: float) -> Tensor:
+    """Charges each token its KL from the reference, and pays the score at the last."""
+    last = mask & ~F.pad(mask[..., 1:], (0, 1))
+    return torch.where(mask, scores[..., None] * last - kl_coef * log_ratio, 0)
+
+
+def gae(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, lam: float) -> Tensor:
+    """The advantages. `values` are those of the state before each token; after the last it is 0."""
+    values = torch.where(mask, values, 0)
+    advantages = torch.where(mask, rewards + gamma * F.pad(values[..., 1:], (0, 1)) - values, 0)
+    for t in reversed(range(mask.shape[-1] - 1)):
+        advantages[..., t].add_(advantages[..., t + 1], alpha=gamma * lam)
+    return advantages
+
+
+def whiten(x: Tensor, mask: Tensor) -> Tensor:
+    variance, mean = torch.var_mean(x[mask], correction=0)
+    return torch.where(mask, (x - mean) * torch.rsqrt(variance + 1e-8), 0)
+
+
+def policy_loss(log_probs: Tensor, old: Tensor, advantages: Tensor, clip: float) -> Clipped:
+    ratio = (log_probs - old).exp()
+    return _worse(-advantages * ratio, -advantages * ratio.clamp(1 - clip, 1 + clip))
+
+
+def value_loss(values: Tensor, old: Tensor, returns: Tensor, clip: float) -> Clipped:
+    held = values.clamp(old - clip, old + clip)
+    return _worse((values - returns).square() / 2, (held - returns).square() / 2)
+
+
+def explained_variance(values: Tensor, returns: Tensor) -> Tensor:
+    """1 for a perfect critic, and 0 for a constant one."""
+    return 1 - (returns - values).var(correction=0) / returns.var(correction=0).clamp(min=1e-12)
+
+
+def adapted_kl_coef(coef: float, kl: float, target: float, share_of_horizon: float) -> float:
+    error = min(max(kl / target - 1, -0.2), 0.2)
+    return coef * (1 + error * min(share_of_horizon, 1))
+
+
+def _worse(free: Tensor, held: Tensor) -> Clipped:
+    clipped = held > free
+    return Clipped(torch.where(clipped, held, free), clipped)

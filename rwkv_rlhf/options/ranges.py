@@ -1,0 +1,26 @@
+"""The numbers that an option may take."""
+
+import math
+from dataclasses import field, fields, is_dataclass
+from typing import Any
+
+from rwkv_rlhf.errors import UserError
+
+
+def ranged(default: Any, low: float, high: float = math.inf, *, exclusive: bool = False) -> Any:
+    """A field whose numbers `check_ranges` holds to [low, high], or to (low, high]."""
+    return field(default=default, metadata={"range": (low, high, exclusive)})
+
+
+def check_ranges(options: Any, prefix: str = "") -> None:
+    for each in fields(options):
+        name, value = prefix + each.name, getattr(options, each.name)
+        if is_dataclass(value):
+            check_ranges(value, f"{name}.")
+        elif "range" in each.metadata and value is not None:
+            low, high, exclusive = each.metadata["range"]
+            for x in value if isinstance(value, tuple | list) else [value]:
+                if not (math.isfinite(x) and low <= x <= high) or (exclusive and x == low):
+                    lower = f"above {low}" if exclusive else f"at least {low}"
+                    upper = f" and at most {high}" if high < math.inf else ""
+                    raise UserError(f"{name} must be {lower}{upper}, and is {value}.")

@@ -1,0 +1,141 @@
+"""The options that every training command has."""
+
+from dataclasses import dataclass, field
+from typing import ClassVar, Literal
+
+from rwkv_rlhf.options.ranges import ranged
+
+Schedule = Literal["cosine", "linear", "constant"]
+Template = Literal["chat", "plain"]
+
+
+@dataclass(kw_only=True)
+class ModelOptions:
+    """The model to start from."""
+
+    base: str | None = None
+    """A file, a folder, a hub id, or owner/repo/file.pth on the hub. Unset: from scratch."""
+    tokenizer: str | None = None
+    """world, bytes, or the path or hub id of a tokenizer.json. Unset: the base's own, or world."""
+    version: Literal[4, 7] | None = None
+    """RWKV version. This and the sizes are read from the base. From scratch, unset means 7."""
+    layers: int | None = ranged(None, 1)
+    """Blocks. From scratch, unset means 2."""
+    width: int | None = ranged(None, 2)
+    """Channels. From scratch, unset means 128."""
+    head_size: int | None = ranged(None, 2, 256)
+    """Channels in one head. From scratch, unset means 64."""
+    special_tokens: list[str] = field(default_factory=list)
+    """Texts that each become one new token. The embeddings grow to fit."""
+    activation_checkpointing: bool = False
+    """Compute each block again in the backward pass: far less memory, and more time."""
+
+
+@dataclass(kw_only=True)
+class DataOptions:
+    """The data."""
+
+    train: str | None = None
+    """JSON Lines or CSV, plain or gzipped."""
+    val: str | None = None
+    """Held-out data. Unset: split off the training data, with no prompt on both sides."""
+    val_fraction: float = ranged(0.05, 0, 0.5)
+    """The share to split off when val is unset. 0 trains without validation."""
+    template: Template | None = None
+    """How text with no roles is shown: as chat turns, or plain. Unset: as the base, or the data."""
+    max_length: int = ranged(1024, 4)
+    """Tokens in a prompt and one response. Prompts are cut from the left."""
+    batch_size: int = ranged(16, 1)
+    """Records for one device in one pass."""
+    on_error: Literal["stop", "skip"] = "stop"
+    """What a bad record does: stop the run before it starts, or get listed and left out."""
+
+
+@dataclass(kw_only=True)
+class OptimOptions:
+    """The optimizer and its schedule."""
+
+    name: Literal["adamw", "sgd"] = "adamw"
+    """The optimizer."""
+    lr: float | None = ranged(None, 0)
+    """Peak learning rate. Unset: 1e-5, or 3e-6 against a reward, or 5e-4 from scratch."""
+    betas: tuple[float, float] = ranged((0.9, 0.99), 0, 0.999999)
+    """Adam's decay rates."""
+    eps: float = ranged(1e-8, 0, exclusive=True)
+    """Adam's epsilon."""
+    weight_decay: float = ranged(0.0, 0)
+    """Applied to the large matrices only."""
+    layerwise_lr: bool = True
+    """Multiply the rate by 2 for time_decay and w0, and by 3 for time_first."""
+    my_pile_stage: int = 0
+    """At 2, layerwise_lr gives time_mix, time_decay and time_first 5 times the rate."""
+    schedule: Schedule = "cosine"
+    """How the rate falls after the warm-up."""
+    warmup: float = ranged(0.1, 0)
+    """Below 1, a share of the run. From 1 up, a number of steps."""
+    final_lr_ratio: float = ranged(0.0, 0, 1)
+    """Where the schedule ends, as a share of the peak."""
+
+
+@dataclass(kw_only=True)
+class TrainerOptions:
+    """Lightning's options. A step is one optimizer update, or one of PPO's iterations."""
+
+    max_steps: int | None = ranged(None, -1)
+    """Stop after this many steps."""
+    max_epochs: int | None = ranged(None, -1)
+    """Stop after this many passes over the data. With neither limit: 1."""
+    accelerator: str = "auto"
+    """auto, cpu, cuda or mps."""
+    devices: int | list[int] | Literal["auto"] = "auto"
+    """Devices on each node: a count, or GPU indices."""
+    num_nodes: int = ranged(1, 1)
+    """Machines."""
+    strategy: str = "auto"
+    """auto, ddp, deepspeed_stage_1, deepspeed_stage_2, deepspeed_stage_2_offload, and so on."""
+    precision: Literal["32-true", "bf16-mixed", "bf16-true", "16-mixed", "bf16", 32, 16] = "32-true"
+    """The number format."""
+    accumulate_grad_batches: int = ranged(1, 1)
+    """Passes in one step."""
+    gradient_clip_val: float | None = ranged(1.0, 0)
+    """The largest gradient norm. 0 turns clipping off."""
+    val_check_interval: int | float = ranged(1.0, 0, exclusive=True)
+    """Validate after this many steps (an integer), or this share of an epoch (a float)."""
+    log_every_n_steps: int = ranged(10, 1)
+    """Steps that one row of metrics.csv averages."""
+    logger: str | list[str] | None = None
+    """Also log to tensorboard, wandb, mlflow, comet or csv."""
+    enable_progress_bar: bool = True
+    """Show progress."""
+
+
+@dataclass(kw_only=True)
+class CheckpointOptions:
+    """Checkpoints to resume from. One is also written at the end, and on Ctrl-C."""
+
+    every: int = ranged(500, 1)
+    """Steps between checkpoints."""
+    keep: int = ranged(2, 1)
+    """How many of the newest to keep."""
+
+
+@dataclass(kw_only=True)
+class RunOptions:
+    command: ClassVar[str]
+    pretrained_lr: ClassVar[float] = 1e-5
+
+    model: ModelOptions = field(default_factory=ModelOptions)
+    data: DataOptions = field(default_factory=DataOptions)
+    optim: OptimOptions = field(default_factory=OptimOptions)
+    trainer: TrainerOptions = field(default_factory=TrainerOptions)
+    checkpoint: CheckpointOptions = field(default_factory=CheckpointOptions)
+    output_dir: str | None = None
+    """The run folder. Unset: runs/ and the command's name."""
+    overwrite: bool = False
+    """Replace an earlier run in output_dir."""
+    resume: str | None = None
+    """A checkpoint to go on from, or auto for the newest in output_dir."""
+    seed: int = ranged(0, 0, 2**32 - 1)
+    """Decides the initial weights, the order of the data, the split and the samples."""
+    format_version: Literal[1] = 1
+    """The version of this config format."""

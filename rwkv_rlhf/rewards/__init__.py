@@ -1,0 +1,5 @@
+"""Sources of reward. They are given text, so their tokenizers need not be the policy's."""
+
+from rwkv_rlhf.rewards.total import TotalReward
+
+__all__ = ["TotalReward"]

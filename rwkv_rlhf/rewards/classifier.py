@@ -1,0 +1,93 @@
+"""A Hugging Face sequence classifier. Code from its repository is never run."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from rwkv_rlhf.errors import UserError, first_line, some
+from rwkv_rlhf.rewards.source import Source
+from rwkv_rlhf.tasks.rollout import Group
+from rwkv_rlhf.text import Message, Text
+from rwkv_rlhf.text.messages import as_json, content
+
+_BATCH = 16
+
+
+class ClassifierReward(Source):
+    """The reward is its one output, or else the log-odds of one label."""
+
+    def __init__(self, source: str, label: str | None = None) -> None:
+        try:
+            import transformers
+        except ImportError as error:
+            raise UserError(f"{source} needs transformers: install the extra `hf`.") from error
+        transformers.logging.disable_progress_bar()
+        try:
+            self.model, loading = transformers.AutoModelForSequenceClassification.from_pretrained(
+                source, trust_remote_code=False, output_loading_info=True
+            )
+            self.tokenizer = transformers.AutoTokenizer.from_pretrained(
+                source, trust_remote_code=False, truncation_side="left", padding_side="right"
+            )
+        except Exception as error:  # its errors are of many kinds
+            raise UserError(
+                f"Cannot load {source} as a classifier: {first_line(error)}."
+            ) from error
+        if absent := sorted(loading["missing_keys"]):
+            raise UserError(f"{source} is no trained classifier: it has no {some(absent)}.")
+        self.name, config = source, self.model.config
+        self.label = _label_index(source, config.id2label, label)
+        positions = getattr(config, "max_position_embeddings", None) or 2**20
+        self.max_length = min(self.tokenizer.model_max_length, positions)
+        # A causal classifier finds its last token by the padding id. With none, it takes no batch.
+        pad = self.tokenizer.pad_token_id
+        self.batch = _BATCH if pad is not None and pad == config.pad_token_id else 1
+
+    def __call__(self, groups: Sequence[Group]) -> list[float]:
+        return self.score([(group.record.prompt, text) for group in groups for text in group.texts])
+
+    @torch.no_grad()
+    def score(self, exchanges: Sequence[tuple[Text, str]]) -> list[float]:
+        scores = []
+        for start in range(0, len(exchanges), self.batch):
+            inputs = self.tokenizer(
+                [self._shown(*each) for each in exchanges[start : start + self.batch]],
+                add_special_tokens=not self.tokenizer.chat_template,
+                padding=self.batch > 1,
+                truncation=True,
+                max_length=self.max_length,
+                return_tensors="pt",
+            )
+            if inputs["input_ids"].shape[1] == self.max_length:
+                message = f"{self.name} reads only the last {self.max_length} tokens of a text."
+                warnings.warn(message, stacklevel=2)
+            logits = self.model(**inputs.to(self.model.device)).logits.float()
+            others = logits[:, [i for i in range(logits.shape[1]) if i != self.label]]
+            scores += (
+                logits[:, self.label] - (others.logsumexp(1) if others.numel() else 0)
+            ).tolist()
+        return scores
+
+    def to(self, device: torch.device) -> None:
+        self.model.to(device)
+
+    def _shown(self, prompt: Text, reply: str) -> Any:
+        if self.tokenizer.chat_template:
+            turns = (Message("user", prompt),) if isinstance(prompt, str) else prompt
+            messages = as_json((*turns, Message("assistant", reply)))
+            return self.tokenizer.apply_chat_template(messages, tokenize=False)
+        joined = isinstance(prompt, str) and (prompt[-1:].isspace() or not reply[:1].isalnum())
+        return content(prompt) + ("" if joined else " ") + reply
+
+
+def _label_index(source: str, labels: dict[int, str], wanted: str | None) -> int:
+    if len(labels) == 1:
+        return 0
+    for index, name in labels.items():
+        if name.lower() == (wanted or "positive").lower():
+            return index
+    raise UserError(
+        f"Name a label of {source} with --reward.label: {some([*labels.values()], 20)}."
+    )

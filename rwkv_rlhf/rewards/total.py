@@ -1,0 +1,79 @@
+"""The weighted sum of the sources, with every value checked."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from rwkv_rlhf.errors import RewardError, UserError, located
+from rwkv_rlhf.options.policy import RewardOptions
+from rwkv_rlhf.rewards.classifier import ClassifierReward
+from rwkv_rlhf.rewards.function import FunctionReward
+from rwkv_rlhf.rewards.model import ModelReward
+from rwkv_rlhf.rewards.source import Source
+from rwkv_rlhf.storage.locate import locate
+from rwkv_rlhf.storage.model_folder import read_config
+from rwkv_rlhf.tasks.rollout import Group
+
+
+class TotalReward:
+    def __init__(self, options: RewardOptions, columns: Sequence[str]) -> None:
+        count = len(options.model) + len(options.function)
+        if not count:
+            raise UserError("Name a reward: --reward.model DIR, or --reward.function file.py:name.")
+        self.weights = options.weights or [1.0] * count
+        if len(self.weights) != count or not all(map(math.isfinite, self.weights)):
+            raise UserError(f"reward.weights must be {count} number(s), one for each source.")
+        functions = [FunctionReward(each, columns) for each in options.function]
+        self.sources: list[Source] = [
+            *(_model(each, options) for each in options.model),
+            *functions,
+        ]
+
+    def __call__(self, groups: Sequence[Group]) -> dict[str, list[float]]:
+        texts = [text for group in groups for text in group.texts]
+        opinions = [_checked(source, groups, texts) for source in self.sources]
+        for text, values in zip(texts, zip(*opinions, strict=True), strict=True):
+            if all(value is None for value in values):
+                names = " and ".join(source.name for source in self.sources)
+                raise RewardError(f"The reward {names} gave only None for the reply {text!r:.80}.")
+        parts = torch.tensor([[value or 0.0 for value in each] for each in opinions])
+        scores = {"score": (torch.tensor(self.weights)[:, None] * parts).sum(0).tolist()}
+        for number, part in enumerate(parts if len(parts) > 1 else (), 1):
+            scores[f"score_{number}"] = part.tolist()
+        return scores
+
+    def to(self, device: torch.device) -> None:
+        for source in self.sources:
+            source.to(device)
+
+
+def _model(source: str, options: RewardOptions) -> Source:
+    path = locate(source)
+    if (path / "config.json").is_file() and not read_config(path):
+        return ClassifierReward(
+            str(path) if Path(source).expanduser() == path else source, options.label
+        )
+    return ModelReward(source, options.normalize)
+
+
+def _checked(source: Source, groups: Sequence[Group], texts: list[str]) -> list[float | None]:
+    try:
+        result = source(groups)
+    except Exception as error:
+        raise RewardError(f"The reward {source.name} raised {located(error)}.") from error
+    try:
+        values = [None if value is None else float(value) for value in result]
+    except (TypeError, ValueError):
+        raise RewardError(
+            f"The reward {source.name} must return a list of numbers, and returned {result!r:.80}."
+        ) from None
+    if len(values) != len(texts):
+        raise RewardError(
+            f"The reward {source.name} returned {len(values)} values for {len(texts)} replies."
+        )
+    for value, text in zip(values, texts, strict=True):
+        if value is not None and not abs(value) <= torch.finfo(torch.float32).max:
+            raise RewardError(f"The reward {source.name} gave {value} for the reply {text!r:.80}.")
+    return values

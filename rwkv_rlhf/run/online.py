@@ -1,0 +1,54 @@
+"""What the commands that train against a reward share."""
+
+from pytorch_lightning.callbacks import LambdaCallback
+
+from rwkv_rlhf.backbone import RWKV
+from rwkv_rlhf.data.examples import Limit
+from rwkv_rlhf.data.schemas import question
+from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.options.policy import OnlineOptions, OnlineRunOptions
+from rwkv_rlhf.rewards import TotalReward
+from rwkv_rlhf.run.session import Session
+from rwkv_rlhf.storage.model_folder import refuse_reward_model
+from rwkv_rlhf.tasks.online import OnlineTask
+from rwkv_rlhf.tasks.task import Plan
+
+_SUMMARY = {
+    "first/score": "Score at the start",
+    "train/score": "Score at the end",
+    "val/score": "Score on held-out prompts",
+    "train/kl": "KL from the start, nats a reply",
+    "train/reply_length": "Reply length, tokens",
+    "train/stop_rate": "Share of replies that stop",
+}
+
+
+class OnlineSession(Session):
+    options: OnlineRunOptions
+
+    def prepare_policy(self, method: OnlineOptions) -> tuple[RWKV, Plan]:
+        options = self.options
+        room = options.data.max_length - options.sampling.max_new_tokens
+        if room < 2:
+            raise UserError(
+                f"sampling.max_new_tokens ({options.sampling.max_new_tokens}) leaves no room for a "
+                f"prompt in data.max_length ({options.data.max_length}). Raise that."
+            )
+        refuse_reward_model(options.model.base)
+        rwkv, plan = self.prepare(question, Limit(room), method.iterations)
+        if method.minibatches > plan.order.step_size:
+            raise UserError(
+                f"An iteration has {plan.order.step_size} prompts, too few for "
+                f"{options.command}.minibatches ({method.minibatches}). Raise data.batch_size."
+            )
+        columns = {
+            name: None for each in plan.data.train if each.record for name in each.record.columns
+        }
+        self.reward = TotalReward(options.reward, list(columns))
+        return rwkv, plan
+
+    def fit_policy(self, task: OnlineTask, identity: dict[str, object]) -> None:
+        mover = LambdaCallback(on_train_start=lambda *_: self.reward.to(task.device))
+        metrics = self.fit(task, identity, mover)
+        first = next((row["train/score"] for row in self.folder.rows if "train/score" in row), None)
+        self.summarise(metrics | ({} if first is None else {"first/score": first}), _SUMMARY)

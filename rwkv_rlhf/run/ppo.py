@@ -1,0 +1,65 @@
+"""`rwkv-rlhf ppo`"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from rwkv_rlhf import console
+from rwkv_rlhf.backbone import RWKV
+from rwkv_rlhf.data.dataset import load_dataset
+from rwkv_rlhf.data.examples import Example, Limit
+from rwkv_rlhf.data.schemas import demonstration
+from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.options.policy import PPORunOptions
+from rwkv_rlhf.rewards import TotalReward
+from rwkv_rlhf.rewards.model import ModelReward
+from rwkv_rlhf.run.online import OnlineSession
+from rwkv_rlhf.tasks.ppo import PPOTask
+from rwkv_rlhf.tasks.reward_model import RewardModel
+
+
+def train(options: PPORunOptions) -> PPOTask:
+    if options.ppo.kl_target and not options.ppo.kl_coef:
+        raise UserError("ppo.kl_target adapts ppo.kl_coef by factors, so that must be above 0.")
+    session = OnlineSession(options)
+    rwkv, plan = session.prepare_policy(options.ppo)
+    critic = _critic(options, session.reward, rwkv)
+    shown = _demonstrations(options, rwkv)
+    task = PPOTask(plan, rwkv, session.reward, options.ppo, options.sampling, critic, shown)
+    session.fit_policy(task, {"the critic": str(critic.rwkv.architecture) if critic else "a head"})
+    return task
+
+
+def _critic(options: PPORunOptions, reward: TotalReward, policy: RWKV) -> RewardModel | None:
+    """A copy of the first reward model that can read the policy's tokens, or None for a head."""
+    for weight, source in zip(reward.weights, reward.sources, strict=True):
+        if options.ppo.critic == "head" or not weight or not isinstance(source, ModelReward):
+            continue
+        if (
+            source.codec.tokenizer.equals(policy.text.tokenizer)
+            and source.model.args.padding == "skip"
+        ):
+            critic = RewardModel.from_pretrained(source.name)
+            critic.rwkv.activation_checkpointing = options.model.activation_checkpointing
+            if critic.rwkv.architecture.vocab_size < policy.architecture.vocab_size:
+                continue
+            if not options.reward.normalize:
+                critic.offset, critic.scale = 0.0, 1.0
+            critic.scale /= weight
+            console.say(f"The critic starts as a copy of {source.name}.")
+            return critic
+    if options.ppo.critic == "reward":
+        raise UserError(
+            "ppo.critic is reward, which needs one of our reward models with the policy's "
+            "tokenizer, trained without padding. Name one, or set ppo.critic to head."
+        )
+    console.say("The critic is a new head on the policy.")
+    return None
+
+
+def _demonstrations(options: PPORunOptions, policy: RWKV) -> Sequence[Example]:
+    if not options.ppo.sft_data:
+        return ()
+    console.say(f"Mixing in the SFT loss on {options.ppo.sft_data}.")
+    data = replace(options.data, train=options.ppo.sft_data, val=None, val_fraction=0)
+    limit = Limit(data.max_length, keep_end=False)
+    return load_dataset(data, demonstration, policy.text, limit, options.seed).train

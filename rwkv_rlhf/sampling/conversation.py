@@ -1,0 +1,54 @@
+"""A chat that carries the model's state from turn to turn."""
+
+import math
+from collections.abc import Generator
+
+from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.packing import Kind, span
+from rwkv_rlhf.sampling.sampler import Context, Sampler
+from rwkv_rlhf.text import Message, Text
+
+
+class Conversation:
+    """A model that was trained on plain text is given each line to continue."""
+
+    def __init__(self, sampler: Sampler, chat: bool, system: str, seed: int) -> None:
+        self.sampler, self.chat, self.seed = sampler, chat, seed
+        self.turns = [Message("system", system)] if system else []
+        self._read: list[int] = []
+        self._context: Context | None = None
+
+    def say(self, words: str) -> Generator[str, None, None]:
+        """Yields the reply in pieces. If it is broken off, what was yielded counts as said."""
+        self.turns.append(Message("user", words))
+        steps = self.sampler.stream(self._catch_up(), [(self.seed, len(self.turns))])
+        said = text = ""
+        try:
+            for (reply,) in steps:
+                if math.isnan(reply.log_probs[-1]):
+                    raise UserError("The model's outputs are not finite: its weights are ruined.")
+                text = self.sampler.text(reply)
+                text = text.lstrip() if self.chat else text
+                if piece := self._settled(text)[len(said) :]:
+                    said += piece
+                    yield piece
+            rest, said = text[len(said) :], text
+            yield rest
+        finally:
+            self.turns.append(Message("assistant", said))
+
+    def _catch_up(self) -> Context:
+        """Reads only what is new: the last reply as the template shows it, and the user's turn."""
+        turns = self.turns
+        prompt: Text = tuple(turns) if self.chat else "".join(each.content for each in turns)
+        tokens = self.sampler.model.text.prompt(prompt, self.chat)
+        known = self._context if tokens[:-1][: len(self._read)] == self._read else None
+        new = span(tokens[len(self._read) if known else 0 :], Kind.PROMPT)
+        self._context, self._read = self.sampler.read([new], known and known.state), tokens
+        return self._context
+
+    def _settled(self, text: str) -> str:
+        """Without an end that may yet turn out to be a whole character, or a stop."""
+        text = text.rstrip("\ufffd")
+        starts = [stop[:length] for stop in self.sampler.stops for length in range(len(stop))]
+        return text[: len(text) - max((len(x) for x in starts if text.endswith(x)), default=0)]

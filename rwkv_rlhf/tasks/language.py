@@ -1,0 +1,57 @@
+"""What the tasks that train a language model share."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from torch import Tensor
+
+from rwkv_rlhf.backbone import RWKV
+from rwkv_rlhf.data.examples import Example
+from rwkv_rlhf.packing import Kind, PackedBatch, pack
+from rwkv_rlhf.storage.weights import Weights
+from rwkv_rlhf.tasks.task import Plan, Task
+
+
+class Prediction(NamedTuple):
+    """A row for each response token of a batch, in the order of the responses."""
+
+    log_probs: Tensor
+    entropy: Tensor
+    hidden: Tensor  # from which the token was predicted
+
+
+def predict(
+    model: RWKV, batch: PackedBatch, temperature: Tensor | float = 1.0, entropy: bool = False
+) -> Prediction:
+    spoken = batch.kinds == Kind.RESPONSE
+    hidden = model.hidden(batch)[0].index_select(0, batch.previous[spoken])
+    # The head is linear, so its input can be divided in place of its far larger output.
+    log_probs, entropies = model.head(hidden / temperature, batch.tokens[spoken], entropy)
+    return Prediction(log_probs, entropies, hidden)
+
+
+def response_tokens(example: Example) -> int:
+    return sum(int((each[:, 1] == Kind.RESPONSE).sum()) for each in example.responses)
+
+
+class LanguageTask(Task):
+    model: RWKV
+
+    def __init__(self, plan: Plan, model: RWKV) -> None:
+        super().__init__(plan)
+        self.model = model
+
+    def pack(self, examples: Sequence[Example]) -> PackedBatch:
+        return pack([each.fork() for each in examples]).to(self.model.device)
+
+    def write(self, folder: Path, weights: Weights) -> None:
+        self.model.write(folder, weights)
+
+    def read(self, folder: Path) -> RWKV:
+        return RWKV.from_pretrained(folder)
+
+    def probe(self, model: RWKV) -> Tensor:
+        batch = self.pack([self.plan.data.train[0]]).to(model.device)
+        logits: Tensor = model.head(model.hidden(batch)[0][batch.last])
+        return logits

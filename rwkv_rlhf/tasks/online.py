@@ -1,0 +1,233 @@
+"""What the methods that learn from their own replies share. One step is one iteration:
+
+    sample -> score -> measure under the policy and the reference -> several updates
+
+Prompts, samples and minibatches follow from the seed and the iteration's number, so a resumed run
+needs no random state, and the number of ranks changes nothing but rounding.
+"""
+
+import copy
+import math
+import time
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rwkv_rlhf import console
+from rwkv_rlhf.backbone import RWKV
+from rwkv_rlhf.data.examples import Example
+from rwkv_rlhf.data.order import Share
+from rwkv_rlhf.errors import RewardError, TrainingError
+from rwkv_rlhf.options.policy import OnlineOptions, SamplingOptions
+from rwkv_rlhf.packing import PackedBatch
+from rwkv_rlhf.sampling import Sampler
+from rwkv_rlhf.storage.weights import Weights
+from rwkv_rlhf.tasks.language import LanguageTask, Prediction, predict
+from rwkv_rlhf.tasks.ranks import Tally, anyone, gathered, is_sharded, summed, whole_weights
+from rwkv_rlhf.tasks.rollout import Group, Reward, Rollout
+from rwkv_rlhf.tasks.task import Metrics, Plan
+from rwkv_rlhf.text.messages import content
+
+_SAMPLES_SHOWN = 4
+_TRAINING, _VALIDATION, _MINIBATCHES = range(3)  # keep the random streams apart
+
+
+class OnlineTask(LanguageTask):
+    headline = ("train/score", "train/kl", "train/reply_length")
+    remembered = (*LanguageTask.remembered, "first_entropy")
+
+    def __init__(
+        self,
+        plan: Plan,
+        model: RWKV,
+        reward: Reward,
+        options: OnlineOptions,
+        sampling: SamplingOptions,
+    ) -> None:
+        super().__init__(plan, model)
+        self.reward, self.options, self.temperature = reward, options, sampling.temperature
+        self.reference = copy.deepcopy(model, {id(model.codec): model.codec}).requires_grad_(False)
+        self.sampler = Sampler(model, sampling, chat=model.text.template == "chat")
+        self.first_entropy: float | None = None
+        self._within_limit: Weights | None = None
+        self._collapsed = False
+
+    @abstractmethod
+    def credit(self, rollout: Rollout, scores: Tensor) -> None:
+        """Turns scores, [prompts, samples], into the rollout's `advantages`."""
+
+    @abstractmethod
+    def loss(self, rollout: Rollout, epoch: int, minibatch: list[int], share: Share) -> Tensor:
+        """The part of the minibatch's loss that falls to the share's prompts."""
+
+    def extras(self, batch: PackedBatch, prediction: Prediction) -> dict[str, Tensor]:
+        """What else the method must know of each token before it updates."""
+        return {}
+
+    def advance(self) -> None:
+        options, seed = self.options, self.plan.order.seed
+        rollout = self._training_rollout(scored=True)
+        self._check_kl(rollout)
+        with self._timed("other"):
+            self._within_limit = whole_weights(self.model, frozen=False)
+            self._describe(rollout, "train", self.tally)
+            self._watch(rollout)
+            self.credit(
+                rollout, rollout.scores["score"] - options.no_stop_penalty * ~rollout.stopped
+            )
+        with self._timed("update"):
+            for epoch in range(options.epochs):
+                rng = np.random.default_rng([seed, _MINIBATCHES, self.done, epoch])
+                for part in np.array_split(
+                    rng.permutation(len(rollout.groups)), options.minibatches
+                ):
+                    minibatch = part.tolist()
+                    run = partial(self._pass, rollout, epoch, minibatch)
+                    self.update([partial(run, x) for x in self.shares(rollout.examples, minibatch)])
+
+    def evaluate(self) -> Metrics:
+        tally, val = Tally(), self.plan.data.val
+        for indices in self.plan.order.sweep(len(val)):
+            rollout = self._sample([val[i] for i in indices], [(_VALIDATION, i) for i in indices])
+            self._score(rollout)
+            self._measure(rollout)
+            self._describe(rollout, "val", tally)
+        return tally.read()
+
+    def verify(self) -> None:
+        """No iteration has looked at what the last one made."""
+        self._check_kl(self._training_rollout(scored=False))
+
+    def last_good(self) -> Weights | None:
+        if self._within_limit is None:
+            return None
+        return whole_weights(self.model) | self._within_limit
+
+    def note(self, share: Share, **metrics: Tensor) -> None:
+        for name, values in metrics.items() if share.counts else ():
+            self.tally.add(f"train/{name}", values)
+
+    def _pass(self, rollout: Rollout, epoch: int, minibatch: list[int], share: Share) -> Tensor:
+        return self.loss(rollout, epoch, minibatch, share) * share.counts
+
+    def _training_rollout(self, scored: bool) -> Rollout:
+        train = self.plan.data.train
+        prompts = [train[index] for index in self.plan.order.stream(self.done, len(train))]
+        with self._timed("sample"):
+            rollout = self._sample(
+                prompts, [(_TRAINING, self.done, i) for i in range(len(prompts))]
+            )
+        with self._timed("score"):
+            if scored:
+                self._score(rollout)
+        with self._timed("measure"):
+            self._measure(rollout)
+        return rollout
+
+    def _own(self, prompts: int) -> range:
+        return range(self.global_rank, prompts, self.trainer.world_size)
+
+    def _sample(self, prompts: Sequence[Example], keys: Sequence[tuple[int, ...]]) -> Rollout:
+        own = self._own(len(prompts))
+        lockstep = any(map(is_sharded, self.model.parameters()))
+        sampled = self.sampler.sample(
+            [prompts[index].prompt for index in own or [0]],
+            [(self.plan.order.seed, *keys[index]) for index in own or [0]],
+            self.options.samples,
+            partial(anyone, device=self.device) if lockstep else bool,
+        )
+        groups = {}
+        for index, replies in zip(own, sampled, strict=False):
+            record, texts = prompts[index].record, list(map(self.sampler.text, replies))
+            assert record is not None
+            if self.model.text.is_chat(record.prompt):
+                texts = [text.strip() for text in texts]
+            groups[index] = Group(record, texts, replies)
+        everyone = {index: x for each in gathered(groups) for index, x in each.items()}
+        return Rollout.of(prompts, [everyone[index] for index in range(len(prompts))])
+
+    def _score(self, rollout: Rollout) -> None:
+        own = self._own(len(rollout.groups))
+        result: dict[str, list[float]] | str
+        try:
+            with torch.autocast(self.device.type, enabled=False):
+                result = self.reward([rollout.groups[index] for index in own]) if own else {}
+        except RewardError as error:  # the other ranks must hear of it, or they would wait
+            result = str(error)
+        for rank, each in enumerate(gathered(result)):
+            if isinstance(each, str):
+                raise RewardError(each)
+            for name, values in each.items():
+                table = rollout.scores.setdefault(name, torch.zeros(rollout.stopped.shape))
+                table[rank :: self.trainer.world_size] = torch.tensor(values).view(
+                    -1, table.shape[1]
+                )
+
+    @torch.no_grad()
+    def _measure(self, rollout: Rollout) -> None:
+        """The sampler's log-probabilities round differently, so the ratio would not start at 1."""
+        for share in self.shares(rollout.examples, range(len(rollout.examples))):
+            batch = self.pack([rollout.examples[index] for index in share.indices])
+            now = predict(self.model, batch, self.temperature, entropy=True)
+            reference = predict(self.reference, batch, self.temperature).log_probs
+            measured = {"log_probs": now.log_probs, "entropy": now.entropy, "reference": reference}
+            for name, values in (measured | self.extras(batch, now)).items():
+                rollout.put(name, share.indices, values * share.counts)
+        for name in sorted(rollout.per_token.keys() - {"sampled"}):
+            rollout.per_token[name] = summed(rollout.per_token[name].to(self.device)).cpu()
+
+    def _check_kl(self, rollout: Rollout) -> None:
+        kl, limit = float(rollout.log_ratio.sum(-1).mean()), self.options.max_kl or math.inf
+        if not math.isfinite(kl):
+            raise TrainingError("The policy's outputs are not finite. Lower optim.lr.")
+        if kl > limit:
+            raise TrainingError(
+                f"A reply's KL from the starting model is {kl:.3g} nats, and max_kl is {limit:g}. "
+                "Raise kl_coef or lower optim.lr; or, if the samples look sound, raise max_kl."
+            )
+
+    def _describe(self, rollout: Rollout, stage: str, tally: Tally) -> None:
+        tokens, mask = rollout.per_token, rollout.mask
+        metrics = rollout.scores | {
+            "kl": rollout.log_ratio.sum(-1),
+            "entropy": tokens["entropy"][mask],
+            "reply_length": mask.sum(-1),
+            "stop_rate": rollout.stopped,
+            "sampler_gap": (tokens["sampled"] - tokens["log_probs"])[mask].abs(),
+        }
+        for name, values in metrics.items():
+            tally.add(f"{stage}/{name}", values)
+
+    def _watch(self, rollout: Rollout) -> None:
+        """Keeps some replies to show, and warns when they have collapsed."""
+        kl = rollout.log_ratio.sum(-1)
+        self.samples = [
+            {"prompt": content(group.record.prompt), "reply": group.texts[0]}
+            | {"score": float(rollout.scores["score"][i, 0]), "kl": float(kl[i, 0])}
+            | {"stopped": group.replies[0].stopped}
+            for i, group in enumerate(rollout.groups[:_SAMPLES_SHOWN])
+        ]
+        empty = np.mean([not text.strip() for group in rollout.groups for text in group.texts])
+        entropy = float(rollout.per_token["entropy"][rollout.mask].mean())
+        self.first_entropy = self.first_entropy or entropy
+        collapsed = bool(empty > 0.5 or entropy < self.first_entropy / 20)
+        if collapsed and not self._collapsed:
+            console.say(
+                f"Warning: the policy may have collapsed. At iteration {self.done + 1}, "
+                f"{empty:.0%} of replies are empty, and entropy has gone from "
+                f"{self.first_entropy:.3g} to {entropy:.3g}. "
+                "Read samples.jsonl, and check the reward or raise kl_coef.",
+                "yellow",
+            )
+        self._collapsed |= collapsed
+
+    @contextmanager
+    def _timed(self, phase: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.tally.add(f"time/{phase}", time.perf_counter() - start)

@@ -1,0 +1,19 @@
+"""Supervised fine-tuning: the mean loss over the assistant's tokens."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from rwkv_rlhf.data.examples import Example
+from rwkv_rlhf.tasks.language import LanguageTask, predict, response_tokens
+from rwkv_rlhf.tasks.task import SupervisedTask
+
+
+class SFTTask(LanguageTask, SupervisedTask):
+    headline = ("train/loss", "val/loss")
+
+    def measure(self, examples: Sequence[Example]) -> dict[str, Tensor]:
+        return {"loss": -predict(self.model, self.pack(examples)).log_probs}
+
+    def terms(self, example: Example) -> int:
+        return response_tokens(example)
