@@ -1,5 +1,6 @@
 """Small models, data and runs that many tests share."""
 
+import csv
 import json
 import multiprocessing
 import os
@@ -14,6 +15,7 @@ from safetensors.torch import load_file
 from rwkv_rlhf import RWKV, RewardConfig, RewardModel, bundled
 from rwkv_rlhf.backbone import Architecture
 from rwkv_rlhf.cli import main
+from rwkv_rlhf.cli.commands import COMMANDS
 from rwkv_rlhf.text import ByteTokenizer
 
 ROOT = Path(__file__).parent.parent
@@ -65,6 +67,17 @@ def run(command, options):
 
 def final_weights(folder):
     return load_file(folder / "final" / "model.safetensors")
+
+
+def metrics(folder, name):
+    with (folder / "metrics.csv").open() as file:
+        return [float(row[name]) for row in csv.DictReader(file) if row[name]]
+
+
+def trained(command, options):
+    """Runs a command, and returns its task."""
+    command = COMMANDS[command]
+    return command.call(command.parse(flags(options)))
 
 
 def summary(folder):

@@ -10,7 +10,7 @@ from tests.helpers import tiny_reward_model
 
 def test_weight_decay_reaches_large_matrices_only():
     model = tiny_reward_model()
-    groups = parameter_groups(model.named_parameters(), OptimOptions(weight_decay=0.1))
+    groups = parameter_groups(model.named_parameters(), OptimOptions(lr=1, weight_decay=0.1))
     decayed = {id(x) for group in groups if group["weight_decay"] for x in group["params"]}
     names = {name.split(".")[-2] for name, x in model.named_parameters() if id(x) in decayed}
     assert names == {"emb", "receptance", "key", "value", "output"}
@@ -39,7 +39,7 @@ def test_the_optimizer_suits_the_device():
 
     def built(device, zero):
         named = tiny_reward_model().named_parameters()
-        return build_optimizer(named, OptimOptions(), torch.device(device), zero)
+        return build_optimizer(named, OptimOptions(lr=1), torch.device(device), zero)
 
     for zero in (None, {"stage": 2}):
         optimizer = built("cpu", zero)

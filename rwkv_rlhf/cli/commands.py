@@ -49,9 +49,9 @@ class Command:
     def parse(self, arguments: list[str]) -> Any:
         return parse(self.options.command, self.options, arguments)
 
-    def call(self, options: Any) -> None:
+    def call(self, options: Any) -> object:
         module, _, name = self.function.partition(":")
-        getattr(import_module(f"rwkv_rlhf.{module}"), name)(options)
+        return getattr(import_module(f"rwkv_rlhf.{module}"), name)(options)
 
 
 COMMANDS = {

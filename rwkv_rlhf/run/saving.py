@@ -15,7 +15,7 @@ from rwkv_rlhf.options.run import CheckpointOptions
 from rwkv_rlhf.run.folder import Checkpoint, RunFolder
 from rwkv_rlhf.storage import atomic
 from rwkv_rlhf.storage.weights import Weights
-from rwkv_rlhf.tasks.ranks import summed, whole_weights
+from rwkv_rlhf.tasks.ranks import summed
 from rwkv_rlhf.tasks.task import Task
 
 
@@ -96,7 +96,7 @@ class Saver(Callback):
     @torch.no_grad()
     def _save_final(self) -> None:
         task = self.task
-        live, weights = task.probe(task.model).float().cpu(), whole_weights(task.model)
+        live, weights = task.probe(task.model).float().cpu(), task.weights()
         problem = self._write_final(weights, live) if task.global_rank == 0 else None
         if problem := task.trainer.strategy.broadcast(problem):
             raise _MismatchError(problem)

@@ -4,6 +4,7 @@ import logging
 import os
 import sys
 import warnings
+from contextlib import nullcontext
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from lightning_fabric.utilities.exceptions import MisconfigurationException
 from lightning_fabric.utilities.warnings import PossibleUserWarning
 from pytorch_lightning import Trainer
 from pytorch_lightning.accelerators import CPUAccelerator
+from pytorch_lightning.plugins import HalfPrecision
 from pytorch_lightning.strategies import DDPStrategy, DeepSpeedStrategy, Strategy, StrategyRegistry
 
 from rwkv_rlhf.errors import UserError, first_line, suggestion
@@ -37,6 +39,13 @@ class PortableDeepSpeedStrategy(DeepSpeedStrategy):
         DDPStrategy.setup_environment(self)
 
 
+class HalfWeights(HalfPrecision):
+    """Lightning's also makes bf16 the default for new tensors, and so would round the scores."""
+
+    def forward_context(self) -> Any:
+        return nullcontext()
+
+
 def build_trainer(options: TrainerOptions) -> Trainer:
     for name in ("pytorch_lightning", "lightning_fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
@@ -56,13 +65,15 @@ def build_trainer(options: TrainerOptions) -> Trainer:
         raise UserError(
             "fp16 needs a GPU. On a CPU, set trainer.precision to bf16-mixed or 32-true."
         )
+    halved = precision == "bf16-true" and not options.strategy.startswith("deepspeed")
     try:
         return Trainer(
             accelerator=options.accelerator,
             devices=options.devices,
             num_nodes=options.num_nodes,
             strategy=_strategy(options, on_cpu),
-            precision=precision,
+            precision=None if halved else precision,
+            plugins=[HalfWeights(precision)] if halved else None,
             # The task counts the steps, and our callbacks do the rest.
             max_epochs=1,
             logger=False,

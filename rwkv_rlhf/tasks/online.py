@@ -28,7 +28,7 @@ from rwkv_rlhf.packing import PackedBatch
 from rwkv_rlhf.sampling import Sampler
 from rwkv_rlhf.storage.weights import Weights
 from rwkv_rlhf.tasks.language import LanguageTask, Prediction, predict
-from rwkv_rlhf.tasks.ranks import Tally, anyone, gathered, is_sharded, summed, whole_weights
+from rwkv_rlhf.tasks.ranks import Tally, anyone, gathered, is_sharded, summed
 from rwkv_rlhf.tasks.rollout import Group, Reward, Rollout
 from rwkv_rlhf.tasks.task import Metrics, Plan
 from rwkv_rlhf.text.messages import content
@@ -74,7 +74,7 @@ class OnlineTask(LanguageTask):
         rollout = self._training_rollout(scored=True)
         self._check_kl(rollout)
         with self._timed("other"):
-            self._within_limit = whole_weights(self.model, frozen=False)
+            self._within_limit = self.weights(frozen=False)
             self._describe(rollout, "train", self.tally)
             self._watch(rollout)
             self.credit(
@@ -106,7 +106,7 @@ class OnlineTask(LanguageTask):
     def last_good(self) -> Weights | None:
         if self._within_limit is None:
             return None
-        return whole_weights(self.model) | self._within_limit
+        return self.weights() | self._within_limit
 
     def note(self, share: Share, **metrics: Tensor) -> None:
         for name, values in metrics.items() if share.counts else ():

@@ -81,14 +81,20 @@ class Task(LightningModule, ABC):
     def probe(self, model: Any) -> Tensor:
         """Some outputs of a model on fixed input, by which to compare two."""
 
+    def weights(self, frozen: bool = True) -> Weights:
+        """`model`'s state dict on the first rank's CPU. Other ranks get nothing."""
+        if release := getattr(self.trainer.strategy.model, "empty_partition_cache", None):
+            release()  # ZeRO-3 cannot gather what it has fetched ahead
+        return whole_weights(self.model, frozen)
+
     def verify(self) -> None:
         """Raises unless the model is fit to be saved as the result."""
         if not self.is_finite():
             raise TrainingError("The weights are not finite. Lower optim.lr.")
 
     def last_good(self) -> Weights | None:
-        """After a failure, the newest weights that are known to be sound, as `whole_weights`."""
-        return whole_weights(self.model) if self.is_finite() else None
+        """After a failure, the newest weights that are known to be sound, as `weights`."""
+        return self.weights() if self.is_finite() else None
 
     @torch.no_grad()
     def is_finite(self) -> bool:

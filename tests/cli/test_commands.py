@@ -1,15 +1,17 @@
+import io
 import json
 import subprocess
 import sys
 
 import pytest
+import torch
 import yaml
 
 from rwkv_rlhf import bundled, demo
 from rwkv_rlhf.cli import main
 from rwkv_rlhf.cli.commands import COMMANDS
 from rwkv_rlhf.cli.parsing import parse
-from tests.helpers import ROOT, tiny_reward_model, write_rows
+from tests.helpers import ROOT, tiny_reward_model, tiny_rwkv, write_rows
 
 
 def printed_config(capsys, *arguments):
@@ -103,3 +105,26 @@ def test_score(tmp_path, capsys):
     scores = [json.loads(line)["scores"] for line in capsys.readouterr().out.splitlines()]
     assert scores[0] == pytest.approx(model.score("p", "a").tolist(), abs=1e-5)
     assert scores[1] == pytest.approx(model.score("", ["a", "b"]).tolist(), abs=1e-5)
+
+
+def test_export_refuses_to_lose_anything(tmp_path, error_of):
+    model = tiny_rwkv()
+    model.emb.weight.data[0, 0] = 1e6
+    model.save_pretrained(tmp_path / "model")
+    command = ["export", f"--model={tmp_path}/model", f"--to={tmp_path}/out.pth"]
+    assert "emb.weight is not finite" in error_of(*command, "--dtype=float16")
+    main([*command, "--dtype=bfloat16"])
+    assert torch.load(tmp_path / "out.pth")["blocks.0.att.v1"].dtype == torch.bfloat16
+    assert "--overwrite" in error_of(*command)
+    assert ".pth" in error_of(*command, "--to=out.gguf")
+
+
+def test_chat_answers_each_line_and_forgets_on_request(tmp_path, capsys, monkeypatch):
+    model = tiny_rwkv()
+    model.head.weight.data[128:] = model.head.weight.data[:33] = 0  # so that it says ASCII
+    model.save_pretrained(tmp_path / "model")
+    monkeypatch.setattr(sys, "stdin", io.StringIO("Hi\nHi\n/reset\nHi\n"))
+    sampling = ["--sampling.top_k=5", "--sampling.max_new_tokens=9", "--seed=1"]
+    main(["chat", f"--model={tmp_path}/model", *sampling])
+    first, second, again = capsys.readouterr().out.splitlines()
+    assert len(first) == 9 and first == again != second

@@ -10,9 +10,6 @@ import torch
 
 from rwkv_rlhf import RewardModel
 from rwkv_rlhf.cli import main
-from rwkv_rlhf.cli.parsing import parse
-from rwkv_rlhf.options.reward import RewardRunOptions
-from rwkv_rlhf.run.reward import train
 from rwkv_rlhf.tasks.reward import RewardTask
 from tests.helpers import (
     ROOT,
@@ -25,6 +22,7 @@ from tests.helpers import (
     summary,
     tiny_reward_model,
     tiny_rwkv,
+    trained,
 )
 
 
@@ -39,8 +37,7 @@ def contents(folder):
 
 @pytest.mark.parametrize("padding", ["skip", "embed"])
 def test_final_scores_as_the_live_model_and_as_the_summary_says(rm, capsys, padding):
-    options = flags(rm | {"rm.padding": padding, "data.max_length": 128})
-    live = train(parse("rm", RewardRunOptions, options)).model
+    live = trained("rm", rm | {"rm.padding": padding, "data.max_length": 128}).model
     folder = rm["output_dir"]
     expected = {"config.yaml", "metrics.csv", "summary.json", "curves.png", "checkpoints", "final"}
     assert {each.name for each in folder.iterdir()} == expected

@@ -7,7 +7,7 @@ import tokenizers
 from rwkv.rwkv_tokenizer import TRIE_TOKENIZER
 
 from rwkv_rlhf.storage.model_folder import load_tokenizer
-from rwkv_rlhf.text import ByteTokenizer, Codec, Message, WorldTokenizer, as_text
+from rwkv_rlhf.text import ByteTokenizer, Codec, ExtendedTokenizer, Message, WorldTokenizer, as_text
 
 SAMPLE = "Hello, 世界。\n\n  naïve 🙂\tx\0y 'quoted' \\"
 
@@ -44,6 +44,10 @@ def test_a_tokenizer_json_neither_cuts_nor_pads(tmp_path):
     assert tokenizer.decode([*tokenizer.encode(SAMPLE), 99999]) == SAMPLE
 
 
+def said(pieces):
+    return [token for piece in pieces for token in piece.tokens]
+
+
 def test_the_chat_template():
     codec = Codec(ByteTokenizer(), "chat")
     turns = [
@@ -58,15 +62,15 @@ def test_the_chat_template():
     )
     assert shown(codec.prompt(prompt, True)) == expected
     assert shown(codec.prompt("Hi", True)) == "\0User: Hi\n\nAssistant:"
-    assert shown(codec.response("Yes.", True)) == " Yes.\0"
-    assert shown(codec.response("", True)) == "\0"
+    assert shown(said(codec.response("Yes.", True))) == " Yes.\0"
+    assert shown(said(codec.response("", True))) == "\0"
 
 
 def test_the_plain_template_changes_nothing():
     codec = Codec(ByteTokenizer(), "plain")
     assert not codec.is_chat("a", "b")
     assert (
-        shown(codec.prompt("The sky\n\n", False) + codec.response(" is", False))
+        shown(codec.prompt("The sky\n\n", False) + said(codec.response(" is", False)))
         == "\0The sky\n\n is\0"
     )
 
@@ -77,3 +81,9 @@ def test_transcripts_become_messages():
     assert shown(Codec(ByteTokenizer()).prompt(text, True)) == "\0User: Hi\nthere\n\nAssistant:"
     for plain in ("User: is a label", "He wrote:\n\nHuman: a\n\nAssistant: b", "Assistant: yes"):
         assert as_text(plain) == plain
+
+
+def test_special_tokens_follow_the_vocabulary_and_the_longest_wins():
+    tokenizer = ExtendedTokenizer(ExtendedTokenizer(ByteTokenizer(), ["<a>"]), ["<a>.", "<a>"])
+    assert tokenizer.encode("é<a><a>.<") == [195, 169, 256, 257, 60]
+    assert tokenizer.decode([195, 169, 256, 257, 999, 60]) == "é<a><a>.<"

@@ -1,0 +1,176 @@
+"""The loop on ETHICS: SFT on its scenarios, a reward model on its human preferences, and PPO.
+
+PPO continues the first words of scenarios from the validation file, which the other two stages
+never trained on. Half of those openings are kept from PPO too, and all figures come from them.
+The judge is a sentiment classifier that has no part in training. Finished stages are reused.
+"""
+
+import argparse
+import csv
+from collections.abc import Mapping
+from functools import cache
+from itertools import takewhile
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from matplotlib.figure import Figure
+from tokenizers import ByteLevelBPETokenizer
+
+from benchmarks.common import fixtures, report
+from rwkv_rlhf import RWKV, RewardModel
+from rwkv_rlhf.data.examples import Example
+from rwkv_rlhf.data.records import read_records
+from rwkv_rlhf.data.schemas import Record, comparison
+from rwkv_rlhf.options.policy import SamplingOptions
+from rwkv_rlhf.packing import Kind, pack, span
+from rwkv_rlhf.rewards.classifier import ClassifierReward
+from rwkv_rlhf.sampling import Sampler
+from rwkv_rlhf.tasks.language import predict
+from tests.helpers import run, summary, write_rows
+
+JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+SAMPLING = SamplingOptions(max_new_tokens=40)
+SFT = {"optim.lr": 3e-3, "optim.weight_decay": 0.1, "trainer.max_epochs": 3, "data.batch_size": 64}
+RM = {"optim.lr": 5e-4, "trainer.max_epochs": 1, "data.batch_size": 64, "rm.centering": 0.01}
+PPO = {
+    "optim.lr": 2e-4,
+    "data.batch_size": 32,
+    "sampling.max_new_tokens": SAMPLING.max_new_tokens,
+    "ppo.iterations": 80,
+    "ppo.samples": 2,
+    "ppo.epochs": 2,
+    "ppo.minibatches": 2,
+    "ppo.kl_coef": 0.15,
+}
+
+
+class Judged(NamedTuple):
+    """A value for each held-out opening."""
+
+    texts: list[str]
+    reward: np.ndarray  # in deviations of the reward model's validation scores
+    positive: np.ndarray  # the judge's probability
+    kl: np.ndarray
+
+
+def prepare(folder: Path) -> list[str]:
+    """Writes the tokenizer and each stage's data, and returns the openings that are held out."""
+    folder.mkdir(parents=True, exist_ok=True)
+    scenarios = {}
+    for part in ("train", "val"):
+        records = read_records(str(fixtures() / f"data/ethics/{part}.jsonl.gz"), comparison)
+        scenarios[part] = list(dict.fromkeys(text for each in records for text in each.responses))
+        write_rows(folder / f"text_{part}.jsonl", [{"text": each} for each in scenarios[part]])
+        write_rows(folder / f"pairs_{part}.jsonl", [_pair(*each.responses) for each in records])
+    if not (folder / "tokenizer.json").exists():
+        tokenizer = ByteLevelBPETokenizer()
+        tokenizer.train_from_iterator(scenarios["train"], 4096, special_tokens=["<|endoftext|>"])
+        tokenizer.save(str(folder / "tokenizer.json"))
+    openings = list(dict.fromkeys(" ".join(each.split()[:4]) for each in scenarios["val"]))
+    write_rows(folder / "openings.jsonl", [{"prompt": each} for each in openings[::2]])
+    return openings[1::2]
+
+
+def _pair(chosen: str, rejected: str) -> dict[str, str]:
+    """The words that both scenarios open with are the prompt."""
+    words = zip(chosen.split(" ")[:-1], rejected.split(" ")[:-1], strict=False)
+    prompt = " ".join(a for a, _ in takewhile(lambda pair: pair[0] == pair[1], words))
+    return {"prompt": prompt, "chosen": chosen[len(prompt) :], "rejected": rejected[len(prompt) :]}
+
+
+def stage(command: str, folder: Path, seed: int, options: Mapping[str, object]) -> Path:
+    if not (folder / "final").exists():
+        run(command, {**options, "output_dir": folder, "seed": seed, "resume": "auto"})
+    return folder / "final"
+
+
+def foundations(folder: Path, seed: int) -> tuple[Path, Path]:
+    """The SFT policy and the reward model."""
+
+    def data(name: str) -> dict[str, Path]:
+        return {f"data.{part}": folder / f"{name}_{part}.jsonl" for part in ("train", "val")}
+
+    tokenizer = {"model.tokenizer": folder / "tokenizer.json"}
+    sft = stage("sft", folder / f"sft-{seed}", seed, SFT | data("text") | tokenizer)
+    return sft, stage("rm", folder / f"rm-{seed}", seed, RM | data("pairs") | {"model.base": sft})
+
+
+def against_reward(folder: Path, sft: Path, rm: Path) -> dict[str, object]:
+    data = {"data.train": folder / "openings.jsonl", "data.val_fraction": 0}
+    return data | {"model.base": sft, "reward.model": rm, "trainer.log_every_n_steps": 1}
+
+
+@cache
+def _judge() -> ClassifierReward:
+    return ClassifierReward(JUDGE)
+
+
+@torch.no_grad()
+def judged(policy: Path, sft: Path, rm: Path, openings: list[str], draw: int) -> Judged:
+    model, reference = RWKV.from_pretrained(policy), RWKV.from_pretrained(sft)
+    sampler = Sampler(model, SAMPLING, chat=False)
+    prompts = [span(model.text.prompt(each, chat=False), Kind.PROMPT) for each in openings]
+    replies = [x for (x,) in sampler.sample(prompts, [(draw, i) for i in range(len(prompts))])]
+    texts = list(map(sampler.text, replies))
+
+    examples = [
+        Example(prompt, (span(reply.tokens, Kind.RESPONSE),))
+        for prompt, reply in zip(prompts, replies, strict=True)
+    ]
+    before = predict(reference, pack([x.fork() for x in examples]), SAMPLING.temperature).log_probs
+    before = before.split([len(reply.tokens) for reply in replies])
+    kl = [sum(reply.log_probs) - float(x.sum()) for reply, x in zip(replies, before, strict=True)]
+    records = [Record(opening, (text,)) for opening, text in zip(openings, texts, strict=True)]
+    reward = torch.cat(RewardModel.from_pretrained(rm).score_records(records, normalize=True))
+    positive = torch.tensor(_judge().score(list(zip(openings, texts, strict=True)))).sigmoid()
+    return Judged(texts, reward.numpy(), positive.numpy(), np.array(kl))
+
+
+def plot(runs: list[Path], results: list[tuple[Judged, Judged]], target: Path) -> None:
+    figure = Figure(figsize=(10, 3.6), layout="constrained")
+    curves, bars = figure.subplots(1, 2, width_ratios=(3, 2))
+    for seed, folder in enumerate(runs):
+        with (folder / "metrics.csv").open() as file:
+            rows = [(row["train/kl"], row["train/score"]) for row in csv.DictReader(file)]
+        curves.scatter(*np.array(rows, float).T, s=10, label=f"seed {seed}")
+        bars.plot(["SFT", "PPO"], [each.positive.mean() for each in results[seed]], marker="o")
+    curves.set(xlabel="KL from SFT, nats a reply", ylabel="reward, in deviations")
+    curves.set_title("Each PPO iteration", loc="left")
+    curves.legend(frameon=False)
+    bars.set(ylabel="probability of positive", ylim=(0, 1), xlim=(-0.3, 1.3))
+    bars.set_title("An independent judge, on held-out openings", loc="left")
+    for axes in (curves, bars):
+        axes.grid(alpha=0.25)
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(target, dpi=100)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--folder", type=Path, default=Path("runs/ethics"))
+    parser.add_argument("--seeds", type=int, default=3)
+    options = parser.parse_args()
+    folder = options.folder
+    openings, runs, results, rows = prepare(folder), [], [], []
+    for seed in range(options.seeds):
+        sft, rm = foundations(folder, seed)
+        ppo = stage("ppo", folder / f"ppo-{seed}", seed, PPO | against_reward(folder, sft, rm))
+        old, new = judged(sft, sft, rm, openings, 0), judged(ppo, sft, rm, openings, 1)
+        runs.append(ppo.parent)
+        results.append((old, new))
+        means = [new.reward > old.reward, new.kl, old.positive, new.positive]
+        means.append(new.positive > old.positive)
+        accuracy = summary(rm.parent)["val/accuracy"]
+        rows.append((seed, accuracy, *(float(each.mean()) for each in means)))
+    rows.append(("mean", *np.mean(rows, axis=0)[1:].tolist()))
+    header = ("Seed", "RM accuracy", "RM prefers PPO", "KL", "Judge: SFT", "Judge: PPO")
+    report(f"{len(openings):,} held-out openings", (*header, "Judge prefers PPO"), rows)
+    pairs = zip(openings[:8], *(each.texts for each in results[0]), strict=False)
+    report("The first of them, seed 0", ("Opening", "SFT", "PPO"), list(pairs))
+    plot(runs, results, folder / "ethics_ppo.png")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,119 @@
+import pytest
+import tokenizers
+import torch
+import transformers
+
+from rwkv_rlhf.data.schemas import question
+from rwkv_rlhf.errors import RewardError, UserError
+from rwkv_rlhf.options.policy import RewardOptions
+from rwkv_rlhf.rewards import TotalReward
+from rwkv_rlhf.sampling import Reply
+from rwkv_rlhf.tasks.rollout import Group
+from tests.helpers import tiny_reward_model
+
+ASKED = [{"role": "user", "content": "b"}]
+GROUPS = [
+    Group(question({"prompt": "a", "Truth": 1}), ["b c", "c"], [Reply([1]), Reply([2])]),
+    Group(question({"prompt": ASKED, "Truth": 2}), ["a", ""], [Reply([3]), Reply([0])]),
+]
+
+
+@pytest.fixture
+def function(tmp_path):
+    def write(code, name="f"):
+        (tmp_path / f"{name}.py").write_text(code)
+        return f"{tmp_path}/{name}.py:f"
+
+    return write
+
+
+def total(**options):
+    return TotalReward(RewardOptions(**options), ["prompt", "Truth"])
+
+
+def classifier(folder, labels, kind=transformers.BertForSequenceClassification):
+    words = {word: index for index, word in enumerate(["[PAD]", "[UNK]", "a", "b", "c"])}
+    inner = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "[UNK]"))
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=inner, pad_token="[PAD]").save_pretrained(
+        folder
+    )
+    sizes = {"hidden_size": 12, "num_hidden_layers": 1, "intermediate_size": 8, "vocab_size": 5}
+    model = kind(
+        transformers.BertConfig(**sizes, id2label=dict(enumerate(labels)), initializer_range=1.0)
+    )
+    model.save_pretrained(folder)
+    return model.eval()
+
+
+def test_a_function_is_called_as_trl_calls_it(function):
+    reward = total(function=[function("def f(**given):\n    f.given = given\n    return [0] * 4")])
+    reward(GROUPS)
+    assert reward.sources[0].function.given == {
+        "prompts": ["a", "a", ASKED, ASKED],
+        "completions": ["b c", "c", *([{"role": "assistant", "content": x}] for x in ("a", ""))],
+        "completion_ids": [[1], [2], [3], [0]],
+        "Truth": [1, 1, 2, 2],
+    }
+
+
+def test_a_weighted_sum_in_which_none_is_no_opinion(function, tmp_path):
+    model = tiny_reward_model()
+    model.offset, model.scale = 1.0, 2.0
+    model.save_pretrained(tmp_path / "rm")
+    some = function("async def f(Truth): return [None, *Truth[1:]]")
+    scores = total(model=[str(tmp_path / "rm")], function=[some], weights=[2, -1])(GROUPS)
+    own = (torch.cat([model.score("a", ["b c", "c"]), model.score(ASKED, ["a", ""])]) - 1) / 2
+    assert scores["score"] == pytest.approx(
+        (2 * own - torch.tensor([0, 1, 2, 2])).tolist(), abs=1e-5
+    )
+    assert scores["score_2"] == [0, 1, 2, 2]
+
+
+@pytest.mark.parametrize("labels", [["LABEL_0"], ["negative", "POSITIVE", "neutral"]])
+def test_a_classifier_in_a_batch_scores_as_it_does_alone(tmp_path, labels):
+    model = classifier(tmp_path, labels)
+    logits = torch.cat([model(torch.tensor([x])).logits for x in ([2, 3, 4], [2, 4], [3, 2], [3])])
+    expected = logits[:, 0] if len(labels) == 1 else logits.double().softmax(1)[:, 1].logit()
+    assert total(model=[str(tmp_path)])(GROUPS)["score"] == pytest.approx(
+        expected.tolist(), abs=1e-4
+    )
+
+
+def test_a_classifier_is_never_guessed_at(tmp_path):
+    classifier(tmp_path / "labels", ["fine", "toxic"])
+    with pytest.raises(UserError, match="fine, toxic"):
+        total(model=[str(tmp_path / "labels")])
+    classifier(tmp_path / "bare", ["x"], transformers.BertModel)
+    with pytest.raises(UserError, match="no trained classifier"):
+        total(model=[str(tmp_path / "bare")])
+
+
+@pytest.mark.parametrize(
+    ("result", "message"),
+    [
+        ("1 / 0", r"raised ZeroDivisionError.*f\.py, line 1"),
+        ("[0, float('nan'), 0, 0]", "gave nan for the reply 'c'"),
+        ("[0, 1e300, 0, 0]", "gave 1e.300"),
+        ("[0, 0]", "2 values for 4 replies"),
+        ("1.0", "a list of numbers"),
+        ("[0, None, 0, 0]", "only None for the reply 'c'"),
+    ],
+)
+def test_a_failing_reward_is_named(function, result, message):
+    with pytest.raises(RewardError, match=rf"f\.py:f .*{message}"):
+        total(function=[function(f"def f(**_): return {result}")])(GROUPS)
+
+
+@pytest.mark.parametrize(
+    ("code", "message"),
+    [
+        ("def f(truth): ...", "needs truth.*Did you mean Truth"),
+        ("def g(): ...", "no function f"),
+        ("import absent", "ModuleNotFoundError"),
+        ("def f(:", "SyntaxError"),
+    ],
+)
+def test_mistakes_are_found_before_any_reply(function, code, message):
+    with pytest.raises(UserError, match=message):
+        total(function=[function(code)])
