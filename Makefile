@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-all lint bench
+.PHONY: demo test test-all test-gpu lint bench
 
 demo: .venv/run.stamp
 	$(BIN)/python train_ppo.py --overwrite
@@ -14,6 +14,10 @@ test: .venv/dev.stamp
 test-all: test
 	$(BIN)/pytest -m slow
 
+test-gpu: .venv/dev.stamp
+	$(BIN)/pytest -m gpu
+	$(BIN)/python -m benchmarks.kernel
+
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -21,7 +25,7 @@ lint: .venv/dev.stamp
 	$(BIN)/lint-imports
 
 bench: .venv/dev.stamp
-	$(BIN)/python -m benchmarks.reward_step
+	$(BIN)/python -m benchmarks.speed
 
 # torch goes first, so that no other package chooses its version.
 .venv/run.stamp: pyproject.toml setup.py constraints.txt

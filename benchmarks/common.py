@@ -1,11 +1,16 @@
 """What the benchmarks share."""
 
+import ctypes
+import gc
+import multiprocessing
 import os
 import platform
+import re
 import statistics
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
@@ -19,17 +24,58 @@ def fixtures() -> Path:
     return Path(os.environ["RWKV_RLHF_FIXTURES"]).resolve()
 
 
-def interleaved(contenders: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
-    """The median seconds of each. They take turns, so that all meet the same machine."""
-    seconds: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(rounds):
-        for name, run in contenders.items():
+Contenders = Mapping[str, Callable[[], object]]
+
+
+def interleaved(
+    contenders: Contenders, rounds: int, slow: Contenders | None = None
+) -> dict[str, float]:
+    """The median seconds of each. They take turns, so that all meet the same machine.
+
+    The slow ones have a turn in every third round.
+    """
+    seconds: dict[str, list[float]] = {}
+    for number in range(rounds):
+        for name, run in {**contenders, **(slow if slow and number % 3 == 0 else {})}.items():
             start = time.perf_counter()
             run()
             if torch.cuda.is_available():
                 torch.cuda.synchronize()
-            seconds[name].append(time.perf_counter() - start)
+            seconds.setdefault(name, []).append(time.perf_counter() - start)
     return {name: statistics.median(each) for name, each in seconds.items()}
+
+
+def large_product() -> tuple[Callable[[], object], float]:
+    """A contender that sets the floor's rate, and its floating-point operations."""
+    a, b = torch.randn(2, 3072, 3072)
+    return lambda: a @ b, 2 * 3072**3
+
+
+def megabytes(field: str) -> float:
+    """Of this process, on Linux."""
+    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+
+def reset_peak() -> float:
+    """Gives back what is free, and returns the megabytes in use."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    return megabytes("VmRSS")
+
+
+def peak_megabytes(make: Callable[..., Callable[[], object]], *arguments: object) -> float:
+    """What two calls of make(*arguments) need beyond what making it did, in a new process."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_peak, make, arguments).result()
+
+
+def _peak(make: Callable[..., Callable[[], object]], arguments: Sequence[object]) -> float:
+    work = make(*arguments)
+    before = reset_peak()
+    work()
+    work()
+    return megabytes("VmHWM") - before
 
 
 def report(title: str, header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

@@ -5,7 +5,6 @@ its language head. Its loss must equal ours. Token ids are renumbered to those i
 embedding table does not outweigh the few layers.
 """
 
-import argparse
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -13,18 +12,20 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from benchmarks.common import fixtures, interleaved, report
+from benchmarks.common import fixtures, interleaved, large_product, peak_megabytes, report
 from rwkv_rlhf import RWKV, RewardConfig, RewardModel, loss_function
 from rwkv_rlhf.backbone import Architecture
+from rwkv_rlhf.backbone.layers import compile_blocks
 from rwkv_rlhf.data.examples import Limit, prepare
 from rwkv_rlhf.data.records import read_records
 from rwkv_rlhf.data.schemas import comparison
-from rwkv_rlhf.packing import Span
-from rwkv_rlhf.text import Codec, WorldTokenizer
+from rwkv_rlhf.packing import Kind, Span, span
+from rwkv_rlhf.text import ByteTokenizer, Codec, WorldTokenizer
 from tests import oracles
 from tests.helpers import noised
 
-WIDTH = 768
+WIDTH, LAYERS, PAIRS = 768, 2, 8
+PEERS = {7: ("rwkvtune", "rwkv7-hf"), 4: ("transformers",)}
 Pairs = list[list[Span]]
 Step = Callable[[], float]
 
@@ -42,9 +43,9 @@ def hh_pairs(count: int) -> tuple[Pairs, int]:
     return pairs, len(used) + 1
 
 
-def build(version: int, layers: int, vocab_size: int) -> RewardModel:
+def build(version: int, vocab_size: int) -> RewardModel:
     torch.manual_seed(0)
-    rwkv = noised(RWKV(Architecture.new(vocab_size, version, layers, WIDTH)), 0.01)
+    rwkv = noised(RWKV(Architecture.new(vocab_size, version, LAYERS, WIDTH)), 0.01)
     return RewardModel(RewardConfig(), rwkv)
 
 
@@ -83,27 +84,85 @@ def peer(name: str, model: RewardModel, pairs: Pairs) -> Step:
     return stepper(body.train(), rewards)
 
 
-def compare(version: int, peers: Sequence[str], options: argparse.Namespace) -> None:
-    pairs, vocab_size = hh_pairs(options.pairs)
-    model = build(version, options.layers, vocab_size)
-    steps = {"rwkv_rlhf": ours(model, pairs), **{name: peer(name, model, pairs) for name in peers}}
-    losses = [step() for step in steps.values()]  # also the warm-up
-    assert np.allclose(losses, losses[0], atol=1e-3), f"The losses differ: {losses}"
-    seconds = interleaved(steps, options.rounds)
-    rows = [(name, each, each / seconds["rwkv_rlhf"]) for name, each in seconds.items()]
-    title = f"Reward step, {model.rwkv.architecture}, {len(pairs)} HH pairs"
-    report(title, ("", "Seconds", "Times ours"), rows)
+def contender(name: str, version: int) -> Step:
+    pairs, vocab_size = hh_pairs(PAIRS)
+    model = build(version, vocab_size)
+    alone = [[side] for pair in pairs for side in pair]
+    if name == "ours, compiled":
+        compile_blocks(model)
+    elif name == "ours, not forked":
+        pairs = alone
+    elif name == "ours, not forked, padded":
+        longest = max(len(side) for (side,) in alone)
+        pairs = [[np.resize(side, (longest, 2))] for (side,) in alone]
+    return ours(model, pairs) if name.startswith("ours") else peer(name, model, pairs)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--layers", type=int, default=2)
-    parser.add_argument("--pairs", type=int, default=8)
-    parser.add_argument("--rounds", type=int, default=3)
-    options = parser.parse_args()
-    compare(7, ["rwkvtune"], options)
-    compare(4, ["transformers"], options)
+def matrix_operations(rwkv: RWKV) -> int:
+    """In the blocks' matrix products, for one token on its way forward."""
+    named = rwkv.blocks.named_parameters()
+    return 2 * sum(x.numel() for name, x in named if x.ndim == 2 and not name.endswith("r_k"))
 
 
-if __name__ == "__main__":
-    main()
+def against_peers() -> None:
+    for version, peers in PEERS.items():
+        same = ("ours", "ours, compiled", "ours, not forked", *peers)
+        steps = {name: contender(name, version) for name in (*same, "ours, not forked, padded")}
+        losses = {name: step() for name, step in steps.items()}  # also the warm-up
+        assert np.ptp([losses[name] for name in same]) < 1e-3, f"The losses differ: {losses}"
+        product, operations = large_product()
+        # The peers take many seconds, so they have fewer turns, among ours.
+        turns = {name: step for name, step in steps.items() if name not in peers}
+        seconds = interleaved(turns | {"floor": product}, 9, {name: steps[name] for name in peers})
+
+        pairs, vocab_size = hh_pairs(PAIRS)
+        model = build(version, vocab_size)
+        tokens, rate = len(model.pack(pairs).batch.tokens), operations / seconds["floor"]
+        seconds["floor"] = 3 * tokens * matrix_operations(model.rwkv) / rate
+        rows = [(name, x, x / seconds["ours"], x / seconds["floor"]) for name, x in seconds.items()]
+        title = f"Reward step, {model.rwkv.architecture}, {PAIRS} HH pairs, {tokens:,} tokens"
+        report(
+            f"{title}, {rate / 1e9:.0f} GFLOPS",
+            ("", "Seconds", "Times ours", "Times the floor"),
+            rows,
+        )
+
+
+def memory() -> None:
+    rows = []
+    for version, (fastest, *_) in PEERS.items():
+        own, theirs = (peak_megabytes(contender, name, version) for name in ("ours", fastest))
+        rows.append((f"RWKV-{version}", round(own), f"{fastest}: {theirs:.0f}", own / theirs))
+    report(
+        "Peak memory of a reward step, beyond the weights", ("", "Ours, MiB", "Peer", "Ratio"), rows
+    )
+
+
+def random_group(prompt: int, replies: int, length: int) -> list[Span]:
+    rng = np.random.default_rng(0)
+    stem = span(rng.integers(256, size=prompt), Kind.PROMPT)
+    tails = [span(rng.integers(256, size=length), Kind.RESPONSE) for _ in range(replies)]
+    return [np.concatenate([stem, tail]) for tail in tails]
+
+
+def length() -> None:
+    rows = []
+    for version in PEERS:
+        model = build(version, 256)
+        steps = {str(n): ours(model, [random_group(n // 2, 2, n // 4)]) for n in (1024, 10240)}
+        short, long = interleaved(steps, 5).values()
+        rows.append((f"RWKV-{version}", short, long, long / short))
+    report(
+        "A reward step on one pair, seconds", ("", "1,024 tokens", "10,240 tokens", "Ratio"), rows
+    )
+
+
+def scorer(tokens: int) -> Callable[[], object]:
+    model = build(7, 256)
+    model.rwkv.use_tokenizer(ByteTokenizer())
+    return lambda: model.score("", "x" * tokens)
+
+
+def long_text() -> None:
+    rows = [(f"{n:,}", round(peak_megabytes(scorer, n))) for n in (10_000, 100_000)]
+    report("Scoring one text, RWKV-7", ("Tokens", "Peak MiB beyond the weights"), rows)

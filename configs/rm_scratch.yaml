@@ -3,7 +3,7 @@
 data:
   batch_size: 64
 optim:
-  lr: 3.0e-4
+  lr: 1.0e-3
 trainer:
   max_epochs: 2
   val_check_interval: 0.5

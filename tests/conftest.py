@@ -11,6 +11,13 @@ os.environ.update(
 )
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        if item.config.option.markexpr == "gpu":
+            pytest.fail("The GPU tests were asked for, and torch sees no GPU.")
+        pytest.skip("needs a GPU")
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

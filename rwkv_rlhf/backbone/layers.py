@@ -1,6 +1,6 @@
 """What the versions share: the block around the two mixers, token shift, and small layers."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -55,10 +55,38 @@ class Block(nn.Module):
         return x + self.ffn(now, before), v_first, LayerState(att_shift, wkv, ffn_shift)
 
 
+def compile_blocks(model: nn.Module) -> None:
+    """All blocks but the first share their graphs, and a graph serves batches of any size."""
+    # There is one for each kind of call: training, frozen, sampling, and a size of exactly 1.
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
+    for each in model.modules():
+        if isinstance(each, Block):
+            each.compile(dynamic=True)
+
+
 def shift(x: Tensor, initial: Tensor, batch: PackedBatch) -> tuple[Tensor, Tensor]:
     """Each token's predecessor, and each segment's last token."""
     known = torch.cat([x, initial.to(x.dtype)])
     return known.index_select(0, batch.previous), known.index_select(0, batch.last)
+
+
+def squared_relu(x: Tensor) -> Tensor:
+    y: Tensor = _SquaredReLU.apply(x)
+    return y
+
+
+class _SquaredReLU(torch.autograd.Function):
+    """Works in place, where autograd's own would allocate the block's widest tensor six times."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward(x)
+        return x.relu().square_()
+
+    @staticmethod
+    def backward(ctx: Any, d_y: Tensor) -> Tensor:
+        d_x: Tensor = ctx.saved_tensors[0].relu().mul_(d_y).mul_(2)
+        return d_x
 
 
 class HeadNorm(nn.Module):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from rwkv_rlhf.backbone.architecture import Architecture
-from rwkv_rlhf.backbone.layers import Depth, linear, ramp, vector
+from rwkv_rlhf.backbone.layers import Depth, linear, ramp, squared_relu, vector
 from rwkv_rlhf.wkv import wkv4
 
 
@@ -56,5 +56,5 @@ class ChannelMix(nn.Module):
         change = x - before
         k = self.key(before.addcmul(change, self.time_mix_k[0]))
         r = self.receptance(before.addcmul(change, self.time_mix_r[0]))
-        y: Tensor = r.sigmoid() * self.value(k.relu().square())
+        y: Tensor = r.sigmoid() * self.value(squared_relu(k))
         return y

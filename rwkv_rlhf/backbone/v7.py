@@ -7,7 +7,15 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from rwkv_rlhf.backbone.architecture import Architecture
-from rwkv_rlhf.backbone.layers import Depth, HeadNorm, linear, orthogonal, ramp, vector
+from rwkv_rlhf.backbone.layers import (
+    Depth,
+    HeadNorm,
+    linear,
+    orthogonal,
+    ramp,
+    squared_relu,
+    vector,
+)
 from rwkv_rlhf.wkv import wkv7
 
 
@@ -87,5 +95,5 @@ class ChannelMix(nn.Module):
         self.value = linear(shape.ffn_width, shape.width, gain=0)
 
     def forward(self, x: Tensor, before: Tensor) -> Tensor:
-        y: Tensor = self.value(self.key(x.addcmul(before - x, self.x_k[0])).relu().square())
+        y: Tensor = self.value(squared_relu(self.key(x.addcmul(before - x, self.x_k[0]))))
         return y

@@ -10,7 +10,7 @@ from rwkv_rlhf.cli.parsing import names, parse
 from rwkv_rlhf.options.policy import PPORunOptions, SFTRunOptions
 from rwkv_rlhf.options.reward import RewardRunOptions
 from rwkv_rlhf.options.run import RunOptions
-from rwkv_rlhf.options.tools import ChatOptions, ExportOptions, ScoreOptions
+from rwkv_rlhf.options.tools import ChatOptions, DoctorOptions, ExportOptions, ScoreOptions
 
 
 @dataclass(frozen=True)
@@ -63,5 +63,6 @@ COMMANDS = {
         Command(ScoreOptions, "cli.score:score"),
         Command(ChatOptions, "cli.chat:chat"),
         Command(ExportOptions, "cli.export:export"),
+        Command(DoctorOptions, "cli.doctor:doctor"),
     )
 }

@@ -9,6 +9,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import count
 from typing import NamedTuple
 
 import numpy as np
@@ -29,6 +30,7 @@ class Order:
     accumulation: int = 1
     ranks: int = 1
     seed: int = 0
+    max_tokens: int | None = None
 
     @property
     def step_size(self) -> int:
@@ -55,14 +57,26 @@ class Order:
 
     def deal(self, indices: Sequence[int], tokens: Sequence[int], rank: int) -> list[Share]:
         """This rank's passes. All ranks get as many, with about as many tokens in each."""
-        passes = math.ceil(len(indices) / (self.batch_size * self.ranks))
-        hands: list[list[int]] = [[] for _ in range(passes * self.ranks)]
-        loads = [(0, hand) for hand in range(len(hands))]
-        for size, index in sorted(zip(tokens, indices, strict=True), reverse=True):
-            load, hand = loads[0]
-            hands[hand].append(index)
-            heapq.heapreplace(loads, (load + size, hand))
+        budget = max(self.max_tokens or sum(tokens), *tokens)
+        fewest = max(len(indices) / self.batch_size, sum(tokens) / budget)
+        for passes in count(math.ceil(fewest / self.ranks)):
+            hands, fullest = _balanced(indices, tokens, passes * self.ranks)
+            if fullest <= budget:
+                break
         return [Share(hand or [indices[0]], bool(hand)) for hand in hands[rank :: self.ranks]]
+
+
+def _balanced(
+    indices: Sequence[int], tokens: Sequence[int], size: int
+) -> tuple[list[list[int]], int]:
+    """Deals the longest first, each to the lightest hand. Also returns the heaviest's tokens."""
+    hands: list[list[int]] = [[] for _ in range(size)]
+    loads = [(0, hand) for hand in range(size)]
+    for length, index in sorted(zip(tokens, indices, strict=True), reverse=True):
+        load, hand = loads[0]
+        hands[hand].append(index)
+        heapq.heapreplace(loads, (load + length, hand))
+    return hands, max(loads)[0]
 
 
 @lru_cache(maxsize=4)

@@ -29,6 +29,8 @@ class ModelOptions:
     """Texts that each become one new token. The embeddings grow to fit."""
     activation_checkpointing: bool = False
     """Compute each block again in the backward pass: far less memory, and more time."""
+    compile: bool = False
+    """Compile the blocks with torch.compile. The first steps are slow."""
 
 
 @dataclass(kw_only=True)
@@ -47,6 +49,8 @@ class DataOptions:
     """Tokens in a prompt and one response. Prompts are cut from the left."""
     batch_size: int = ranged(16, 1)
     """Records for one device in one pass."""
+    max_tokens: int | None = ranged(None, 1)
+    """The most tokens in one pass. A fuller batch is split, and the step stays the same."""
     on_error: Literal["stop", "skip"] = "stop"
     """What a bad record does: stop the run before it starts, or get listed and left out."""
 

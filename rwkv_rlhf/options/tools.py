@@ -74,3 +74,13 @@ class ExportOptions:
     """The number format. The halves round the weights."""
     overwrite: bool = False
     """Replace an earlier export."""
+
+
+@dataclass(kw_only=True)
+class DoctorOptions:
+    """Show versions, devices and compilers, and check the kernels."""
+
+    command: ClassVar[str] = "doctor"
+
+    json: bool = False
+    """Print one JSON object."""

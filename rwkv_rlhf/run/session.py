@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import asdict, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from pytorch_lightning.callbacks import LambdaCallback
 
 from rwkv_rlhf import console
 from rwkv_rlhf.backbone import RWKV
+from rwkv_rlhf.backbone.layers import compile_blocks
 from rwkv_rlhf.data.dataset import load_dataset
 from rwkv_rlhf.data.examples import Limit
 from rwkv_rlhf.data.order import Order
@@ -27,7 +29,7 @@ from rwkv_rlhf.run.strategies import build_trainer, layout
 from rwkv_rlhf.tasks.task import Metrics, Plan, Task
 from rwkv_rlhf.wkv import choose_backend
 
-_BACKENDS = {"cpu": "the native CPU kernel", "chunked": "the PyTorch fallback"}
+_DTYPES = {"32": torch.float32, "bf16": torch.bfloat16, "16": torch.float16}
 _SCRATCH_LR = 5e-4
 # The options that name a file to read.
 _INPUTS = {
@@ -64,6 +66,7 @@ class Session:
             limits.accumulate_grad_batches,
             self.trainer.world_size,
             options.seed,
+            options.data.max_tokens,
         )
         epoch = order.steps_per_epoch(len(data.train))
         ends = [(steps, 1), (limits.max_steps, 1), (limits.max_epochs, epoch)]
@@ -74,7 +77,10 @@ class Session:
         """`identity` holds the task's own settings that may not change on a resume."""
         identity = self._identity(task) | dict(identity)
         self._check_resume(identity, task.plan.steps)
+        self._check_budget(task)
         self._announce(task)
+        if self.options.model.compile:
+            compile_blocks(task)
         reporter = Reporter(task, self.folder, self.options.trainer, self.loggers)
         saver = Saver(task, self.folder, self.options.checkpoint, identity)
         opener = LambdaCallback(on_fit_start=lambda *_: self._open())
@@ -141,9 +147,18 @@ class Session:
             )
         console.say(f"Going on from {self.start.path}.")
 
+    def _check_budget(self, task: Task) -> None:
+        budget, data = self.options.data.max_tokens, task.plan.data
+        if budget and (needed := max(map(task.most_tokens, chain(data.train, data.val)))) > budget:
+            raise UserError(
+                f"One record can take {needed:,} tokens, and data.max_tokens is {budget:,}. "
+                "Raise it, or lower data.max_length."
+            )
+
     def _announce(self, task: Task) -> None:
         shape, device = self.rwkv.architecture, self.trainer.strategy.root_device
-        backend = choose_backend(shape.version, shape.width // shape.heads, device)
+        dtype = _DTYPES[self.trainer.precision.partition("-")[0]]
+        backend = choose_backend(shape.version, shape.width // shape.heads, dtype, device)
         origin = f"from {self.options.model.base}" if self.options.model.base else "from scratch"
         codec = task.plan.data.codec
         console.say(
@@ -152,7 +167,7 @@ class Session:
         )
         console.say(
             f"Run: {task.plan.steps:,} steps of {task.plan.order.step_size} records, on "
-            f"{self.trainer.world_size} {device.type} device(s) with {_BACKENDS[backend]}."
+            f"{self.trainer.world_size} {device.type} device(s) with {backend.description}."
         )
 
     def _open(self) -> None:

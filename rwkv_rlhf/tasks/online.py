@@ -69,6 +69,13 @@ class OnlineTask(LanguageTask):
         """What else the method must know of each token before it updates."""
         return {}
 
+    def most_tokens(self, example: Example) -> int:
+        return example.tokens + self.options.samples * self.sampler.options.max_new_tokens
+
+    def pass_tokens(self, rollout: Rollout, epoch: int, prompts: list[int]) -> list[int]:
+        """How many each of those prompts brings to a pass that learns."""
+        return [rollout.examples[index].tokens for index in prompts]
+
     def advance(self) -> None:
         options, seed = self.options, self.plan.order.seed
         rollout = self._training_rollout(scored=True)
@@ -88,7 +95,8 @@ class OnlineTask(LanguageTask):
                 ):
                     minibatch = part.tolist()
                     run = partial(self._pass, rollout, epoch, minibatch)
-                    self.update([partial(run, x) for x in self.shares(rollout.examples, minibatch)])
+                    shares = self.deal(minibatch, self.pass_tokens(rollout, epoch, minibatch))
+                    self.update([partial(run, share) for share in shares])
 
     def evaluate(self) -> Metrics:
         tally, val = Tally(), self.plan.data.val
@@ -171,7 +179,8 @@ class OnlineTask(LanguageTask):
     @torch.no_grad()
     def _measure(self, rollout: Rollout) -> None:
         """The sampler's log-probabilities round differently, so the ratio would not start at 1."""
-        for share in self.shares(rollout.examples, range(len(rollout.examples))):
+        tokens = [each.tokens for each in rollout.examples]
+        for share in self.deal(range(len(tokens)), tokens):
             batch = self.pack([rollout.examples[index] for index in share.indices])
             now = predict(self.model, batch, self.temperature, entropy=True)
             reference = predict(self.reference, batch, self.temperature).log_probs

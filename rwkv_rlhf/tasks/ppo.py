@@ -35,6 +35,7 @@ class PPOTask(OnlineTask):
     ) -> None:
         super().__init__(plan, model, reward, options, sampling)
         self.demonstrations, self.kl_coef = demonstrations, options.kl_coef
+        self._longest_demonstration = max((each.tokens for each in demonstrations), default=0)
         if options.kl_target:
             self.remembered = (*self.remembered, "kl_coef")
         width, lr = model.architecture.width, peak_rate(plan.optim)
@@ -46,6 +47,13 @@ class PPOTask(OnlineTask):
 
     def extras(self, batch: PackedBatch, prediction: Prediction) -> dict[str, Tensor]:
         return {"values": self._values(batch, prediction.hidden)}
+
+    def most_tokens(self, example: Example) -> int:
+        return super().most_tokens(example) + self._longest_demonstration
+
+    def pass_tokens(self, rollout: Rollout, epoch: int, prompts: list[int]) -> list[int]:
+        shown = (each.tokens for each in self._shown(epoch, prompts))
+        return [own + next(shown, 0) for own in super().pass_tokens(rollout, epoch, prompts)]
 
     def credit(self, rollout: Rollout, scores: Tensor) -> None:
         options, mask, values = self.options, rollout.mask, rollout.per_token["values"]

@@ -34,6 +34,10 @@ class RewardTask(SupervisedTask):
         }
         return measured if self.training else measured | {"reward_square": rewards.square()}
 
+    def most_tokens(self, example: Example) -> int:
+        padded = (self.model.args.max_length or 0) - len(example.prompt)
+        return len(example.prompt) + sum(max(len(each), padded) for each in example.responses)
+
     def evaluate(self) -> Metrics:
         if not (metrics := super().evaluate()):
             return metrics

@@ -19,6 +19,7 @@ from torch.optim.lr_scheduler import LambdaLR
 from rwkv_rlhf.backbone import RWKV
 from rwkv_rlhf.backbone.heads import ScalarHead
 from rwkv_rlhf.backbone.layouts import REWARD_KEYS, backbone_weights, fitted
+from rwkv_rlhf.backbone.model import State
 from rwkv_rlhf.data.examples import Example, Limit, cut, encode
 from rwkv_rlhf.data.schemas import Record
 from rwkv_rlhf.errors import UserError
@@ -31,12 +32,11 @@ from rwkv_rlhf.storage.locate import locate
 from rwkv_rlhf.storage.model_folder import read_config
 from rwkv_rlhf.storage.weights import Weights, read_weights
 from rwkv_rlhf.tasks.masks import spans_from_masks
+from rwkv_rlhf.tasks.scoring import read_in_pieces
 from rwkv_rlhf.tasks.updates import optimizer_for
 from rwkv_rlhf.text import as_text
 
 Messages = Sequence[Mapping[str, Any]]
-
-_SCORING_TOKENS = 8192  # in one pass
 
 
 class Readout(NamedTuple):
@@ -85,10 +85,12 @@ class RewardModel(LightningModule):
         """
         if isinstance(x, Tensor):
             x = self.pack([[row] for row in self._spans(x, mask, prompt_mask, prompt_lengths)])
-        kinds = torch.stack([self.prompt_embed, self.response_embed, self.padding_embed])
-        hidden, _ = self.rwkv.hidden(x.batch, extra=F.embedding(x.batch.kinds, kinds))
-        rewards: Tensor = self.pred_reward(hidden[x.positions])
+        rewards: Tensor = self.pred_reward(self.hidden(x.batch)[0][x.positions])
         return rewards
+
+    def hidden(self, batch: PackedBatch, state: State | None = None) -> tuple[Tensor, State]:
+        kinds = torch.stack([self.prompt_embed, self.response_embed, self.padding_embed])
+        return self.rwkv.hidden(batch, state, F.embedding(batch.kinds, kinds))
 
     @beartype
     def train_forward(
@@ -122,18 +124,10 @@ class RewardModel(LightningModule):
 
     @torch.no_grad()
     def score_records(self, records: Sequence[Record], normalize: bool = False) -> list[Tensor]:
-        groups: list[list[Span]] = []
-        rewards, tokens = [torch.empty(0)], 0
-        for number, record in enumerate(records, 1):
-            for sequences in self._scored_sequences(record):
-                groups.append(sequences)
-                tokens += sum(map(len, sequences))
-            if groups and (tokens >= _SCORING_TOKENS or number == len(records)):
-                rewards.append(self(self.pack(groups)).cpu())
-                groups, tokens = [], 0
-        joined = (
-            (torch.cat(rewards) - self.offset) / self.scale if normalize else torch.cat(rewards)
-        )
+        groups = (group for record in records for group in self._scored_sequences(record))
+        read = read_in_pieces(self.hidden, groups, self.rwkv.device)
+        joined = torch.cat([torch.empty(0), *(self.pred_reward(each).cpu() for each in read)])
+        joined = (joined - self.offset) / self.scale if normalize else joined
         return list(joined.split([len(record.responses) for record in records]))
 
     def pack(self, groups: Sequence[Sequence[Span]]) -> Readout:

@@ -120,9 +120,12 @@ class Task(LightningModule, ABC):
                 "row, and they were skipped. Lower optim.lr, or use a wider trainer.precision."
             )
 
-    def shares(self, examples: Sequence[Example], indices: Sequence[int]) -> list[Share]:
-        """This rank's passes over those examples."""
-        tokens = [examples[index].tokens for index in indices]
+    def most_tokens(self, example: Example) -> int:
+        """How many the example can bring to a pass."""
+        return example.tokens
+
+    def deal(self, indices: Sequence[int], tokens: Sequence[int]) -> list[Share]:
+        """This rank's passes over those indices."""
         return self.plan.order.deal(indices, tokens, self.global_rank)
 
     def train_dataloader(self) -> Sequence[int]:
@@ -178,3 +181,6 @@ class SupervisedTask(Task):
                 for name, values in measured.items() if share.counts else ():
                     tally.add(f"val/{name}", values)
         return tally.read()
+
+    def shares(self, examples: Sequence[Example], indices: Sequence[int]) -> list[Share]:
+        return self.deal(indices, [self.most_tokens(examples[index]) for index in indices])

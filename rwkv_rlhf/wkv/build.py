@@ -15,6 +15,7 @@ import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import ninja
 
@@ -23,15 +24,38 @@ class BuildError(RuntimeError):
     pass
 
 
-def cpu_compiler() -> list[str]:
-    """The command that compiles C++ for this processor."""
+class Compiler(NamedTuple):
+    command: tuple[str, ...]
+    # Arguments that make it print all that a build depends on, beside the command and the source.
+    identify: tuple[str, ...] = ("-dM", "-E", "-x", "c++", os.devnull)  # version and processor
+
+    def using(self, *flags: str) -> "Compiler":
+        return self._replace(command=(*self.command, *flags))
+
+
+def cpu_compiler() -> Compiler:
+    """Compiles C++ for this processor."""
     found = next(filter(shutil.which, ("c++", "g++", "clang++")), "c++")
     native = "-march=native" if platform.machine() in ("x86_64", "AMD64") else "-mcpu=native"
     flags = ["-std=c++17", "-O3", native, "-ffp-contract=fast", "-fopenmp", "-fPIC"]
-    return [*shlex.split(os.environ.get("CXX") or found), *flags]
+    return Compiler((*shlex.split(os.environ.get("CXX") or found), *flags))
 
 
-def load(source: Path, compiler: Sequence[str]) -> ctypes.CDLL:
+def cuda_compiler(major: int, minor: int) -> Compiler:
+    """Compiles CUDA for a GPU of that compute capability."""
+    homes = [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH")]
+    places = [*(f"{home}/bin/nvcc" for home in homes if home), "nvcc", "/usr/local/cuda/bin/nvcc"]
+    found = next(filter(None, map(shutil.which, places)), "nvcc")
+    flags = ("-std=c++17", "-O3", f"-arch=sm_{major}{minor}", "-Xcompiler=-fPIC")
+    return Compiler((found, *flags), ("--version",))
+
+
+def version(compiler: Compiler) -> str:
+    lines = _run([*compiler.command, "--version"]).splitlines()
+    return next((line for line in lines if "release" in line), lines[0])
+
+
+def load(source: Path, compiler: Compiler) -> ctypes.CDLL:
     name = f"{source.stem}-{_fingerprint(source, compiler)}.so"
     cache = _cache()
     if cache:
@@ -54,15 +78,15 @@ def _cache() -> Path | None:
     return folder if os.access(folder, os.W_OK) else None
 
 
-def _fingerprint(source: Path, compiler: Sequence[str]) -> str:
-    # The predefined macros spell out the compiler's version and the processor's features.
-    macros = _run([*compiler, "-dM", "-E", "-x", "c++", os.devnull]).splitlines()
-    texts = [path.read_text() for path in (source, *sorted(source.parent.glob("*.h")))]
-    return hashlib.sha256("\0".join([*compiler, *sorted(macros), *texts]).encode()).hexdigest()[:20]
+def _fingerprint(source: Path, compiler: Compiler) -> str:
+    identity = sorted(_run([*compiler.command, *compiler.identify]).splitlines())
+    headers = sorted(path for path in source.parent.iterdir() if path.suffix in (".h", ".cuh"))
+    texts = [*compiler.command, *identity, *(path.read_text() for path in (source, *headers))]
+    return hashlib.sha256("\0".join(texts).encode()).hexdigest()[:20]
 
 
-def _compile(source: Path, compiler: Sequence[str], target: Path) -> Path:
-    command = shlex.join([*compiler, "-shared", str(source), "-o", target.name])
+def _compile(source: Path, compiler: Compiler, target: Path) -> Path:
+    command = shlex.join([*compiler.command, "-shared", str(source), "-o", target.name])
     rules = (
         f"rule compile\n  command = {command.replace('$', '$$')}\nbuild {target.name}: compile\n"
     )

@@ -11,6 +11,8 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
+from rwkv_rlhf.wkv.backend import Backend, Call
+
 # RWKV-7's decay is at least 0.545, so a chunk's inverse decay stays under 3e8: safe in fp32.
 CHUNK = 32
 _NO_WEIGHT = -1e30
@@ -98,38 +100,33 @@ def _wkv7(chunks: _Chunks, inputs: Sequence[Tensor], state: Tensor) -> tuple[Ten
     return rearrange(y, "c h t n -> c t h n"), final
 
 
-def forward(
-    version: int, inputs: Sequence[Tensor], state: Tensor, segments: Tensor
-) -> tuple[Tensor, Tensor]:
-    operator = {4: _wkv4, 7: _wkv7}[version]
-    inputs = [x.float() for x in inputs]
+class Chunked(Backend):
+    description = "the PyTorch fallback"
 
-    def run(y: Tensor, state: Tensor, segments: Tensor) -> tuple[Tensor, Tensor]:
-        if not segments[:, 1].any():
-            return y, state
-        chunks = _Chunks(segments)
-        outputs, final = operator(chunks, inputs, state)
-        return chunks.scatter(y, outputs), final
+    def prepare(self, version: int, size: int, dtype: torch.dtype, device: torch.device) -> None:
+        """It needs nothing."""
 
-    stems, branches = segments[: len(state)], segments[len(state) :]
-    with torch.autocast(state.device.type, enabled=False):
-        y, stem_states = run(torch.zeros_like(inputs[-1]), state, stems)
-        y, branch_states = run(y, stem_states[branches[:, 2]], branches)
-    return y, torch.cat([stem_states, branch_states])
+    def forward(self, call: Call) -> tuple[Tensor, Tensor]:
+        operator = {4: _wkv4, 7: _wkv7}[call.version]
+        inputs, state = [x.float() for x in call.inputs], call.state
 
+        def run(y: Tensor, state: Tensor, segments: Tensor) -> tuple[Tensor, Tensor]:
+            if not segments[:, 1].any():
+                return y, state
+            chunks = _Chunks(segments)
+            outputs, final = operator(chunks, inputs, state)
+            return chunks.scatter(y, outputs), final
 
-def backward(
-    version: int,
-    inputs: Sequence[Tensor],
-    state: Tensor,
-    segments: Tensor,
-    final: Tensor,
-    d_y: Tensor,
-    d_final: Tensor,
-) -> list[Tensor]:
-    def again(*leaves: Tensor) -> tuple[Tensor, Tensor]:
-        return forward(version, leaves[:-1], leaves[-1], segments)
+        stems, branches = call.segments[: len(state)], call.segments[len(state) :]
+        with torch.autocast(state.device.type, enabled=False):
+            y, stem_states = run(torch.zeros_like(inputs[-1]), state, stems)
+            y, branch_states = run(y, stem_states[branches[:, 2]], branches)
+        return y, torch.cat([stem_states, branch_states])
 
-    with torch.autocast(state.device.type, enabled=False):
-        pull_back = torch.func.vjp(again, *inputs, state)[1]
-        return list(pull_back((d_y.float(), d_final)))
+    def backward(self, call: Call, final: Tensor, d_y: Tensor, d_final: Tensor) -> list[Tensor]:
+        def again(*leaves: Tensor) -> tuple[Tensor, Tensor]:
+            return self.forward(call._replace(inputs=leaves[:-1], state=leaves[-1]))
+
+        with torch.autocast(final.device.type, enabled=False):
+            pull_back = torch.func.vjp(again, *call.inputs, call.state)[1]
+            return list(pull_back((d_y.float(), d_final)))

@@ -1,20 +1,25 @@
 """Registers the operators with `torch.library`, and chooses the backend that runs them.
 
-A backend is a module with `forward` and `backward`. Inputs may be fp32, bf16 or fp16; states and
-all sums are fp32. Only the inputs and the final states are kept for the backward pass.
+Inputs may be fp32, bf16 or fp16; states and all sums are fp32. Only the inputs and the final
+states are kept for the backward pass.
 """
 
 import warnings
 from collections.abc import Sequence
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from rwkv_rlhf.wkv import build, chunked, cpu
+from rwkv_rlhf.wkv.backend import Backend, Call, head_size
+from rwkv_rlhf.wkv.build import BuildError
+from rwkv_rlhf.wkv.check import MismatchError
+from rwkv_rlhf.wkv.chunked import Chunked
+from rwkv_rlhf.wkv.cpu import Cpu
+from rwkv_rlhf.wkv.cuda import Cuda
 
-BACKENDS: dict[str, ModuleType] = {"cpu": cpu, "chunked": chunked}
+# A native backend has the name of its device type.
+BACKENDS: dict[str, Backend] = {"cpu": Cpu(), "cuda": Cuda(), "chunked": Chunked()}
 
 _without_kernel: set[str] = set()  # device types that were warned about
 
@@ -49,29 +54,35 @@ def wkv7(
     return y, final
 
 
-def choose_backend(version: int, channels: int, device: torch.device) -> str:
+def choose_backend(
+    version: int, channels: int, dtype: torch.dtype, device: torch.device
+) -> Backend:
     """The fastest backend that works, for a state whose last axis has `channels` entries."""
     if device.type in _without_kernel:
-        return "chunked"
+        return BACKENDS["chunked"]
     reason = f"There is no native WKV kernel for {device.type} devices."
-    if device.type == "cpu":
+    if native := BACKENDS.get(device.type):
         try:
-            cpu.library(version, cpu.head_size(version, channels))
-            return "cpu"
-        except build.BuildError as error:
+            native.prepare(version, head_size(version, channels), dtype, device)
+            return native
+        except MismatchError as error:
             reason = (
-                f"The native WKV kernel could not be built ({error}). "
-                "To get it, install a C++ compiler with OpenMP, such as g++, or name one in CXX."
+                f"The native WKV kernel failed its check: {error}. "
+                "Please report this, with the output of `rwkv-rlhf doctor`."
+            )
+        except BuildError as error:
+            reason = (
+                f"The native WKV kernel could not be built ({error}). To get it, {native.advice}."
             )
     _without_kernel.add(device.type)
     warnings.warn(f"{reason} Using the slower PyTorch fallback.", stacklevel=2)
-    return "chunked"
+    return BACKENDS["chunked"]
 
 
-def _backend(name: str, version: int, state: Tensor) -> ModuleType:
-    if name == "auto":
-        name = choose_backend(version, state.shape[-1], state.device)
-    return BACKENDS[name]
+def _backend(name: str, call: Call) -> Backend:
+    if name != "auto":
+        return BACKENDS[name]
+    return choose_backend(call.version, call.state.shape[-1], call.values.dtype, call.state.device)
 
 
 def _check(version: int, inputs: Sequence[Tensor], state: Tensor, segments: Tensor) -> None:
@@ -83,6 +94,8 @@ def _check(version: int, inputs: Sequence[Tensor], state: Tensor, segments: Tens
         expected = [*[row] * 6, (len(state), row[1], row[-1], row[-1])]
     if shapes != expected:
         raise ValueError(f"WKV-{version} needs shapes {expected}, and got {shapes}.")
+    if any(x.device != state.device for x in (*inputs, segments)):
+        raise ValueError("WKV needs all its arguments on one device.")
     if segments.dtype != torch.int64 or segments.shape[1:] != (3,) or len(segments) < len(state):
         raise ValueError("WKV needs the segment table of a PackedBatch, and a state for each stem.")
 
@@ -92,8 +105,9 @@ def _forward(
     version: int, inputs: list[Tensor], state: Tensor, segments: Tensor, backend: str
 ) -> tuple[Tensor, Tensor]:
     _check(version, inputs, state, segments)
-    y, final = _backend(backend, version, state).forward(version, inputs, state, segments)
-    return y.to(inputs[3].dtype).contiguous(), final  # the dtype of v
+    call = Call(version, inputs, state, segments)
+    y, final = _backend(backend, call).forward(call)
+    return y.to(call.values.dtype).contiguous(), final
 
 
 @torch.library.custom_op("rwkv_rlhf::wkv_backward", mutates_args=())
@@ -107,8 +121,8 @@ def _backward(
     d_final: Tensor,
     backend: str,
 ) -> list[Tensor]:
-    run = _backend(backend, version, state).backward
-    gradients = run(version, inputs, state, segments, final, d_y, d_final)
+    call = Call(version, inputs, state, segments)
+    gradients = _backend(backend, call).backward(call, final, d_y, d_final)
     return [d.to(x.dtype).contiguous() for d, x in zip(gradients, [*inputs, state], strict=True)]
 
 

@@ -128,3 +128,10 @@ def test_chat_answers_each_line_and_forgets_on_request(tmp_path, capsys, monkeyp
     main(["chat", f"--model={tmp_path}/model", *sampling])
     first, second, again = capsys.readouterr().out.splitlines()
     assert len(first) == 9 and first == again != second
+
+
+def test_doctor(capsys):
+    main(["doctor", "--json"])
+    report = json.loads(capsys.readouterr().out)
+    assert report["versions"]["torch"] == torch.__version__
+    assert "native CPU kernel, within" in report["kernels"]["WKV-7, float32, cpu"]

@@ -10,7 +10,9 @@ import torch
 from pytorch_lightning import Trainer
 
 from rwkv_rlhf import RWKV, RewardConfig, RewardModel, loss_function
+from rwkv_rlhf.data.schemas import Record
 from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.tasks import scoring
 from tests import oracles
 from tests.helpers import ROOT, VERSIONS, saved, tiny_reward_model, tiny_rwkv
 
@@ -200,3 +202,15 @@ def test_a_newer_format_is_refused(tmp_path):
     (tmp_path / "config.json").write_text('{"format_version": 2}')
     with pytest.raises(UserError, match="Upgrade"):
         RewardModel.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_long_texts_are_scored_in_pieces_with_the_same_result(monkeypatch, version):
+    model, sizes = tiny_reward_model(version), []
+    texts = [("p", ("a", "b")), ("long" * 9, ("", "reply" * 9)), ("q", ("c",)), ("x" * 40, ("y",))]
+    records = [Record(*each) for each in texts]
+    whole = model.score_records(records)
+    monkeypatch.setattr(scoring, "TOKENS", 16)
+    model.rwkv.emb.register_forward_hook(lambda _, given, __: sizes.append(len(given[0])))
+    torch.testing.assert_close(model.score_records(records), whole, atol=1e-5, rtol=0)
+    assert max(sizes) == 16

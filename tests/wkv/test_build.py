@@ -32,7 +32,7 @@ def test_is_cached_by_source_and_compiler(source, monkeypatch):
         assert build.load(source, build.cpu_compiler()).answer() == 42
     source.write_text('extern "C" int answer() { return VALUE; }')
     for value in (1, 2):
-        assert build.load(source, [*build.cpu_compiler(), f"-DVALUE={value}"]).answer() == value
+        assert build.load(source, build.cpu_compiler().using(f"-DVALUE={value}")).answer() == value
     assert len(libraries(source)) == 3
 
 
@@ -53,8 +53,8 @@ def test_a_killed_build_blocks_nothing(source, tmp_path):
     compiler.chmod(0o755)
     hang.touch()
     code = (
-        "import runpy, pathlib; load = runpy.run_path('rwkv_rlhf/wkv/build.py')['load']; "
-        f"load(pathlib.Path('{source}'), ['{compiler}'])"
+        "import runpy, pathlib; b = runpy.run_path('rwkv_rlhf/wkv/build.py'); "
+        f"b['load'](pathlib.Path('{source}'), b['Compiler'](['{compiler}']))"
     )
     builder = subprocess.Popen([sys.executable, "-c", code], cwd=ROOT, start_new_session=True)
     while not started.exists() and builder.poll() is None:
@@ -62,7 +62,7 @@ def test_a_killed_build_blocks_nothing(source, tmp_path):
     os.killpg(builder.pid, signal.SIGKILL)
     assert builder.wait() == -signal.SIGKILL and not libraries(source)
     hang.unlink()
-    assert build.load(source, [str(compiler)]).answer() == 42
+    assert build.load(source, build.Compiler([str(compiler)])).answer() == 42
 
 
 def test_a_damaged_library_is_built_again(source):

@@ -4,17 +4,13 @@ import torch
 
 from rwkv_rlhf import wkv
 from rwkv_rlhf.packing import Fork, pack, span
-from rwkv_rlhf.wkv import reference
-from rwkv_rlhf.wkv.ops import BACKENDS
+from rwkv_rlhf.wkv import check, reference
 
 OPERATORS = {4: (wkv.wkv4, reference.wkv4), 7: (wkv.wkv7, reference.wkv7)}
 # Empty, single, and on either side of each backend's chunk.
-LENGTHS = [0, 1, 2, 7, 15, 16, 17, 31, 32, 33, 70]
+LENGTHS = [0, 1, 2, 7, 8, 15, 16, 17, 31, 32, 33, 70]
 
-pytestmark = [
-    pytest.mark.parametrize("backend", BACKENDS),
-    pytest.mark.parametrize("version", [4, 7]),
-]
+pytestmark = pytest.mark.parametrize("version", [4, 7])
 
 
 def blank(length):
@@ -32,22 +28,14 @@ def random_batch(seed):
 
 
 def random_inputs(version, batch, size=8, heads=2):
-    tokens = len(batch.tokens)
-    if version == 4:
-        width = heads * size
-        w, u = -(2 * torch.randn(width) - 1).exp(), torch.randn(width)
-        k, v = 3 * torch.randn(tokens, width), torch.randn(tokens, width)
-        return [w, u, k, v, torch.randn(batch.stems, 2, width)]
-    r, w, k, v, key, rate = torch.randn(6, tokens, heads, size)
-    key = torch.nn.functional.normalize(key, dim=-1)
-    state = torch.randn(batch.stems, heads, size, size)
-    return [r, -0.607 * (3 * w).sigmoid(), k, v, -key, key * rate.sigmoid(), state]
+    inputs = check.random_inputs(version, len(batch.tokens), batch.stems, heads, size)
+    return [x.to(torch.get_default_device()) for x in inputs]
 
 
 def values_and_gradients(operator, inputs, segments, **options):
     leaves = [x.detach().requires_grad_() for x in inputs]
     outputs = operator(*leaves, segments, **options)
-    rng = torch.Generator().manual_seed(0)
+    rng = torch.Generator(segments.device).manual_seed(0)
     # Small integers, which every dtype holds exactly.
     seeds = [torch.randint(-3, 4, out.shape, generator=rng).to(out.dtype) for out in outputs]
     return [*outputs, *torch.autograd.grad(outputs, leaves, seeds)]
@@ -75,12 +63,13 @@ def test_equals_the_float64_reference(version, backend, seed):
     compare_with_reference(version, backend, inputs, batch.segments)
 
 
+@pytest.mark.parametrize("seed", [4, 5, 6])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_half_precision_accumulates_in_fp32(version, backend, dtype):
-    batch = random_batch(5)
-    *inputs, state = random_inputs(version, batch)
+def test_half_precision_accumulates_in_fp32(version, backend, dtype, seed):
+    batch = random_batch(seed)
+    *inputs, state = random_inputs(version, batch, size=64 if seed == 6 else 8)
     inputs = [*(x.to(dtype) for x in inputs), state]
-    with torch.autocast("cpu", dtype):
+    with torch.autocast(state.device.type, dtype):
         OPERATORS[version][0](*inputs, batch.segments, backend)
         (y, final, *_), (_, exact, *_) = compare_with_reference(
             version, backend, inputs, batch.segments, torch.finfo(dtype).eps
@@ -145,3 +134,14 @@ def test_wrong_shapes_never_reach_a_kernel(version, backend):
     *inputs, state = random_inputs(version, batch)
     with pytest.raises(ValueError, match="needs shapes"):
         OPERATORS[version][0](*inputs, state[..., :-1], batch.segments, backend)
+
+
+def test_nothing_is_saved_without_gradients(version, backend):
+    batch, kept = random_batch(1), []
+    inputs = [x.requires_grad_() for x in random_inputs(version, batch)]
+    with torch.autograd.graph.saved_tensors_hooks(kept.append, lambda _: None):
+        with torch.no_grad():
+            OPERATORS[version][0](*inputs, batch.segments, backend)
+        assert not kept
+        OPERATORS[version][0](*inputs, batch.segments, backend)
+    assert len(kept) == len(inputs) + 2  # the table and the final states

@@ -57,10 +57,10 @@ struct Head {
 
 }  // namespace
 
-extern "C" void wkv4_forward(int64_t count, int64_t stems, int64_t heads, int64_t threads,
-                             const Segment* segments, const float* w, const float* u,
-                             const float* k, const float* v, const float* initial, float* y,
-                             float* final) {
+extern "C" void wkv_forward(int64_t count, int64_t stems, int64_t heads, int64_t threads,
+                            const Segment* segments, const float* w, const float* u,
+                            const float* k, const float* v, const float* initial, float* y,
+                            float* final) {
   const int64_t width = heads * kSize;
   const Packed batch{count, stems, heads, threads, segments, 2 * width};
   batch.forward([&](int64_t s, int64_t h) {
@@ -80,11 +80,11 @@ extern "C" void wkv4_forward(int64_t count, int64_t stems, int64_t heads, int64_
   });
 }
 
-extern "C" void wkv4_backward(int64_t count, int64_t stems, int64_t heads, int64_t threads,
-                              const Segment* segments, const float* w, const float* u,
-                              const float* k, const float* v, const float* initial,
-                              const float* final, const float* d_y, float* d_state, float* d_w,
-                              float* d_u, float* d_k, float* d_v) {
+extern "C" void wkv_backward(int64_t count, int64_t stems, int64_t heads, int64_t threads,
+                             const Segment* segments, const float* w, const float* u,
+                             const float* k, const float* v, const float* initial,
+                             const float* final, const float* d_y, float* d_state, float* d_w,
+                             float* d_u, float* d_k, float* d_v) {
   const int64_t width = heads * kSize;
   const Packed batch{count, stems, heads, threads, segments, 2 * width};
   batch.backward(d_state, [&](int64_t s, int64_t h) {

@@ -133,10 +133,10 @@ constexpr int64_t kFloats = kSize * kSize;  // in one head's state
 
 }  // namespace
 
-extern "C" void wkv7_forward(int64_t count, int64_t stems, int64_t heads, int64_t threads,
-                             const Segment* segments, const float* r, const float* w,
-                             const float* k, const float* v, const float* a, const float* b,
-                             const float* initial, float* y, float* final) {
+extern "C" void wkv_forward(int64_t count, int64_t stems, int64_t heads, int64_t threads,
+                            const Segment* segments, const float* r, const float* w,
+                            const float* k, const float* v, const float* a, const float* b,
+                            const float* initial, float* y, float* final) {
   const Packed batch{count, stems, heads, threads, segments, heads * kFloats};
   const Inputs in{r, w, k, v, a, b};
   const int64_t stride = heads * kSize;
@@ -151,12 +151,12 @@ extern "C" void wkv7_forward(int64_t count, int64_t stems, int64_t heads, int64_
   });
 }
 
-extern "C" void wkv7_backward(int64_t count, int64_t stems, int64_t heads, int64_t threads,
-                              const Segment* segments, const float* r, const float* w,
-                              const float* k, const float* v, const float* a, const float* b,
-                              const float* initial, const float* final, const float* d_y,
-                              float* d_state, float* d_r, float* d_w, float* d_k, float* d_v,
-                              float* d_a, float* d_b) {
+extern "C" void wkv_backward(int64_t count, int64_t stems, int64_t heads, int64_t threads,
+                             const Segment* segments, const float* r, const float* w,
+                             const float* k, const float* v, const float* a, const float* b,
+                             const float* initial, const float* final, const float* d_y,
+                             float* d_state, float* d_r, float* d_w, float* d_k, float* d_v,
+                             float* d_a, float* d_b) {
   const Packed batch{count, stems, heads, threads, segments, heads * kFloats};
   const Inputs in{r, w, k, v, a, b};
   const Gradients out{d_r, d_w, d_k, d_v, d_a, d_b};

@@ -1,0 +1,39 @@
+"""Speed and memory on the CPU, as ratios within one run. Name some sections, or get them all."""
+
+import subprocess
+import sys
+from functools import partial
+
+from benchmarks import generation, reward_step
+from benchmarks.common import interleaved, report
+
+
+def start_up() -> None:
+    commands = {
+        "importing the option parser alone": ["-c", "import jsonargparse"],
+        "ppo --help": ["-m", "rwkv_rlhf", "ppo", "--help"],
+        "a mistyped option": ["-m", "rwkv_rlhf", "ppo", "--optim.lrr=1"],
+        "importing torch": ["-c", "import torch"],
+    }
+    calls = {
+        name: partial(subprocess.run, [sys.executable, *each], capture_output=True)
+        for name, each in commands.items()
+    }
+    report("Start-up", ("", "Seconds"), list(interleaved(calls, 5).items()))
+
+
+SECTIONS = {
+    "step": reward_step.against_peers,
+    "memory": reward_step.memory,
+    "length": reward_step.length,
+    "long_text": reward_step.long_text,
+    "rollout": generation.rollout,
+    "ppo": generation.ppo_iteration,
+    "start_up": start_up,
+}
+
+if __name__ == "__main__":
+    if unknown := set(sys.argv[1:]) - SECTIONS.keys():
+        sys.exit(f"There is no section {unknown.pop()}. There are: {', '.join(SECTIONS)}.")
+    for name in sys.argv[1:] or SECTIONS:
+        SECTIONS[name]()

@@ -1,0 +1,66 @@
+"""What a backend is, and what the compiled ones share."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Call(NamedTuple):
+    """The arguments of an operator. The state is fp32, and has a row for each stem."""
+
+    version: int
+    inputs: Sequence[Tensor]
+    state: Tensor
+    segments: Tensor
+
+    @property
+    def values(self) -> Tensor:
+        return self.inputs[3]
+
+    @property
+    def head_size(self) -> int:
+        return head_size(self.version, self.state.shape[-1])
+
+    @property
+    def heads(self) -> int:
+        return self.values.shape[1:].numel() // self.head_size
+
+    def empty_states(self) -> Tensor:
+        return self.state.new_empty(len(self.segments), *self.state.shape[1:])
+
+    def empty_gradients(self) -> list[Tensor]:
+        """What all tokens share gets a row for each segment, so no two threads add to a number."""
+        rows = len(self.segments)
+        return [x.new_empty((rows, len(x)) if x.ndim == 1 else x.shape) for x in self.inputs]
+
+    def collect(self, gradients: Sequence[Tensor], d_entry: Tensor) -> list[Tensor]:
+        summed = [
+            d.sum(0) if x.ndim == 1 else d for x, d in zip(self.inputs, gradients, strict=True)
+        ]
+        return [*summed, d_entry[: len(self.state)]]
+
+
+class Backend(ABC):
+    description: str
+    advice = ""  # on how to make it work
+
+    @abstractmethod
+    def prepare(self, version: int, size: int, dtype: torch.dtype, device: torch.device) -> object:
+        """Builds what it needs for that head size, or raises BuildError."""
+
+    @abstractmethod
+    def forward(self, call: Call) -> tuple[Tensor, Tensor]:
+        """Each token's output, and each segment's final state."""
+
+    @abstractmethod
+    def backward(self, call: Call, final: Tensor, d_y: Tensor, d_final: Tensor) -> list[Tensor]:
+        """The gradients of the inputs, and then of the state."""
+
+
+def head_size(version: int, channels: int) -> int:
+    """RWKV-4 has no heads. Its channels are independent, so any block of them can act as one."""
+    return math.gcd(channels, 64) if version == 4 else channels
