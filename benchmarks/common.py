@@ -59,6 +59,8 @@ def megabytes(field: str) -> float:
 def reset_peak() -> float:
     """Gives back what is free, and returns the megabytes in use."""
     gc.collect()
+    # Or glibc would keep freed blocks, and the peak would show its habits and not the need.
+    ctypes.CDLL(None).mallopt(-3, 2**17)  # M_MMAP_THRESHOLD
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
     return megabytes("VmRSS")

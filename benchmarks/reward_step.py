@@ -25,7 +25,7 @@ from tests import oracles
 from tests.helpers import noised
 
 WIDTH, LAYERS, PAIRS = 768, 2, 8
-PEERS = {7: ("rwkvtune", "rwkv7-hf"), 4: ("transformers",)}
+PEERS = {7: ("rwkvtune",), 4: ("transformers",)}  # the fastest; rwkv7-hf takes minutes
 Pairs = list[list[Span]]
 Step = Callable[[], float]
 

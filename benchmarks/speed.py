@@ -1,7 +1,9 @@
 """Speed and memory on the CPU, as ratios within one run. Name some sections, or get them all."""
 
+import multiprocessing
 import subprocess
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
 from benchmarks import generation, reward_step
@@ -36,4 +38,6 @@ if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - SECTIONS.keys():
         sys.exit(f"There is no section {unknown.pop()}. There are: {', '.join(SECTIONS)}.")
     for name in sys.argv[1:] or SECTIONS:
-        SECTIONS[name]()
+        # A process for each, since the peers leave many gigabytes in the heap.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            pool.submit(SECTIONS[name]).result()

@@ -1,12 +1,15 @@
 """Small models, data and runs that many tests share."""
 
 import csv
+import faulthandler
 import json
 import multiprocessing
 import os
 import socket
 import sys
+import time
 import traceback
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -94,11 +97,13 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def on_ranks(function, *arguments, ranks=2):
-    """Calls the function in one process for each rank, and returns what each returned.
+@contextmanager
+def launched(function, *arguments, ranks=2):
+    """Calls the function in one process for each rank, and kills them all on leaving.
 
     The processes fork from a server that has done the slow imports once.
     """
+    os.environ.update(MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo", DS_ACCELERATOR="cpu")
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["tests.preload"])
     results, port = context.SimpleQueue(), free_port()
@@ -109,16 +114,26 @@ def on_ranks(function, *arguments, ranks=2):
     try:
         for process in processes:
             process.start()
-        for process in processes:
-            process.join(300)
+        yield processes, results
     finally:
         for process in processes:
             process.kill()
+        for process in processes:
+            process.join()
+
+
+def on_ranks(function, *arguments, ranks=2):
+    """What each rank returned. The first failure ends them all."""
     returned = {}
-    while not results.empty():
-        rank, failure, returned[rank] = results.get()
-        assert failure is None, f"rank {rank} failed:\n{failure}"
-    assert len(returned) == ranks, "a rank hung or died"
+    with launched(function, *arguments, ranks=ranks) as (processes, results):
+        while len(returned) < ranks:
+            died = any(process.exitcode for process in processes)
+            if results.empty():
+                assert not died, "a rank hung or died"
+                time.sleep(0.01)
+                continue
+            rank, failure, returned[rank] = results.get()
+            assert failure is None, f"rank {rank} failed:\n{failure}"
     return [returned[rank] for rank in range(ranks)]
 
 
@@ -126,9 +141,10 @@ def _rank(rank, ranks, port, results, function, arguments):
     os.environ.update(RANK=f"{rank}", LOCAL_RANK=f"{rank}", WORLD_SIZE=f"{ranks}")
     os.environ.update(MASTER_PORT=f"{port}")
     torch.set_num_threads(1)
+    faulthandler.dump_traceback_later(int(os.environ.get("RANK_TIMEOUT", 900)), exit=True, file=2)
     try:
         results.put((rank, None, function(*arguments)))
     except BaseException:
-        results.put((rank, traceback.format_exc()[-6000:], None))
+        results.put((rank, traceback.format_exc()[-3000:], None))
     sys.stderr.flush()
     os._exit(0)

@@ -10,12 +10,15 @@ import torch
 
 
 def rwkv_package_logits(path, version, tokens):
+    return rwkv_package(path, version).forward(tokens, None, full_output=True)[0]
+
+
+def rwkv_package(path, version):
     """The `rwkv` package picks its version when it is imported."""
     with patch.dict(os.environ, RWKV_V7_ON=str(int(version == 7)), RWKV_JIT_ON="0"):
         sys.modules.pop("rwkv.model", None)
         package = importlib.import_module("rwkv.model")
-        model = package.RWKV(str(path).removesuffix(".pth"), "cpu fp32")
-        return model.forward(tokens, None, full_output=True)[0]
+        return package.RWKV(str(path).removesuffix(".pth"), "cpu fp32")
 
 
 def transformers_v4(rwkv):

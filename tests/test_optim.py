@@ -44,7 +44,7 @@ def test_the_optimizer_suits_the_device():
     for zero in (None, {"stage": 2}):
         optimizer = built("cpu", zero)
         assert type(optimizer) is torch.optim.AdamW and optimizer.defaults["fused"]
-    # Making either builds an extension, and FusedAdam needs a GPU. Only the choice is tested here.
+    # FusedAdam needs a GPU, so only the choice is tested here. CPUAdam trains in test_strategies.
     with pytest.MonkeyPatch.context() as patch:
         for name in ("FusedAdam", "DeepSpeedCPUAdam"):
             patch.setattr(adam, name, lambda *_, name=name, **__: name)

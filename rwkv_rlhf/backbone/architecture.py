@@ -28,6 +28,7 @@ class Architecture:
     ffn_width: int
     head_size: int | None = None
     ranks: dict[str, int] = field(default_factory=dict)  # of the low-rank pairs, by their name
+    tuned_state: bool = False  # whether it starts from a learned state
 
     def __str__(self) -> str:
         return f"RWKV-{self.version}, {self.layers} layers of width {self.width}"
@@ -79,4 +80,11 @@ class Architecture:
         ranks = {
             x: size(f"blocks.{layers - 1}.att.{x}1", 1) for x in ("wavg" if layers > 1 else "wag")
         }
-        return cls(7, size("emb.weight", 0), *common, size("blocks.0.att.r_k", 1), ranks)
+        return cls(
+            7,
+            size("emb.weight", 0),
+            *common,
+            size("blocks.0.att.r_k", 1),
+            ranks,
+            "time_state" in names,
+        )

@@ -10,16 +10,24 @@ from rwkv_rlhf.storage import atomic
 from rwkv_rlhf.storage.weights import Weights
 
 
+def state_file(model: RWKV, target: Path) -> Path | None:
+    """Where a tuned state also goes by itself, as BlinkDL's tools take it."""
+    return target.with_stem(f"{target.stem}-state") if model.architecture.tuned_state else None
+
+
 def export(model: RWKV, target: Path, dtype: torch.dtype) -> None:
-    weights = {name: x.to(dtype).contiguous() for name, x in model.state_dict().items()}
+    weights = {name: x.to(dtype, copy=True).contiguous() for name, x in model.state_dict().items()}
     if lost := next((name for name, x in weights.items() if not x.isfinite().all()), None):
         raise UserError(f"{lost} is not finite in {dtype}, so nothing was exported.")
     with atomic.writing(target) as staged:
         with staged.open("wb") as file:
             torch.save(weights | _first_layer_fillers(model, dtype), file)
-        stored = RWKV.from_pretrained(staged).state_dict()
-        if not all(torch.equal(stored[name], x.float()) for name, x in weights.items()):
+        stored = RWKV.mapped(staged).state_dict()
+        if not all(torch.equal(stored[name], x) for name, x in weights.items()):
             raise OSError(f"{target} did not read back as it was written.")
+    if states := state_file(model, target):
+        with atomic.writing(states) as staged, staged.open("wb") as file:
+            torch.save({name: x for name, x in weights.items() if "time_state" in name}, file)
 
 
 def _first_layer_fillers(model: RWKV, dtype: torch.dtype) -> Weights:

@@ -34,6 +34,24 @@ class Depth(NamedTuple):
         return 1 - self.layer / self.layers
 
 
+class MatrixMixer(nn.Module):
+    """A time mixer whose state is a matrix for each head, and may start from a learned one."""
+
+    def __init__(self, heads: int, size: int, tuned_state: bool) -> None:
+        super().__init__()
+        self.head_shape = (heads, size)
+        # Value by key, as BlinkDL's files have it. State tuning learns a change to it.
+        self.time_state = nn.Parameter(torch.zeros(heads, size, size)) if tuned_state else None
+        self.time_state_change: nn.Parameter | None = None
+        self.changed = True
+
+    def started(self, state: Tensor, fresh: bool) -> Tensor:
+        for learned in (self.time_state, self.time_state_change if self.changed else None):
+            if fresh and learned is not None:
+                state = state + learned.mT
+        return state
+
+
 class Block(nn.Module):
     def __init__(self, width: int, att: nn.Module, ffn: nn.Module, first: bool) -> None:
         super().__init__()
@@ -42,13 +60,16 @@ class Block(nn.Module):
         self.att, self.ffn = att, ffn
 
     def forward(
-        self, x: Tensor, v_first: Tensor | None, batch: PackedBatch, state: LayerState
+        self, x: Tensor, v_first: Tensor | None, batch: PackedBatch, state: LayerState, fresh: bool
     ) -> tuple[Tensor, Tensor | None, LayerState]:
-        """x: [tokens, width]. RWKV-7 hands its first layer's values on in `v_first`."""
+        """x: [tokens, width]. RWKV-7 hands its first layer's values on in `v_first`.
+
+        A `fresh` state has read nothing yet.
+        """
         x = self.ln0(x)
         now = self.ln1(x)
         before, att_shift = shift(now, state.att_shift, batch)
-        mixed, wkv, v_first = self.att(now, before, state.wkv, batch.segments, v_first)
+        mixed, wkv, v_first = self.att(now, before, state.wkv, fresh, batch.segments, v_first)
         x = x + mixed
         now = self.ln2(x)
         before, ffn_shift = shift(now, state.ffn_shift, batch)

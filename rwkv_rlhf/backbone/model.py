@@ -11,14 +11,16 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from rwkv_rlhf.backbone import v4, v7
+from rwkv_rlhf.backbone.adapters import Adapter
 from rwkv_rlhf.backbone.architecture import Architecture
 from rwkv_rlhf.backbone.heads import LanguageHead
 from rwkv_rlhf.backbone.layers import Block, Depth, LayerState, orthogonal
 from rwkv_rlhf.backbone.layouts import backbone_weights, fitted
+from rwkv_rlhf.backbone.parameters import owned
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.packing import PackedBatch, pack_rows
 from rwkv_rlhf.storage.locate import locate
-from rwkv_rlhf.storage.model_folder import load_tokenizer, read_codec, write_model
+from rwkv_rlhf.storage.model_folder import ADAPTER, load_tokenizer, read_codec, writing_model
 from rwkv_rlhf.storage.weights import Weights, read_weights
 from rwkv_rlhf.text import Codec, ExtendedTokenizer, Tokenizer
 
@@ -34,6 +36,7 @@ class RWKV(nn.Module):
         super().__init__()
         self.architecture = architecture
         self.codec: Codec | None = None
+        self.adapter: Adapter | None = None
         self.activation_checkpointing = False
 
         vocab_size, width, layers = architecture.vocab_size, architecture.width, architecture.layers
@@ -63,6 +66,11 @@ class RWKV(nn.Module):
         The version and sizes are inferred. So is the tokenizer, unless you name one: world,
         bytes, or the path or hub id of a `tokenizer.json`.
         """
+        return owned(cls.mapped(source, tokenizer))
+
+    @classmethod
+    def mapped(cls, source: str | Path, tokenizer: str | None = None) -> "RWKV":
+        """The weights stay in their file, in its dtype, and take no memory until copied."""
         path = locate(source)
         weights = backbone_weights(read_weights(path))
         try:
@@ -71,7 +79,6 @@ class RWKV(nn.Module):
             weights = fitted(weights, model)
         except UserError as error:
             raise UserError(f"Cannot load {source}: {error}") from error
-        weights = {name: x.to(torch.float32, copy=True) for name, x in weights.items()}
         model.load_state_dict(weights, assign=True)
         model.codec = read_codec(path, model.architecture.vocab_size)
         if tokenizer or model.codec:
@@ -84,9 +91,19 @@ class RWKV(nn.Module):
         self.write(Path(folder), self.state_dict())
 
     def write(self, folder: Path, weights: Weights, **config: object) -> None:
-        write_model(
-            folder, weights, self.codec, {"architecture": asdict(self.architecture)} | config
-        )
+        """`weights` are this model's, or those of one that holds it."""
+        merged = self.merged(weights)
+        shape = replace(self.architecture, tuned_state=any("time_state" in x for x in merged))
+        with writing_model(
+            folder, merged, self.codec, {"architecture": asdict(shape)} | config
+        ) as at:
+            if self.adapter:
+                self.adapter.write(
+                    at / ADAPTER, weights, self.codec.template if self.codec else None
+                )
+
+    def merged(self, weights: Weights) -> Weights:
+        return self.adapter.merged(weights) if self.adapter else weights
 
     def add_tokens(self, texts: Sequence[str]) -> None:
         """New tokens start as the mean of the old, so they take almost no probability."""
@@ -138,16 +155,16 @@ class RWKV(nn.Module):
         `state` has a row for each stem. `extra`, [tokens, width], is added to the embeddings.
         """
         x = self.emb(batch.tokens)
-        x = x if extra is None else x + extra
+        x = x if extra is None else x + extra.to(x.dtype)
         v_first, finals = None, []
         for block, initial in zip(self.blocks, state or self._empty(batch.stems, x), strict=True):
             if self.activation_checkpointing and torch.is_grad_enabled():
                 # The reentrant kind loses gradients, in silence, when the embedding is frozen.
                 x, v_first, final = checkpoint(
-                    block, x, v_first, batch, initial, use_reentrant=False
+                    block, x, v_first, batch, initial, not state, use_reentrant=False
                 )
             else:
-                x, v_first, final = block(x, v_first, batch, initial)
+                x, v_first, final = block(x, v_first, batch, initial, not state)
             finals.append(final)
         return self.ln_out(x), finals
 

@@ -32,7 +32,7 @@ class TimeMix(nn.Module):
         self.output = linear(width, width, gain=0)
 
     def forward(
-        self, x: Tensor, before: Tensor, state: Tensor, segments: Tensor, v_first: None
+        self, x: Tensor, before: Tensor, state: Tensor, fresh: bool, segments: Tensor, v_first: None
     ) -> tuple[Tensor, Tensor, None]:
         change = x - before
         k = self.key(before.addcmul(change, self.time_mix_k[0]))

@@ -10,6 +10,7 @@ from rwkv_rlhf.backbone.architecture import Architecture
 from rwkv_rlhf.backbone.layers import (
     Depth,
     HeadNorm,
+    MatrixMixer,
     linear,
     orthogonal,
     ramp,
@@ -24,11 +25,10 @@ def empty_state(shape: Architecture, device: torch.device) -> Tensor:
     return torch.zeros(shape.heads, size, size, device=device)
 
 
-class TimeMix(nn.Module):
+class TimeMix(MatrixMixer):
     def __init__(self, shape: Architecture, depth: Depth) -> None:
-        super().__init__()
         width, heads = shape.width, shape.heads
-        self.head_shape = (heads, width // heads)
+        super().__init__(heads, width // heads, shape.tuned_state)
 
         def mix(power: float) -> nn.Parameter:
             return vector(1 - ramp(width) ** (power * depth.falling))
@@ -62,7 +62,13 @@ class TimeMix(nn.Module):
         self.ln_x = HeadNorm(width, scale=((depth.layer + 1) / depth.layers) ** 0.7)
 
     def forward(
-        self, x: Tensor, before: Tensor, state: Tensor, segments: Tensor, v_first: Tensor | None
+        self,
+        x: Tensor,
+        before: Tensor,
+        state: Tensor,
+        fresh: bool,
+        segments: Tensor,
+        v_first: Tensor | None,
     ) -> tuple[Tensor, Tensor, Tensor]:
         change = before - x
         mixes = (self.x_r, self.x_w, self.x_k, self.x_v, self.x_a, self.x_g)
@@ -82,7 +88,7 @@ class TimeMix(nn.Module):
             each.unflatten(1, self.head_shape) for each in (r, w, k, v, rate, erased)
         )
         erased = F.normalize(erased.float(), dim=-1).to(erased.dtype)  # its epsilon is 0 in fp16
-        y, state = wkv7(r, w, k, v, -erased, erased * rate, state, segments)
+        y, state = wkv7(r, w, k, v, -erased, erased * rate, self.started(state, fresh), segments)
         bonus = (r * k * self.r_k).sum(-1, keepdim=True) * v
         return self.output((self.ln_x(y) + bonus.flatten(1)) * gate), state, v_first
 

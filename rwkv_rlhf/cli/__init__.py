@@ -1,6 +1,7 @@
 """The `rwkv-rlhf` command. Turns our errors into one message, with no traceback."""
 
 import os
+import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -8,7 +9,13 @@ from typing import Any
 
 from rwkv_rlhf import console
 from rwkv_rlhf.cli.commands import COMMANDS
-from rwkv_rlhf.errors import TrainingError, UserError, suggestion
+from rwkv_rlhf.errors import TrainingError, UserError, first_line, suggestion
+
+_OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory|ALLOC_FAILED")
+_ADVICE = """Out of memory. These help:
+  with passes     --model.activation_checkpointing, --data.max_tokens, --data.max_length
+  with weights    --adapter.kind lora, --optim.name adalomo
+  across devices  --trainer.strategy deepspeed_stage_2, _stage_3 or _stage_3_offload"""
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -33,6 +40,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         if console.is_first_rank() or not isinstance(error, TrainingError):
             console.err.print(f"Error: {console.inert(str(error))}", style="red", soft_wrap=True)
         sys.exit(2 if isinstance(error, UserError) else 1)
+    except (MemoryError, RuntimeError) as error:
+        if not (isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error))):
+            raise
+        console.err.print(f"Error: {_ADVICE}\n({first_line(error)})", style="red", soft_wrap=True)
+        sys.exit(1)
     except KeyboardInterrupt:
         sys.exit(130)
 

@@ -109,3 +109,7 @@ class PPORunOptions(OnlineRunOptions):
     command = "ppo"
 
     ppo: PPOOptions = field(default_factory=PPOOptions)
+
+    @property
+    def minibatches(self) -> int:
+        return self.ppo.minibatches

@@ -1,7 +1,7 @@
 """The options that every training command has."""
 
 from dataclasses import dataclass, field
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from rwkv_rlhf.options.ranges import ranged
 
@@ -59,10 +59,12 @@ class DataOptions:
 class OptimOptions:
     """The optimizer and its schedule."""
 
-    name: Literal["adamw", "sgd"] = "adamw"
-    """The optimizer."""
+    name: str = "adamw"
+    """adamw, sgd, lomo, adalomo, or a class path such as torch.optim.Adafactor."""
+    args: dict[str, Any] = field(default_factory=dict)
+    """Further arguments for its class."""
     lr: float | None = ranged(None, 0)
-    """Peak learning rate. Unset: 1e-5, or 3e-6 against a reward, or 5e-4 from scratch."""
+    """Peak learning rate. Unset: one that suits the method, the optimizer and the adapter."""
     betas: tuple[float, float] = ranged((0.9, 0.99), 0, 0.999999)
     """Adam's decay rates."""
     eps: float = ranged(1e-8, 0, exclusive=True)
@@ -93,10 +95,10 @@ class TrainerOptions:
     """auto, cpu, cuda or mps."""
     devices: int | list[int] | Literal["auto"] = "auto"
     """Devices on each node: a count, or GPU indices."""
-    num_nodes: int = ranged(1, 1)
-    """Machines."""
+    num_nodes: int | None = ranged(None, 1)
+    """Machines. Unset: as many as torchrun or SLURM started."""
     strategy: str = "auto"
-    """auto, ddp, deepspeed_stage_1, deepspeed_stage_2, deepspeed_stage_2_offload, and so on."""
+    """auto, ddp, fsdp, deepspeed_stage_1, _2, _3, _2_offload, _3_offload, or DeepSpeed's JSON."""
     precision: Literal["32-true", "bf16-mixed", "bf16-true", "16-mixed", "bf16", 32, 16] = "32-true"
     """The number format."""
     accumulate_grad_batches: int = ranged(1, 1)
@@ -121,6 +123,24 @@ class CheckpointOptions:
     """Steps between checkpoints."""
     keep: int = ranged(2, 1)
     """How many of the newest to keep."""
+    keep_best: bool = True
+    """Also save and keep the one that validates best."""
+
+
+@dataclass(kw_only=True)
+class AdapterOptions:
+    """Train a small part, and freeze the rest."""
+
+    kind: Literal["lora", "state"] | None = None
+    """LoRA, or RWKV's initial state. Unset: train every weight, unless path is set."""
+    rank: int = ranged(16, 1)
+    """LoRA's rank."""
+    alpha: int = ranged(32, 1)
+    """LoRA's change is scaled by alpha / rank."""
+    targets: list[str] = field(default_factory=list)
+    """How the names of the layers to adapt end, such as att.key. Unset: all in the blocks."""
+    path: str | None = None
+    """A LoRA adapter to go on training, with its own settings. model.base is then its base."""
 
 
 @dataclass(kw_only=True)
@@ -129,6 +149,7 @@ class RunOptions:
     pretrained_lr: ClassVar[float] = 1e-5
 
     model: ModelOptions = field(default_factory=ModelOptions)
+    adapter: AdapterOptions = field(default_factory=AdapterOptions)
     data: DataOptions = field(default_factory=DataOptions)
     optim: OptimOptions = field(default_factory=OptimOptions)
     trainer: TrainerOptions = field(default_factory=TrainerOptions)
@@ -143,3 +164,8 @@ class RunOptions:
     """Decides the initial weights, the order of the data, the split and the samples."""
     format_version: Literal[1] = 1
     """The version of this config format."""
+
+    @property
+    def minibatches(self) -> int:
+        """The updates that share a step's records."""
+        return 1

@@ -70,8 +70,8 @@ class ClassifierReward(Source):
             ).tolist()
         return scores
 
-    def to(self, device: torch.device) -> None:
-        self.model.to(device)
+    def to(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.model.to(device, dtype)
 
     def _shown(self, prompt: Text, reply: str) -> Any:
         if self.tokenizer.chat_template:

@@ -47,7 +47,7 @@ class FunctionReward(Source):
         result = self.function(**{name: [row.get(name) for row in rows] for name in self.wanted})
         return asyncio.run(result) if inspect.iscoroutine(result) else result
 
-    def to(self, device: torch.device) -> None:
+    def to(self, device: torch.device, dtype: torch.dtype) -> None:
         """A function chooses its own."""
 
 

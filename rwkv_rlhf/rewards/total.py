@@ -44,9 +44,9 @@ class TotalReward:
             scores[f"score_{number}"] = part.tolist()
         return scores
 
-    def to(self, device: torch.device) -> None:
+    def to(self, device: torch.device, dtype: torch.dtype) -> None:
         for source in self.sources:
-            source.to(device)
+            source.to(device, dtype)
 
 
 def _model(source: str, options: RewardOptions) -> Source:

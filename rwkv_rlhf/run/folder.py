@@ -5,16 +5,15 @@ import io
 import json
 import math
 import os
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from rwkv_rlhf.errors import UserError, missing
+from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.run.checkpoint import Checkpoint
 from rwkv_rlhf.storage import atomic
-from rwkv_rlhf.storage.model_folder import check_format
-from rwkv_rlhf.storage.weights import read_json
 
-CHECKPOINT_FORMAT = 1
 _ENTRIES = (
     "config.yaml",
     "metrics.csv",
@@ -25,38 +24,6 @@ _ENTRIES = (
     "final",
     "last_good",
 )
-
-
-class Checkpoint:
-    """A folder with Lightning's state, and a small description that is read before it."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.state, self.description = path / "state.ckpt", path / "checkpoint.json"
-
-    def describe(self, step: int, identity: Mapping[str, Any]) -> None:
-        about = {"format_version": CHECKPOINT_FORMAT, "step": step, "identity": identity}
-        atomic.write_json(self.description, about | {"sizes": self._sizes()})
-
-    def read(self) -> dict[str, Any]:
-        if not self.path.exists():
-            raise UserError(f"Cannot resume: {missing(self.path)}")
-        if not self.description.is_file():
-            raise UserError(
-                f"{self.path} is not a checkpoint. Name a folder such as checkpoints/step-000500, "
-                "or use --resume auto. To start anew from a model's weights, use --model.base."
-            )
-        about = read_json(self.description)
-        check_format(self.path, about.get("format_version"), CHECKPOINT_FORMAT)
-        # Another node's shards may be out of sight, so only what is here can be checked.
-        sizes = self._sizes()
-        if not sizes or any(about["sizes"].get(name, size) != size for name, size in sizes.items()):
-            raise UserError(f"{self.path} is damaged. Remove it to resume from the one before.")
-        return about
-
-    def _sizes(self) -> dict[str, int]:
-        files = filter(Path.is_file, [self.state, *self.state.rglob("*")])
-        return {each.relative_to(self.path).as_posix(): each.stat().st_size for each in files}
 
 
 class RunFolder:
@@ -73,6 +40,24 @@ class RunFolder:
         """Oldest first."""
         steps = [each.name.removeprefix("step-") for each in self.path.glob("checkpoints/step-*")]
         return [self.checkpoint(step) for step in sorted(map(int, filter(str.isdigit, steps)))]
+
+    def best(self) -> Checkpoint | None:
+        """The newest of those that validated best."""
+        merits = [(x, each) for each in self.checkpoints() if (x := each.merit()) is not None]
+        return max(reversed(merits), key=lambda pair: pair[0])[1] if merits else None
+
+    def prune(self, keep: int, keep_best: bool) -> None:
+        best = self.best() if keep_best else None
+        for old in self.checkpoints()[:-keep]:
+            if not best or old.path != best.path:
+                atomic.discard(old.path)
+
+    def is_visible(self) -> bool:
+        """Whether this node sees the opened folder. A network file system may take a while."""
+        deadline = time.monotonic() + 60
+        while not (seen := (self.path / "config.yaml").exists()) and time.monotonic() < deadline:
+            time.sleep(1)
+        return seen
 
     def check(self, resume: str | None, overwrite: bool, inputs: list[str]) -> Checkpoint | None:
         """Refuses a run that would lose something. Returns the checkpoint to go on from."""

@@ -1,8 +1,11 @@
 """The backbone that the model options describe."""
 
+from dataclasses import replace
+
 from rwkv_rlhf.backbone import RWKV, Architecture
+from rwkv_rlhf.backbone.adapters import Lora, StateTuning, adapter_folder, describe
 from rwkv_rlhf.errors import UserError
-from rwkv_rlhf.options.run import ModelOptions
+from rwkv_rlhf.options.run import AdapterOptions, ModelOptions
 from rwkv_rlhf.storage.model_folder import load_tokenizer
 from rwkv_rlhf.text import WorldTokenizer
 
@@ -17,7 +20,7 @@ def build_backbone(options: ModelOptions) -> RWKV:
         rwkv = RWKV(Architecture.new(vocab_size, **given))
         rwkv.use_tokenizer(tokenizer)
     else:
-        rwkv = RWKV.from_pretrained(options.base, tokenizer=options.tokenizer)
+        rwkv = RWKV.mapped(options.base, options.tokenizer)
     for name, size in given.items():
         if (found := getattr(rwkv.architecture, name)) != size:
             raise UserError(
@@ -28,3 +31,15 @@ def build_backbone(options: ModelOptions) -> RWKV:
         rwkv.add_tokens(options.special_tokens)
     rwkv.activation_checkpointing = options.activation_checkpointing
     return rwkv
+
+
+def adapt(rwkv: RWKV, options: AdapterOptions, reference: bool = False) -> None:
+    """With `reference`, the task will need the model as it started."""
+    if options.path:
+        folder = adapter_folder(options.path)
+        rwkv.adapter = Lora.continued(rwkv, folder, reference)
+        rwkv.codec = replace(rwkv.text, template=describe(folder)["template"])
+    elif options.kind == "lora":
+        rwkv.adapter = Lora(rwkv, options.rank, options.alpha, options.targets)
+    elif options.kind == "state":
+        rwkv.adapter = StateTuning(rwkv)

@@ -25,6 +25,7 @@ _SUMMARY = {
 
 class OnlineSession(Session):
     options: OnlineRunOptions
+    needs_reference = True
 
     def prepare_policy(self, method: OnlineOptions) -> tuple[RWKV, Plan]:
         options = self.options
@@ -48,7 +49,9 @@ class OnlineSession(Session):
         return rwkv, plan
 
     def fit_policy(self, task: OnlineTask, identity: dict[str, object]) -> None:
-        mover = LambdaCallback(on_train_start=lambda *_: self.reward.to(task.device))
+        mover = LambdaCallback(
+            on_train_start=lambda *_: self.reward.to(task.device, self.setup.dtype)
+        )
         metrics = self.fit(task, identity, mover)
         first = next((row["train/score"] for row in self.folder.rows if "train/score" in row), None)
         self.summarise(metrics | ({} if first is None else {"first/score": first}), _SUMMARY)

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from rwkv_rlhf import console
 from rwkv_rlhf.backbone import RWKV
+from rwkv_rlhf.backbone.parameters import fingerprint, twin
 from rwkv_rlhf.data.dataset import load_dataset
 from rwkv_rlhf.data.examples import Example, Limit
 from rwkv_rlhf.data.schemas import demonstration
@@ -12,6 +13,7 @@ from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.options.policy import PPORunOptions
 from rwkv_rlhf.rewards import TotalReward
 from rwkv_rlhf.rewards.model import ModelReward
+from rwkv_rlhf.run.models import adapt
 from rwkv_rlhf.run.online import OnlineSession
 from rwkv_rlhf.tasks.ppo import PPOTask
 from rwkv_rlhf.tasks.reward_model import RewardModel
@@ -25,7 +27,9 @@ def train(options: PPORunOptions) -> PPOTask:
     critic = _critic(options, session.reward, rwkv)
     shown = _demonstrations(options, rwkv)
     task = PPOTask(plan, rwkv, session.reward, options.ppo, options.sampling, critic, shown)
-    session.fit_policy(task, {"the critic": str(critic.rwkv.architecture) if critic else "a head"})
+    session.fit_policy(
+        task, {"the critic": fingerprint(critic.pred_reward) if critic else "a head"}
+    )
     return task
 
 
@@ -38,13 +42,14 @@ def _critic(options: PPORunOptions, reward: TotalReward, policy: RWKV) -> Reward
             source.codec.tokenizer.equals(policy.text.tokenizer)
             and source.model.args.padding == "skip"
         ):
-            critic = RewardModel.from_pretrained(source.name)
+            critic = twin(source.model)
             critic.rwkv.activation_checkpointing = options.model.activation_checkpointing
             if critic.rwkv.architecture.vocab_size < policy.architecture.vocab_size:
                 continue
             if not options.reward.normalize:
                 critic.offset, critic.scale = 0.0, 1.0
             critic.scale /= weight
+            adapt(critic.rwkv, replace(options.adapter, path=None))
             console.say(f"The critic starts as a copy of {source.name}.")
             return critic
     if options.ppo.critic == "reward":

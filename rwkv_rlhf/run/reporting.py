@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +52,7 @@ class Reporter(Callback):
             interval if isinstance(interval, int) else max(round(interval * self.epoch), 1)
         )
         self.latest: Metrics = {}
+        self.validated: dict[int, Metrics] = {}  # by step
         self.shown = options.enable_progress_bar and console.is_first_rank()
         columns = (BarColumn(20), MofNCompleteColumn(), TimeRemainingColumn(), "{task.description}")
         self.bar = Progress(
@@ -80,8 +82,10 @@ class Reporter(Callback):
         if not self.bar.disable:
             self.bar.stop()
         if self.task.global_rank == 0 and self.folder.rows:
-            self.folder.write_summary()
-            draw_curves(self.folder.rows, self.folder.path / "curves.png")
+            # After a failure, such as a full disk, a second one must not hide the first.
+            with suppress(OSError) if status == "failed" else nullcontext():
+                self.folder.write_summary()
+                draw_curves(self.folder.rows, self.folder.path / "curves.png")
             for logger in self.loggers:
                 logger.finalize(status)
 
@@ -89,7 +93,7 @@ class Reporter(Callback):
     def _validate(self) -> Metrics:
         self.task.eval()
         with self.task.trainer.precision_plugin.val_step_context():
-            metrics = self.task.evaluate()
+            metrics = self.validated[self.task.done] = self.task.evaluate()
         self.task.train()
         return metrics
 

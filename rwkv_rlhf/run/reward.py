@@ -1,6 +1,7 @@
 """`rwkv-rlhf rm`"""
 
 from rwkv_rlhf import console
+from rwkv_rlhf.backbone.adapters import HEADS, adapter_folder
 from rwkv_rlhf.data.examples import Limit
 from rwkv_rlhf.data.schemas import comparison
 from rwkv_rlhf.errors import UserError
@@ -39,7 +40,8 @@ def train(options: RewardRunOptions) -> RewardTask:
     )
     task = RewardTask(plan, RewardModel(args, rwkv))
     if base:
-        kept = task.model.load_head(base)
-        console.say("The reward head " + ("comes from the base." if kept else "is new."))
+        heads = adapter_folder(options.adapter.path) / HEADS if options.adapter.path else base
+        kept = task.model.load_head(heads if heads.exists() else base)
+        console.say("The reward head " + ("goes on from the stored one." if kept else "is new."))
     session.summarise(session.fit(task, {"rm.padding": padding}), _SUMMARY)
     return task

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -15,25 +15,29 @@ from pytorch_lightning.callbacks import LambdaCallback
 from rwkv_rlhf import console
 from rwkv_rlhf.backbone import RWKV
 from rwkv_rlhf.backbone.layers import compile_blocks
+from rwkv_rlhf.backbone.parameters import fingerprint
 from rwkv_rlhf.data.dataset import load_dataset
 from rwkv_rlhf.data.examples import Limit
 from rwkv_rlhf.data.order import Order
 from rwkv_rlhf.data.records import Schema
 from rwkv_rlhf.errors import TrainingError, UserError
+from rwkv_rlhf.optim import FUSED
 from rwkv_rlhf.options.run import RunOptions
+from rwkv_rlhf.run.announce import announce
 from rwkv_rlhf.run.folder import RunFolder
-from rwkv_rlhf.run.models import SIZES, build_backbone
+from rwkv_rlhf.run.models import SIZES, adapt, build_backbone
 from rwkv_rlhf.run.reporting import Reporter, build_loggers
 from rwkv_rlhf.run.saving import Saver
-from rwkv_rlhf.run.strategies import build_trainer, layout
+from rwkv_rlhf.run.settling import settled
+from rwkv_rlhf.run.strategies import Setup
+from rwkv_rlhf.tasks.ranks import anyone
 from rwkv_rlhf.tasks.task import Metrics, Plan, Task
-from rwkv_rlhf.wkv import choose_backend
 
-_DTYPES = {"32": torch.float32, "bf16": torch.bfloat16, "16": torch.float16}
-_SCRATCH_LR = 5e-4
 # The options that name a file to read.
 _INPUTS = {
     "model": ("base", "tokenizer"),
+    "adapter": ("path",),
+    "trainer": ("strategy",),
     "data": ("train", "val"),
     "reward": ("model", "function"),
     "ppo": ("sft_data",),
@@ -43,15 +47,15 @@ _INPUTS = {
 class Session:
     """All that can be checked is checked before `fit`, and nothing is written until then."""
 
+    needs_reference = False  # whether the task also runs the model as it started
+
     def __init__(self, options: RunOptions) -> None:
-        if options.optim.lr is None:
-            lr = options.pretrained_lr if options.model.base else _SCRATCH_LR
-            options = replace(options, optim=replace(options.optim, lr=lr))
-        self.options = options
+        self.options = options = settled(options)
         self.folder = RunFolder(Path(options.output_dir or f"runs/{options.command}").expanduser())
         self.config = asdict(options)
         self.start = self.folder.check(options.resume, options.overwrite, _anchor(self.config))
-        self.trainer = build_trainer(options.trainer)
+        self.setup = Setup(options.trainer, fused=options.optim.name in FUSED)
+        self.trainer = self.setup.trainer
         self.loggers = build_loggers(options.trainer.logger, self.folder.path)
 
     def prepare(self, schema: Schema, limit: Limit, steps: int | None = None) -> tuple[RWKV, Plan]:
@@ -59,6 +63,8 @@ class Session:
         options, limits = self.options, self.options.trainer
         torch.manual_seed(options.seed)
         rwkv = self.rwkv = build_backbone(options.model)
+        self.base = fingerprint(rwkv) if options.model.base else "new"
+        adapt(rwkv, options.adapter, self.needs_reference)
         data = load_dataset(options.data, schema, rwkv.text, limit, options.seed)
         rwkv.codec = data.codec
         order = Order(
@@ -78,16 +84,20 @@ class Session:
         identity = self._identity(task) | dict(identity)
         self._check_resume(identity, task.plan.steps)
         self._check_budget(task)
-        self._announce(task)
+        announce(task, self.options, self.setup)
         if self.options.model.compile:
             compile_blocks(task)
         reporter = Reporter(task, self.folder, self.options.trainer, self.loggers)
-        saver = Saver(task, self.folder, self.options.checkpoint, identity)
-        opener = LambdaCallback(on_fit_start=lambda *_: self._open())
+        saver = Saver(task, self.folder, self.options.checkpoint, identity, reporter)
+        if self.start:
+            saver.recall(self.start)
+        opener = LambdaCallback(
+            setup=lambda *_, **__: self.setup.place(task), on_fit_start=lambda *_: self._open(task)
+        )
         self.trainer.callbacks += [opener, *callbacks, reporter, saver]  # type: ignore[attr-defined]
         status = "failed"
         try:
-            self.trainer.fit(task.train(), ckpt_path=self.start.state if self.start else None)
+            self.trainer.fit(task.train())
             status = "success"
         except TrainingError as error:
             raise TrainingError(
@@ -103,6 +113,8 @@ class Session:
             raise SystemExit(128 + saver.stopped_by)
         if task.skipped:
             console.say(f"{task.skipped} updates were skipped: they were not finite.", "yellow")
+        if (best := self.folder.best()) and best.path != self.folder.checkpoint(task.done).path:
+            console.say(f"{task.merit[0]} was best at {best.path}, which loads as a model too.")
         return reporter.latest
 
     def summarise(self, metrics: Metrics, labels: Mapping[str, str]) -> None:
@@ -112,14 +124,17 @@ class Session:
             console.say(f"The model is in {self.folder.final}, and the curves are beside it.")
 
     def _identity(self, task: Task) -> dict[str, Any]:
-        optim = asdict(self.options.optim)
-        fixed = ("name", "betas", "eps", "weight_decay", "layerwise_lr", "my_pile_stage")
+        optim, adapter = asdict(self.options.optim), asdict(self.options.adapter)
+        fixed = ("name", "args", "betas", "eps", "weight_decay", "layerwise_lr", "my_pile_stage")
         return {
             "the command": self.options.command,
             "the model": asdict(self.rwkv.architecture),
+            "the starting weights": self.base,
+            "the adapter": adapter | {"path": bool(adapter["path"])} if adapter["kind"] else None,
+            "trainer.precision": self.trainer.precision,
             "the training data, as tokens": task.plan.data.digest[:16],
             "the records in a step": task.plan.order.step_size,
-            "the sharding": layout(self.trainer),
+            "the sharding": self.setup.layout,
             "seed": self.options.seed,
             **{f"optim.{name}": optim[name] for name in fixed},
         }
@@ -138,7 +153,8 @@ class Session:
         if changes:
             raise UserError(
                 f"Cannot resume from {self.start.path}, as the run has changed:{''.join(changes)}"
-                "\nChange it back, or start a new run from the weights alone with --model.base."
+                "\nChange it back. Or go on from the weights alone, in a new output_dir and "
+                f"without --resume: --model.base {self.start.path}"
             )
         if stored["step"] > steps:
             raise UserError(
@@ -155,22 +171,9 @@ class Session:
                 "Raise it, or lower data.max_length."
             )
 
-    def _announce(self, task: Task) -> None:
-        shape, device = self.rwkv.architecture, self.trainer.strategy.root_device
-        dtype = _DTYPES[self.trainer.precision.partition("-")[0]]
-        backend = choose_backend(shape.version, shape.width // shape.heads, dtype, device)
-        origin = f"from {self.options.model.base}" if self.options.model.base else "from scratch"
-        codec = task.plan.data.codec
-        console.say(
-            f"Model: {shape}, {origin}; {codec.tokenizer.name} tokenizer, "
-            f"{codec.template} template."
-        )
-        console.say(
-            f"Run: {task.plan.steps:,} steps of {task.plan.order.step_size} records, on "
-            f"{self.trainer.world_size} {device.type} device(s) with {backend.description}."
-        )
-
-    def _open(self) -> None:
+    def _open(self, task: Task) -> None:
+        if self.start:
+            task.updater.load(self.start.state)
         self.trainer.strategy.barrier()  # every rank has checked the folder as it was
         if self.trainer.is_global_zero:
             path = str(self.folder.path.absolute())
@@ -182,6 +185,10 @@ class Session:
             for logger in self.loggers:
                 logger.log_hyperparams(config)
         self.trainer.strategy.barrier()
+        if self.setup.layout != "unsharded" and anyone(not self.folder.is_visible(), task.device):
+            raise UserError(
+                "Every node writes its own shards, so output_dir must be shared by all."
+            )
 
 
 def _anchor(config: dict[str, Any]) -> list[str]:
@@ -191,7 +198,7 @@ def _anchor(config: dict[str, Any]) -> list[str]:
     def anchored(value: Any) -> Any:
         if isinstance(value, list):
             return list(map(anchored, value))
-        if not value or value in ("world", "bytes"):
+        if not value or value in ("world", "bytes", "auto", "ddp", "fsdp", "deepspeed"):
             return value
         file, suffix, function = value.partition(".py:")
         if not Path(file + suffix[:-1]).expanduser().exists():

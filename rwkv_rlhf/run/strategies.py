@@ -1,42 +1,41 @@
-"""Builds Lightning's Trainer from the options."""
+"""Builds Lightning's Trainer from the options, and puts the model where its strategy wants it."""
 
 import logging
-import os
-import sys
 import warnings
 from contextlib import nullcontext
-from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
-import ninja
 import torch
+from lightning_fabric.plugins.environments.slurm import SLURMEnvironment
 from lightning_fabric.utilities.exceptions import MisconfigurationException
 from lightning_fabric.utilities.warnings import PossibleUserWarning
 from pytorch_lightning import Trainer
-from pytorch_lightning.accelerators import CPUAccelerator
-from pytorch_lightning.plugins import HalfPrecision
-from pytorch_lightning.strategies import DDPStrategy, DeepSpeedStrategy, Strategy, StrategyRegistry
+from pytorch_lightning.plugins import HalfPrecision, MixedPrecision
+from pytorch_lightning.strategies import DDPStrategy, Strategy, StrategyRegistry
+from torch import distributed as dist
+from torch import nn
 
+from rwkv_rlhf.backbone import RWKV
+from rwkv_rlhf.backbone.parameters import owned
 from rwkv_rlhf.errors import UserError, first_line, suggestion
 from rwkv_rlhf.options.run import TrainerOptions
+from rwkv_rlhf.run.cluster import tie_ranks_together, topology
+from rwkv_rlhf.run.zero import PortableDeepSpeedStrategy, deepspeed_strategy
+from rwkv_rlhf.tasks.task import Task
 
 _PRECISIONS: dict[object, str] = {32: "32-true", 16: "16-mixed", "bf16": "bf16-mixed"}
+_DTYPES = {"32": torch.float32, "bf16": torch.bfloat16, "16": torch.float16}
+_FSDP = ("fsdp", "fsdp2")
 
 
-class PortableDeepSpeedStrategy(DeepSpeedStrategy):
-    """Also runs on a CPU, which DeepSpeed supports and Lightning refuses."""
+class Unwrapped(DDPStrategy):
+    """Starts the ranks, and leaves the gradients to FSDP2 or to a fused optimizer."""
 
-    def setup_environment(self) -> None:
-        if not isinstance(self.accelerator, CPUAccelerator):
-            super().setup_environment()
-            return
-        import deepspeed
+    def configure_ddp(self) -> None:
+        pass
 
-        # This op takes over a minute to build, and gloo does its job.
-        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-        self.parallel_devices = [torch.device("cpu", i) for i in range(self.num_processes)]
-        DDPStrategy.setup_environment(self)
+    def model_to_device(self) -> None:
+        """`Setup.place` has done that."""
 
 
 class HalfWeights(HalfPrecision):
@@ -46,79 +45,127 @@ class HalfWeights(HalfPrecision):
         return nullcontext()
 
 
-def build_trainer(options: TrainerOptions) -> Trainer:
+class Setup:
+    def __init__(self, options: TrainerOptions, fused: bool) -> None:
+        _quieten()
+        precision = _PRECISIONS.get(options.precision, str(options.precision))
+        on_cpu = options.accelerator == "cpu" or (
+            options.accelerator == "auto" and not torch.accelerator.is_available()
+        )
+        strategy = _strategy(options, precision, fused, on_cpu)
+        self.zero = strategy if isinstance(strategy, PortableDeepSpeedStrategy) else None
+        self.fsdp = options.strategy in _FSDP
+        self.dtype = _DTYPES[precision.partition("-")[0]]  # of the computation
+        self.weight_dtype = self.dtype if self.zero or "true" in precision else torch.float32
+
+        plugins: list[Any] = []
+        if precision == "bf16-true" and not self.zero:
+            plugins.append(HalfWeights("bf16-true"))
+        elif precision == "16-mixed" and on_cpu:  # Lightning would change it to bf16
+            plugins.append(MixedPrecision("16-mixed", "cpu", torch.GradScaler("cpu")))
+        given: Any = None if plugins else precision
+        if SLURMEnvironment.detect():  # its requeueing would look for checkpoints of its own
+            plugins.append(SLURMEnvironment(auto_requeue=False))
+        devices, nodes = topology(options)
+        tie_ranks_together(nodes)
+
+        def build(strategy: Strategy | str) -> Trainer:
+            return Trainer(
+                accelerator=options.accelerator,
+                devices=devices,
+                num_nodes=nodes,
+                strategy=strategy,
+                precision=given,
+                plugins=plugins,
+                # The task counts the steps, and our callbacks do the rest.
+                max_epochs=1,
+                logger=False,
+                enable_checkpointing=False,
+                enable_progress_bar=False,
+                enable_model_summary=False,
+                use_distributed_sampler=False,
+            )
+
+        try:
+            self.trainer = build(strategy)
+            if fused and type(self.trainer.strategy) is DDPStrategy:
+                self.trainer = build(Unwrapped())  # DDP would average after the update
+        except (MisconfigurationException, ValueError, TypeError) as error:
+            raise UserError(
+                "Check trainer.accelerator, trainer.devices and trainer.strategy: "
+                f"{first_line(error)}."
+            ) from error
+
+    @property
+    def stage(self) -> int:
+        """What is sharded, as ZeRO counts: 1 the optimizer, 2 gradients too, 3 weights too."""
+        return self.zero.stage if self.zero else 3 * self.fsdp
+
+    @property
+    def layout(self) -> str:
+        """Only a checkpoint of the same layout can be resumed."""
+        kind = f"ZeRO-{self.stage}" if self.zero else "FSDP2"
+        sharded = f"{kind} on {self.trainer.world_size} rank(s)"
+        return sharded if self.zero or self.fsdp else "unsharded"
+
+    def place(self, task: Task) -> None:
+        """Copies the weights out of their files a block at a time, and shards each in turn."""
+        device = torch.device("cpu") if task.device.type == "cpu" else task.device
+        for model in task.children():
+            if self.stage < 3:
+                owned(model, device, self.weight_dtype)
+                continue
+            for unit in _units(model):
+                self._shard(owned(unit, device, self.weight_dtype), unit=True)
+            for each in model.parameters(recurse=False):
+                each.data = each.data.to(device, self.weight_dtype, copy=True)
+            self._shard(model, unit=False)
+        if isinstance(self.trainer.strategy, Unwrapped) and not self.fsdp:
+            for each in filter(lambda x: x.requires_grad, task.parameters()):
+                dist.broadcast(each.data, 0)
+
+    def _shard(self, module: nn.Module, unit: bool) -> None:
+        if self.zero:
+            self.zero.shard(module, together=unit)
+            return
+        from torch.distributed import fsdp
+        from torch.distributed.device_mesh import init_device_mesh
+
+        if hasattr(module, "unshard"):  # a model that is one unit
+            return
+        mesh = init_device_mesh(self.trainer.strategy.root_device.type, (self.trainer.world_size,))
+        # Casting the inputs would round the recurrent state.
+        policy = fsdp.MixedPrecisionPolicy(self.dtype, torch.float32, cast_forward_inputs=False)
+        fsdp.fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
+        if isinstance(module, RWKV):
+            fsdp.register_fsdp_forward_method(module, "hidden")
+
+
+def _units(module: nn.Module) -> list[nn.Module]:
+    """The parts that are gathered together: each block, and each layer outside the blocks."""
+    if isinstance(module, nn.ModuleList):
+        return list(module)
+    parts = [each for each in module.children() if any(True for _ in each.parameters())]
+    return [unit for each in parts for unit in _units(each)] or [module]
+
+
+def _strategy(options: TrainerOptions, precision: str, fused: bool, on_cpu: bool) -> Strategy | str:
+    name = options.strategy
+    zero = [each for each in StrategyRegistry if each.startswith("deepspeed")]
+    if name in zero or name.endswith(".json"):
+        return deepspeed_strategy(name, precision, options.gradient_clip_val or 0.0, fused, on_cpu)
+    if name not in (known := ["auto", "ddp", *_FSDP, *zero]):
+        raise UserError(
+            f"trainer.strategy must be DeepSpeed's JSON file or one of {', '.join(known)}."
+            f"{suggestion(name, known)}"
+        )
+    return Unwrapped() if name in _FSDP else name
+
+
+def _quieten() -> None:
     for name in ("pytorch_lightning", "lightning_fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", category=PossibleUserWarning)  # advice on data loaders
-    warnings.filterwarnings("ignore", "When saving the DeepSpeed Stage 3 checkpoint")
     warnings.filterwarnings(
         "ignore", category=FutureWarning, module="torch|pytorch_lightning|deepspeed"
     )
-    if options.num_nodes == 1 and sys.platform == "linux" and "WORLD_SIZE" not in os.environ:
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-
-    precision: Any = _PRECISIONS.get(options.precision, options.precision)
-    on_cpu = options.accelerator == "cpu" or (
-        options.accelerator == "auto" and not torch.accelerator.is_available()
-    )
-    if on_cpu and precision == "16-mixed":
-        raise UserError(
-            "fp16 needs a GPU. On a CPU, set trainer.precision to bf16-mixed or 32-true."
-        )
-    halved = precision == "bf16-true" and not options.strategy.startswith("deepspeed")
-    try:
-        return Trainer(
-            accelerator=options.accelerator,
-            devices=options.devices,
-            num_nodes=options.num_nodes,
-            strategy=_strategy(options, on_cpu),
-            precision=None if halved else precision,
-            plugins=[HalfWeights(precision)] if halved else None,
-            # The task counts the steps, and our callbacks do the rest.
-            max_epochs=1,
-            logger=False,
-            enable_checkpointing=False,
-            enable_progress_bar=False,
-            enable_model_summary=False,
-            use_distributed_sampler=False,
-        )
-    except UserError:
-        raise
-    except (MisconfigurationException, ValueError, TypeError) as error:
-        raise UserError(
-            f"Check trainer.accelerator, trainer.devices and trainer.strategy: {first_line(error)}."
-        ) from error
-
-
-def layout(trainer: Trainer) -> str:
-    """How a checkpoint is laid out. Only the same layout can resume from it."""
-    if not isinstance(trainer.strategy, DeepSpeedStrategy):
-        return "unsharded"
-    stage = (trainer.strategy.config or {}).get("zero_optimization", {}).get("stage", 0)
-    return f"ZeRO-{stage} on {trainer.world_size} ranks"
-
-
-def _strategy(options: TrainerOptions, on_cpu: bool) -> Strategy | str:
-    name = options.strategy
-    known = ["auto", "ddp", *(each for each in StrategyRegistry if each.startswith("deepspeed"))]
-    if name not in known:
-        raise UserError(
-            f"trainer.strategy must be one of {', '.join(known)}.{suggestion(name, known)}"
-        )
-    if not name.startswith("deepspeed"):
-        return name
-    if find_spec("deepspeed") is None:
-        raise UserError(f"{name} needs DeepSpeed, which runs on Linux: pip install deepspeed")
-    if on_cpu:
-        os.environ["DS_ACCELERATOR"] = "cpu"
-    # DeepSpeed builds its optimizers with whichever ninja is on the PATH.
-    os.environ["PATH"] = os.pathsep.join([os.environ.get("PATH", ""), str(Path(ninja.BIN_DIR))])
-    strategy = PortableDeepSpeedStrategy(
-        **StrategyRegistry[name]["init_params"],
-        logging_batch_size_per_gpu=1,
-        logging_level=logging.ERROR,
-    )
-    assert strategy.config is not None
-    strategy.config["gradient_clipping"] = options.gradient_clip_val or 0.0
-    strategy.config["zero_force_ds_cpu_optimizer"] = False
-    return strategy

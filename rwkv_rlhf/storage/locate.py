@@ -18,7 +18,7 @@ TOKENIZER_FILES = (["tokenizer.json"],)
 def locate(source: str | Path, wanted: Sequence[list[str]] = MODEL_FILES) -> Path:
     path = Path(source).expanduser()
     if str(source) and path.exists():
-        return path
+        return path / "model" if (path / "checkpoint.json").is_file() else path
     hub = _HUB.fullmatch(source) if isinstance(source, str) else None
     if not hub or hub["repo"].endswith(_SUFFIXES):
         raise UserError(missing(path))

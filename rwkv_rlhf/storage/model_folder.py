@@ -1,5 +1,7 @@
 """The model folder: `model.safetensors`, the tokenizer, and `config.json`."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +21,15 @@ from rwkv_rlhf.text import (
 )
 
 FORMAT_VERSION = 1
-_OUR_FILES = {"config.json", "model.safetensors", JsonTokenizer.name, WorldTokenizer.FILE}
+ADAPTER = "adapter"
+_OUR_FILES = {"config.json", "model.safetensors", JsonTokenizer.name, WorldTokenizer.FILE, ADAPTER}
 
 
-def write_model(
+@contextmanager
+def writing_model(
     folder: Path, weights: Weights, codec: Codec | None, config: dict[str, Any]
-) -> None:
+) -> Iterator[Path]:
+    """Yields the folder before it is moved into place, for more to be added."""
     if not _is_replaceable(folder):
         raise UserError(f"{folder} holds something other than a model folder. Name another.")
     text = {
@@ -41,6 +46,7 @@ def write_model(
         atomic.write_json(
             staged / "config.json", {"format_version": FORMAT_VERSION, **text, **config}
         )
+        yield staged
 
 
 def _is_replaceable(folder: Path) -> bool:

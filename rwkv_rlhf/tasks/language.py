@@ -49,9 +49,9 @@ class LanguageTask(Task):
         self.model.write(folder, weights)
 
     def read(self, folder: Path) -> RWKV:
-        return RWKV.from_pretrained(folder)
+        return RWKV.mapped(folder)
 
     def probe(self, model: RWKV) -> Tensor:
-        batch = self.pack([self.plan.data.train[0]]).to(model.device)
+        batch = self.pack([self.specimen]).to(model.device)
         logits: Tensor = model.head(model.hidden(batch)[0][batch.last])
         return logits

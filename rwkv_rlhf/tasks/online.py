@@ -6,12 +6,11 @@ Prompts, samples and minibatches follow from the seed and the iteration's number
 needs no random state, and the number of ranks changes nothing but rounding.
 """
 
-import copy
 import math
 import time
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 
 import numpy as np
@@ -20,15 +19,17 @@ from torch import Tensor
 
 from rwkv_rlhf import console
 from rwkv_rlhf.backbone import RWKV
+from rwkv_rlhf.backbone.parameters import twin
 from rwkv_rlhf.data.examples import Example
 from rwkv_rlhf.data.order import Share
 from rwkv_rlhf.errors import RewardError, TrainingError
 from rwkv_rlhf.options.policy import OnlineOptions, SamplingOptions
 from rwkv_rlhf.packing import PackedBatch
 from rwkv_rlhf.sampling import Sampler
+from rwkv_rlhf.sharding import is_sharded, summed
 from rwkv_rlhf.storage.weights import Weights
 from rwkv_rlhf.tasks.language import LanguageTask, Prediction, predict
-from rwkv_rlhf.tasks.ranks import Tally, anyone, gathered, is_sharded, summed
+from rwkv_rlhf.tasks.ranks import Tally, anyone, gathered
 from rwkv_rlhf.tasks.rollout import Group, Reward, Rollout
 from rwkv_rlhf.tasks.task import Metrics, Plan
 from rwkv_rlhf.text.messages import content
@@ -39,6 +40,7 @@ _TRAINING, _VALIDATION, _MINIBATCHES = range(3)  # keep the random streams apart
 
 class OnlineTask(LanguageTask):
     headline = ("train/score", "train/kl", "train/reply_length")
+    merit = ("val/score", 1)
     remembered = (*LanguageTask.remembered, "first_entropy")
 
     def __init__(
@@ -51,7 +53,7 @@ class OnlineTask(LanguageTask):
     ) -> None:
         super().__init__(plan, model)
         self.reward, self.options, self.temperature = reward, options, sampling.temperature
-        self.reference = copy.deepcopy(model, {id(model.codec): model.codec}).requires_grad_(False)
+        self.reference = None if model.adapter else twin(model).requires_grad_(False)
         self.sampler = Sampler(model, sampling, chat=model.text.template == "chat")
         self.first_entropy: float | None = None
         self._within_limit: Weights | None = None
@@ -81,7 +83,7 @@ class OnlineTask(LanguageTask):
         rollout = self._training_rollout(scored=True)
         self._check_kl(rollout)
         with self._timed("other"):
-            self._within_limit = self.weights(frozen=False)
+            self._remember_weights()
             self._describe(rollout, "train", self.tally)
             self._watch(rollout)
             self.credit(
@@ -183,7 +185,8 @@ class OnlineTask(LanguageTask):
         for share in self.deal(range(len(tokens)), tokens):
             batch = self.pack([rollout.examples[index] for index in share.indices])
             now = predict(self.model, batch, self.temperature, entropy=True)
-            reference = predict(self.reference, batch, self.temperature).log_probs
+            with self.model.adapter.as_it_started() if self.model.adapter else nullcontext():
+                reference = predict(self.reference or self.model, batch, self.temperature).log_probs
             measured = {"log_probs": now.log_probs, "entropy": now.entropy, "reference": reference}
             for name, values in (measured | self.extras(batch, now)).items():
                 rollout.put(name, share.indices, values * share.counts)
@@ -199,6 +202,11 @@ class OnlineTask(LanguageTask):
                 f"A reply's KL from the starting model is {kl:.3g} nats, and max_kl is {limit:g}. "
                 "Raise kl_coef or lower optim.lr; or, if the samples look sound, raise max_kl."
             )
+
+    def _remember_weights(self) -> None:
+        kept = self._within_limit = self._within_limit or {}
+        for name, x in self.weights(frozen=False).items():
+            kept[name] = kept[name].copy_(x) if name in kept else x.clone()
 
     def _describe(self, rollout: Rollout, stage: str, tally: Tally) -> None:
         tokens, mask = rollout.per_token, rollout.mask

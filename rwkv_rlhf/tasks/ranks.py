@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch import distributed as dist
 
+from rwkv_rlhf.sharding import summed, whole
 from rwkv_rlhf.storage.weights import Weights
 
 T = TypeVar("T")
@@ -20,40 +21,22 @@ def gathered(value: T) -> list[T]:
     return values
 
 
-def summed(values: Tensor) -> Tensor:
-    if dist.is_initialized():
-        values = values.clone()
-        dist.all_reduce(values)
-    return values
-
-
 def anyone(flag: bool, device: torch.device) -> bool:
     return bool(summed(torch.tensor(int(flag), device=device)))
 
 
-def is_sharded(parameter: Tensor) -> bool:
-    return hasattr(parameter, "ds_id")
-
-
-def whole(parameter: Tensor) -> Tensor:
-    """A parameter's full value, however it is sharded."""
-    if not is_sharded(parameter):
-        return parameter.detach()
-    from deepspeed import zero
-
-    with zero.GatheredParameters([parameter]):
-        return parameter.detach().clone()
-
-
 def whole_weights(model: nn.Module, frozen: bool = True) -> Weights:
-    """The state dict on the first rank's CPU. Other ranks get nothing."""
+    """The state dict on the first rank's CPU. Other ranks get nothing.
+
+    What lies whole on the CPU already is not copied.
+    """
     first = not dist.is_initialized() or dist.get_rank() == 0
     weights = {}
     for name, parameter in model.state_dict(keep_vars=True).items():
         if frozen or parameter.requires_grad:
             value = whole(parameter)
             if first:
-                weights[name] = value.to("cpu", copy=True)
+                weights[name] = value.cpu()
     return weights
 
 

@@ -17,6 +17,7 @@ from rwkv_rlhf.tasks.task import Metrics, Plan, SupervisedTask
 class RewardTask(SupervisedTask):
     model: RewardModel
     headline = ("train/loss", "train/accuracy", "val/accuracy")
+    merit = ("val/accuracy", 1)
 
     def __init__(self, plan: Plan, model: RewardModel) -> None:
         super().__init__(plan)
@@ -51,10 +52,10 @@ class RewardTask(SupervisedTask):
         self.model.write(folder, weights)
 
     def read(self, folder: Path) -> RewardModel:
-        return RewardModel.from_pretrained(folder)
+        return RewardModel.mapped(folder)
 
     def probe(self, model: RewardModel) -> Tensor:
-        return _rewards(model, [self.plan.data.train[0]])
+        return _rewards(model, [self.specimen])
 
 
 def _rewards(model: RewardModel, examples: Sequence[Example]) -> Tensor:

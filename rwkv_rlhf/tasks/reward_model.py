@@ -20,6 +20,7 @@ from rwkv_rlhf.backbone import RWKV
 from rwkv_rlhf.backbone.heads import ScalarHead
 from rwkv_rlhf.backbone.layouts import REWARD_KEYS, backbone_weights, fitted
 from rwkv_rlhf.backbone.model import State
+from rwkv_rlhf.backbone.parameters import owned
 from rwkv_rlhf.data.examples import Example, Limit, cut, encode
 from rwkv_rlhf.data.schemas import Record
 from rwkv_rlhf.errors import UserError
@@ -66,7 +67,7 @@ class RewardModel(LightningModule):
         self.prompt_embed = nn.Parameter(like.new_zeros(width))
         self.response_embed = nn.Parameter(like.new_zeros(width))
         self.padding_embed = nn.Parameter(like.new_zeros(width), self.args.padding == "embed")
-        self.pred_reward = ScalarHead(width).to(like)
+        self.pred_reward = ScalarHead(width).to(like.device)
         rwkv.head.requires_grad_(False)
 
     @beartype
@@ -168,12 +169,17 @@ class RewardModel(LightningModule):
     @beartype
     def from_pretrained(cls, source: str | Path, *, tokenizer: str | None = None) -> "RewardModel":
         """Loads a model folder, from disk or the hub, or a reward model's state dict."""
+        return owned(cls.mapped(source, tokenizer))
+
+    @classmethod
+    def mapped(cls, source: str | Path, tokenizer: str | None = None) -> "RewardModel":
+        """As `RWKV.mapped`."""
         path = locate(source)
         stored = read_config(path).get("reward", {})
         args = RewardConfig(
             padding=stored.get("padding", "skip"), max_length=stored.get("max_length")
         )
-        model = cls(args, RWKV.from_pretrained(path, tokenizer=tokenizer))
+        model = cls(args, RWKV.mapped(path, tokenizer))
         if not model.load_head(path):
             raise UserError(f"{source} is a language model. Train a reward model from it first.")
         return model.eval()
@@ -194,7 +200,8 @@ class RewardModel(LightningModule):
         if not own:
             return False
         try:
-            self.load_state_dict(fitted(own, self, only=REWARD_KEYS), strict=False)
+            for name, x in fitted(own, self, only=REWARD_KEYS).items():
+                self.get_parameter(name).data = x.float().clone()
         except UserError as error:
             raise UserError(f"Cannot load {path}: {error}") from error
         stored = read_config(path).get("reward", {})

@@ -11,6 +11,7 @@ from rwkv_rlhf.tasks.task import SupervisedTask
 
 class SFTTask(LanguageTask, SupervisedTask):
     headline = ("train/loss", "val/loss")
+    merit = ("val/loss", -1)
 
     def measure(self, examples: Sequence[Example]) -> dict[str, Tensor]:
         return {"loss": -predict(self.model, self.pack(examples)).log_probs}

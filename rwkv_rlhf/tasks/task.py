@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -13,15 +13,16 @@ from pytorch_lightning import LightningModule
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from rwkv_rlhf.backbone import RWKV
 from rwkv_rlhf.data.dataset import Dataset
-from rwkv_rlhf.data.examples import Example
+from rwkv_rlhf.data.examples import Example, Limit, cut
 from rwkv_rlhf.data.order import Order, Share
 from rwkv_rlhf.errors import TrainingError
 from rwkv_rlhf.optim import peak_rate, rate_factor
 from rwkv_rlhf.options.run import OptimOptions
 from rwkv_rlhf.storage.weights import Weights
 from rwkv_rlhf.tasks.ranks import Tally, anyone, whole_weights
-from rwkv_rlhf.tasks.updates import Pass, optimizer_for, update
+from rwkv_rlhf.tasks.updates import Pass, Updater, optimizer_for, updater_for
 
 Metrics = dict[str, float]
 
@@ -47,6 +48,7 @@ class Task(LightningModule, ABC):
     """
 
     model: nn.Module  # what goes to final/
+    merit: ClassVar[tuple[str, int]]  # the metric that picks the best checkpoint, and its sign
     headline: ClassVar[tuple[str, ...]]  # the metrics on the progress bar
     # The attributes that a checkpoint holds. They are of plain types.
     remembered: tuple[str, ...] = ("done", "skipped", "skipped_in_a_row")
@@ -60,6 +62,19 @@ class Task(LightningModule, ABC):
         self.skipped = self.skipped_in_a_row = 0
         self.critic_lr = 0.0
         self.samples: list[dict[str, Any]] = []  # from the last step, for samples.jsonl
+
+    @property
+    def device(self) -> torch.device:
+        return self.trainer.strategy.root_device
+
+    @property
+    def backbone(self) -> RWKV:
+        return next(each for each in self.model.modules() if isinstance(each, RWKV))
+
+    @property
+    def specimen(self) -> Example:
+        """Short, as it also runs on the first rank's CPU."""
+        return cut(self.plan.data.train[0], Limit(64))
 
     @abstractmethod
     def advance(self) -> None:
@@ -75,7 +90,7 @@ class Task(LightningModule, ABC):
 
     @abstractmethod
     def read(self, folder: Path) -> nn.Module:
-        """Reads what `write` wrote, as a user would."""
+        """Maps what `write` wrote, by the loader that a user's call goes through."""
 
     @abstractmethod
     def probe(self, model: Any) -> Tensor:
@@ -83,8 +98,7 @@ class Task(LightningModule, ABC):
 
     def weights(self, frozen: bool = True) -> Weights:
         """`model`'s state dict on the first rank's CPU. Other ranks get nothing."""
-        if release := getattr(self.trainer.strategy.model, "empty_partition_cache", None):
-            release()  # ZeRO-3 cannot gather what it has fetched ahead
+        self.updater.release()
         return whole_weights(self.model, frozen)
 
     def verify(self) -> None:
@@ -103,9 +117,9 @@ class Task(LightningModule, ABC):
     def update(self, passes: Sequence[Pass]) -> None:
         plan = self.plan
         factor, lr = rate_factor(self.done, plan.steps, plan.optim), peak_rate(plan.optim)
-        for group in self.trainer.optimizers[0].param_groups:
+        for group in self.updater.optimizer.param_groups:
             group["lr"] = (self.critic_lr if group["critic"] else lr) * factor * group["lr_scale"]
-        norm = update(self, passes, plan.clip)
+        norm = self.updater.update(passes)
         self.tally.add("train/lr", lr * factor)
         if math.isfinite(norm):
             self.tally.add("train/grad_norm", norm)
@@ -140,13 +154,10 @@ class Task(LightningModule, ABC):
     def configure_optimizers(self) -> Optimizer:
         return optimizer_for(self, self.plan.optim)
 
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        del checkpoint["loops"]
-        checkpoint["task"] = {name: getattr(self, name) for name in self.remembered}
-
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        for name in checkpoint["task"].keys() & self.remembered:
-            setattr(self, name, checkpoint["task"][name])
+    @cached_property
+    def updater(self) -> Updater:
+        """Once the strategy has set the model up."""
+        return updater_for(self, self.plan.clip)
 
 
 class SupervisedTask(Task):

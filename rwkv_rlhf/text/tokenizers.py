@@ -32,6 +32,9 @@ class Tokenizer(ABC):
     def files(self) -> dict[str, bytes]:
         """What a model folder holds of this tokenizer."""
 
+    def __deepcopy__(self, _: object) -> "Tokenizer":
+        return self  # it never changes
+
     def equals(self, other: "Tokenizer") -> bool:
         return (self.files(), self.special_tokens) == (other.files(), other.special_tokens)
 

@@ -1,6 +1,20 @@
-import pytest
+import json
 
-from tests.helpers import demo_rows, saved, tiny_rwkv, write_rows
+import pytest
+import torch
+
+from rwkv_rlhf import RWKV
+from tests.helpers import (
+    assert_same_weights,
+    demo_rows,
+    on_ranks,
+    run,
+    saved,
+    summary,
+    tiny_reward_model,
+    tiny_rwkv,
+    write_rows,
+)
 
 REWARDS = """
 def vowels(completions, **_):
@@ -55,3 +69,71 @@ def ppo(common, tmp_path):
         "optim.lr": 0.003,
     }
     return common | data(tmp_path, "prompts") | options
+
+
+@pytest.fixture
+def two_ranks(tmp_path):
+    """Options that make the same steps as the others do in one process."""
+
+    def options(strategy):
+        if strategy == "json":  # by default, ZeRO-3 leaves tensors as small as these whole
+            zero = {
+                "stage": 3,
+                "stage3_param_persistence_threshold": 0,
+                "reduce_bucket_size": "auto",
+            }
+            config = {
+                "zero_optimization": zero,
+                "train_batch_size": "auto",
+                "bf16": {"enabled": "auto"},
+            }
+            (strategy := tmp_path / "zero.json").write_text(json.dumps(config))
+        return {"trainer.strategy": strategy, "trainer.devices": 2, "data.batch_size": 2}
+
+    return options
+
+
+@pytest.fixture
+def everything(ppo, tmp_path):
+    """With a separate critic, two rewards, an adaptive coefficient, a bonus and an SFT loss."""
+    tiny_reward_model().save_pretrained(tmp_path / "rm")
+    return ppo | {
+        "reward.model": tmp_path / "rm",
+        "ppo.kl_target": 0.01,
+        "ppo.kl_horizon": 8,
+        "ppo.entropy_coef": 0.01,
+        "ppo.sft_data": write_rows(tmp_path / "sft.jsonl", demo_rows("replies", 5)),
+    }
+
+
+@pytest.fixture
+def task(request):
+    """A command's name, given by `parametrize(..., indirect=True)`, and its options."""
+    options = request.getfixturevalue("everything" if request.param == "ppo" else request.param)
+    return request.param, options | {"trainer.max_steps": 3 if request.param == "ppo" else 7}
+
+
+@pytest.fixture
+def equal_and_resumable(tmp_path):
+    """Checks that two ranks end where one process does, and that their resume is exact."""
+
+    def check(command, options, spread, alone=None, atol=1e-5):
+        folders = {name: tmp_path / name for name in ("alone", "spread", "resumed")}
+        run(command, options | (alone or {}) | {"output_dir": folders["alone"]})
+        options = options | spread | {"checkpoint.every": 2, "checkpoint.keep": 9}
+        on_ranks(run, command, options | {"output_dir": folders["spread"]})
+        start = folders["spread"] / "checkpoints/step-000002"
+        on_ranks(run, command, options | {"output_dir": folders["resumed"], "resume": start})
+
+        assert_same_weights(folders["spread"], folders["alone"], atol)
+        assert_same_weights(folders["resumed"], folders["spread"])
+        expected, found = summary(folders["alone"]), summary(folders["spread"])
+        for name in filter(lambda name: name.startswith("val/") or "norm" in name, expected):
+            assert found[name] == pytest.approx(expected[name], abs=100 * atol), name
+        tokens = torch.randint(256, (1, 9))
+        sources = (options["model.base"], folders["alone"] / "final", folders["spread"] / "final")
+        base, one, two = (RWKV.from_pretrained(each)(tokens) for each in sources)
+        assert (two - one).abs().max() < 100 * atol < (two - base).abs().max()
+        return folders["spread"]
+
+    return check

@@ -8,7 +8,7 @@ from pytorch_lightning import Callback, Trainer
 from torch.utils.checkpoint import checkpoint
 
 from rwkv_rlhf import RewardModel, loss_function
-from rwkv_rlhf.run.strategies import PortableDeepSpeedStrategy
+from rwkv_rlhf.run.zero import PortableDeepSpeedStrategy
 from tests.helpers import ROOT, assert_same_weights, flags, on_ranks, run, summary, tiny_rwkv
 
 ZERO_2 = {"trainer.strategy": "deepspeed_stage_2", "trainer.devices": 2, "data.batch_size": 2}

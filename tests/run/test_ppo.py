@@ -21,27 +21,7 @@ from tests.helpers import (
     tiny_reward_model,
     tiny_rwkv,
     trained,
-    write_rows,
 )
-
-STRATEGIES = ["ddp", "deepspeed_stage_2"]
-
-
-def two_ranks(strategy):
-    return {"trainer.strategy": strategy, "trainer.devices": 2, "data.batch_size": 2}
-
-
-@pytest.fixture
-def everything(ppo, tmp_path):
-    """With a separate critic, two rewards, an adaptive coefficient, a bonus and an SFT loss."""
-    tiny_reward_model().save_pretrained(tmp_path / "rm")
-    return ppo | {
-        "reward.model": tmp_path / "rm",
-        "ppo.kl_target": 0.01,
-        "ppo.kl_horizon": 8,
-        "ppo.entropy_coef": 0.01,
-        "ppo.sft_data": write_rows(tmp_path / "sft.jsonl", demo_rows("replies", 5)),
-    }
 
 
 @pytest.mark.parametrize("version", VERSIONS)
@@ -116,15 +96,6 @@ def test_a_failing_reward_keeps_the_run_and_it_resumes_exactly(everything, tmp_p
     assert len({(folder / "samples.jsonl").read_text() for folder in folders}) == 1
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES)
-def test_two_ranks_equal_one_process(everything, tmp_path, strategy):
-    everything |= {"optim.name": "sgd", "optim.lr": 0.05, "ppo.minibatches": 3}
-    run("ppo", everything | {"output_dir": tmp_path / "alone"})
-    on_ranks(run, "ppo", everything | two_ranks(strategy))
-    assert_same_weights(everything["output_dir"], tmp_path / "alone", atol=1e-5)
-    assert 0 < summary(tmp_path / "alone")["val/stop_rate"] < 1
-
-
 def run_with_a_silent_rank(options):
     sample = PPOTask._sample
 
@@ -137,8 +108,8 @@ def run_with_a_silent_rank(options):
     run("ppo", options)
 
 
-@pytest.mark.parametrize("strategy", [*STRATEGIES, "deepspeed_stage_3"])
-def test_one_rank_gets_only_empty_replies(ppo, strategy):
+@pytest.mark.parametrize("strategy", ["ddp", "deepspeed_stage_2", "json", "fsdp"])
+def test_one_rank_gets_only_empty_replies(ppo, two_ranks, strategy):
     on_ranks(run_with_a_silent_rank, ppo | two_ranks(strategy))
     replies = [json.loads(line)["reply"] for line in (ppo["output_dir"] / "samples.jsonl").open()]
     assert any(replies[0::2]) and not any(replies[1::2])
@@ -167,12 +138,13 @@ def test_live_checkpoint_final_and_export_give_the_same_logits(ppo, tmp_path, ve
     live = trained("ppo", ppo | {"model.base": saved(base, tmp_path / "base.pth")}).model
     tokens, folder = torch.randint(256, (1, 20)), ppo["output_dir"]
     main(["export", f"--model={folder}/final", f"--to={tmp_path}/policy.pth"])
-    state = torch.load(folder / "checkpoints/step-000004/state.ckpt")["state_dict"]
+    checkpoint = folder / "checkpoints/step-000004"
+    state = torch.load(checkpoint / "state/rank-0.pt")["weights"]
 
     expected = live(tokens)[0]
     assert (expected - base(tokens)[0]).abs().max() > 0.05
     base.load_state_dict({name: state[f"model.{name}"] for name in base.state_dict()})
-    for model in (base, RWKV.from_pretrained(folder / "final")):
+    for model in (base, *map(RWKV.from_pretrained, (checkpoint, folder / "final"))):
         assert torch.equal(model(tokens)[0], expected)
     theirs = oracles.rwkv_package_logits(tmp_path / "policy.pth", version, tokens[0].tolist())
     torch.testing.assert_close(theirs, expected, atol=1e-4, rtol=0)

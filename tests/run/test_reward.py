@@ -136,7 +136,7 @@ def test_the_stored_config_runs_again_from_elsewhere(rm, tmp_path, monkeypatch):
 
 def test_an_earlier_run_is_never_lost(rm, tmp_path, error_of):
     folder = rm["output_dir"]
-    run("rm", rm | {"checkpoint.every": 3})
+    run("rm", rm | {"checkpoint.every": 3, "checkpoint.keep_best": False})
     assert sorted(x.name for x in (folder / "checkpoints").iterdir()) == [
         "step-000006",
         "step-000008",
@@ -162,7 +162,7 @@ def test_an_earlier_run_is_never_lost(rm, tmp_path, error_of):
     run("rm", rm | {"overwrite": True, "trainer.max_steps": 1})
     assert len(rows(folder)) == 1 and (folder / "notes.txt").exists()
 
-    (folder / "checkpoints/step-000001/state.ckpt").write_bytes(b"cut")
+    (folder / "checkpoints/step-000001/state/rank-0.pt").write_bytes(b"cut")
     assert "damaged" in error_of("rm", *flags(rm | {"resume": "auto"}))
 
 
@@ -176,7 +176,6 @@ def test_an_earlier_run_is_never_lost(rm, tmp_path, error_of):
         ({"trainer.strategy": "deepspeed_stage2"}, "Did you mean deepspeed_stage_2"),
         ({"trainer.accelerator": "abacus"}, "trainer.accelerator"),
         ({"trainer.devices": 0}, "trainer.devices"),
-        ({"trainer.precision": "16-mixed"}, "needs a GPU"),
         ({"trainer.logger": "diary"}, "tensorboard"),
         ({"output_dir": "/dev/null/run"}, "Cannot write"),
     ],

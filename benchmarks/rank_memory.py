@@ -1,0 +1,97 @@
+"""Peak memory of a rank in SFT at the 0.1B size, and the calculated table for larger models.
+
+The peak is that of the resident set over the training steps, less that of the process before the
+run: so it is net of the interpreter and its libraries.
+"""
+
+import tempfile
+from pathlib import Path
+
+import torch
+
+from benchmarks.common import megabytes, report, reset_peak
+from rwkv_rlhf import RWKV
+from rwkv_rlhf.backbone import Architecture
+from rwkv_rlhf.run.memory import Layout, weight_bytes
+from rwkv_rlhf.tasks.task import Task
+from tests.helpers import on_ranks, run, write_rows
+
+CASES = {
+    "AdamW": (1, {}),
+    "ZeRO-2, two ranks": (2, {"trainer.strategy": "deepspeed_stage_2"}),
+    "ZeRO-3, two ranks": (2, {"trainer.strategy": "deepspeed_stage_3"}),
+    "FSDP2, two ranks": (2, {"trainer.strategy": "fsdp"}),
+    "LoRA, rank 16": (1, {"adapter.kind": "lora"}),
+    "AdaLomo": (1, {"optim.name": "adalomo"}),
+}
+STEPS = 3
+SIZES = {"1.5B": (24, 2048), "2.9B": (32, 2560), "7.2B": (32, 4096), "13B": (61, 4096)}
+
+
+def peak(options: dict[str, object]) -> float:
+    before, update = reset_peak(), Task.update
+
+    class Measured(BaseException):
+        pass
+
+    def watched(task: Task, passes: list) -> None:
+        if task.done == 0:
+            reset_peak()
+        update(task, passes)
+        if task.done == STEPS - 1:
+            raise Measured(megabytes("VmHWM") - before)
+
+    Task.update = watched
+    try:
+        run("sft", options)
+    except Measured as measured:
+        return measured.args[0]
+
+
+def measure() -> None:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        with torch.device("meta"):
+            shapes = RWKV(Architecture.new(65536, 7, 12, 768)).state_dict()
+        weights = {key: (0.02 * torch.randn(x.shape)).bfloat16() for key, x in shapes.items()}
+        torch.save(weights, folder / "base.pth")
+        rows = [{"text": f"{number}" + " word" * 254} for number in range(20)]
+        options = {"model.base": folder / "base.pth", "model.activation_checkpointing": True}
+        options |= {"data.train": write_rows(folder / "text.jsonl", rows), "data.batch_size": 1}
+        options |= {"trainer.accelerator": "cpu", "output_dir": folder / "run", "overwrite": True}
+        peaks = {
+            name: max(on_ranks(peak, options | own | {"trainer.devices": ranks}, ranks=ranks))
+            for name, (ranks, own) in CASES.items()
+        }
+    count = sum(x.numel() for x in weights.values())
+    rows = [(name, round(each), each / peaks["AdamW"]) for name, each in peaks.items()]
+    report(
+        f"Measured: {count:,} parameters in fp32, 256 tokens a rank", ("", "MiB", "Of AdamW"), rows
+    )
+
+
+def calculate() -> None:
+    counts = {}
+    for name, (layers, width) in SIZES.items():
+        with torch.device("meta"):
+            model = RWKV(Architecture.new(65536, 7, layers, width))
+        linear = [x for x in model.blocks.modules() if isinstance(x, torch.nn.Linear)]
+        lora = sum(16 * sum(x.weight.shape) for x in linear)
+        counts[name] = (sum(x.numel() for x in model.parameters()), lora, model.emb.weight.numel())
+    cases = [("AdamW, ZeRO-2", 2, n) for n in (1, 8, 64)] + [
+        ("AdamW, ZeRO-3", 3, n) for n in (8, 64)
+    ]
+    cases += [("LoRA, ZeRO-2", 2, 1), ("AdaLomo", 0, 1), ("AdaLomo, ZeRO-3", 3, 8)]
+    rows = []
+    for name, stage, ranks in cases:
+        layout = Layout(ranks, stage, "adalomo" if "Lomo" in name else "adamw", 2, True)
+        sizes = [(b, a, c) if "LoRA" in name else (a, 0, c) for a, b, c in counts.values()]
+        rows.append(
+            (name, ranks, *(f"{weight_bytes(*each, layout) / 2**30:.1f}" for each in sizes))
+        )
+    report("Calculated: GiB for a rank in bf16, without a pass", ("", "GPUs", *SIZES), rows)
+
+
+if __name__ == "__main__":
+    measure()
+    calculate()

@@ -1,0 +1,77 @@
+"""LOMO (Lv et al., 2023) and AdaLomo (Lv et al., 2024): updates that need one gradient at a time.
+
+`apply` updates one parameter, so it can run inside the backward pass. The parameter may be sharded,
+and the statistics are small enough for every rank to hold. Beyond the papers, weight decay is
+decoupled, and a parameter with one long axis counts as a vector whatever its shape.
+"""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.linalg import vector_norm
+from torch.optim import Optimizer
+
+from rwkv_rlhf.sharding import aligned, is_sharded, summed
+
+
+class Lomo(Optimizer):
+    """Plain gradient descent."""
+
+    def __init__(self, params: Iterable[Any], lr: float, **defaults: float) -> None:
+        super().__init__(params, {"lr": lr, "weight_decay": 0.0, **defaults})
+
+    def apply(self, parameter: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
+        """`gradient` is whole, in fp32, and may be overwritten."""
+        part, step = aligned(parameter, self._direction(parameter, gradient, group))
+        if group["weight_decay"]:
+            step.add_(part, alpha=group["weight_decay"])
+        part.add_(step, alpha=-group["lr"])
+
+    def _direction(self, parameter: Tensor, gradient: Tensor, group: dict[str, Any]) -> Tensor:
+        return gradient
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """torch's would round the statistics to the parameters' dtype."""
+        parameters = [each for group in self.param_groups for each in group["params"]]
+        for index, state in state_dict["state"].items():
+            device = parameters[index].device
+            moved = {key: x.to(device) if torch.is_tensor(x) else x for key, x in state.items()}
+            self.state[parameters[index]] = moved
+
+
+class AdaLomo(Lomo):
+    """Divides by a factored second moment, and scales each update to its parameter's size."""
+
+    def __init__(
+        self, params: Iterable[Any], lr: float, decay: float = 0.8, least_size: float = 1e-3
+    ) -> None:
+        super().__init__(params, lr, decay=decay, least_size=least_size)
+
+    def _direction(self, parameter: Tensor, gradient: Tensor, group: dict[str, Any]) -> Tensor:
+        state = self.state[parameter]
+        state["step"] = state.get("step", 0) + 1
+
+        def averaged(name: str, squares: Tensor) -> Tensor:
+            mean: Tensor = state.setdefault(name, torch.zeros_like(squares))
+            return mean.lerp_(squares + 1e-30, state["step"] ** -group["decay"])
+
+        update = gradient.squeeze()
+        if update.ndim < 2:
+            update *= averaged("squares", update.square()).rsqrt()
+        else:
+            rows, columns = (
+                averaged(
+                    name, vector_norm(update, dim=axis, keepdim=True) ** 2 / update.shape[axis]
+                )
+                for name, axis in (("rows", -1), ("columns", -2))
+            )
+            update.mul_(rows.rsqrt() * rows.mean(-2, keepdim=True).sqrt()).mul_(columns.rsqrt())
+
+        root = math.sqrt(gradient.numel())
+        squares = vector_norm(aligned(parameter, gradient)[0], dtype=torch.float32).to(update) ** 2
+        size = (summed(squares) if is_sharded(parameter) else squares).sqrt() / root
+        update *= size.clamp(min=group["least_size"]) / (vector_norm(update) / root).clamp(min=1)
+        return gradient

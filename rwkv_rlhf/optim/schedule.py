@@ -1,0 +1,20 @@
+"""The learning rate at each step."""
+
+import math
+
+from rwkv_rlhf.options.run import OptimOptions
+
+
+def peak_rate(options: OptimOptions) -> float:
+    assert options.lr is not None, "a run settles the rate before it starts"
+    return options.lr
+
+
+def rate_factor(step: int, total: int, options: OptimOptions) -> float:
+    """The share of the peak rate for update `step` of `total`, counted from 0."""
+    warmup = int(options.warmup) if options.warmup >= 1 else round(options.warmup * total)
+    if step < warmup:
+        return (step + 1) / warmup
+    progress = min((step - warmup) / max(total - warmup, 1), 1)
+    left = {"cosine": (1 + math.cos(math.pi * progress)) / 2, "linear": 1 - progress, "constant": 1}
+    return options.final_lr_ratio + (1 - options.final_lr_ratio) * left[options.schedule]
