@@ -116,17 +116,17 @@ class Setup:
                 owned(model, device, self.weight_dtype)
                 continue
             for unit in _units(model):
-                self._shard(owned(unit, device, self.weight_dtype), unit=True)
+                self._shard(owned(unit, device, self.weight_dtype))
             for each in model.parameters(recurse=False):
                 each.data = each.data.to(device, self.weight_dtype, copy=True)
-            self._shard(model, unit=False)
+            self._shard(model)
         if isinstance(self.trainer.strategy, Unwrapped) and not self.fsdp:
             for each in filter(lambda x: x.requires_grad, task.parameters()):
                 dist.broadcast(each.data, 0)
 
-    def _shard(self, module: nn.Module, unit: bool) -> None:
+    def _shard(self, module: nn.Module) -> None:
         if self.zero:
-            self.zero.shard(module, together=unit)
+            self.zero.shard(module)
             return
         from torch.distributed import fsdp
         from torch.distributed.device_mesh import init_device_mesh

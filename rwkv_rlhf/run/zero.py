@@ -50,11 +50,9 @@ class PortableDeepSpeedStrategy(DeepSpeedStrategy):
         self.parallel_devices = [torch.device("cpu", i) for i in range(self.num_processes)]
         DDPStrategy.setup_environment(self)
 
-    def shard(self, module: nn.Module, together: bool) -> None:
-        """`together` gathers all its weights at once, in place of layer by layer."""
-        from deepspeed import utils, zero
+    def shard(self, module: nn.Module) -> None:
+        from deepspeed import zero
 
-        utils.set_z3_leaf_module(module, together)
         self._init_config_if_needed()
         zero.Init(module=module, config_dict_or_path=self.config)
 

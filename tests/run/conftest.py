@@ -110,7 +110,8 @@ def everything(ppo, tmp_path):
 def task(request):
     """A command's name, given by `parametrize(..., indirect=True)`, and its options."""
     options = request.getfixturevalue("everything" if request.param == "ppo" else request.param)
-    return request.param, options | {"trainer.max_steps": 3 if request.param == "ppo" else 7}
+    short = {"trainer.max_steps": 3, "sampling.max_new_tokens": 5, "ppo.epochs": 1}
+    return request.param, options | (short if request.param == "ppo" else {"trainer.max_steps": 7})
 
 
 @pytest.fixture

@@ -27,8 +27,8 @@ def close(actual, expected):
 @pytest.mark.parametrize(
     "strategy",
     [
-        "json",
-        *(pytest.param(x, marks=pytest.mark.slow) for x in ("ddp", "deepspeed_stage_1", "fsdp")),
+        "fsdp",
+        *(pytest.param(x, marks=pytest.mark.slow) for x in ("ddp", "deepspeed_stage_1", "json")),
     ],
 )
 @pytest.mark.parametrize(

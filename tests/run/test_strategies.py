@@ -31,7 +31,7 @@ from tests.helpers import (
 
 OFFLOADED = ["deepspeed_stage_2_offload", "deepspeed_stage_3_offload"]
 STRATEGIES = ["ddp", *(f"deepspeed_stage_{n}" for n in (1, 2, 3)), *OFFLOADED, "json", "fsdp"]
-QUICK = [("ddp", "sgd"), ("deepspeed_stage_2", "sgd"), ("json", "adamw"), ("fsdp", "adamw")]
+QUICK = [("ddp", "sgd"), ("deepspeed_stage_2", "sgd"), ("deepspeed_stage_3", "adamw"), ("fsdp", "adamw")]
 CASES = [
     pytest.param(*case, marks=() if case in QUICK else pytest.mark.slow)
     for case in ((strategy, optimizer) for strategy in STRATEGIES for optimizer in ("sgd", "adamw"))
