@@ -21,8 +21,9 @@ from tokenizers import ByteLevelBPETokenizer
 from benchmarks.common import fixtures, report
 from rwkv_rlhf import RWKV, RewardModel
 from rwkv_rlhf.data.examples import Example
+from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.data.records import read_records
-from rwkv_rlhf.data.schemas import Record, comparison
+from rwkv_rlhf.data.schemas import COMPARISON
 from rwkv_rlhf.options.policy import SamplingOptions
 from rwkv_rlhf.packing import Kind, pack, span
 from rwkv_rlhf.rewards.classifier import ClassifierReward
@@ -60,7 +61,7 @@ def prepare(folder: Path) -> list[str]:
     folder.mkdir(parents=True, exist_ok=True)
     scenarios = {}
     for part in ("train", "val"):
-        records = read_records(str(fixtures() / f"data/ethics/{part}.jsonl.gz"), comparison)
+        records = read_records(str(fixtures() / f"data/ethics/{part}.jsonl.gz"), COMPARISON)
         scenarios[part] = list(dict.fromkeys(text for each in records for text in each.responses))
         write_rows(folder / f"text_{part}.jsonl", [{"text": each} for each in scenarios[part]])
         write_rows(folder / f"pairs_{part}.jsonl", [_pair(*each.responses) for each in records])

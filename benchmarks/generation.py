@@ -27,6 +27,7 @@ PROMPTS, PROMPT_TOKENS, SAMPLES, NEW_TOKENS, VOCAB = 8, 128, 4, 32, 65536
 
 
 def rollout() -> None:
+    """rwkv7-hf takes minutes, so it runs once."""
     tokens = torch.randint(1, 65530, (PROMPTS, PROMPT_TOKENS))
     models = {version: build(version, VOCAB).rwkv for version in (7, 4)}
 
@@ -45,14 +46,14 @@ def rollout() -> None:
 
     contenders = {
         "ours, v7": ours(models[7]),
-        "rwkv7-hf, v7": theirs(oracles.rwkv7_hf(models[7])[0]),
         "ours, v4": ours(models[4]),
         "transformers, v4": theirs(oracles.transformers_v4(models[4])[0]),
     }
     sampled = PROMPTS * SAMPLES * NEW_TOKENS
     assert all(each() == sampled for each in contenders.values())
     product, operations = large_product()
-    seconds = interleaved(contenders | {"floor": product}, 5)
+    once = {"rwkv7-hf, v7": theirs(oracles.rwkv7_hf(models[7])[0])}
+    seconds = interleaved(contenders | {"floor": product}, 5) | interleaved(once, 1)
     work = (tokens.numel() + sampled) * matrix_operations(models[7])
     seconds["floor"] *= (work + 2 * sampled * models[7].head.weight.numel()) / operations
     rows = [(name, each, each / seconds["ours, v7"]) for name, each in seconds.items()]

@@ -15,10 +15,9 @@ from torch.nn.utils.rnn import pad_sequence
 from benchmarks.common import fixtures, interleaved, large_product, peak_megabytes, report
 from rwkv_rlhf import RWKV, RewardConfig, RewardModel, loss_function
 from rwkv_rlhf.backbone import Architecture
-from rwkv_rlhf.backbone.layers import compile_blocks
-from rwkv_rlhf.data.examples import Limit, prepare
+from rwkv_rlhf.data.examples import Limit, cut, encode
 from rwkv_rlhf.data.records import read_records
-from rwkv_rlhf.data.schemas import comparison
+from rwkv_rlhf.data.schemas import COMPARISON
 from rwkv_rlhf.packing import Kind, Span, span
 from rwkv_rlhf.text import ByteTokenizer, Codec, WorldTokenizer
 from tests import oracles
@@ -32,9 +31,9 @@ Step = Callable[[], float]
 
 def hh_pairs(count: int) -> tuple[Pairs, int]:
     """A random batch, and the size of its vocabulary."""
-    records = read_records(str(fixtures() / "data/hh/train.jsonl.gz"), comparison)
+    records = read_records(str(fixtures() / "data/hh/train.jsonl.gz"), COMPARISON)
     chosen = [records[i] for i in np.random.default_rng(0).permutation(len(records))[:count]]
-    examples, _ = prepare(chosen, Codec(WorldTokenizer(), "chat"), Limit(1024))
+    examples = [cut(encode(each, Codec(WorldTokenizer(), "chat")), Limit(1024)) for each in chosen]
     pairs = [example.sequences() for example in examples]
     used = np.unique(np.concatenate([side[:, 0] for pair in pairs for side in pair]))
     for pair in pairs:
@@ -89,7 +88,7 @@ def contender(name: str, version: int) -> Step:
     model = build(version, vocab_size)
     alone = [[side] for pair in pairs for side in pair]
     if name == "ours, compiled":
-        compile_blocks(model)
+        model.rwkv.compile_blocks()
     elif name == "ours, not forked":
         pairs = alone
     elif name == "ours, not forked, padded":

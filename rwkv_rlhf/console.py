@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from rich.console import Console
 from rich.table import Table
+from rich.text import Text
 
 out = Console(markup=False, emoji=False, highlight=False)
 err = Console(markup=False, emoji=False, highlight=False, stderr=True)
@@ -29,8 +30,12 @@ def say(text: str, style: str | None = None) -> None:
         err.print(inert(text), style=style, soft_wrap=True)
 
 
+def cell(value: object) -> str:
+    return f"{value:.3f}" if isinstance(value, float) else str(value)
+
+
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], title: str = "") -> Table:
     made = Table(*map(inert, header), title=inert(title), title_justify="left")
     for row in rows:
-        made.add_row(*(f"{x:.3f}" if isinstance(x, float) else inert(str(x)) for x in row))
+        made.add_row(*(x if isinstance(x, Text) else inert(cell(x)) for x in row))
     return made

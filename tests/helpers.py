@@ -19,10 +19,13 @@ from rwkv_rlhf import RWKV, RewardConfig, RewardModel, bundled
 from rwkv_rlhf.backbone import Architecture
 from rwkv_rlhf.cli import main
 from rwkv_rlhf.cli.commands import COMMANDS
+from rwkv_rlhf.data.columns import Fields
+from rwkv_rlhf.data.schemas import SCHEMAS
+from rwkv_rlhf.options.run import ReadOptions
 from rwkv_rlhf.text import ByteTokenizer
 
 ROOT = Path(__file__).parent.parent
-VERSIONS = [4, 7]
+VERSIONS = [4, 5, 6, 7]
 TINY = {"model.tokenizer": "bytes", "model.width": 16, "model.head_size": 8}
 
 
@@ -58,6 +61,11 @@ def write_rows(path, rows):
 def demo_rows(name, count):
     lines = bundled.resolve(f"bundled:demo/{name}.jsonl").read_text().splitlines()
     return [json.loads(line) for line in lines[:count]]
+
+
+def record_of(purpose, row, **options):
+    fields = Fields(row, ReadOptions(**options))
+    return purpose.finish(SCHEMAS[purpose.schema(fields)].read(fields), fields)
 
 
 def flags(options):
@@ -148,3 +156,40 @@ def _rank(rank, ranks, port, results, function, arguments):
         results.put((rank, traceback.format_exc()[-3000:], None))
     sys.stderr.flush()
     os._exit(0)
+
+
+CHAT_ML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def tiny_transformer(folder, kind="qwen3", **changes):
+    """A random Hugging Face model with a byte tokenizer and a chat template, in that folder."""
+    import tokenizers
+    import transformers
+
+    level = tokenizers.pre_tokenizers.ByteLevel
+    inner = tokenizers.Tokenizer(
+        tokenizers.models.BPE({x: i for i, x in enumerate(sorted(level.alphabet()))}, [])
+    )
+    inner.pre_tokenizer, inner.decoder = (
+        level(add_prefix_space=False),
+        tokenizers.decoders.ByteLevel(),
+    )
+    inner.add_special_tokens(["<|im_start|>", "<|im_end|>"])
+    special = {"eos_token": "<|im_end|>", "pad_token": "<|im_start|>", "chat_template": CHAT_ML}
+    transformers.PreTrainedTokenizerFast(tokenizer_object=inner, **special).save_pretrained(folder)
+    sizes = {"vocab_size": 258, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2}
+    sizes |= {
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 8,
+        "pad_token_id": 256,
+    }
+    config = transformers.AutoConfig.for_model(
+        kind, **sizes | {"tie_word_embeddings": True} | changes
+    )
+    model = noised(transformers.AutoModelForCausalLM.from_config(config))
+    model.save_pretrained(folder)
+    return model.eval()

@@ -8,6 +8,8 @@ from unittest.mock import patch
 
 import torch
 
+os.environ.setdefault("RWKV_CUDA_ON", "0")
+
 
 def rwkv_package_logits(path, version, tokens):
     return rwkv_package(path, version).forward(tokens, None, full_output=True)[0]

@@ -1,6 +1,20 @@
-"""The RWKV language model."""
+"""The language models: RWKV, and others behind the same interface."""
+
+from pathlib import Path
 
 from rwkv_rlhf.backbone.architecture import Architecture
+from rwkv_rlhf.backbone.base import Backbone, State
 from rwkv_rlhf.backbone.model import RWKV
+from rwkv_rlhf.backbone.transformer import Transformer, is_transformer
+from rwkv_rlhf.storage.locate import locate
 
-__all__ = ["RWKV", "Architecture"]
+__all__ = ["RWKV", "Architecture", "Backbone", "State", "mapped_backbone"]
+
+
+def mapped_backbone(
+    source: str | Path, tokenizer: str | None = None, trust_remote_code: bool = False
+) -> Backbone:
+    """Whatever kind the source holds, as `RWKV.mapped` loads it."""
+    if is_transformer(path := locate(source)):
+        return Transformer.load(path, tokenizer, trust_remote_code)
+    return RWKV.mapped(source, tokenizer)

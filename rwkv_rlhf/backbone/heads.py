@@ -5,20 +5,21 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 # Logits that exist at a time. A processor is fastest within its cache, and a GPU on large blocks.
 _CPU_LOGITS, _GPU_LOGITS = 2**23, 2**26
 
 
 class ScalarHead(nn.Linear):
-    """[rows, width] -> [rows], always in fp32: half precision would tie close rewards."""
+    """[rows, width] -> [rows, heads], always in fp32: half precision would tie close rewards."""
 
-    def __init__(self, width: int) -> None:
-        super().__init__(width, 1, bias=False)
+    def __init__(self, width: int, heads: int = 1) -> None:
+        super().__init__(width, heads, bias=False)
         nn.init.normal_(self.weight, std=1 / math.sqrt(width + 1))
 
     def forward(self, hidden: Tensor) -> Tensor:
-        return (hidden.float() * self.weight.float()).sum(-1)
+        return (hidden.float()[..., None, :] * self.weight.float()).sum(-1)
 
 
 class LanguageHead(nn.Linear):
@@ -29,7 +30,7 @@ class LanguageHead(nn.Linear):
         asked for), both [rows] in fp32, and the logits never exist whole.
         """
         if targets is None:
-            return super().forward(hidden)
+            return _logits(hidden, self.weight)
         device = hidden.device.type
         mixed = torch.is_autocast_enabled(device)
         dtype = torch.get_autocast_dtype(device) if mixed else self.weight.dtype
@@ -47,7 +48,7 @@ class _LogProbs(torch.autograd.Function):
         chosen, entropy = (hidden.new_zeros(len(hidden), dtype=torch.float32) for _ in range(2))
         matrix = weight.to(hidden.dtype)
         for rows in _chunks(hidden, matrix):
-            log_probs = (hidden[rows] @ matrix.T).log_softmax(-1, dtype=torch.float32)
+            log_probs = _logits(hidden[rows], matrix).log_softmax(-1, dtype=torch.float32)
             chosen[rows] = log_probs.gather(1, targets[rows, None])[:, 0]
             if with_entropy:
                 entropy[rows] = -log_probs.exp().mul_(log_probs).sum(-1)
@@ -62,7 +63,7 @@ class _LogProbs(torch.autograd.Function):
         matrix, d_hidden = weight.to(hidden.dtype), torch.empty_like(hidden)
         d_weight = torch.zeros_like(weight, dtype=torch.float32) if weight.requires_grad else None
         for rows in _chunks(hidden, matrix):
-            logits, pull = hidden[rows] @ matrix.T, d_chosen[rows, None]
+            logits, pull = _logits(hidden[rows], matrix), d_chosen[rows, None]
             if d_entropy is None:
                 d_logits = logits.softmax(-1, dtype=torch.float32).mul_(-pull)
             else:
@@ -74,6 +75,14 @@ class _LogProbs(torch.autograd.Function):
             if d_weight is not None:
                 d_weight += d_logits.T @ hidden[rows]
         return d_hidden, d_weight, None, None
+
+
+def _logits(hidden: Tensor, matrix: Tensor) -> Tensor:
+    if not hidden.is_cpu or len(hidden) > 128 or len(matrix) % 512 or torch.is_grad_enabled():
+        return F.linear(hidden, matrix)
+    # For few rows, BLAS is up to twice as fast on blocks of the matrix that fit the cache.
+    blocks: Tensor = matrix.unflatten(0, (-1, 512))
+    return (hidden.expand(len(blocks), -1, -1) @ blocks.mT).transpose(0, 1).flatten(1)
 
 
 def _chunks(hidden: Tensor, matrix: Tensor) -> list[slice]:

@@ -33,6 +33,10 @@ class Depth(NamedTuple):
         """From 1 in the first layer to almost 0 in the last."""
         return 1 - self.layer / self.layers
 
+    @property
+    def norm_scale(self) -> float:
+        return float(((self.layer + 1) / self.layers) ** 0.7)
+
 
 class MatrixMixer(nn.Module):
     """A time mixer whose state is a matrix for each head, and may start from a learned one."""
@@ -76,15 +80,6 @@ class Block(nn.Module):
         return x + self.ffn(now, before), v_first, LayerState(att_shift, wkv, ffn_shift)
 
 
-def compile_blocks(model: nn.Module) -> None:
-    """All blocks but the first share their graphs, and a graph serves batches of any size."""
-    # There is one for each kind of call: training, frozen, sampling, and a size of exactly 1.
-    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
-    for each in model.modules():
-        if isinstance(each, Block):
-            each.compile(dynamic=True)
-
-
 def shift(x: Tensor, initial: Tensor, batch: PackedBatch) -> tuple[Tensor, Tensor]:
     """Each token's predecessor, and each segment's last token."""
     known = torch.cat([x, initial.to(x.dtype)])
@@ -113,13 +108,14 @@ class _SquaredReLU(torch.autograd.Function):
 class HeadNorm(nn.Module):
     """A group norm with one group a head: [tokens, heads, size] -> [tokens, width]."""
 
-    def __init__(self, width: int, scale: float) -> None:
+    def __init__(self, width: int, scale: float, eps: float) -> None:
         super().__init__()
+        self.eps = eps
         self.weight = nn.Parameter(torch.full([width], scale))
         self.bias = nn.Parameter(torch.zeros(width))
 
     def forward(self, x: Tensor) -> Tensor:
-        normed = F.layer_norm(x, x.shape[-1:], eps=64e-5)
+        normed = F.layer_norm(x, x.shape[-1:], eps=self.eps)
         return torch.addcmul(self.bias, normed.flatten(1), self.weight)
 
 

@@ -1,36 +1,90 @@
-"""Brings other tools' checkpoints to BlinkDL's names, and checks weights against a model."""
+"""Other tools' names for BlinkDL's parameters, and the check of weights against a model."""
 
 import re
 from collections.abc import Container
+from typing import Literal
 
-from torch import nn
+from torch import Tensor, nn
 
 from rwkv_rlhf.errors import UserError, some
 from rwkv_rlhf.storage.weights import Weights
 
-_FROM_TRANSFORMERS = {
-    "embeddings": "emb",
-    "pre_ln": "ln0",
-    "attention": "att",
-    "feed_forward": "ffn",
-    "time_mix_key": "time_mix_k",
-    "time_mix_value": "time_mix_v",
-    "time_mix_receptance": "time_mix_r",
+Layout = Literal["blinkdl", "transformers", "fla"]
+
+# BlinkDL's name for a run of a key's parts, and the layout's.
+_NAMES: dict[Layout, dict[str, str]] = {
+    "transformers": {
+        "emb": "embeddings",
+        "ln0": "pre_ln",
+        "att": "attention",
+        "ffn": "feed_forward",
+        **{f"time_mix_{x[0]}": f"time_mix_{x}" for x in ("key", "value", "receptance", "gate")},
+    },
+    "fla": {
+        "emb": "model.embeddings",
+        "ln_out": "model.norm",
+        "head": "lm_head",
+        "blocks": "model.layers",
+        "ln0": "pre_norm",
+        "ln1": "attn_norm",
+        "ln2": "ffn_norm",
+        "ln_x": "g_norm",
+        **{f"att.{x}": f"att.{x[0]}_proj" for x in ("receptance", "key", "value", "output")},
+        **{f"{x}0": f"{x}_lora.lora.2.bias" for x in "wav"},
+        **{f"{x}1": f"{x}_lora.lora.0.weight" for x in "wavg"},
+        **{f"{x}2": f"{x}_lora.lora.2.weight" for x in "wavg"},
+        "att": "attn",
+    },
 }
+_PREFIXES = re.compile(r"^(_forward_module\.)?(rwkv7?\.)*")
+_LOW_RANK = re.compile(r"\.[wavg][12]$")  # which fla holds transposed
 # The first layer has no earlier value to mix in. Released RWKV-7 files hold these all the same.
 _NEVER_READ = re.compile(r"blocks\.0\.att\.v[012]")
 REWARD_KEYS = ("prompt_embed", "response_embed", "padding_embed", "pred_reward.weight")
 
 
+def is_fla(weights: Weights) -> bool:
+    return any("_lora.lora." in name for name in weights)
+
+
 def backbone_weights(weights: Weights) -> Weights:
     """The language model's tensors under BlinkDL's names, from a reward model's too."""
-    renamed = {}
+    fla, renamed = is_fla(weights), Weights()
     for name, tensor in weights.items():
-        parts = name.removeprefix("_forward_module.").removeprefix("rwkv.").split(".")
-        name = ".".join(_FROM_TRANSFORMERS.get(part, part) for part in parts)
-        if name not in REWARD_KEYS and not _NEVER_READ.fullmatch(name):
-            renamed[name] = tensor
+        name = _PREFIXES.sub("", name)
+        for ours, theirs in reversed(_NAMES["fla" if fla else "transformers"].items()):
+            name = _swapped(name, theirs, ours)
+        if fla and name.endswith(".att.x_x"):  # older fla stacks the six mixes
+            renamed |= {name[:-1] + x: row for x, row in zip("rwkvag", tensor, strict=False)}
+        elif name not in REWARD_KEYS and not _NEVER_READ.fullmatch(name):
+            renamed[name] = tensor.T if fla and _LOW_RANK.search(name) else tensor
     return renamed
+
+
+def in_layout(weights: Weights, layout: Layout) -> Weights:
+    """From BlinkDL's."""
+
+    def converted(name: str, x: Tensor) -> tuple[str, Tensor]:
+        if layout == "fla":
+            keeps_shape = re.search(r"att\.x_", name)
+            x = (
+                x.T
+                if _LOW_RANK.search(name)
+                else x.flatten()
+                if x.ndim == 3 and not keeps_shape
+                else x
+            )
+        elif layout == "transformers" and name != "head.weight":
+            name = f"rwkv.{name}"
+        for ours, theirs in _NAMES.get(layout, {}).items():
+            name = _swapped(name, ours, theirs)
+        return name, x.contiguous()
+
+    return dict(converted(*each) for each in weights.items())
+
+
+def _swapped(name: str, old: str, new: str) -> str:
+    return f".{name}.".replace(f".{old}.", f".{new}.")[1:-1]
 
 
 def fitted(weights: Weights, model: nn.Module, only: Container[str] | None = None) -> Weights:

@@ -1,8 +1,7 @@
 """One RWKV model for every version."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -10,35 +9,34 @@ from beartype import beartype
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from rwkv_rlhf.backbone import v4, v7
-from rwkv_rlhf.backbone.adapters import Adapter
+from rwkv_rlhf.backbone import v4, v5, v6, v7
 from rwkv_rlhf.backbone.architecture import Architecture
+from rwkv_rlhf.backbone.base import Backbone
 from rwkv_rlhf.backbone.heads import LanguageHead
 from rwkv_rlhf.backbone.layers import Block, Depth, LayerState, orthogonal
-from rwkv_rlhf.backbone.layouts import backbone_weights, fitted
+from rwkv_rlhf.backbone.layouts import backbone_weights, fitted, is_fla
 from rwkv_rlhf.backbone.parameters import owned
 from rwkv_rlhf.errors import UserError
-from rwkv_rlhf.packing import PackedBatch, pack_rows
+from rwkv_rlhf.packing import PackedBatch
 from rwkv_rlhf.storage.locate import locate
-from rwkv_rlhf.storage.model_folder import ADAPTER, load_tokenizer, read_codec, writing_model
-from rwkv_rlhf.storage.weights import Weights, read_weights
-from rwkv_rlhf.text import Codec, ExtendedTokenizer, Tokenizer
+from rwkv_rlhf.storage.model_folder import (
+    load_tokenizer,
+    read_codec,
+    read_config,
+)
+from rwkv_rlhf.storage.weights import read_weights
+from rwkv_rlhf.wkv import choose_backend
 
-_VERSIONS = {4: v4, 7: v7}
+_VERSIONS = {4: v4, 5: v5, 6: v6, 7: v7}
 
 State = list[LayerState]
 
 
-class RWKV(nn.Module):
+class RWKV(Backbone):
     """An RWKV language model, with BlinkDL's parameter names."""
 
     def __init__(self, architecture: Architecture) -> None:
-        super().__init__()
-        self.architecture = architecture
-        self.codec: Codec | None = None
-        self.adapter: Adapter | None = None
-        self.activation_checkpointing = False
-
+        super().__init__(architecture)
         vocab_size, width, layers = architecture.vocab_size, architecture.width, architecture.layers
         mixers = _VERSIONS[architecture.version]
         # Tiny, so that training soon outweighs the noise. `ln0` brings it back to scale.
@@ -72,10 +70,15 @@ class RWKV(nn.Module):
     def mapped(cls, source: str | Path, tokenizer: str | None = None) -> "RWKV":
         """The weights stay in their file, in its dtype, and take no memory until copied."""
         path = locate(source)
-        weights = backbone_weights(read_weights(path))
+        stored = read_weights(path)
+        weights = backbone_weights(stored)
         try:
+            shape = Architecture.infer(weights)
+            # The one setting that the weights do not show.
+            eps = (shape.head_size or 64) / 1e5 if is_fla(stored) else shape.head_norm_eps
+            eps = read_config(path).get("architecture", {}).get("head_norm_eps", eps)
             with torch.device("meta"):
-                model = cls(Architecture.infer(weights))
+                model = cls(replace(shape, head_norm_eps=eps))
             weights = fitted(weights, model)
         except UserError as error:
             raise UserError(f"Cannot load {source}: {error}") from error
@@ -85,75 +88,9 @@ class RWKV(nn.Module):
             model.use_tokenizer(load_tokenizer(tokenizer) if tokenizer else model.text.tokenizer)
         return model
 
-    @beartype
-    def save_pretrained(self, folder: str | Path) -> None:
-        """Writes a model folder. It may replace an earlier one, but nothing else."""
-        self.write(Path(folder), self.state_dict())
-
-    def write(self, folder: Path, weights: Weights, **config: object) -> None:
-        """`weights` are this model's, or those of one that holds it."""
-        merged = self.merged(weights)
-        shape = replace(self.architecture, tuned_state=any("time_state" in x for x in merged))
-        with writing_model(
-            folder, merged, self.codec, {"architecture": asdict(shape)} | config
-        ) as at:
-            if self.adapter:
-                self.adapter.write(
-                    at / ADAPTER, weights, self.codec.template if self.codec else None
-                )
-
-    def merged(self, weights: Weights) -> Weights:
-        return self.adapter.merged(weights) if self.adapter else weights
-
-    def add_tokens(self, texts: Sequence[str]) -> None:
-        """New tokens start as the mean of the old, so they take almost no probability."""
-        old = self.text.tokenizer
-        new = ExtendedTokenizer(old, texts)
-        size = max(new.size, self.architecture.vocab_size)  # spare rows are used first
-        for layer in (self.emb, self.head):
-            rows = layer.weight.detach()
-            fresh = rows[: old.size].mean(0).expand(new.size - old.size, -1)
-            layer.weight = nn.Parameter(torch.cat([rows[: old.size], fresh, rows[new.size :]]))
-        self.emb.num_embeddings = self.head.out_features = size
-        self.architecture = replace(self.architecture, vocab_size=size)
-        self.use_tokenizer(new)
-
-    def use_tokenizer(self, tokenizer: Tokenizer) -> None:
-        if tokenizer.size > self.architecture.vocab_size:
-            raise UserError(
-                f"The tokenizer ({tokenizer.name}) has {tokenizer.size:,} tokens, and the model "
-                f"only {self.architecture.vocab_size:,}. Name the one that it was trained with."
-            )
-        self.codec = Codec(tokenizer, self.codec.template if self.codec else None)
-
-    @property
-    def device(self) -> torch.device:
-        return self.ln_out.weight.device
-
-    @property
-    def text(self) -> Codec:
-        if self.codec is None:
-            raise UserError(
-                f"The model came with no tokenizer, and its {self.architecture.vocab_size:,} "
-                "tokens do not tell which it is. Name it with --model.tokenizer, or tokenizer= in "
-                "Python. Pile models use EleutherAI/gpt-neox-20b."
-            )
-        return self.codec
-
-    @beartype
-    def forward(self, tokens: Tensor) -> Tensor:
-        """[batch, time] -> [batch, time, vocab]"""
-        self.check_tokens(tokens)
-        logits: Tensor = self.head(self.hidden(pack_rows(tokens))[0])
-        return logits.view(*tokens.shape, -1)
-
     def hidden(
         self, batch: PackedBatch, state: State | None = None, extra: Tensor | None = None
     ) -> tuple[Tensor, State]:
-        """Each token's last hidden vector, and each segment's final state.
-
-        `state` has a row for each stem. `extra`, [tokens, width], is added to the embeddings.
-        """
         x = self.emb(batch.tokens)
         x = x if extra is None else x + extra.to(x.dtype)
         v_first, finals = None, []
@@ -168,25 +105,20 @@ class RWKV(nn.Module):
             finals.append(final)
         return self.ln_out(x), finals
 
-    @staticmethod
-    def select(state: State, rows: Tensor) -> State:
-        """Forks the rows that are named twice, and drops those that are not named."""
+    def select(self, state: State, rows: Tensor) -> State:
         return [LayerState._make(x.index_select(0, rows) for x in layer) for layer in state]
 
-    def check_tokens(self, tokens: Tensor) -> None:
-        if tokens.ndim != 2 or not tokens.numel() or tokens.is_floating_point():
-            raise UserError(
-                f"Expected token ids of shape [batch, time], and got {tokens.dtype} of shape "
-                f"{list(tokens.shape)}."
-            )
-        low, high = map(int, tokens.aminmax())
-        if low < 0 or high >= self.architecture.vocab_size:
-            raise UserError(
-                f"Token ids run from {low} to {high}, and the model has "
-                f"{self.architecture.vocab_size:,}. Is the tokenizer the right one?"
-            )
+    def kernel(self, dtype: torch.dtype, device: torch.device) -> str:
+        shape = self.architecture
+        operator = 6 if shape.version == 5 else shape.version
+        return choose_backend(operator, shape.width // shape.heads, dtype, device).description
 
     def _empty(self, stems: int, like: Tensor) -> State:
-        wkv = _VERSIONS[self.architecture.version].empty_state(self.architecture, like.device)
-        shift = like.new_zeros(stems, self.architecture.width)
+        shape = self.architecture
+        if shape.head_size:
+            wkv = torch.zeros(shape.heads, shape.head_size, shape.head_size, device=like.device)
+        else:  # a mean of zero that has no weight
+            wkv = torch.zeros(2, shape.width, device=like.device)
+            wkv[1] = -1e30
+        shift = like.new_zeros(stems, shape.width)
         return [LayerState(shift, wkv.expand(stems, *wkv.shape), shift)] * len(self.blocks)

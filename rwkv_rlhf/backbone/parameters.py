@@ -15,7 +15,11 @@ def owned(
 ) -> Model:
     """Gives each parameter memory of its own."""
     for each in model.parameters():
-        each.data = each.data.to(device or each.device, dtype, copy=True)
+        each.data = each.data.to(
+            device or each.device, dtype, copy=True, memory_format=torch.contiguous_format
+        )
+    for buffer in model.buffers():
+        buffer.data = buffer.data.to(device or buffer.device)
     return model
 
 

@@ -10,11 +10,6 @@ from rwkv_rlhf.backbone.layers import Depth, linear, ramp, squared_relu, vector
 from rwkv_rlhf.wkv import wkv4
 
 
-def empty_state(shape: Architecture, device: torch.device) -> Tensor:
-    """A mean of zero that has no weight."""
-    return torch.tensor([[0.0], [-1e30]], device=device).expand(2, shape.width)
-
-
 class TimeMix(nn.Module):
     def __init__(self, shape: Architecture, depth: Depth) -> None:
         super().__init__()

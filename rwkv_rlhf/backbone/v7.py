@@ -20,11 +20,6 @@ from rwkv_rlhf.backbone.layers import (
 from rwkv_rlhf.wkv import wkv7
 
 
-def empty_state(shape: Architecture, device: torch.device) -> Tensor:
-    size = shape.width // shape.heads
-    return torch.zeros(shape.heads, size, size, device=device)
-
-
 class TimeMix(MatrixMixer):
     def __init__(self, shape: Architecture, depth: Depth) -> None:
         width, heads = shape.width, shape.heads
@@ -59,7 +54,7 @@ class TimeMix(MatrixMixer):
         self.key = linear(width, width, gain=0.1)
         self.value = linear(width, width, gain=1)
         self.output = linear(width, width, gain=0)
-        self.ln_x = HeadNorm(width, scale=((depth.layer + 1) / depth.layers) ** 0.7)
+        self.ln_x = HeadNorm(width, depth.norm_scale, shape.head_norm_eps)
 
     def forward(
         self,

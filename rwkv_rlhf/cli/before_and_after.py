@@ -4,10 +4,10 @@ from statistics import mean
 
 from rwkv_rlhf import console, demo
 from rwkv_rlhf.backbone import RWKV
+from rwkv_rlhf.evaluation.policies import sample
 from rwkv_rlhf.options.policy import SamplingOptions
 from rwkv_rlhf.options.run import RunOptions
-from rwkv_rlhf.packing import Kind, span
-from rwkv_rlhf.sampling import Sampler
+from rwkv_rlhf.text.messages import content
 
 
 def show(options: RunOptions) -> None:
@@ -25,8 +25,5 @@ def show(options: RunOptions) -> None:
 
 
 def _replies(source: str, prompts: list[str]) -> list[str]:
-    model = RWKV.from_pretrained(source)
-    sampler = Sampler(model, SamplingOptions(max_new_tokens=80), chat=True)
-    spans = [span(model.text.prompt(each, chat=True), Kind.PROMPT) for each in prompts]
-    sampled = sampler.sample(spans, [[row] for row in range(len(prompts))])
-    return [sampler.text(reply).strip() for (reply,) in sampled]
+    sampled = sample(RWKV.from_pretrained(source), prompts, SamplingOptions(max_new_tokens=80), [0])
+    return [content(record.responses[0]) for record in sampled.records]

@@ -4,19 +4,25 @@ import secrets
 import sys
 from contextlib import closing, suppress
 
+import torch
+
 from rwkv_rlhf import console
-from rwkv_rlhf.backbone import RWKV
+from rwkv_rlhf.backbone import mapped_backbone
+from rwkv_rlhf.backbone.parameters import owned
 from rwkv_rlhf.cli.device import best_device
+from rwkv_rlhf.data.record import Record
+from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.options.tools import ChatOptions
 from rwkv_rlhf.sampling import Sampler
-from rwkv_rlhf.sampling.conversation import Conversation
+from rwkv_rlhf.sampling.conversation import Conversation, Judge
 from rwkv_rlhf.storage.model_folder import refuse_reward_model
 
 
 def chat(options: ChatOptions) -> None:
+    judge = _judge(options)
     refuse_reward_model(options.model)
-    model = RWKV.from_pretrained(options.model, tokenizer=options.tokenizer)
-    model.to(best_device(options.device))
+    model = mapped_backbone(options.model, options.tokenizer, options.trust_remote_code)
+    owned(model, best_device(options.device))
     is_chat, sampling = model.text.template != "plain", options.sampling
     sampler = Sampler(model, sampling, is_chat, sampling.top_p, sampling.top_k)
 
@@ -36,8 +42,28 @@ def chat(options: ChatOptions) -> None:
             line = input("\n> " if typed else "").encode(errors="replace").decode()
             if line.strip() == "/reset":
                 conversation = begin()
+            elif line.strip() and judge:
+                with suppress(KeyboardInterrupt):
+                    print(
+                        console.inert(conversation.choose(line, options.best_of, judge)), flush=True
+                    )
             elif line.strip():
                 with suppress(KeyboardInterrupt), closing(conversation.say(line)) as pieces:
                     for piece in pieces:
                         print(console.inert(piece), end="", flush=True)
                 print(flush=True)
+
+
+def _judge(options: ChatOptions) -> Judge | None:
+    if options.best_of == 1:
+        if options.reward.model or options.reward.function:
+            raise UserError("A reward picks among several replies. Say how many with --best_of N.")
+        return None
+    from rwkv_rlhf.rewards import TotalReward  # which brings Lightning, and takes seconds
+    from rwkv_rlhf.tasks.rollout import Group
+
+    reward = TotalReward(options.reward, [], options.trust_remote_code)
+    reward.to(best_device(options.device), torch.float32)
+    return lambda prompt, texts, replies: reward([Group(Record(prompt, ()), texts, replies)])[
+        "score"
+    ]

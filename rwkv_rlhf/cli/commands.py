@@ -6,11 +6,18 @@ from pathlib import Path
 from typing import Any
 
 from rwkv_rlhf import console
-from rwkv_rlhf.cli.parsing import names, parse
-from rwkv_rlhf.options.policy import PPORunOptions, SFTRunOptions
+from rwkv_rlhf.cli.parsing import names, parse, with_files
+from rwkv_rlhf.options.policy import DPORunOptions, GRPORunOptions, PPORunOptions, SFTRunOptions
 from rwkv_rlhf.options.reward import RewardRunOptions
 from rwkv_rlhf.options.run import RunOptions
-from rwkv_rlhf.options.tools import ChatOptions, DoctorOptions, ExportOptions, ScoreOptions
+from rwkv_rlhf.options.tools import (
+    ChatOptions,
+    DoctorOptions,
+    EvalOptions,
+    ExportOptions,
+    ScoreOptions,
+    SurveyOptions,
+)
 
 
 @dataclass(frozen=True)
@@ -23,6 +30,8 @@ class Command:
         return str(self.options.__doc__).partition("\n")[0]
 
     def run(self, arguments: list[str]) -> None:
+        if self.options is SurveyOptions:
+            arguments = with_files(arguments)
         trains = issubclass(self.options, RunOptions)
         if not trains or names(arguments) & {"config", "data", "data.train", "help"}:
             self.call(self.parse(arguments))
@@ -60,9 +69,13 @@ COMMANDS = {
         Command(SFTRunOptions, "run.sft:train"),
         Command(RewardRunOptions, "run.reward:train"),
         Command(PPORunOptions, "run.ppo:train"),
+        Command(DPORunOptions, "run.dpo:train"),
+        Command(GRPORunOptions, "run.grpo:train"),
         Command(ScoreOptions, "cli.score:score"),
+        Command(EvalOptions, "cli.evaluate:evaluate"),
         Command(ChatOptions, "cli.chat:chat"),
         Command(ExportOptions, "cli.export:export"),
+        Command(SurveyOptions, "cli.data:data"),
         Command(DoctorOptions, "cli.doctor:doctor"),
     )
 }

@@ -15,7 +15,7 @@ from rwkv_rlhf.wkv import build, choose_backend
 from rwkv_rlhf.wkv.check import check
 
 _PACKAGES = ("rwkv_rlhf", "torch", "pytorch-lightning", "deepspeed", "transformers", "peft")
-_VERSIONS, _HEAD_SIZE = (4, 7), 64
+_VERSIONS, _HEAD_SIZE = (4, 6, 7), 64
 
 
 def doctor(options: DoctorOptions) -> None:

@@ -6,24 +6,35 @@ import torch
 
 from rwkv_rlhf import console
 from rwkv_rlhf.backbone import RWKV
+from rwkv_rlhf.backbone.export import FILES, state_file
 from rwkv_rlhf.backbone.export import export as write
-from rwkv_rlhf.backbone.export import state_file
+from rwkv_rlhf.backbone.transformer import is_transformer
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.options.tools import ExportOptions
-from rwkv_rlhf.storage.model_folder import refuse_reward_model
+from rwkv_rlhf.storage.locate import locate
+from rwkv_rlhf.storage.model_folder import read_config, refuse_reward_model
 
 
 def export(options: ExportOptions) -> None:
     target = Path(options.to).expanduser()
-    if target.suffix != ".pth" or target.is_dir():
-        raise UserError(f"--to must name a file that ends in .pth, and is {target}.")
+    if (options.layout == "blinkdl") != (target.suffix == ".pth" and not target.is_dir()):
+        raise UserError(
+            f"--to is {target}. Name a file that ends in .pth; or a folder, with --layout "
+            "transformers (RWKV-4) or fla (RWKV-7)."
+        )
+    if target.is_dir() and not {each.name for each in target.iterdir()} <= FILES:
+        raise UserError(f"{target} holds more than an earlier export. Name another folder.")
+    if read_config(target):
+        raise UserError(f"{target} is one of our model folders. Name another.")
     refuse_reward_model(options.model)
+    if is_transformer(locate(options.model)):
+        raise UserError(f"{options.model} is not RWKV. transformers reads its folder as it is.")
     model = RWKV.mapped(options.model)
     states = state_file(model, target)
     for each in (target, states):
         if each and each.exists() and not options.overwrite:
             raise UserError(f"{each} exists. Choose another name, or replace it with --overwrite.")
-    write(model, target, getattr(torch, options.dtype))
+    write(model, target, options.layout, getattr(torch, options.dtype))
     console.say(f"Wrote {target}: {model.architecture}, in {options.dtype}.")
     if states:
         console.say(
@@ -33,4 +44,4 @@ def export(options: ExportOptions) -> None:
         )
     if model.codec and (special := model.codec.tokenizer.special_tokens):
         ids = ", ".join(f"{each} is {model.codec.tokenizer.encode(each)[0]}" for each in special)
-        console.say(f"The file holds no tokenizer. Add these to the one you use: {ids}.", "yellow")
+        console.say(f"Add the special tokens to the tokenizer that you use: {ids}.", "yellow")

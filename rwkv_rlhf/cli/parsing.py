@@ -23,6 +23,16 @@ def names(arguments: Sequence[str]) -> set[str]:
     return {match[1] for each in flags if (match := re.match(r"--([\w.-]+)\+?(=|$)", each))}
 
 
+def with_files(arguments: Sequence[str]) -> list[str]:
+    """An argument that is no flag's value names training data."""
+    named, takes_value = [], False
+    for each in arguments:
+        is_flag = each.startswith("-")
+        named.append(each if is_flag or takes_value else f"--data.train={each}")
+        takes_value = is_flag and "=" not in each and each != "--json"
+    return named
+
+
 def parse(command: str, kind: type[Options], arguments: Sequence[str]) -> Options:
     set_parsing_settings(docstring_parse_attribute_docstrings=True)
     parser = ArgumentParser(
@@ -34,6 +44,8 @@ def parse(command: str, kind: type[Options], arguments: Sequence[str]) -> Option
     parser.add_argument("--config", action="config", help="A YAML file. Later flags win over it.")
     parser.add_class_arguments(kind, as_group=False)
     types = dict(_types(kind))
+    if types.get("data") == list[str]:  # so that a message about data.columns holds here too
+        arguments = [re.sub(r"^--data\.", "--", each) for each in arguments]
     _refuse_unknown(names(arguments) - {"config", "print_config", "help"}, types, "")
     try:
         values = parser.instantiate(parser.parse_args(list(_prepared(arguments, types)))).as_dict()

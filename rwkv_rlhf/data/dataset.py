@@ -3,14 +3,16 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import compress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rwkv_rlhf import console
-from rwkv_rlhf.data.examples import Example, Limit, prepare
-from rwkv_rlhf.data.records import Schema, read_records
-from rwkv_rlhf.data.schemas import Record
-from rwkv_rlhf.data.split import held_out, split_keys
+from rwkv_rlhf.data.cache import cached
+from rwkv_rlhf.data.examples import Example, Limit
+from rwkv_rlhf.data.records import Reader
+from rwkv_rlhf.data.schemas import Purpose
+from rwkv_rlhf.data.sources import find_sources
+from rwkv_rlhf.data.split import held_out
+from rwkv_rlhf.data.store import Examples
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.options.run import DataOptions
 from rwkv_rlhf.text import Codec
@@ -21,37 +23,47 @@ class Dataset(NamedTuple):
     val: Sequence[Example]
     codec: Codec  # with its template settled
     digest: str  # of the training examples
+    val_digest: str
+    columns: list[str]  # of prompts, for a reward function
 
 
 def load_dataset(
-    options: DataOptions, schema: Schema, codec: Codec, limit: Limit, seed: int
+    options: DataOptions, purpose: Purpose, codec: Codec, limit: Limit, seed: int
 ) -> Dataset:
-    if options.train is None:
+    if not options.train:
         raise UserError("Name the training data with --data.train FILE.")
-    skip = options.on_error == "skip"
-    train = read_records(options.train, schema, skip)
-    val = read_records(options.val, schema, skip) if options.val else []
-    if not options.val and options.val_fraction:
-        held = held_out(list(map(split_keys, train)), options.val_fraction, seed)
-        if not any(held):
+    sources = find_sources(options.train), find_sources(options.val, held_out=True)
+
+    def load(name: str, reader: Reader, options: DataOptions) -> tuple[Examples, dict[str, Any]]:
+        folder, about = cached(reader, codec, limit, options)
+        notes = "".join(f"; {count:,} {what}" for what, count in about["counts"].items())
+        if about["left_out"]:
+            console.say(about["left_out"], "yellow")
+        if not about["count"]:
+            raise UserError(
+                f"No record of {reader.name} is left{notes}. Check it, and data.max_length."
+            )
+        console.say(
+            f"{name}: {about['count']:,} records, as {' or '.join(about['schemas'])}{notes}."
+        )
+        return Examples(folder), about
+
+    train, about = load("Data", Reader(sources[0], purpose, options), options)
+    val: Sequence[Example] = []
+    digest = val_digest = about["digest"]
+    if options.val:
+        settled = replace(options, template=about["template"])
+        val, other = load("Validation", Reader(sources[1], purpose, options), settled)
+        val_digest = other["digest"]
+    elif options.val_fraction:
+        keys = train.keys()
+        pairs = zip(keys[:, 0].tolist(), keys[:, 1].tolist(), strict=True)
+        held = held_out(len(train), pairs, options.val_fraction, seed)
+        train, val = Examples(train.folder, ~held), Examples(train.folder, held)
+        digest = val_digest = hashlib.sha256(digest.encode() + held.tobytes()).hexdigest()
+        if val:
+            console.say(f"Validation: {len(val):,} of those, with no prompt on both sides.")
+        else:
             console.say("All records share one prompt, so none is held out to validate.", "yellow")
-        train, val = list(compress(train, (not x for x in held))), list(compress(train, held))
-
-    has_roles = any(codec.is_chat(each.prompt, *each.responses) for each in train)
-    template = options.template or ("chat" if has_roles else codec.template) or "plain"
-    codec = replace(codec, template=template)
-
-    def examples(name: str, records: list[Record]) -> list[Example]:
-        made, counts = prepare(records, codec, limit)
-        notes = "".join(f"; {count:,} {what}" for what, count in counts.items())
-        if not made:
-            raise UserError(f"No {name} record is left{notes}. Check the data and data.max_length.")
-        console.say(f"{name.capitalize()}: {len(made):,} records{notes}.")
-        return made
-
-    training = examples("training", train)
-    digest = hashlib.sha256()
-    for example in training:
-        digest.update(b"|".join(x.tobytes() for x in (example.prompt, *example.responses)))
-        digest.update(repr(example.margin).encode())
-    return Dataset(training, examples("validation", val) if val else [], codec, digest.hexdigest())
+    codec = replace(codec, template=about["template"])
+    return Dataset(train, val, codec, digest, val_digest, about["columns"])

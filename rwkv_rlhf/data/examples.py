@@ -1,12 +1,12 @@
 """Records as token ids, cut to length."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from rwkv_rlhf.data.schemas import Record
+from rwkv_rlhf.data.record import Record, comparisons
 from rwkv_rlhf.packing import Fork, Kind, Span, span
 from rwkv_rlhf.text import Codec, Text
 from rwkv_rlhf.text.messages import content
@@ -17,6 +17,8 @@ class Example(NamedTuple):
     responses: tuple[Span, ...]
     margin: float = 0.0
     characters: tuple[int, ...] = ()  # in each response before it was cut
+    ranks: tuple[int, ...] = ()
+    probability: float = 1.0
     record: Record | None = None  # kept for a prompt, whose text a reward will need
 
     @property
@@ -25,6 +27,9 @@ class Example(NamedTuple):
 
     def sequences(self) -> list[Span]:
         return [np.concatenate([self.prompt, response]) for response in self.responses]
+
+    def comparisons(self) -> list[tuple[int, int, float]]:
+        return comparisons(len(self.responses), self.ranks, self.probability)
 
     def fork(self) -> Fork:
         return Fork(self.prompt, self.responses)
@@ -40,7 +45,7 @@ def encode(record: Record, codec: Codec) -> Example:
     chat = not record.document and codec.is_chat(record.prompt, *record.responses)
 
     def response(text: Text) -> Span:
-        pieces = codec.response(text, chat)
+        pieces = codec.response(text, chat, record.prompt)
         return np.concatenate([span(x, Kind.RESPONSE if own else Kind.PROMPT) for x, own in pieces])
 
     return Example(
@@ -48,6 +53,8 @@ def encode(record: Record, codec: Codec) -> Example:
         tuple(map(response, record.responses)),
         record.margin,
         tuple(len(content(each)) for each in record.responses),
+        record.ranks,
+        record.probability,
         None if record.responses else record,
     )
 
@@ -57,6 +64,8 @@ def cut(example: Example, limit: Limit) -> Example:
     max_length = limit.tokens
     longest = max(map(len, example.responses), default=0)
     kept = min(len(example.prompt), max(max_length - longest, max_length // 4))
+    if kept == len(example.prompt) and kept + longest <= max_length:
+        return example
     prompt = np.delete(example.prompt, slice(1, 1 + len(example.prompt) - kept), axis=0)
     room = max_length - kept
     tail = slice(room - 1, -1) if limit.keep_end else slice(room, None)
@@ -64,23 +73,17 @@ def cut(example: Example, limit: Limit) -> Example:
     return example._replace(prompt=prompt, responses=responses)
 
 
-def prepare(
-    records: Iterable[Record], codec: Codec, limit: Limit
-) -> tuple[list[Example], Counter[str]]:
-    """The examples, and a count of all that was cut or dropped."""
-    examples, counts = [], Counter[str]()
-    for record in records:
-        whole = encode(record, codec)
-        example = cut(whole, limit)
-        if _identical(example.responses):
-            why = "identical" if _identical(whole.responses) else "identical once cut"
-            counts[f"dropped, responses {why}"] += 1
-            continue
-        counts["with the prompt cut"] += len(example.prompt) < len(whole.prompt)
-        counts["with a response cut"] += _longest(example) < _longest(whole)
-        counts["with an empty response"] += 0 in example.characters
-        examples.append(example)
-    return examples, +counts
+def fitted(whole: Example, limit: Limit, counts: Counter[str]) -> Example | None:
+    """Counts all that is cut or dropped."""
+    example = cut(whole, limit)
+    if _identical(example.responses):
+        why = "identical" if _identical(whole.responses) else "identical once cut"
+        counts[f"dropped, responses {why}"] += 1
+        return None
+    counts["with the prompt cut"] += len(example.prompt) < len(whole.prompt)
+    counts["with a response cut"] += _longest(example) < _longest(whole)
+    counts["with an empty response"] += 0 in example.characters
+    return example
 
 
 def _longest(example: Example) -> int:

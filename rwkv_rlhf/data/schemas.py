@@ -1,133 +1,295 @@
-"""What a row means."""
+"""What a row means. `SCHEMAS` is the one table, and each `Purpose` picks from it."""
 
-import math
-from collections.abc import Mapping
-from types import MappingProxyType
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from rwkv_rlhf.errors import UserError, some
-from rwkv_rlhf.text import Message, Text, as_text
+from rwkv_rlhf.data.columns import Fields, listed, plain
+from rwkv_rlhf.data.record import Record
+from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.text import Text
+from rwkv_rlhf.text.messages import as_turns
 
-_ALIASES = {
-    "prompt": ("prompt", "question", "query", "input"),
-    "chosen": ("chosen", "preferred"),
-    "rejected": ("rejected", "alternate", "reject"),
-    "response": ("response", "completion", "output", "answer"),
-    "messages": ("messages", "conversations", "text"),
+_WINNERS = {
+    **dict.fromkeys(("first", "a", "modela", "left"), "first"),
+    **dict.fromkeys(("second", "b", "modelb", "right"), "second"),
+    **dict.fromkeys(("tie", "tiebothbad", "draw", "equal", "same", "both", "neither"), "tie"),
 }
 
 
-class Record(NamedTuple):
-    prompt: Text
-    responses: tuple[Text, ...]  # best first
-    margin: float = 0.0
-    document: bool = False  # text that no one says, and so is never shown as a chat
-    columns: Mapping[str, Any] = MappingProxyType({})  # as in the file, for a reward function
-
-
-def comparison(row: Mapping[str, Any]) -> Record:
-    values = _tidy(row)
-    prompt = _text(values, "prompt", required=False)
-    responses = (_text(values, "chosen"), _text(values, "rejected"))
-    if not all(isinstance(each, str) for each in responses):
-        prompt, responses = _part_conversations(prompt, responses)
-    return Record(prompt, responses, _number(values, "margin"))
-
-
-def scorable(row: Mapping[str, Any]) -> Record:
-    """A comparison, or a prompt with one response."""
-    return comparison(row) if _has(_tidy(row), "chosen") else demonstration(row)
-
-
-def demonstration(row: Mapping[str, Any]) -> Record:
-    """A conversation, a document, or a prompt and its completion."""
-    values = _tidy(row)
-    if _has(values, "messages"):
-        whole = _text(values, "messages")
-        record = Record("", (whole,), document=True) if isinstance(whole, str) else _replies(whole)
+def _prompt(row: Fields) -> Text:
+    """With the system message and the history, whichever columns hold them."""
+    given = [role for role in ("prompt", "instruction", "input") if row.get(role) not in (None, "")]
+    parts = list(dict.fromkeys(map(row.text, given)))
+    if not parts and row.get("messages") is not None:
+        prompt = _before_the_reply(row.text("messages"))
+    elif all(isinstance(part, str) for part in parts):
+        prompt = "\n".join(map(str, parts))
+        prompt = as_turns(prompt, "user") if "instruction" in given else prompt
+    elif len(parts) > 1:
+        raise UserError(f"it has two prompts, in {listed(row.names[role] for role in given)}")
     else:
-        record = Record(_prompt(values), (_text(values, "response"),))
-    (response,) = record.responses
-    turns = (Message("assistant", response),) if isinstance(response, str) else response
-    if not any(turn.role == "assistant" and turn.content.strip() for turn in turns):
-        raise UserError("the reply is empty, so there is nothing to learn")
-    return record
+        (prompt,) = parts
+    if row.get("history") not in (None, "[]"):
+        pairs = row.items("history")
+        if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+            raise UserError("history must be a list of [question, answer] pairs")
+        said = [
+            {"role": r, "content": x}
+            for pair in pairs
+            for r, x in zip(("user", "assistant"), pair, strict=True)
+        ]
+        prompt = as_turns(row.text("history", said), "user") + as_turns(prompt, "user")
+    return _with_system(row, prompt)
 
 
-def question(row: Mapping[str, Any]) -> Record:
-    """A prompt, from a row of any schema."""
-    values = _tidy(row)
-    if _has(values, "chosen"):
-        prompt = comparison(row).prompt
-    elif _has(values, "messages") and not _has(values, "prompt"):
-        prompt = _text(values, "messages")
-        while not isinstance(prompt, str) and prompt and prompt[-1].role == "assistant":
-            prompt = prompt[:-1]
-    else:
-        prompt = _prompt(values, required=True)
-    if not prompt:
-        raise UserError("the prompt is empty")
-    return Record(prompt, (), columns=row)
+def _with_system(row: Fields, prompt: Text) -> Text:
+    if not row.get("system"):
+        return prompt
+    turns = as_turns(prompt, "user") if prompt else ()
+    system = () if turns and turns[0].role == "system" else as_turns(row.text("system"), "system")
+    return system + turns
 
 
-def _tidy(row: Mapping[str, Any]) -> dict[str, Any]:
-    return {"_".join(name.lower().split()): value for name, value in row.items()}
+def _before_the_reply(turns: Text) -> Text:
+    while not isinstance(turns, str) and turns and turns[-1].role == "assistant":
+        turns = turns[:-1]
+    return turns
 
 
-def _has(values: Mapping[str, Any], role: str) -> bool:
-    return any(name in values for name in _ALIASES[role])
+def _ranked(row: Fields, sides: Sequence[Text], scores: Sequence[float] | None = None) -> Record:
+    """Without scores, the best is first."""
+    prompt = _prompt(row)
+    if not all(isinstance(side, str) for side in sides):
+        prompt, sides = _parted(prompt, sides)
+        prompt = _with_system(row, prompt)
+    margin = row.number("margin") if row.get("margin") not in (None, "") else 0.0
+    return (
+        by_score(Record(prompt, tuple(sides), margin), scores)
+        if scores
+        else Record(prompt, tuple(sides), margin)
+    )
 
 
-def _prompt(values: Mapping[str, Any], required: bool = False) -> Text:
-    if "instruction" not in values:
-        return _text(values, "prompt", required)
-    asked = "\n".join(str(values[name]) for name in ("instruction", "input") if values.get(name))
-    system = [{"role": "system", "content": values["system"]}] if values.get("system") else []
-    return as_text([*system, {"role": "user", "content": asked}])
+def by_score(record: Record, scores: Sequence[float]) -> Record:
+    order = sorted(range(len(scores)), key=lambda index: -scores[index])
+    levels = sorted(set(scores), reverse=True)
+    ranks = tuple(levels.index(scores[i]) for i in order) if len(levels) < len(scores) else ()
+    return record._replace(responses=tuple(record.responses[i] for i in order), ranks=ranks)
 
 
-def _replies(turns: tuple[Message, ...]) -> Record:
-    """All from the assistant's first turn to its last."""
-    own = [number for number, turn in enumerate(turns) if turn.role == "assistant"]
-    if not own:
-        raise UserError("no turn is the assistant's, so there is nothing to learn")
-    return Record(turns[: own[0]], (turns[own[0] : own[-1] + 1],))
-
-
-def _text(values: Mapping[str, Any], role: str, required: bool = True) -> Text:
-    name = next((name for name in _ALIASES[role] if name in values), None)
-    if name is None and required:
-        raise UserError(
-            f"no column is named {' or '.join(_ALIASES[role])}; "
-            f"the columns are {some([f'{name!r:.30}' for name in values])}"
-        )
-    if name is None or values[name] in (None, []):
-        if required:
-            raise UserError(f"{name} is empty")
-        return ""
-    try:
-        return as_text(values[name])
-    except UserError as error:
-        raise UserError(f"in {name}, {error}") from None
-
-
-def _number(values: Mapping[str, Any], name: str) -> float:
-    try:
-        number = float(values.get(name) or 0)
-    except (TypeError, ValueError):
-        number = math.nan
-    if not math.isfinite(number):
-        raise UserError(f"{name} must be a number, and is {values[name]!r:.40}")
-    return number
-
-
-def _part_conversations(prompt: Text, sides: tuple[Text, ...]) -> tuple[Text, tuple[Any, ...]]:
+def _parted(prompt: Text, sides: Sequence[Text]) -> tuple[Text, Sequence[Text]]:
     """Sides may be whole conversations. The prompt is what they share before a reply."""
-    turns = [(Message("assistant", x),) if isinstance(x, str) else x for x in sides]
-    if all(side[0].role == "assistant" for side in turns):
-        return prompt, tuple(turns)
+    turns = [as_turns(side, "assistant") for side in sides]
+    if all(side and side[0].role == "assistant" for side in turns):
+        return prompt, turns
     for shared in reversed(range(1, min(map(len, turns)))):
         opening = turns[0][:shared]
         if all(side[:shared] == opening and side[shared].role == "assistant" for side in turns):
-            return opening, tuple(side[shared:] for side in turns)
+            return opening, [side[shared:] for side in turns]
     raise UserError("the responses are conversations that do not share a prompt before a reply")
+
+
+def _two(row: Fields, first: str, second: str, scores: Sequence[float] | None = None) -> Record:
+    return _ranked(row, [row.text(first), row.text(second)], scores)
+
+
+def _soft(row: Fields, first: str, second: str) -> Record:
+    if not 0 <= (chance := row.number("probability")) <= 1:
+        raise UserError(f"{row.names['probability']} must lie between 0 and 1, and is {chance:g}")
+    record = _two(row, first, second, [chance, 1 - chance])
+    return record if record.ranks else record._replace(probability=max(chance, 1 - chance))
+
+
+def _pair(row: Fields) -> Record:
+    if row.get("probability") not in (None, ""):
+        return _soft(row, "chosen", "rejected")
+    return _two(row, "chosen", "rejected")
+
+
+def _against_the_conversation(row: Fields) -> Record:
+    whole, rejected = as_turns(row.text("messages"), "user"), row.text("rejected")
+    if whole[-1].role != "assistant":
+        raise UserError(f"{row.names['messages']} must end with the reply that was preferred")
+    turns = as_turns(rejected, "assistant")
+    return _ranked(row, [whole, whole[:-1] + turns if turns[0].role == "assistant" else turns])
+
+
+def _labelled(row: Fields) -> Record:
+    def key(value: Any) -> str:
+        word = str(value).strip().lower().replace(",", ".")
+        return word.removesuffix(".0") if word.lstrip("-")[:1].isdigit() else plain(word)
+
+    label = row.value("label")
+    named = {plain(row.names[side]): side for side in ("first", "second")}
+    named = {name: side for name, side in named.items() if not name.isdigit()}
+    winners = _WINNERS | named | {key(value): x for value, x in row.options.labels.items()}
+    if key(label) not in winners:
+        example = "{1: first, 2: second}" if key(label) == "2" else "{0: first, 1: second}"
+        raise UserError(
+            f"{row.names['label']} is {label!r:.20}, which does not say whether "
+            f"{row.names['first']} (first) or {row.names['second']} (second) won. Say what each "
+            f"value means, in this form: --data.labels '{example}'"
+        )
+    scores = {"first": [1, 0], "second": [0, 1], "tie": [0, 0]}[winners[key(label)]]
+    return _two(row, "first", "second", scores)
+
+
+def _two_scores(row: Fields) -> Record:
+    return _two(row, "first", "second", [row.number("first_score"), row.number("second_score")])
+
+
+def _scored(row: Fields) -> Record:
+    sides, scores = row.items("responses"), row.items("scores")
+    if len(sides) != len(scores) or None in (*sides, *scores):
+        raise UserError(f"it has {len(sides)} responses, and not a score for each")
+    numbers = [row.number("scores", each) for each in scores]
+    return _ranked(row, [row.text("responses", each) for each in sides], numbers)
+
+
+def _self_scored(row: Fields) -> Record:
+    """Each response is an object that holds its own score, or its rank from the best."""
+    sides, scores = [], []
+    for item in row.items("responses"):
+        held = (
+            {plain(key): x for key, x in item.items() if x is not None}
+            if isinstance(item, dict)
+            else {}
+        )
+        text = next(
+            (x for x in ("response", "answer", "completion", "text", "content") if x in held), ""
+        )
+        score = next(
+            (x for x in ("score", "overallscore", "rating", "reward", "rank") if x in held), ""
+        )
+        if not (text and score):
+            name = row.names["responses"]
+            raise UserError(
+                f"{name} has no scores, so its order is unknown. If the best is first, say so: "
+                f"--data.columns '{{ranking: {name}}}'"
+            )
+        sides.append(row.text("responses", held[text]))
+        scores.append(row.number("responses", held[score]) * (-1 if score == "rank" else 1))
+    return _ranked(row, sides, scores)
+
+
+def _ranking(row: Fields, role: str = "ranking") -> Record:
+    return _ranked(row, [row.text(role, [] if x is None else x) for x in row.items(role)])
+
+
+def _completion(row: Fields) -> Record:
+    """In Alpaca's schema, a list of texts is a ranking."""
+    value = row.value("response")
+    if isinstance(value, list) and all(isinstance(each, str) for each in value):
+        return _ranking(row, "response")
+    return _ranked(row, [row.text("response")])
+
+
+def _conversation(row: Fields, role: str = "messages") -> Record:
+    """All from the assistant's first turn to its last. Text with no roles is a document."""
+    if isinstance(turns := row.text(role), str):
+        return Record("", (turns,), document=True)
+    own = [number for number, turn in enumerate(turns) if turn.role == "assistant"]
+    if isinstance(given := row.value(role), list):
+        learned = [i for i in own if given[i].get("weight", given[i].get("loss_weight")) != 0]
+        if learned and learned != own[own.index(learned[0]) :][: len(learned)]:
+            raise UserError(
+                "a reply of weight 0 lies between two that count; split the conversation"
+            )
+        own = learned
+    if not own:
+        raise UserError("no turn is the assistant's, so there is nothing to learn")
+    return Record(_with_system(row, turns[: own[0]]), (turns[own[0] : own[-1] + 1],))
+
+
+class Schema(NamedTuple):
+    roles: str  # that its row has
+    read: Callable[[Fields], Record]
+
+
+RATED = "a response and its score"  # rows that share a prompt are joined into a ranking
+SCHEMAS = {
+    "chosen and rejected": Schema("chosen rejected", _pair),
+    "a conversation and a rejected reply": Schema("messages rejected", _against_the_conversation),
+    "two responses and a label": Schema("first second label", _labelled),
+    "two responses and a probability": Schema(
+        "first second probability", lambda row: _soft(row, "first", "second")
+    ),
+    "two responses and their scores": Schema("first second first_score second_score", _two_scores),
+    "a ranking": Schema("ranking", _ranking),
+    "responses and their scores": Schema("responses scores", _scored),
+    "scored responses": Schema("responses", _self_scored),
+    RATED: Schema("response score", _completion),
+    "the chosen response alone": Schema("chosen", lambda row: _ranked(row, [row.text("chosen")])),
+    "a conversation": Schema("messages", _conversation),
+    "a prompt and its output": Schema("response", _completion),
+    "text": Schema("text", lambda row: _conversation(row, "text")),
+    **{
+        f"a prompt, in {role}": Schema(role, lambda row: Record(_prompt(row), ()))
+        for role in ("prompt", "instruction", "input", "messages")
+    },
+    "a prompt, in text": Schema(
+        "text", lambda row: Record(_before_the_reply(row.text("text")), ())
+    ),
+}
+_NAMES = list(SCHEMAS)
+_COMPARING, _SINGLE, _ASKING = _NAMES[:9], _NAMES[9:13], _NAMES[13:]
+
+
+class Purpose(NamedTuple):
+    """What a command needs of a row."""
+
+    name: str
+    schemas: Sequence[str]  # the first that fits is taken
+    needs: str
+    finish: Callable[[Record, Fields], Record] = lambda record, _: record
+
+    def schema(self, row: Fields) -> str:
+        fitting = [x for x in self.schemas if row.names.keys() >= set(SCHEMAS[x].roles.split())]
+        if not fitting:
+            raise UserError(self._misfit(row))
+        given = row.options.columns.keys()  # what the user has named goes first
+        return max(fitting, key=lambda name: len(given & SCHEMAS[name].roles.split()))
+
+    def _misfit(self, row: Fields) -> str:
+        if row.names.keys() >= {"first", "second"}:
+            return (
+                "nothing says which response won. Name that column: --data.columns '{label: NAME}'"
+            )
+        roles = self.needs.split()
+        mend = f"Name yours: --data.columns '{{{', '.join(f'{x}: NAME' for x in roles)}}}'"
+        if not row.names:
+            numbers = ", ".join(f"{role}: {number}" for number, role in enumerate(roles, 1))
+            mend += f". If the file has no header, say where each is, such as '{{{numbers}}}'"
+        return f"no {self.name} are found in the columns {listed(row.row)}. {mend}"
+
+
+def _is_marked_bad(row: Fields) -> bool:
+    return "first" not in row.names and str(row.get("label")).lower() in ("false", "0")
+
+
+def _compared(record: Record, row: Fields) -> Record:
+    if len(record.responses) < 2 and "score" not in row.names:
+        kind = "a reply that is labelled by itself" if "label" in row.names else "one response"
+        raise UserError(f"it has {kind}, and a preference needs two to compare")
+    return record
+
+
+def _demonstrated(record: Record, row: Fields) -> Record:
+    best = as_turns(record.responses[0], "assistant")
+    if not any(turn.role == "assistant" and turn.content.strip() for turn in best):
+        raise UserError("the reply is empty, so there is nothing to learn")
+    if not record.document and _is_marked_bad(row):
+        raise UserError(f"its {row.names['label']} marks the reply as bad, so it is no example")
+    return Record(record.prompt, record.responses[:1], document=record.document)
+
+
+def _asked(record: Record, row: Fields) -> Record:
+    if not record.prompt:
+        raise UserError("the prompt is empty")
+    return Record(record.prompt, (), columns=row.row)
+
+
+COMPARISON = Purpose("preferences", [*_COMPARING, *_SINGLE[1:3]], "chosen rejected", _compared)
+DEMONSTRATION = Purpose("replies", [*_SINGLE, *_COMPARING], "response", _demonstrated)
+QUESTION = Purpose("prompts", [_SINGLE[0], *_ASKING], "prompt", _asked)
+ANYTHING = Purpose("records", [*_COMPARING, *_SINGLE, *_ASKING], "chosen rejected")

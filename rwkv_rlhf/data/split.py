@@ -1,22 +1,34 @@
 """Splits off validation data that shares no prompt with the training data."""
 
-from collections.abc import Hashable, Iterable, Sequence
+import hashlib
+from collections.abc import Iterable
 
 import numpy as np
+from numpy.typing import NDArray
 
-from rwkv_rlhf.data.schemas import Record
+from rwkv_rlhf.data.record import Record
+from rwkv_rlhf.text import Text
 from rwkv_rlhf.text.messages import content
 
 
-def split_keys(record: Record) -> list[str]:
+def text_key(text: Text) -> int:
+    words = " ".join(content(text).split()).encode()
+    return int.from_bytes(hashlib.blake2b(words, digest_size=7).digest())
+
+
+def split_keys(record: Record) -> list[int]:
     """What a record must not share with the other side: its prompt, or else its responses."""
-    texts = [record.prompt] if record.prompt else record.responses
-    return [" ".join(content(text).split()) for text in texts]
+    return list(map(text_key, [record.prompt] if record.prompt else record.responses))
 
 
-def held_out(keys: Sequence[Iterable[Hashable]], fraction: float, seed: int) -> list[bool]:
-    """True for about `fraction` of the records. Records linked by any key stay together."""
-    leader = list(range(len(keys)))
+def held_out(
+    count: int, keys: Iterable[tuple[int, int]], fraction: float, seed: int
+) -> NDArray[np.bool_]:
+    """True for about `fraction` of the records, or for none if all are linked.
+
+    `keys` pairs a record's number with each of its keys. Records linked by any key stay together.
+    """
+    leader = list(range(count))
 
     def group(index: int) -> int:
         while leader[index] != index:
@@ -24,19 +36,18 @@ def held_out(keys: Sequence[Iterable[Hashable]], fraction: float, seed: int) -> 
             index = leader[index]
         return index
 
-    first: dict[Hashable, int] = {}
-    for index, own in enumerate(keys):
-        for key in own:
-            leader[group(index)] = group(first.setdefault(key, index))
+    first: dict[int, int] = {}
+    for index, key in keys:
+        leader[group(index)] = group(first.setdefault(key, index))
     _, groups, sizes = np.unique(
-        [group(index) for index in range(len(keys))], return_inverse=True, return_counts=True
+        list(map(group, range(count))), return_inverse=True, return_counts=True
     )
 
-    wanted, chosen = max(1, round(fraction * len(keys))), np.zeros(len(sizes), dtype=bool)
+    wanted, chosen = max(1, round(fraction * count)), np.zeros(len(sizes), dtype=bool)
     room = wanted
     for each in np.random.default_rng(seed).permutation(len(sizes)):
         if sizes[each] <= room:
             chosen[each], room = True, room - sizes[each]
     if room == wanted:
         chosen[sizes.argmin()] = True
-    return list(map(bool, chosen[groups] & ~chosen.all()))
+    return chosen[groups] & ~chosen.all()

@@ -1,17 +1,52 @@
 """Learning rewards from comparisons."""
 
+import math
+
+import torch
 from beartype import beartype
 from torch import Tensor
 from torch.nn import functional as F
 
 
 def pairwise_loss(
-    preferred: Tensor, alternate: Tensor, margin: Tensor | float = 0.0, centering: float = 0.0
+    preferred: Tensor,
+    alternate: Tensor,
+    margin: Tensor | float = 0.0,
+    centering: float = 0.0,
+    probability: Tensor | float = 1.0,
 ) -> Tensor:
-    """[pairs], [pairs] -> [pairs]: the Bradley-Terry loss, in fp32."""
+    """[pairs], [pairs] -> [pairs]: the Bradley-Terry loss, in fp32.
+
+    `probability` is that of the preferred side really winning: a half is a tie.
+    """
     preferred, alternate = preferred.float(), alternate.float()
-    loss = -F.logsigmoid(preferred - alternate - margin)
+    lead = preferred - alternate - margin
+    loss = -F.logsigmoid(lead) + (1 - probability) * lead
     return loss + centering * (preferred + alternate).square() if centering else loss
+
+
+def plackett_luce_loss(rewards: Tensor) -> Tensor:
+    """[responses, ...], best first -> [...]: the mean loss of picking each among those left."""
+    left = rewards.float().flip(0).logcumsumexp(0).flip(0)
+    return (left - rewards)[:-1].mean(0)
+
+
+def correlation(x: Tensor, y: Tensor) -> Tensor:
+    """Pearson's, and 0 where either is constant."""
+    x, y = x - x.mean(), y - y.mean()
+    return (x * y).sum() * torch.rsqrt(x.square().sum() * y.square().sum() + 1e-12)
+
+
+def pessimistic(members: Tensor, kind: str) -> Tensor:
+    """[..., members] -> [...]: an ensemble's min, mean_less_spread or mean."""
+    if kind == "min":
+        return members.amin(-1)
+    return members.mean(-1) - (kind == "mean_less_spread") * members.std(-1, correction=0)
+
+
+def best_of_n_weights(pool: int, n: int) -> Tensor:
+    """[pool]: the chance of each rank, from the worst, to be the best of n drawn from the pool."""
+    return torch.tensor([math.comb(i, n - 1) / math.comb(pool, n) for i in range(pool)])
 
 
 @beartype

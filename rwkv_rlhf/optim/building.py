@@ -1,6 +1,7 @@
 """The optimizer that the options name, and its parameter groups."""
 
 import inspect
+import re
 from collections.abc import Iterable
 from pkgutil import resolve_name
 from typing import Any
@@ -32,7 +33,7 @@ def parameter_groups(
         if not parameter.requires_grad:
             continue
         leaf = name.rpartition(".")[2]
-        scale = next((x for start, x in multipliers.items() if leaf.startswith(start)), 1)
+        scale = multipliers.get(re.sub("^time_mix.*", "time_mix", leaf), 1)
         is_large_matrix = leaf == "weight" and sum(size > 1 for size in shape_of(parameter)) >= 2
         scale, decay = scale if options.layerwise_lr else 1, options.weight_decay * is_large_matrix
         groups.setdefault((name.startswith("critic."), scale, decay), []).append(parameter)

@@ -15,6 +15,28 @@ class SFTRunOptions(RunOptions):
 
 
 @dataclass(kw_only=True)
+class DPOOptions:
+    """Learning from preferences directly."""
+
+    loss: Literal["dpo", "ipo", "simpo", "orpo"] = "dpo"
+    """The last two need no reference."""
+    beta: float | None = ranged(None, 0, exclusive=True)
+    """The scale of the rewards; for orpo, the weight of the odds. Unset: 0.1, or 2 for simpo."""
+    margin: float | None = ranged(None, 0)
+    """The chosen response's wanted lead, added to the data's. Unset: 0, or 1 for simpo."""
+
+
+@dataclass(kw_only=True)
+class DPORunOptions(RunOptions):
+    """Train a language model on preferences, with DPO, IPO, SimPO or ORPO."""
+
+    command = "dpo"
+    pretrained_lr = 1e-6
+
+    dpo: DPOOptions = field(default_factory=DPOOptions)
+
+
+@dataclass(kw_only=True)
 class SamplingOptions:
     """How replies are sampled."""
 
@@ -40,6 +62,8 @@ class RewardOptions:
     """One for each source, models first. Unset: all 1."""
     normalize: bool = True
     """Shift and scale our reward models to mean 0 and deviation 1 on their validation data."""
+    ensemble: Literal["min", "mean_less_spread", "mean"] | None = None
+    """Join all heads of all our reward models into one source. Unset: each model is a source."""
     label: str | None = None
     """The class whose log-odds are a classifier's reward. Unset: its only one, or positive."""
 
@@ -113,3 +137,28 @@ class PPORunOptions(OnlineRunOptions):
     @property
     def minibatches(self) -> int:
         return self.ppo.minibatches
+
+
+@dataclass(kw_only=True)
+class GRPOOptions(OnlineOptions):
+    """GRPO. An iteration takes batch_size prompts for each device and accumulated pass."""
+
+    samples: int = ranged(8, 2)
+    """Replies to each prompt, which are compared with each other."""
+    epochs: int = ranged(1, 1)
+    """Times that an iteration's replies are learned from."""
+    method: Literal["grpo", "rloo"] = "grpo"
+    """grpo scales by the group's deviation, with the KL in the loss. rloo charges it as reward."""
+
+
+@dataclass(kw_only=True)
+class GRPORunOptions(OnlineRunOptions):
+    """Train a language model against a reward, with GRPO or RLOO."""
+
+    command = "grpo"
+
+    grpo: GRPOOptions = field(default_factory=GRPOOptions)
+
+    @property
+    def minibatches(self) -> int:
+        return self.grpo.minibatches

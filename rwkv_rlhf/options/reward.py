@@ -20,6 +20,12 @@ class RewardLossOptions:
     """The lead that the chosen response should have, added to any margin in the data."""
     centering: float = ranged(0.0, 0)
     """Weight of a penalty that keeps rewards around zero. 0.01 is usual."""
+    ranking: Literal["pairs", "plackett_luce"] = "pairs"
+    """The loss on more than two responses. A record with a tie or a margin uses its pairs."""
+    length_penalty: float = ranged(0.0, 0)
+    """Weight of the squared correlation of reward and length, within a pass."""
+    heads: int | None = ranged(None, 1)
+    """Heads that each learn from their own half of the data. Unset: as the base, or 1."""
 
 
 @dataclass(kw_only=True)
@@ -39,6 +45,8 @@ class RewardConfig:
     """skip reads the reward at the last real token; embed computes padding, and reads the last."""
     max_length: int | None = ranged(None, 4)
     """The length that `score` pads to, with padding="embed"."""
+    heads: int = ranged(1, 1)
+    """More than one make an ensemble, whose mean is the reward."""
     margin: float = ranged(0.0, 0)
     centering: float = ranged(0.0, 0)
     lr_init: float = ranged(1e-5, 0)

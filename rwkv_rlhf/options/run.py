@@ -17,7 +17,7 @@ class ModelOptions:
     """A file, a folder, a hub id, or owner/repo/file.pth on the hub. Unset: from scratch."""
     tokenizer: str | None = None
     """world, bytes, or the path or hub id of a tokenizer.json. Unset: the base's own, or world."""
-    version: Literal[4, 7] | None = None
+    version: Literal[4, 5, 6, 7] | None = None
     """RWKV version. This and the sizes are read from the base. From scratch, unset means 7."""
     layers: int | None = ranged(None, 1)
     """Blocks. From scratch, unset means 2."""
@@ -25,6 +25,8 @@ class ModelOptions:
     """Channels. From scratch, unset means 128."""
     head_size: int | None = ranged(None, 2, 256)
     """Channels in one head. From scratch, unset means 64."""
+    trust_remote_code: bool = False
+    """Let a Hugging Face model that is not RWKV run the code in its repository."""
     special_tokens: list[str] = field(default_factory=list)
     """Texts that each become one new token. The embeddings grow to fit."""
     activation_checkpointing: bool = False
@@ -34,12 +36,24 @@ class ModelOptions:
 
 
 @dataclass(kw_only=True)
-class DataOptions:
+class ReadOptions:
+    columns: dict[str, str | int] = field(default_factory=dict)
+    """The column for a role, as {chosen: best}. Numbers count from 1 in a file with no header."""
+    labels: dict[Any, Literal["first", "second", "tie"]] = field(default_factory=dict)
+    """Which response each value of a label column prefers, as {0: first, 1: second}."""
+    encoding: str | None = None
+    """Of text files, such as gbk. Unset: UTF-8, or UTF-16."""
+    on_error: Literal["stop", "skip"] = "stop"
+    """What a bad record does: stop all before it starts, or get listed and left out."""
+
+
+@dataclass(kw_only=True)
+class DataOptions(ReadOptions):
     """The data."""
 
-    train: str | None = None
-    """JSON Lines or CSV, plain or gzipped."""
-    val: str | None = None
+    train: list[str] = field(default_factory=list)
+    """Files, globs, saved data sets or hub ids. NAME#PART picks a sheet, split or subset/split."""
+    val: list[str] = field(default_factory=list)
     """Held-out data. Unset: split off the training data, with no prompt on both sides."""
     val_fraction: float = ranged(0.05, 0, 0.5)
     """The share to split off when val is unset. 0 trains without validation."""
@@ -51,8 +65,8 @@ class DataOptions:
     """Records for one device in one pass."""
     max_tokens: int | None = ranged(None, 1)
     """The most tokens in one pass. A fuller batch is split, and the step stays the same."""
-    on_error: Literal["stop", "skip"] = "stop"
-    """What a bad record does: stop the run before it starts, or get listed and left out."""
+    cache_dir: str | None = None
+    """Where tokenised data is kept. Unset: ~/.cache/rwkv_rlhf/data."""
 
 
 @dataclass(kw_only=True)

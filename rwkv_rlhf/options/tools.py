@@ -3,28 +3,39 @@
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
-from rwkv_rlhf.options.policy import SamplingOptions
+from rwkv_rlhf.options.policy import RewardOptions, SamplingOptions
 from rwkv_rlhf.options.ranges import ranged
+from rwkv_rlhf.options.run import DataOptions, ModelOptions, ReadOptions
 
 
 @dataclass(kw_only=True)
-class ScoreOptions:
+class LoadOptions:
+    trust_remote_code: bool = False
+    """Let a Hugging Face model run the code in its repository."""
+    device: str = "auto"
+    """auto, cpu, cuda, cuda:1 and so on."""
+
+
+@dataclass(kw_only=True)
+class ScoreOptions(LoadOptions, ReadOptions):
     """Score responses with a reward model."""
 
     command: ClassVar[str] = "score"
 
-    model: str
-    """A reward model's folder or hub id."""
+    model: list[str]
+    """A reward model's folder or hub id. Several make an ensemble, and are normalised."""
     prompt: str = ""
     """The prompt."""
     response: list[str] = field(default_factory=list)
     """A response to it. Repeat the flag for each."""
-    data: str | None = None
-    """Score a file instead: pairs, or a response column."""
+    data: list[str] = field(default_factory=list)
+    """Score these files instead."""
     normalize: bool = False
     """Shift and scale to mean 0 and deviation 1 on the model's validation data."""
-    device: str = "auto"
-    """auto, cpu, cuda, cuda:1 and so on."""
+    spread: bool = False
+    """Also give the deviation among an ensemble's members."""
+    explain: bool = False
+    """Colour each response by where the score of its prefix rose and fell."""
     json: bool = False
     """Print one JSON object for each record."""
 
@@ -42,7 +53,7 @@ class ChatSamplingOptions(SamplingOptions):
 
 
 @dataclass(kw_only=True)
-class ChatOptions:
+class ChatOptions(LoadOptions):
     """Talk to a language model."""
 
     command: ClassVar[str] = "chat"
@@ -56,8 +67,9 @@ class ChatOptions:
     sampling: ChatSamplingOptions = field(default_factory=ChatSamplingOptions)
     seed: int | None = ranged(None, 0)
     """Unset: other replies each time."""
-    device: str = "auto"
-    """auto, cpu, cuda, cuda:1 and so on."""
+    best_of: int = ranged(1, 1)
+    """Sample this many replies, and show the one that reward.model scores highest."""
+    reward: RewardOptions = field(default_factory=RewardOptions)
 
 
 @dataclass(kw_only=True)
@@ -69,7 +81,9 @@ class ExportOptions:
     model: str
     """A file, a folder or a hub id."""
     to: str
-    """The .pth file to write."""
+    """The .pth file to write, or the folder for another layout."""
+    layout: Literal["blinkdl", "transformers", "fla"] = "blinkdl"
+    """BlinkDL's, for any version; transformers', for RWKV-4; or fla's, for RWKV-7."""
     dtype: Literal["float32", "bfloat16", "float16"] = "float32"
     """The number format. The halves round the weights."""
     overwrite: bool = False
@@ -84,3 +98,46 @@ class DoctorOptions:
 
     json: bool = False
     """Print one JSON object."""
+
+
+@dataclass(kw_only=True)
+class SurveyOptions:
+    """Check a data file, and show it as the model will see it."""
+
+    command: ClassVar[str] = "data"
+
+    data: DataOptions = field(default_factory=DataOptions)
+    model: ModelOptions = field(default_factory=ModelOptions)
+    task: Literal["rm", "sft", "ppo"] | None = None
+    """Read it as that command would. Unset: as its columns suggest."""
+    json: bool = False
+    """Print one normalised record a line."""
+
+
+@dataclass(kw_only=True)
+class EvalOptions(LoadOptions, ReadOptions):
+    """Report on a reward model, or by its light on policies."""
+
+    command: ClassVar[str] = "eval"
+
+    model: list[str]
+    """A reward model's folder or hub id. Several make an ensemble."""
+    data: list[str]
+    """Preferences; or, with policy, prompts."""
+    by: str | None = None
+    """A column to break the accuracy down by. Unset: category or subset, where there is one."""
+    policy: str | None = None
+    """A language model whose replies to judge."""
+    baseline: str | None = None
+    """Another, to compare it with."""
+    best_of: int = ranged(1, 1)
+    """Sample this many replies of the policy, for the curve of reward against n."""
+    prompts: int = ranged(256, 1)
+    """How many prompts to take from the data, at random."""
+    sampling: SamplingOptions = field(default_factory=SamplingOptions)
+    seed: int = ranged(0, 0)
+    """Decides the prompts and the replies."""
+    report: str | None = "eval.html"
+    """The HTML file to write. It may replace an earlier report, but nothing else."""
+    json: bool = False
+    """Print one JSON object in place of the tables."""

@@ -18,7 +18,7 @@ _BATCH = 16
 class ClassifierReward(Source):
     """The reward is its one output, or else the log-odds of one label."""
 
-    def __init__(self, source: str, label: str | None = None) -> None:
+    def __init__(self, source: str, label: str | None = None, name: str | None = None) -> None:
         try:
             import transformers
         except ImportError as error:
@@ -37,7 +37,7 @@ class ClassifierReward(Source):
             ) from error
         if absent := sorted(loading["missing_keys"]):
             raise UserError(f"{source} is no trained classifier: it has no {some(absent)}.")
-        self.name, config = source, self.model.config
+        self.name, config = name or source, self.model.config
         self.label = _label_index(source, config.id2label, label)
         positions = getattr(config, "max_position_embeddings", None) or 2**20
         self.max_length = min(self.tokenizer.model_max_length, positions)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from rwkv_rlhf.data.schemas import Record
+from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.errors import UserError, located, missing, some, suggestion
 from rwkv_rlhf.rewards.source import Source
 from rwkv_rlhf.tasks.rollout import Group
@@ -43,7 +43,7 @@ class FunctionReward(Source):
             for text, reply in zip(group.texts, group.replies, strict=True):
                 said = text if isinstance(prompt, str) else [{"role": "assistant", "content": text}]
                 own = zip(_OWN, (prompt, said, list(reply.tokens)), strict=True)
-                rows.append({**group.record.columns, **dict(own)})
+                rows.append({**(group.record.columns or {}), **dict(own)})
         result = self.function(**{name: [row.get(name) for row in rows] for name in self.wanted})
         return asyncio.run(result) if inspect.iscoroutine(result) else result
 
@@ -53,7 +53,7 @@ class FunctionReward(Source):
 
 def _as_given(record: Record) -> str | list[dict[str, str]]:
     """A transcript was read as messages, but the function expects what the file holds."""
-    given = record.columns.get("prompt")
+    given = (record.columns or {}).get("prompt")
     return given if isinstance(given, str) else as_json(record.prompt)
 
 

@@ -1,25 +1,38 @@
-"""One of our reward models."""
+"""One of our reward models, or an ensemble of them."""
 
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
 from rwkv_rlhf.backbone.parameters import owned
-from rwkv_rlhf.data.schemas import Record
+from rwkv_rlhf.data.record import Record
+from rwkv_rlhf.objectives.preference import pessimistic
 from rwkv_rlhf.rewards.source import Source
 from rwkv_rlhf.tasks.reward_model import RewardModel
 from rwkv_rlhf.tasks.rollout import Group
 
 
 class ModelReward(Source):
-    def __init__(self, source: str, normalize: bool) -> None:
-        self.name, self.normalize = source, normalize
-        self.model = RewardModel.mapped(source)
-        self.codec = self.model.rwkv.text
+    """Several models are always normalised, or their scores could not be compared."""
+
+    def __init__(
+        self, sources: Sequence[str], normalize: bool, kind: str = "mean", trusted: bool = False
+    ) -> None:
+        self.name, self.kind = " and ".join(sources), kind
+        self.normalize = normalize or len(sources) > 1
+        self.models = [RewardModel.mapped(each, trust_remote_code=trusted) for each in sources]
+        self.size = sum(model.args.heads for model in self.models)
+        self.codecs = [model.rwkv.text for model in self.models]
 
     def __call__(self, groups: Sequence[Group]) -> list[float]:
         records = [Record(group.record.prompt, tuple(group.texts)) for group in groups]
-        return torch.cat(self.model.score_records(records, self.normalize)).tolist()
+        return pessimistic(self.members(records), self.kind).tolist()
+
+    def members(self, records: Sequence[Record]) -> Tensor:
+        """[responses, members]"""
+        return torch.cat([model.members(records, self.normalize) for model in self.models], -1)
 
     def to(self, device: torch.device, dtype: torch.dtype) -> None:
-        owned(self.model, device, dtype)
+        for model in self.models:
+            owned(model, device, dtype)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from pathlib import Path
 
 import torch
 
@@ -18,18 +17,18 @@ from rwkv_rlhf.tasks.rollout import Group
 
 
 class TotalReward:
-    def __init__(self, options: RewardOptions, columns: Sequence[str]) -> None:
-        count = len(options.model) + len(options.function)
-        if not count:
+    def __init__(
+        self, options: RewardOptions, columns: Sequence[str], trusted: bool = False
+    ) -> None:
+        if not (options.model or options.function):
             raise UserError("Name a reward: --reward.model DIR, or --reward.function file.py:name.")
-        self.weights = options.weights or [1.0] * count
-        if len(self.weights) != count or not all(map(math.isfinite, self.weights)):
-            raise UserError(f"reward.weights must be {count} number(s), one for each source.")
         functions = [FunctionReward(each, columns) for each in options.function]
-        self.sources: list[Source] = [
-            *(_model(each, options) for each in options.model),
-            *functions,
-        ]
+        self.sources: list[Source] = [*_models(options, trusted), *functions]
+        self.weights = options.weights or [1.0] * len(self.sources)
+        if len(self.weights) != len(self.sources) or not all(map(math.isfinite, self.weights)):
+            raise UserError(
+                f"reward.weights must be {len(self.sources)} number(s), one for each source."
+            )
 
     def __call__(self, groups: Sequence[Group]) -> dict[str, list[float]]:
         texts = [text for group in groups for text in group.texts]
@@ -49,13 +48,25 @@ class TotalReward:
             source.to(device, dtype)
 
 
-def _model(source: str, options: RewardOptions) -> Source:
-    path = locate(source)
-    if (path / "config.json").is_file() and not read_config(path):
-        return ClassifierReward(
-            str(path) if Path(source).expanduser() == path else source, options.label
-        )
-    return ModelReward(source, options.normalize)
+def _models(options: RewardOptions, trusted: bool) -> list[Source]:
+    """An ensemble comes first."""
+    paths = {name: locate(name) for name in options.model}
+    ours = [
+        x for x, path in paths.items() if read_config(path) or not (path / "config.json").is_file()
+    ]
+    sources: list[Source] = []
+    if options.ensemble:
+        sources.append(ensemble := ModelReward(ours, options.normalize, options.ensemble, trusted))
+        if ensemble.size < 2:
+            raise UserError(
+                "reward.ensemble needs several of our reward models, or one with rm.heads."
+            )
+    for name, path in paths.items():
+        if name not in ours:
+            sources.append(ClassifierReward(str(path), options.label, name))
+        elif not options.ensemble:
+            sources.append(ModelReward([name], options.normalize, trusted=trusted))
+    return sources
 
 
 def _checked(source: Source, groups: Sequence[Group], texts: list[str]) -> list[float | None]:

@@ -3,18 +3,17 @@
 from statistics import mean
 
 from rwkv_rlhf import console
-from rwkv_rlhf.backbone import RWKV
+from rwkv_rlhf.backbone import Backbone
 from rwkv_rlhf.options.run import RunOptions
 from rwkv_rlhf.run.memory import Layout, activation_bytes, weight_bytes
 from rwkv_rlhf.run.strategies import Setup
 from rwkv_rlhf.tasks.task import Task
-from rwkv_rlhf.wkv import choose_backend
 
 
 def announce(task: Task, options: RunOptions, setup: Setup) -> None:
     shape, plan, trainer = task.backbone.architecture, task.plan, setup.trainer
     device, codec = trainer.strategy.root_device, plan.data.codec
-    backend = choose_backend(shape.version, shape.width // shape.heads, setup.dtype, device)
+    kernel = task.backbone.kernel(setup.dtype, device)
     origin = f"from {options.model.base}" if options.model.base else "from scratch"
     console.say(
         f"Model: {shape}, {origin}; tokenizer {codec.tokenizer.name}, template {codec.template}."
@@ -23,7 +22,7 @@ def announce(task: Task, options: RunOptions, setup: Setup) -> None:
     trained = sum(each.numel() for each in task.parameters() if each.requires_grad)
     fixed = weight_bytes(trained, sum(sizes) - trained, max(sizes), _layout(options, setup))
     tokens = _tokens_in_a_pass(task)
-    learners = [x for x in task.modules() if isinstance(x, RWKV) and _learns(x)]
+    learners = [x for x in task.modules() if isinstance(x, Backbone) and _learns(x)]
     passing = sum(
         activation_bytes(x.architecture, tokens, setup.dtype.itemsize, x.activation_checkpointing)
         for x in learners
@@ -36,11 +35,11 @@ def announce(task: Task, options: RunOptions, setup: Setup) -> None:
     console.say(
         f"Run: {plan.steps:,} steps of {plan.order.step_size} records at a peak rate of "
         f"{plan.optim.lr:g}, on {trainer.world_size} {device.type} device(s) with "
-        f"{backend.description}."
+        f"{kernel}."
     )
 
 
-def _learns(model: RWKV) -> bool:
+def _learns(model: Backbone) -> bool:
     return any(each.requires_grad for each in model.parameters())
 
 

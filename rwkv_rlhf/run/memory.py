@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from rwkv_rlhf.backbone import Architecture
 
 # Vectors of the model's width that a block keeps of each token for the backward pass.
-_KEPT = {4: 25}
+_KEPT = {4: 25, 5: 30, 6: 42, 0: 30}
 _KEPT_BY_THE_REST = 40
 _OPTIMIZER_FLOATS = {"sgd": 0, "lomo": 0, "adalomo": 0}  # for each parameter; others count as Adam
 

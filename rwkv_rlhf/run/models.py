@@ -2,25 +2,25 @@
 
 from dataclasses import replace
 
-from rwkv_rlhf.backbone import RWKV, Architecture
+from rwkv_rlhf.backbone import RWKV, Architecture, Backbone, mapped_backbone
 from rwkv_rlhf.backbone.adapters import Lora, StateTuning, adapter_folder, describe
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.options.run import AdapterOptions, ModelOptions
 from rwkv_rlhf.storage.model_folder import load_tokenizer
-from rwkv_rlhf.text import WorldTokenizer
+from rwkv_rlhf.text import Codec, ExtendedTokenizer, WorldTokenizer
 
 SIZES = ("version", "layers", "width", "head_size")
 
 
-def build_backbone(options: ModelOptions) -> RWKV:
+def build_backbone(options: ModelOptions) -> Backbone:
     given = {name: size for name in SIZES if (size := getattr(options, name)) is not None}
     if options.base is None:
         tokenizer = load_tokenizer(options.tokenizer or WorldTokenizer.name)
         vocab_size = 65536 if isinstance(tokenizer, WorldTokenizer) else tokenizer.size
-        rwkv = RWKV(Architecture.new(vocab_size, **given))
+        rwkv: Backbone = RWKV(Architecture.new(vocab_size, **given))
         rwkv.use_tokenizer(tokenizer)
     else:
-        rwkv = RWKV.mapped(options.base, options.tokenizer)
+        rwkv = mapped_backbone(options.base, options.tokenizer, options.trust_remote_code)
     for name, size in given.items():
         if (found := getattr(rwkv.architecture, name)) != size:
             raise UserError(
@@ -33,7 +33,7 @@ def build_backbone(options: ModelOptions) -> RWKV:
     return rwkv
 
 
-def adapt(rwkv: RWKV, options: AdapterOptions, reference: bool = False) -> None:
+def adapt(rwkv: Backbone, options: AdapterOptions, reference: bool = False) -> None:
     """With `reference`, the task will need the model as it started."""
     if options.path:
         folder = adapter_folder(options.path)
@@ -43,3 +43,12 @@ def adapt(rwkv: RWKV, options: AdapterOptions, reference: bool = False) -> None:
         rwkv.adapter = Lora(rwkv, options.rank, options.alpha, options.targets)
     elif options.kind == "state":
         rwkv.adapter = StateTuning(rwkv)
+
+
+def codec_of(options: ModelOptions) -> Codec:
+    """Without building a model from scratch."""
+    if options.base:
+        return build_backbone(options).text
+    tokenizer = load_tokenizer(options.tokenizer or WorldTokenizer.name)
+    special = options.special_tokens
+    return Codec(ExtendedTokenizer(tokenizer, special) if special else tokenizer)

@@ -2,9 +2,9 @@
 
 from pytorch_lightning.callbacks import LambdaCallback
 
-from rwkv_rlhf.backbone import RWKV
+from rwkv_rlhf.backbone import Backbone
 from rwkv_rlhf.data.examples import Limit
-from rwkv_rlhf.data.schemas import question
+from rwkv_rlhf.data.schemas import QUESTION
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.options.policy import OnlineOptions, OnlineRunOptions
 from rwkv_rlhf.rewards import TotalReward
@@ -27,7 +27,7 @@ class OnlineSession(Session):
     options: OnlineRunOptions
     needs_reference = True
 
-    def prepare_policy(self, method: OnlineOptions) -> tuple[RWKV, Plan]:
+    def prepare_policy(self, method: OnlineOptions) -> tuple[Backbone, Plan]:
         options = self.options
         room = options.data.max_length - options.sampling.max_new_tokens
         if room < 2:
@@ -36,16 +36,15 @@ class OnlineSession(Session):
                 f"prompt in data.max_length ({options.data.max_length}). Raise that."
             )
         refuse_reward_model(options.model.base)
-        rwkv, plan = self.prepare(question, Limit(room), method.iterations)
+        rwkv, plan = self.prepare(QUESTION, Limit(room), method.iterations)
         if method.minibatches > plan.order.step_size:
             raise UserError(
                 f"An iteration has {plan.order.step_size} prompts, too few for "
                 f"{options.command}.minibatches ({method.minibatches}). Raise data.batch_size."
             )
-        columns = {
-            name: None for each in plan.data.train if each.record for name in each.record.columns
-        }
-        self.reward = TotalReward(options.reward, list(columns))
+        self.reward = TotalReward(
+            options.reward, plan.data.columns, options.model.trust_remote_code
+        )
         return rwkv, plan
 
     def fit_policy(self, task: OnlineTask, identity: dict[str, object]) -> None:

@@ -12,8 +12,8 @@ from rwkv_rlhf.storage import atomic
 
 _COLOURS = {"train": "#2a6fbb", "val": "#d9731a"}
 _PANELS = """
-    loss accuracy margin reward score kl entropy reply_length stop_rate explained_variance
-    policy_clip_fraction value_loss sampler_gap grad_norm lr
+    loss accuracy margin chosen_log_prob reward score kl entropy reply_length stop_rate
+    explained_variance policy_clip_fraction value_loss sampler_gap grad_norm lr
 """.split()  # noqa: SIM905
 
 Rows = Sequence[Mapping[str, float]]

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from rwkv_rlhf import console
-from rwkv_rlhf.backbone import RWKV
+from rwkv_rlhf.backbone import Backbone
 from rwkv_rlhf.backbone.parameters import fingerprint, twin
 from rwkv_rlhf.data.dataset import load_dataset
 from rwkv_rlhf.data.examples import Example, Limit
-from rwkv_rlhf.data.schemas import demonstration
+from rwkv_rlhf.data.schemas import DEMONSTRATION
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.options.policy import PPORunOptions
 from rwkv_rlhf.rewards import TotalReward
@@ -33,24 +33,20 @@ def train(options: PPORunOptions) -> PPOTask:
     return task
 
 
-def _critic(options: PPORunOptions, reward: TotalReward, policy: RWKV) -> RewardModel | None:
+def _critic(options: PPORunOptions, reward: TotalReward, policy: Backbone) -> RewardModel | None:
     """A copy of the first reward model that can read the policy's tokens, or None for a head."""
     for weight, source in zip(reward.weights, reward.sources, strict=True):
         if options.ppo.critic == "head" or not weight or not isinstance(source, ModelReward):
             continue
-        if (
-            source.codec.tokenizer.equals(policy.text.tokenizer)
-            and source.model.args.padding == "skip"
-        ):
-            critic = twin(source.model)
+        model = source.models[0]
+        if _reads_alike(model, policy):
+            critic = twin(model)
             critic.rwkv.activation_checkpointing = options.model.activation_checkpointing
-            if critic.rwkv.architecture.vocab_size < policy.architecture.vocab_size:
-                continue
-            if not options.reward.normalize:
+            if not source.normalize:
                 critic.offset, critic.scale = 0.0, 1.0
             critic.scale /= weight
             adapt(critic.rwkv, replace(options.adapter, path=None))
-            console.say(f"The critic starts as a copy of {source.name}.")
+            console.say(f"The critic starts as a copy of {source.name.partition(' and ')[0]}.")
             return critic
     if options.ppo.critic == "reward":
         raise UserError(
@@ -61,10 +57,16 @@ def _critic(options: PPORunOptions, reward: TotalReward, policy: RWKV) -> Reward
     return None
 
 
-def _demonstrations(options: PPORunOptions, policy: RWKV) -> Sequence[Example]:
+def _reads_alike(model: RewardModel, policy: Backbone) -> bool:
+    knows_all = model.rwkv.architecture.vocab_size >= policy.architecture.vocab_size
+    same = model.rwkv.text.tokenizer.equals(policy.text.tokenizer)
+    return knows_all and same and model.args.padding == "skip"
+
+
+def _demonstrations(options: PPORunOptions, policy: Backbone) -> Sequence[Example]:
     if not options.ppo.sft_data:
         return ()
     console.say(f"Mixing in the SFT loss on {options.ppo.sft_data}.")
-    data = replace(options.data, train=options.ppo.sft_data, val=None, val_fraction=0)
+    data = replace(options.data, train=[options.ppo.sft_data], val=[], val_fraction=0, columns={})
     limit = Limit(data.max_length, keep_end=False)
-    return load_dataset(data, demonstration, policy.text, limit, options.seed).train
+    return load_dataset(data, DEMONSTRATION, policy.text, limit, options.seed).train

@@ -1,6 +1,8 @@
 """One training run, from its options to its closing summary. The same for every task."""
 
+import glob
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import asdict
 from itertools import chain
@@ -13,13 +15,12 @@ from pytorch_lightning import Callback
 from pytorch_lightning.callbacks import LambdaCallback
 
 from rwkv_rlhf import console
-from rwkv_rlhf.backbone import RWKV
-from rwkv_rlhf.backbone.layers import compile_blocks
+from rwkv_rlhf.backbone import Backbone
 from rwkv_rlhf.backbone.parameters import fingerprint
 from rwkv_rlhf.data.dataset import load_dataset
 from rwkv_rlhf.data.examples import Limit
 from rwkv_rlhf.data.order import Order
-from rwkv_rlhf.data.records import Schema
+from rwkv_rlhf.data.schemas import Purpose
 from rwkv_rlhf.errors import TrainingError, UserError
 from rwkv_rlhf.optim import FUSED
 from rwkv_rlhf.options.run import RunOptions
@@ -58,14 +59,16 @@ class Session:
         self.trainer = self.setup.trainer
         self.loggers = build_loggers(options.trainer.logger, self.folder.path)
 
-    def prepare(self, schema: Schema, limit: Limit, steps: int | None = None) -> tuple[RWKV, Plan]:
+    def prepare(
+        self, purpose: Purpose, limit: Limit, steps: int | None = None
+    ) -> tuple[Backbone, Plan]:
         """`steps` is the task's own limit, beside the Trainer's."""
         options, limits = self.options, self.options.trainer
         torch.manual_seed(options.seed)
         rwkv = self.rwkv = build_backbone(options.model)
         self.base = fingerprint(rwkv) if options.model.base else "new"
         adapt(rwkv, options.adapter, self.needs_reference)
-        data = load_dataset(options.data, schema, rwkv.text, limit, options.seed)
+        data = load_dataset(options.data, purpose, rwkv.text, limit, options.seed)
         rwkv.codec = data.codec
         order = Order(
             options.data.batch_size,
@@ -85,8 +88,9 @@ class Session:
         self._check_resume(identity, task.plan.steps)
         self._check_budget(task)
         announce(task, self.options, self.setup)
-        if self.options.model.compile:
-            compile_blocks(task)
+        for each in task.modules() if self.options.model.compile else ():
+            if isinstance(each, Backbone):
+                each.compile_blocks()
         reporter = Reporter(task, self.folder, self.options.trainer, self.loggers)
         saver = Saver(task, self.folder, self.options.checkpoint, identity, reporter)
         if self.start:
@@ -172,6 +176,8 @@ class Session:
             )
 
     def _open(self, task: Task) -> None:
+        with torch.no_grad(), self.trainer.precision_plugin.val_step_context():
+            task.begin()
         if self.start:
             task.updater.load(self.start.state)
         self.trainer.strategy.barrier()  # every rank has checked the folder as it was
@@ -179,7 +185,9 @@ class Session:
             path = str(self.folder.path.absolute())
             config = self.config
             config |= {"output_dir": path, "resume": None, "overwrite": False}
-            config["model"] |= {name: getattr(self.rwkv.architecture, name) for name in SIZES}
+            config["model"] |= {
+                name: getattr(self.rwkv.architecture, name) or None for name in SIZES
+            }
             config["data"]["template"] = self.rwkv.text.template
             self.folder.open(yaml.safe_dump(config, sort_keys=False), self.start)
             for logger in self.loggers:
@@ -200,10 +208,10 @@ def _anchor(config: dict[str, Any]) -> list[str]:
             return list(map(anchored, value))
         if not value or value in ("world", "bytes", "auto", "ddp", "fsdp", "deepspeed"):
             return value
-        file, suffix, function = value.partition(".py:")
-        if not Path(file + suffix[:-1]).expanduser().exists():
+        file, part = re.fullmatch(r"(.*?)((?<=\.py):\w+|#[^#]*)?", value, re.DOTALL).groups("")  # type: ignore[union-attr]
+        if not ((path := Path(file).expanduser()).exists() or glob.glob(str(path))):  # noqa: PTH207
             return value
-        local.append(f"{Path(file).expanduser().absolute()}{suffix}{function}")
+        local.append(f"{path.absolute()}{part}")
         return local[-1]
 
     for section in _INPUTS.keys() & config.keys():

@@ -15,7 +15,7 @@ from pytorch_lightning.strategies import DDPStrategy, Strategy, StrategyRegistry
 from torch import distributed as dist
 from torch import nn
 
-from rwkv_rlhf.backbone import RWKV
+from rwkv_rlhf.backbone import Backbone
 from rwkv_rlhf.backbone.parameters import owned
 from rwkv_rlhf.errors import UserError, first_line, suggestion
 from rwkv_rlhf.options.run import TrainerOptions
@@ -43,6 +43,9 @@ class HalfWeights(HalfPrecision):
 
     def forward_context(self) -> Any:
         return nullcontext()
+
+    def convert_module(self, module: nn.Module) -> nn.Module:
+        return module  # `Setup.place` has done that
 
 
 class Setup:
@@ -137,7 +140,7 @@ class Setup:
         # Casting the inputs would round the recurrent state.
         policy = fsdp.MixedPrecisionPolicy(self.dtype, torch.float32, cast_forward_inputs=False)
         fsdp.fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
-        if isinstance(module, RWKV):
+        if isinstance(module, Backbone):
             fsdp.register_fsdp_forward_method(module, "hidden")
 
 

@@ -1,12 +1,14 @@
 """A chat that carries the model's state from turn to turn."""
 
 import math
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.packing import Kind, span
-from rwkv_rlhf.sampling.sampler import Context, Sampler
+from rwkv_rlhf.sampling.sampler import Context, Reply, Sampler
 from rwkv_rlhf.text import Message, Text
+
+Judge = Callable[[Text, list[str], list[Reply]], list[float]]
 
 
 class Conversation:
@@ -37,11 +39,27 @@ class Conversation:
         finally:
             self.turns.append(Message("assistant", said))
 
+    def choose(self, words: str, samples: int, judge: Judge) -> str:
+        """The reply that the judge scores highest."""
+        self.turns.append(Message("user", words))
+        said = ""
+        try:
+            *_, replies = self.sampler.stream(
+                self._catch_up(), [(self.seed, len(self.turns))], samples
+            )
+            texts = [x.strip() if self.chat else x for x in map(self.sampler.text, replies)]
+            scores = judge(self._prompt(), texts, replies)
+            said = texts[scores.index(max(scores))]
+        finally:
+            self.turns.append(Message("assistant", said))
+        return said
+
+    def _prompt(self) -> Text:
+        return tuple(self.turns) if self.chat else "".join(each.content for each in self.turns)
+
     def _catch_up(self) -> Context:
         """Reads only what is new: the last reply as the template shows it, and the user's turn."""
-        turns = self.turns
-        prompt: Text = tuple(turns) if self.chat else "".join(each.content for each in turns)
-        tokens = self.sampler.model.text.prompt(prompt, self.chat)
+        tokens = self.sampler.model.text.prompt(self._prompt(), self.chat)
         known = self._context if tokens[:-1][: len(self._read)] == self._read else None
         new = span(tokens[len(self._read) if known else 0 :], Kind.PROMPT)
         self._context, self._read = self.sampler.read([new], known and known.state), tokens

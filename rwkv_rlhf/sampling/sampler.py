@@ -9,8 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rwkv_rlhf.backbone import RWKV
-from rwkv_rlhf.backbone.model import State
+from rwkv_rlhf.backbone import Backbone, State
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.options.policy import SamplingOptions
 from rwkv_rlhf.packing import Fork, PackedBatch, Span, pack, pack_rows
@@ -34,7 +33,7 @@ class Reply:
 class Sampler:
     def __init__(
         self,
-        model: RWKV,
+        model: Backbone,
         options: SamplingOptions,
         chat: bool,
         top_p: float = 1.0,

@@ -3,7 +3,8 @@
 import json
 import os
 import shutil
-from collections.abc import Iterator
+import uuid
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -52,6 +53,14 @@ def writing(target: Path) -> Iterator[Path]:
         commit(target)
     finally:
         remove(staging(target))
+
+
+def write_shared(target: Path, write: Callable[[Path], None]) -> None:
+    """For a file that several processes may write at once, each with the same content."""
+    own = target.with_name(f"{target.name}.{uuid.uuid4().hex}")
+    with writing(own) as staged:
+        write(staged)
+    own.replace(target)
 
 
 def write_text(target: Path, text: str) -> None:

@@ -8,7 +8,8 @@ from rwkv_rlhf.errors import UserError, first_line, missing
 
 _SUFFIXES = (".pth", ".pt", ".bin", ".ckpt", ".safetensors", ".json", ".txt")
 _HUB = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?:[/:](?P<file>.+\.\w+))?")
-_SMALL_FILES = ["config.json", "tokenizer*.json", "rwkv_vocab*.txt"]
+_SMALL_FILES = ["config.json", "tokenizer*.json", "rwkv_vocab*.txt", "special_tokens_map.json"]
+_SMALL_FILES += ["chat_template.jinja", "tokenizer.model", "vocab.*", "merges.txt", "*.py"]
 
 # Tried in turn, so that one copy of the weights is fetched, and never a whole shelf of .pth files.
 MODEL_FILES = (["model*.safetensors*"], ["pytorch_model*.bin*"])

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ from rwkv_rlhf.text import (
 FORMAT_VERSION = 1
 ADAPTER = "adapter"
 _OUR_FILES = {"config.json", "model.safetensors", JsonTokenizer.name, WorldTokenizer.FILE, ADAPTER}
+_OUR_FILES |= {"tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"}
 
 
 @contextmanager
@@ -84,9 +86,13 @@ def read_codec(path: Path, vocab_size: int) -> Codec | None:
         tokenizer = load_tokenizer(name)
     else:
         return None
+    return with_stored_text(Codec(tokenizer), config)
+
+
+def with_stored_text(codec: Codec, config: dict[str, Any]) -> Codec:
     if special_tokens := config.get("special_tokens"):
-        tokenizer = ExtendedTokenizer(tokenizer, special_tokens)
-    return Codec(tokenizer, config.get("template"))
+        codec = replace(codec, tokenizer=ExtendedTokenizer(codec.tokenizer, special_tokens))
+    return replace(codec, template=config.get("template") or codec.template)
 
 
 def load_tokenizer(source: str) -> Tokenizer:

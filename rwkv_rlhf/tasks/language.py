@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from rwkv_rlhf.backbone import RWKV
+from rwkv_rlhf.backbone import Backbone, mapped_backbone
 from rwkv_rlhf.data.examples import Example
 from rwkv_rlhf.packing import Kind, PackedBatch, pack
 from rwkv_rlhf.storage.weights import Weights
@@ -22,7 +22,7 @@ class Prediction(NamedTuple):
 
 
 def predict(
-    model: RWKV, batch: PackedBatch, temperature: Tensor | float = 1.0, entropy: bool = False
+    model: Backbone, batch: PackedBatch, temperature: Tensor | float = 1.0, entropy: bool = False
 ) -> Prediction:
     spoken = batch.kinds == Kind.RESPONSE
     hidden = model.hidden(batch)[0].index_select(0, batch.previous[spoken])
@@ -36,9 +36,9 @@ def response_tokens(example: Example) -> int:
 
 
 class LanguageTask(Task):
-    model: RWKV
+    model: Backbone
 
-    def __init__(self, plan: Plan, model: RWKV) -> None:
+    def __init__(self, plan: Plan, model: Backbone) -> None:
         super().__init__(plan)
         self.model = model
 
@@ -48,10 +48,10 @@ class LanguageTask(Task):
     def write(self, folder: Path, weights: Weights) -> None:
         self.model.write(folder, weights)
 
-    def read(self, folder: Path) -> RWKV:
-        return RWKV.mapped(folder)
+    def read(self, folder: Path) -> Backbone:
+        return mapped_backbone(folder, trust_remote_code=True)  # any such code has run already
 
-    def probe(self, model: RWKV) -> Tensor:
+    def probe(self, model: Backbone) -> Tensor:
         batch = self.pack([self.specimen]).to(model.device)
         logits: Tensor = model.head(model.hidden(batch)[0][batch.last])
         return logits

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from rwkv_rlhf import console
-from rwkv_rlhf.backbone import RWKV
+from rwkv_rlhf.backbone import Backbone
 from rwkv_rlhf.backbone.parameters import twin
 from rwkv_rlhf.data.examples import Example
 from rwkv_rlhf.data.order import Share
@@ -46,7 +46,7 @@ class OnlineTask(LanguageTask):
     def __init__(
         self,
         plan: Plan,
-        model: RWKV,
+        model: Backbone,
         reward: Reward,
         options: OnlineOptions,
         sampling: SamplingOptions,

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from rwkv_rlhf.backbone import RWKV
+from rwkv_rlhf.backbone import Backbone
 from rwkv_rlhf.backbone.heads import ScalarHead
 from rwkv_rlhf.data.examples import Example
 from rwkv_rlhf.data.order import Share
@@ -26,7 +26,7 @@ class PPOTask(OnlineTask):
     def __init__(
         self,
         plan: Plan,
-        model: RWKV,
+        model: Backbone,
         reward: Reward,
         options: PPOOptions,
         sampling: SamplingOptions,
@@ -110,7 +110,7 @@ class PPOTask(OnlineTask):
     def _values(self, batch: PackedBatch, hidden: Tensor) -> Tensor:
         """Of the state before each reply token."""
         if isinstance(self.critic, ScalarHead):
-            values: Tensor = self.critic(hidden)
+            values: Tensor = self.critic(hidden)[:, 0]
         else:
             rewards = self.critic(Readout(batch, batch.previous[batch.kinds == Kind.RESPONSE]))
             values = (rewards - self.critic.offset) / self.critic.scale

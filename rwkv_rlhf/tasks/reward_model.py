@@ -2,8 +2,9 @@
 
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
+from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,13 +17,12 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.optim.lr_scheduler import LambdaLR
 
-from rwkv_rlhf.backbone import RWKV
+from rwkv_rlhf.backbone import Backbone, State, mapped_backbone
 from rwkv_rlhf.backbone.heads import ScalarHead
 from rwkv_rlhf.backbone.layouts import REWARD_KEYS, backbone_weights, fitted
-from rwkv_rlhf.backbone.model import State
 from rwkv_rlhf.backbone.parameters import owned
 from rwkv_rlhf.data.examples import Example, Limit, cut, encode
-from rwkv_rlhf.data.schemas import Record
+from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.objectives.preference import loss_function, wins
 from rwkv_rlhf.optim import rate_factor
@@ -38,6 +38,7 @@ from rwkv_rlhf.tasks.updates import optimizer_for
 from rwkv_rlhf.text import as_text
 
 Messages = Sequence[Mapping[str, Any]]
+Responses = str | Sequence[str | Messages | Mapping[str, Any]]
 
 
 class Readout(NamedTuple):
@@ -45,6 +46,13 @@ class Readout(NamedTuple):
 
     batch: PackedBatch
     positions: Tensor
+    each_head: bool = False  # or their mean
+
+
+class Trace(NamedTuple):
+    tokens: list[str]  # of the response, as text; the end token is empty
+    scores: Tensor  # after each of them
+    start: float  # after the prompt alone
 
 
 class RewardModel(LightningModule):
@@ -55,19 +63,20 @@ class RewardModel(LightningModule):
     """
 
     @beartype
-    def __init__(self, args: object, rwkv: RWKV) -> None:
+    def __init__(self, args: object, rwkv: Backbone) -> None:
         super().__init__()
         given = args if isinstance(args, Mapping) else vars(args)
         names = [each.name for each in fields(RewardConfig) if each.name in given]
         self.args = RewardConfig(**{name: given[name] for name in names})
         self.rwkv = rwkv
         self.offset, self.scale = 0.0, 1.0  # the mean and deviation of held-out rewards
+        self.head_offsets = [0.0] * self.args.heads  # the loss leaves each head's level free
 
         width, like = rwkv.architecture.width, rwkv.emb.weight
         self.prompt_embed = nn.Parameter(like.new_zeros(width))
         self.response_embed = nn.Parameter(like.new_zeros(width))
         self.padding_embed = nn.Parameter(like.new_zeros(width), self.args.padding == "embed")
-        self.pred_reward = ScalarHead(width).to(like.device)
+        self.pred_reward = ScalarHead(width, self.args.heads).to(like.device)
         rwkv.head.requires_grad_(False)
 
     @beartype
@@ -87,7 +96,7 @@ class RewardModel(LightningModule):
         if isinstance(x, Tensor):
             x = self.pack([[row] for row in self._spans(x, mask, prompt_mask, prompt_lengths)])
         rewards: Tensor = self.pred_reward(self.hidden(x.batch)[0][x.positions])
-        return rewards
+        return rewards if x.each_head else rewards.mean(-1)
 
     def hidden(self, batch: PackedBatch, state: State | None = None) -> tuple[Tensor, State]:
         kinds = torch.stack([self.prompt_embed, self.response_embed, self.padding_embed])
@@ -111,7 +120,7 @@ class RewardModel(LightningModule):
     def score(
         self,
         prompt: str | Messages,
-        responses: str | Sequence[str | Messages | Mapping[str, Any]],
+        responses: Responses,
         *,
         normalize: bool = False,
     ) -> Tensor:
@@ -119,17 +128,63 @@ class RewardModel(LightningModule):
 
         With `normalize`, the rewards have mean 0 and deviation 1 on the model's validation data.
         """
-        responses = [responses] if isinstance(responses, str) else responses
-        record = Record(as_text(prompt), tuple(map(as_text, responses)))
-        return self.score_records([record], normalize)[0]
+        return self.score_records([_record(prompt, responses)], normalize)[0]
+
+    @beartype
+    def spread(
+        self, prompt: str | Messages, responses: Responses, *, normalize: bool = False
+    ) -> Tensor:
+        """The deviation among the heads for each response, in the units of `score`."""
+        if self.args.heads == 1:
+            raise UserError("A spread needs an ensemble. Train with rm.heads above 1.")
+        return self.members([_record(prompt, responses)], normalize).std(-1, correction=0)
+
+    @beartype
+    @torch.no_grad()
+    def trace(
+        self, prompt: str | Messages, response: str | Messages, *, normalize: bool = False
+    ) -> Trace:
+        """The score of each prefix of the response, from one pass. The last is `score`'s."""
+        if self.args.padding == "embed":
+            raise UserError(
+                "This model was trained to score after its padding, so it has no trace."
+            )
+        example = encode(_record(prompt, [response]), self.rwkv.text)
+        batch = pack([example.fork()]).to(self.rwkv.device)
+        rewards = self(
+            Readout(batch, torch.arange(len(example.prompt) - 1, len(batch.tokens)))
+        ).cpu()
+        rewards = (rewards - self.offset) / self.scale if normalize else rewards
+        tokens = self.rwkv.text.tokenizer.pieces(example.responses[0][:, 0].tolist())
+        return Trace(tokens, rewards[1:], float(rewards[0]))
+
+    @beartype
+    def as_reward_function(self, *, normalize: bool = False) -> Callable[..., list[float]]:
+        """For trainers that call `f(prompts=, completions=, **columns)`, such as TRL's."""
+
+        def reward_model(
+            prompts: Sequence[Any], completions: Sequence[Any], **_: Any
+        ) -> list[float]:
+            pairs = groupby(zip(prompts, completions, strict=True), key=lambda pair: pair[0])
+            records = [_record(prompt, [reply for _, reply in run]) for prompt, run in pairs]
+            return self.members(records, normalize).mean(-1).tolist()
+
+        return reward_model
+
+    def score_records(self, records: Sequence[Record], normalize: bool = False) -> list[Tensor]:
+        rewards = self.members(records, normalize).mean(-1)
+        return list(rewards.split([len(record.responses) for record in records]))
 
     @torch.no_grad()
-    def score_records(self, records: Sequence[Record], normalize: bool = False) -> list[Tensor]:
+    def members(self, records: Sequence[Record], normalize: bool = False) -> Tensor:
+        """[responses, heads], with the heads brought to one level."""
         groups = (group for record in records for group in self._scored_sequences(record))
         read = read_in_pieces(self.hidden, groups, self.rwkv.device)
-        joined = torch.cat([torch.empty(0), *(self.pred_reward(each).cpu() for each in read)])
-        joined = (joined - self.offset) / self.scale if normalize else joined
-        return list(joined.split([len(record.responses) for record in records]))
+        rewards = torch.cat(
+            [torch.empty(0, self.args.heads), *(self.pred_reward(x).cpu() for x in read)]
+        )
+        rewards = rewards - torch.tensor(self.head_offsets)
+        return (rewards - self.offset) / self.scale if normalize else rewards
 
     def pack(self, groups: Sequence[Sequence[Span]]) -> Readout:
         """A batch whose rewards come in the order of the sequences."""
@@ -167,19 +222,25 @@ class RewardModel(LightningModule):
 
     @classmethod
     @beartype
-    def from_pretrained(cls, source: str | Path, *, tokenizer: str | None = None) -> "RewardModel":
+    def from_pretrained(
+        cls, source: str | Path, *, tokenizer: str | None = None, trust_remote_code: bool = False
+    ) -> "RewardModel":
         """Loads a model folder, from disk or the hub, or a reward model's state dict."""
-        return owned(cls.mapped(source, tokenizer))
+        return owned(cls.mapped(source, tokenizer, trust_remote_code))
 
     @classmethod
-    def mapped(cls, source: str | Path, tokenizer: str | None = None) -> "RewardModel":
+    def mapped(
+        cls, source: str | Path, tokenizer: str | None = None, trust_remote_code: bool = False
+    ) -> "RewardModel":
         """As `RWKV.mapped`."""
         path = locate(source)
         stored = read_config(path).get("reward", {})
         args = RewardConfig(
-            padding=stored.get("padding", "skip"), max_length=stored.get("max_length")
+            padding=stored.get("padding", "skip"),
+            max_length=stored.get("max_length"),
+            heads=stored_heads(path) or 1,
         )
-        model = cls(args, RWKV.mapped(path, tokenizer))
+        model = cls(args, mapped_backbone(path, tokenizer, trust_remote_code))
         if not model.load_head(path):
             raise UserError(f"{source} is a language model. Train a reward model from it first.")
         return model.eval()
@@ -206,6 +267,7 @@ class RewardModel(LightningModule):
             raise UserError(f"Cannot load {path}: {error}") from error
         stored = read_config(path).get("reward", {})
         self.offset, self.scale = stored.get("offset", 0.0), stored.get("scale", 1.0)
+        self.head_offsets = stored.get("head_offsets", self.head_offsets)
         return True
 
     @beartype
@@ -215,9 +277,8 @@ class RewardModel(LightningModule):
 
     def write(self, folder: Path, weights: Weights) -> None:
         reward: dict[str, Any] = {"padding": self.args.padding, "max_length": self.args.max_length}
-        self.rwkv.write(
-            folder, weights, reward=reward | {"offset": self.offset, "scale": self.scale}
-        )
+        reward |= {"offset": self.offset, "scale": self.scale, "head_offsets": self.head_offsets}
+        self.rwkv.write(folder, weights, reward=reward)
 
     def _spans(
         self,
@@ -266,6 +327,17 @@ class RewardModel(LightningModule):
         return loss
 
 
+def _record(prompt: str | Messages, responses: Responses) -> Record:
+    responses = [responses] if isinstance(responses, str) else responses
+    return Record(as_text(prompt), tuple(map(as_text, responses)))
+
+
 def _own(weights: Weights) -> Weights:
     named = {name.removeprefix("_forward_module."): x for name, x in weights.items()}
     return {name: named[name] for name in REWARD_KEYS if name in named}
+
+
+def stored_heads(path: Path) -> int:
+    """0 for a language model."""
+    weight = _own(read_weights(path)).get("pred_reward.weight")
+    return 0 if weight is None else weight.numel() // weight.shape[-1]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rwkv_rlhf.data.examples import Example
-from rwkv_rlhf.data.schemas import Record
+from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.packing import Kind, span
 from rwkv_rlhf.sampling import Reply
 

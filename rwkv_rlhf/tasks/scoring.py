@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from rwkv_rlhf.backbone.model import State
+from rwkv_rlhf.backbone import State
 from rwkv_rlhf.packing import Fork, PackedBatch, Span, fork, pack
 
 TOKENS = 4096  # in one pass

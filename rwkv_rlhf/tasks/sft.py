@@ -13,7 +13,7 @@ class SFTTask(LanguageTask, SupervisedTask):
     headline = ("train/loss", "val/loss")
     merit = ("val/loss", -1)
 
-    def measure(self, examples: Sequence[Example]) -> dict[str, Tensor]:
+    def measure(self, examples: Sequence[Example], indices: Sequence[int]) -> dict[str, Tensor]:
         return {"loss": -predict(self.model, self.pack(examples)).log_probs}
 
     def terms(self, example: Example) -> int:

@@ -13,7 +13,7 @@ from pytorch_lightning import LightningModule
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from rwkv_rlhf.backbone import RWKV
+from rwkv_rlhf.backbone import Backbone
 from rwkv_rlhf.data.dataset import Dataset
 from rwkv_rlhf.data.examples import Example, Limit, cut
 from rwkv_rlhf.data.order import Order, Share
@@ -68,8 +68,8 @@ class Task(LightningModule, ABC):
         return self.trainer.strategy.root_device
 
     @property
-    def backbone(self) -> RWKV:
-        return next(each for each in self.model.modules() if isinstance(each, RWKV))
+    def backbone(self) -> Backbone:
+        return next(each for each in self.model.modules() if isinstance(each, Backbone))
 
     @property
     def specimen(self) -> Example:
@@ -95,6 +95,9 @@ class Task(LightningModule, ABC):
     @abstractmethod
     def probe(self, model: Any) -> Tensor:
         """Some outputs of a model on fixed input, by which to compare two."""
+
+    def begin(self) -> None:
+        """Called with the model in place and as it started, before any checkpoint is loaded."""
 
     def weights(self, frozen: bool = True) -> Weights:
         """`model`'s state dict on the first rank's CPU. Other ranks get nothing."""
@@ -164,7 +167,7 @@ class SupervisedTask(Task):
     """A step is one update on a batch of examples."""
 
     @abstractmethod
-    def measure(self, examples: Sequence[Example]) -> dict[str, Tensor]:
+    def measure(self, examples: Sequence[Example], indices: Sequence[int]) -> dict[str, Tensor]:
         """`loss` and any other metrics, with an element for each term of the mean."""
 
     def terms(self, example: Example) -> int:
@@ -177,7 +180,7 @@ class SupervisedTask(Task):
         terms = sum(self.terms(train[index]) for index in indices)
 
         def run(share: Share) -> Tensor:
-            measured = self.measure([train[index] for index in share.indices])
+            measured = self.measure([train[index] for index in share.indices], share.indices)
             for name, values in measured.items() if share.counts else ():
                 self.tally.add(f"train/{name}", values)
             return measured["loss"].sum() * (share.counts / terms)
@@ -188,7 +191,7 @@ class SupervisedTask(Task):
         tally, val = Tally(), self.plan.data.val
         for indices in self.plan.order.sweep(len(val)):
             for share in self.shares(val, indices):
-                measured = self.measure([val[index] for index in share.indices])
+                measured = self.measure([val[index] for index in share.indices], share.indices)
                 for name, values in measured.items() if share.counts else ():
                     tally.add(f"val/{name}", values)
         return tally.read()

@@ -9,12 +9,12 @@ always shown as a chat; the template decides how text with no roles is shown.
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import NamedTuple
 
 from rwkv_rlhf.options.run import Template
-from rwkv_rlhf.text.messages import Message, Text
+from rwkv_rlhf.text.messages import Message, Text, as_turns
 from rwkv_rlhf.text.tokenizers import Tokenizer
 
 
@@ -28,6 +28,9 @@ class Codec:
     tokenizer: Tokenizer
     template: Template | None = None  # None until a training run has settled it
 
+    def settled(self, wanted: Template | None, has_roles: bool) -> "Codec":
+        return replace(self, template=wanted or ("chat" if has_roles else self.template) or "plain")
+
     def is_chat(self, *texts: Text) -> bool:
         return self.template == "chat" or not all(isinstance(text, str) for text in texts)
 
@@ -38,17 +41,17 @@ class Codec:
     def prompt(self, prompt: Text, chat: bool) -> list[int]:
         if isinstance(prompt, str) and not chat:
             return [self.tokenizer.end, *self.tokenizer.encode(prompt)]
-        turns = _turns(prompt, "user") if prompt else ()
+        turns = as_turns(prompt, "user") if prompt else ()
         if turns[-1:] != (opening := (Message("assistant", ""),)):  # a transcript may end so
             turns += opening
         return [self.tokenizer.end, *(x for piece in self._pieces(turns) for x in piece.tokens)]
 
-    def response(self, response: Text, chat: bool) -> list[Piece]:
+    def response(self, response: Text, chat: bool, prompt: Text = "") -> list[Piece]:
         """A response may be several turns, and the user's are not the assistant's to say."""
         if isinstance(response, str) and not chat:
             pieces = [Piece(self.tokenizer.encode(response), True)]
         else:
-            turns = _turns(response, "assistant")
+            turns = as_turns(response, "assistant")
             pieces = list(self._pieces(turns))[turns[0].role == "assistant" :]
         return [*pieces, Piece([self.tokenizer.end], True)]
 
@@ -61,10 +64,6 @@ class Codec:
             texts.append((spoken, _words(turn)))
         for spoken, run in groupby(texts, key=lambda pair: pair[0]):
             yield Piece(self.tokenizer.encode("".join(text for _, text in run)), spoken)
-
-
-def _turns(text: Text, role: str) -> tuple[Message, ...]:
-    return (Message(role, text),) if isinstance(text, str) else text
 
 
 def _words(message: Message) -> str:

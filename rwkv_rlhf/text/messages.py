@@ -16,7 +16,7 @@ Text = str | tuple[Message, ...]
 
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("user", "human", "prompter"), "user"),
     **dict.fromkeys(("assistant", "gpt", "bot", "model"), "assistant"),
 }
 _TURN = re.compile(r"(?:\A\s*|\n\n)(System|Human|User|Assistant):")
@@ -31,6 +31,10 @@ def as_text(value: object) -> Text:
     if isinstance(value, Sequence) and not isinstance(value, bytes):
         return tuple(map(_message, value))
     raise UserError(f"expected text or a list of messages, and found {value!r:.40}")
+
+
+def as_turns(text: Text, role: str) -> tuple[Message, ...]:
+    return (Message(role, text),) if isinstance(text, str) else text
 
 
 def as_json(text: Text) -> str | list[dict[str, str]]:
@@ -66,6 +70,23 @@ def _message(value: object) -> Message:
     role, words = value.get("role", value.get("from")), value.get("content", value.get("value"))
     if str(role).lower() not in _ROLES:
         raise UserError(f"a message has the role {role!r:.40}; use system, user or assistant")
+    if value.get("tool_calls") or value.get("function_call"):
+        raise UserError("a message calls a tool, and only its text could be trained on")
+    if isinstance(words, list):
+        words = "".join(map(_part, words))
     if not isinstance(words, str):
         raise UserError(f"a message's content must be text, and is {words!r:.40}")
     return Message(_ROLES[str(role).lower()], _checked(words))
+
+
+def _part(part: object) -> str:
+    if isinstance(part, str):
+        return part
+    held = part if isinstance(part, Mapping) else {}
+    words = next((held[key] for key in ("text", "value") if held.get(key) is not None), None)
+    if held.get("type", "text") != "text" or not isinstance(words, str):
+        kind = held.get("type", part)
+        raise UserError(
+            f"a message has a part of type {kind!r:.30}, and only text can be trained on"
+        )
+    return words

@@ -32,6 +32,18 @@ class Tokenizer(ABC):
     def files(self) -> dict[str, bytes]:
         """What a model folder holds of this tokenizer."""
 
+    def pieces(self, ids: Sequence[int]) -> list[str]:
+        """What each token adds to the text. A character goes to the token that completes it."""
+        pieces, context, start = [], 0, 0
+        for end, token in enumerate(ids, 1):
+            # Some decoders drop a space at the very start, so the last piece is decoded too.
+            text = self.decode(ids[context:end])[len(self.decode(ids[context:start])) :]
+            if waiting := text.endswith("\ufffd") and end - start < 4:
+                text = ""
+            pieces.append("" if token == self.end else text)
+            context, start = (context, start) if waiting else (start, end)
+        return pieces
+
     def __deepcopy__(self, _: object) -> "Tokenizer":
         return self  # it never changes
 

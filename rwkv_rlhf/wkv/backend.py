@@ -1,9 +1,10 @@
 """What a backend is, and what the compiled ones share."""
 
+import ctypes
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,6 +29,11 @@ class Call(NamedTuple):
     @property
     def heads(self) -> int:
         return self.values.shape[1:].numel() // self.head_size
+
+    def in_dtypes(self, dtypes: Sequence[torch.dtype]) -> "Call":
+        """And contiguous."""
+        inputs = [x.to(dtype).contiguous() for x, dtype in zip(self.inputs, dtypes, strict=False)]
+        return Call(self.version, inputs, self.state.contiguous(), self.segments.contiguous())
 
     def empty_states(self) -> Tensor:
         return self.state.new_empty(len(self.segments), *self.state.shape[1:])
@@ -64,3 +70,17 @@ class Backend(ABC):
 def head_size(version: int, channels: int) -> int:
     """RWKV-4 has no heads. Its channels are independent, so any block of them can act as one."""
     return math.gcd(channels, 64) if version == 4 else channels
+
+
+def source_and_flags(version: int, size: int) -> tuple[str, tuple[str, ...]]:
+    """The name of a kernel's file tells the kind of its state."""
+    return "vector" if version == 4 else "matrix", (f"-DVERSION={version}", f"-DHEAD_SIZE={size}")
+
+
+def pointer(x: Tensor | Sequence[Tensor | int]) -> Any:
+    """To a tensor's data; or to a struct of pointers and 64-bit numbers, the rest of it null."""
+    if isinstance(x, Tensor):
+        return ctypes.c_void_p(x.data_ptr())
+    return (ctypes.c_uint64 * 6)(
+        *(each.data_ptr() if isinstance(each, Tensor) else each for each in x)
+    )

@@ -48,6 +48,8 @@ def random_inputs(
         return [-(2 * w - 1).exp(), u, 3 * k, v, normal(stems, 2, width)]
     r, w, k, v, key, rate = normal(6, tokens, heads, size)
     key, state = F.normalize(key, dim=-1), normal(stems, heads, size, size)
+    if version == 6:
+        return [r, -(3 * w - 2).exp(), k, v, state]
     return [r, -0.607 * (3 * w).sigmoid(), k, v, -key, key * rate.sigmoid(), state]
 
 

@@ -10,6 +10,7 @@ from functools import partial
 import torch
 from einops import rearrange
 from torch import Tensor
+from torch.nn import functional as F
 
 from rwkv_rlhf.wkv.backend import Backend, Call
 
@@ -80,6 +81,21 @@ def _wkv4(chunks: _Chunks, inputs: Sequence[Tensor], state: Tensor) -> tuple[Ten
     return torch.lerp(mean, v, torch.sigmoid(u + k - weight)), final
 
 
+def _wkv6(chunks: _Chunks, inputs: Sequence[Tensor], state: Tensor) -> tuple[Tensor, Tensor]:
+    """The decay may be zero, so nothing is divided by it, and no running sums are subtracted."""
+    r, w, k, v = (rearrange(chunks.gather(x), "c t h n -> c h t n") for x in inputs)
+    within, decayed = torch.zeros_like(v), k
+    for gap in range(1, chunks.size):  # each token reads the one that lies so far before it
+        scores = (r[:, :, gap:] * decayed[:, :, :-1]).sum(-1, keepdim=True)
+        within = within + F.pad(scores * v[:, :, :-gap], (0, 0, gap, 0))
+        decayed = decayed[:, :, :-1] * w[:, :, gap:].exp()
+    before = F.pad(w.cumsum(-2), (0, 0, 1, -1))
+    after = F.pad(w.flip(-2).cumsum(-2).flip(-2), (0, 0, -1, 1))
+    kept, gain = w.sum(-2)[..., None].exp(), (k * after.exp()).mT @ v
+    entry, final = chunks.scan(lambda state, kept, gain: kept * state + gain, state, kept, gain)
+    return rearrange(within + (r * before.exp()) @ entry, "c h t n -> c t h n"), final
+
+
 def _wkv7(chunks: _Chunks, inputs: Sequence[Tensor], state: Tensor) -> tuple[Tensor, Tensor]:
     r, w, k, v, a, b = (rearrange(chunks.gather(x), "c t h n -> c h t n") for x in inputs)
     # Measured against the chunk's start, the state no longer decays: it only gains outer products.
@@ -107,7 +123,7 @@ class Chunked(Backend):
         """It needs nothing."""
 
     def forward(self, call: Call) -> tuple[Tensor, Tensor]:
-        operator = {4: _wkv4, 7: _wkv7}[call.version]
+        operator = {4: _wkv4, 6: _wkv6, 7: _wkv7}[call.version]
         inputs, state = [x.float() for x in call.inputs], call.state
 
         def run(y: Tensor, state: Tensor, segments: Tensor) -> tuple[Tensor, Tensor]:

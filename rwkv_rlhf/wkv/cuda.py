@@ -10,11 +10,11 @@ from torch import Tensor
 
 from rwkv_rlhf import bundled
 from rwkv_rlhf.wkv import build
-from rwkv_rlhf.wkv.backend import Backend, Call
+from rwkv_rlhf.wkv.backend import Backend, Call, pointer, source_and_flags
 from rwkv_rlhf.wkv.check import check
 
 _SCALARS = {torch.float32: "float", torch.bfloat16: "__nv_bfloat16", torch.float16: "__half"}
-_IN_FP32 = {4: (0, 1), 7: (1,)}  # the inputs that are exponents, which rounding would harm most
+_IN_FP32 = {4: (0, 1), 6: (1,), 7: (1,)}  # the exponents, which rounding would harm most
 
 
 class Cuda(Backend):
@@ -41,10 +41,9 @@ class Cuda(Backend):
     ) -> ctypes.CDLL:
         key = (version, size, dtype, device)
         if key not in self._libraries:
-            flags = (f"-DHEAD_SIZE={size}", f"-DSCALAR={_SCALARS[dtype]}")
-            library = build.load(
-                self.sources / f"wkv{version}.cu", self.compiler(device).using(*flags)
-            )
+            name, flags = source_and_flags(version, size)
+            compiler = self.compiler(device).using(*flags, f"-DSCALAR={_SCALARS[dtype]}")
+            library = build.load(self.sources / f"{name}.cu", compiler)
             library.wkv_forward.restype = library.wkv_backward.restype = ctypes.c_char_p
             self._libraries[key] = library
             try:
@@ -73,28 +72,14 @@ class Cuda(Backend):
         device = call.state.device
         library = self.prepare(call.version, call.head_size, call.values.dtype, device)
         sizes = (len(call.segments), len(call.state), call.heads)
-        batch = _struct([*sizes, call.segments.data_ptr(), device.index or 0, self.stream(device)])
-        arguments = [
-            ctypes.c_void_p(x.data_ptr())
-            if isinstance(x, Tensor)
-            else _struct([*map(Tensor.data_ptr, x)])
-            for x in (call.inputs, call.state, *others)
-        ]
+        batch = (*sizes, call.segments.data_ptr(), device.index or 0, self.stream(device))
+        arguments = map(pointer, (batch, call.inputs, call.state, *others))
         with self.using(device):
-            error = getattr(library, f"wkv_{direction}")(batch, *arguments)
+            error = getattr(library, f"wkv_{direction}")(*arguments)
         if error:
             raise RuntimeError(f"The WKV-{call.version} kernel failed to launch: {error.decode()}.")
 
 
 def _laid_out(call: Call) -> Call:
-    """Contiguous, and in the dtype of the values."""
-    inputs = [
-        x.to(torch.float32 if index in _IN_FP32[call.version] else call.values.dtype).contiguous()
-        for index, x in enumerate(call.inputs)
-    ]
-    return Call(call.version, inputs, call.state.contiguous(), call.segments.contiguous())
-
-
-def _struct(fields: Sequence[int]) -> Any:
-    """Every field of the kernels' structs is 64 bits wide."""
-    return (ctypes.c_uint64 * len(fields))(*fields)
+    exact = _IN_FP32[call.version]
+    return call.in_dtypes([torch.float32 if i in exact else call.values.dtype for i in range(6)])

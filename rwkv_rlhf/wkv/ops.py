@@ -38,6 +38,20 @@ def wkv4(
     return y, final
 
 
+def wkv6(
+    r: Tensor,
+    w: Tensor,
+    k: Tensor,
+    v: Tensor,
+    state: Tensor,
+    segments: Tensor,
+    backend: str = "auto",
+) -> tuple[Tensor, Tensor]:
+    """`reference.wkv6`, for w <= 0. The decay may reach zero."""
+    y, final = _forward(6, [r, w, k, v], state.float(), segments, backend)
+    return y, final
+
+
 def wkv7(
     r: Tensor,
     w: Tensor,
@@ -91,7 +105,7 @@ def _check(version: int, inputs: Sequence[Tensor], state: Tensor, segments: Tens
     if version == 4:
         expected = [row[1:], row[1:], row, row, (len(state), 2, row[-1])]
     else:
-        expected = [*[row] * 6, (len(state), row[1], row[-1], row[-1])]
+        expected = [*[row] * (6 if version == 7 else 4), (len(state), row[1], row[-1], row[-1])]
     if shapes != expected:
         raise ValueError(f"WKV-{version} needs shapes {expected}, and got {shapes}.")
     if any(x.device != state.device for x in (*inputs, segments)):

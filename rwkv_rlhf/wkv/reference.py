@@ -1,6 +1,6 @@
 """The operators as their papers write them, token by token. Every backend is tested against this.
 
-Both take the state that each stem starts from and the segment table of a `PackedBatch`, and
+All take the state that each stem starts from and the segment table of a `PackedBatch`, and
 return each token's output and each segment's final state. `w` is the logarithm of the decay.
 """
 
@@ -32,6 +32,18 @@ def wkv4(
     return _recur(step, v, state, segments)
 
 
+def wkv6(
+    r: Tensor, w: Tensor, k: Tensor, v: Tensor, state: Tensor, segments: Tensor
+) -> tuple[Tensor, Tensor]:
+    """For RWKV-5 too, in the shapes of `wkv7`. The caller adds the current token's bonus."""
+
+    def step(t: int, state: Tensor) -> tuple[Tensor, Tensor]:
+        y = torch.einsum("hk,hkv->hv", r[t], state)
+        return y, w[t].exp().diag_embed() @ state + _outer(k[t], v[t])
+
+    return _recur(step, v, state, segments)
+
+
 def wkv7(
     r: Tensor,
     w: Tensor,
@@ -44,15 +56,16 @@ def wkv7(
 ) -> tuple[Tensor, Tensor]:
     """r, w, k, v, a, b: [tokens, heads, size]; state: [stems, heads, key, value]."""
 
-    def outer(left: Tensor, right: Tensor) -> Tensor:
-        return left[:, :, None] * right[:, None, :]
-
     def step(t: int, state: Tensor) -> tuple[Tensor, Tensor]:
-        transition = w[t].exp().diag_embed() + outer(b[t], a[t])
-        state = transition @ state + outer(k[t], v[t])
+        transition = w[t].exp().diag_embed() + _outer(b[t], a[t])
+        state = transition @ state + _outer(k[t], v[t])
         return torch.einsum("hk,hkv->hv", r[t], state), state
 
     return _recur(step, v, state, segments)
+
+
+def _outer(left: Tensor, right: Tensor) -> Tensor:
+    return left[:, :, None] * right[:, None, :]
 
 
 def _recur(step: Step, v: Tensor, initial: Tensor, segments: Tensor) -> tuple[Tensor, Tensor]:

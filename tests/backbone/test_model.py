@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -8,10 +10,20 @@ from rwkv_rlhf.backbone import Architecture
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.packing import pack_rows
 from tests import oracles
-from tests.helpers import VERSIONS, saved, tiny_rwkv
+from tests.helpers import VERSIONS, noised, saved, tiny_rwkv
+
+REAL = [
+    "4v0-660K",
+    "5v1-730K",
+    "5v2-730K",
+    "6v0-1m",
+    "7v0-834K",
+    "4v0-660K-noised",
+    "7v0-834K-noised",
+]
 
 
-@pytest.mark.parametrize("name", ["4v0-660K", "4v0-660K-noised", "7v0-834K", "7v0-834K-noised"])
+@pytest.mark.parametrize("name", REAL)
 def test_logits_match_real_checkpoints(fixtures, name):
     expected = load_file(fixtures / f"models/tiny-rwkv-{name}.logits.safetensors")
     rwkv = RWKV.from_pretrained(fixtures / f"models/tiny-rwkv-{name}.pth")
@@ -118,3 +130,21 @@ def test_sizes_of_the_smallest_released_model():
 def test_bad_tokens_are_named(tokens):
     with pytest.raises(UserError, match=r"[Tt]oken ids"):
         tiny_rwkv()(tokens)
+
+
+@pytest.mark.parametrize("log_bonus", [False, True])
+@pytest.mark.parametrize("revision", [0, 1])
+def test_early_rwkv_5_matches_the_rwkv_package(tmp_path, revision, log_bonus):
+    shape = replace(Architecture.new(256, 5, 2, 32, 8), revision=revision, log_bonus=log_bonus)
+    path, tokens = saved(noised(RWKV(shape)), tmp_path / "model.pth"), torch.randint(256, (20,))
+    rwkv = RWKV.from_pretrained(path)
+    assert rwkv.architecture == shape
+    expected = oracles.rwkv_package_logits(path, 5, tokens.tolist())
+    torch.testing.assert_close(rwkv(tokens[None])[0], expected, atol=1e-4, rtol=0)
+
+
+def test_a_decay_of_zero_has_finite_gradients():
+    rwkv = tiny_rwkv(6)
+    rwkv.blocks[0].att.time_decay.data[..., ::2] = 200
+    rwkv(torch.randint(256, (1, 9))).sum().backward()
+    assert all(each.grad.isfinite().all() for each in rwkv.parameters())

@@ -3,9 +3,9 @@ from collections import Counter
 
 import pytest
 
-from rwkv_rlhf.data.examples import Limit, prepare
+from rwkv_rlhf.data.examples import Limit, encode, fitted
 from rwkv_rlhf.data.order import Order
-from rwkv_rlhf.data.schemas import Record
+from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.data.split import held_out, split_keys
 from rwkv_rlhf.text import ByteTokenizer, Codec
 
@@ -17,7 +17,8 @@ def test_cutting_is_from_the_left_and_counted():
         Record("0", ("abcdefghijklX", "abcdefghijklY")),
         Record("0", ("a", "a")),
     ]
-    examples, counts = prepare(records, Codec(ByteTokenizer(), "plain"), Limit(12))
+    codec, counts = Codec(ByteTokenizer(), "plain"), Counter()
+    examples = filter(None, [fitted(encode(each, codec), Limit(12), counts) for each in records])
     shown = [[bytes(x[:, 0].tolist()) for x in each.sequences()] for each in examples]
     assert shown == [[b"\00023456789ab\0", b"\00023456789c\0"], [b"\00089abcdefgh\0", b"\00089\0"]]
     assert counts == {
@@ -38,16 +39,16 @@ def test_a_split_shares_no_text(seed, prompted):
         return str(rng.randrange(choices))
 
     records = [Record(text(60) * prompted, (text(700), text(700))) for _ in range(200)]
-    held = held_out([split_keys(each) for each in records], 0.1, seed)
+    held = held_out(200, [(i, x) for i in range(200) for x in split_keys(records[i])], 0.1, seed)
     sides = [set(), set()]
     for record, side in zip(records, held, strict=True):
-        sides[side] |= {record.prompt} if prompted else set(record.responses)
+        sides[int(side)] |= {record.prompt} if prompted else set(record.responses)
     assert not sides[0] & sides[1]
     assert 18 <= sum(held) <= 20
 
 
 def test_one_prompt_cannot_be_split():
-    assert not any(held_out([["same"]] * 5, 0.1, 0))
+    assert not any(held_out(5, [(i, 7) for i in range(5)], 0.1, 0))
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -3,11 +3,13 @@ import json
 
 import pytest
 
+from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.data.records import read_records
-from rwkv_rlhf.data.schemas import Record, comparison
+from rwkv_rlhf.data.schemas import COMPARISON
 from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.options.run import ReadOptions
 from rwkv_rlhf.text import Message
-from tests.helpers import write_rows
+from tests.helpers import record_of, write_rows
 
 USER, YES, NO = Message("user", "Hi"), Message("assistant", "Yes"), Message("assistant", "No")
 CSV = 'prompt,preferred,alternate\n"a, ""b""\nc",007,NA\n,é,null\n'
@@ -15,7 +17,7 @@ RECORDS = [Record('a, "b"\nc', ("007", "NA")), Record("", ("é", "null"))]
 
 
 def read(path, **options):
-    return read_records(str(path), comparison, **options)
+    return read_records(str(path), COMPARISON, ReadOptions(**options))
 
 
 def dicts(*messages):
@@ -32,11 +34,13 @@ def dicts(*messages):
     ],
 )
 def test_conversations(row):
-    assert comparison(row) == Record((USER,), ((YES,), (NO,)))
+    assert record_of(COMPARISON, row) == Record((USER,), ((YES,), (NO,)))
 
 
 def test_conversations_that_part_before_the_last_reply():
-    record = comparison({"chosen": dicts(USER, YES, USER, NO), "rejected": dicts(USER, YES)})
+    record = record_of(
+        COMPARISON, {"chosen": dicts(USER, YES, USER, NO), "rejected": dicts(USER, YES)}
+    )
     assert record == Record((USER,), ((YES, USER, NO), (YES,)))
 
 
@@ -62,7 +66,7 @@ def test_every_bad_record_is_named_by_line_and_cause(tmp_path, capsys):
     rows = [
         good,
         {"chosen": "a"},
-        good | {"chosen": 7},
+        good | {"chosen": True},
         good | {"margin": "wide"},
         good | {"prompt": [{"role": "wizard", "content": "x"}]},
         good | {"rejected": "\ud83d"},
@@ -74,16 +78,16 @@ def test_every_bad_record_is_named_by_line_and_cause(tmp_path, capsys):
         read(path)
     causes = [
         "pairs.jsonl has 7 bad of 8",
-        "2: no column is named rejected",
+        "2: no preferences are found",
         "3: in chosen",
         "4: margin",
         "5: in prompt",
         "6: in rejected",
-        "7: each line",
+        "7: each record",
         "9: not valid JSON",
     ]
     assert [cause for cause in causes if cause not in str(error.value)] == []
-    assert read(path, skip=True) == [Record("", ("a", "b"))]
+    assert read(path, on_error="skip") == [Record("", ("a", "b"))]
     assert "7 bad of 8" in capsys.readouterr().err
 
 
@@ -93,7 +97,7 @@ def test_every_bad_record_is_named_by_line_and_cause(tmp_path, capsys):
         ("a.csv", b'chosen,rejected\n"x\ny",z\nx,\n', "line 4: rejected is empty"),
         ("a.csv", b"chosen,rejected\nx,y,z\n", "line 2: 3 cells"),
         ("a.csv", b'chosen,rejected\nx,"y\nx,y\n', "line 2: a quote"),
-        ("a.csv", "chosen,rejected\n你好,再见\n".encode("gbk"), "UTF-8"),
+        ("a.csv", "chosen,rejected\n你好,再见\n".encode("gbk"), "--data.encoding gbk"),
         ("a.jsonl", b"", "no records"),
         ("a.jsonl.gz", gzip.compress(b'{"chosen": "a"}')[:-9], "Cannot read"),
         ("a.doc", b"", "format"),
@@ -112,3 +116,35 @@ def test_real_preferences(fixtures, name, count, prompted):
     records = read(fixtures / f"data/{name}/train.jsonl.gz")
     assert len(records) == count
     assert {bool(each.prompt) for each in records} == {prompted}
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("sharegpt_pairs_en.json", 30),
+        ("sharegpt_pairs_zh.json", 30),
+        ("typed_content_pairs.jsonl", 10),
+        ("ranked_lists_zh.json", 400),
+        ("rejected_response.jsonl", 2),
+        ("prompt_chosen_reject.csv", 31),
+        ("reject_column_empty.csv", "reject is empty"),
+        ("unpaired_labels.json", "labelled by itself"),
+        ("no_header.csv", "no header.*chosen: 1, rejected: 2"),
+    ],
+)
+def test_real_files(fixtures, name, expected):
+    path = fixtures / "data/formats" / name
+    if isinstance(expected, str):
+        with pytest.raises(UserError, match=expected):
+            read(path)
+        return
+    records = read(path)
+    assert len(records) == expected and all(each.prompt for each in records)
+    if name.startswith("ranked"):
+        outputs = [tuple(row["output"]) for row in json.loads(path.read_text())]
+        assert [each.responses for each in records] == outputs
+
+
+def test_the_real_file_with_no_header(fixtures):
+    records = read(fixtures / "data/formats/no_header.csv", columns={"chosen": 1, "rejected": 2})
+    assert len(records) == 40 and records[3].responses[0] == "I cooked breakfast."

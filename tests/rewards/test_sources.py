@@ -3,18 +3,18 @@ import tokenizers
 import torch
 import transformers
 
-from rwkv_rlhf.data.schemas import question
+from rwkv_rlhf.data.schemas import QUESTION
 from rwkv_rlhf.errors import RewardError, UserError
 from rwkv_rlhf.options.policy import RewardOptions
 from rwkv_rlhf.rewards import TotalReward
 from rwkv_rlhf.sampling import Reply
 from rwkv_rlhf.tasks.rollout import Group
-from tests.helpers import tiny_reward_model
+from tests.helpers import record_of, tiny_reward_model
 
 ASKED = [{"role": "user", "content": "b"}]
 GROUPS = [
-    Group(question({"prompt": "a", "Truth": 1}), ["b c", "c"], [Reply([1]), Reply([2])]),
-    Group(question({"prompt": ASKED, "Truth": 2}), ["a", ""], [Reply([3]), Reply([0])]),
+    Group(record_of(QUESTION, {"prompt": "a", "Truth": 1}), ["b c", "c"], [Reply([1]), Reply([2])]),
+    Group(record_of(QUESTION, {"prompt": ASKED, "Truth": 2}), ["a", ""], [Reply([3]), Reply([0])]),
 ]
 
 

@@ -31,6 +31,7 @@ def common(tmp_path):
         "optim.eps": 1e-4,  # a tiny one turns rounding noise into whole steps
         "trainer.accelerator": "cpu",
         "trainer.log_every_n_steps": 1,
+        "data.cache_dir": tmp_path / "cache",
         "output_dir": tmp_path / "run",
     }
 
@@ -72,6 +73,16 @@ def ppo(common, tmp_path):
 
 
 @pytest.fixture
+def dpo(rm):
+    return rm | {"optim.lr": 0.003}
+
+
+@pytest.fixture
+def grpo(ppo):
+    return {name.replace("ppo.", "grpo."): value for name, value in ppo.items()}
+
+
+@pytest.fixture
 def two_ranks(tmp_path):
     """Options that make the same steps as the others do in one process."""
 
@@ -110,8 +121,10 @@ def everything(ppo, tmp_path):
 def task(request):
     """A command's name, given by `parametrize(..., indirect=True)`, and its options."""
     options = request.getfixturevalue("everything" if request.param == "ppo" else request.param)
-    short = {"trainer.max_steps": 3, "sampling.max_new_tokens": 5, "ppo.epochs": 1}
-    return request.param, options | (short if request.param == "ppo" else {"trainer.max_steps": 7})
+    short = {"trainer.max_steps": 3, "sampling.max_new_tokens": 5, f"{request.param}.epochs": 1}
+    return request.param, options | (
+        short if "reward.function" in options else {"trainer.max_steps": 7}
+    )
 
 
 @pytest.fixture

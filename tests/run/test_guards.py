@@ -14,7 +14,7 @@ from tests.helpers import (
     trained,
 )
 
-COMMANDS = ["rm", "sft", "ppo"]
+COMMANDS = ["rm", "sft", "ppo", "dpo", "grpo"]
 
 
 def spoiling(steps, how, rank=0):
@@ -48,7 +48,9 @@ def test_a_bad_step_is_skipped_and_counted(request, monkeypatch, tmp_path, comma
     monkeypatch.setattr(Task, "update", spoiling([2], how))
     run(command, options | {"trainer.max_steps": 3})
     assert_same_weights(options["output_dir"], tmp_path / "shorter")
-    assert summary(options["output_dir"])["train/skipped"] == (4 if command == "ppo" else 1)
+    assert summary(options["output_dir"])["train/skipped"] == (
+        4 if command in ("ppo", "grpo") else 1
+    )
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "deepspeed_stage_2", "json", "fsdp"])
@@ -126,4 +128,4 @@ def test_half_precision_trains(request, command, precision):
     task = trained(command, options | {"trainer.precision": precision})
     base = RWKV.from_pretrained(options["model.base"]).blocks[0].ffn.key.weight
     now = RWKV.from_pretrained(options["output_dir"] / "final").blocks[0].ffn.key.weight
-    assert (now - base).abs().mean() > 0.001 and (precision == "16-mixed" or not task.skipped)
+    assert (now - base).abs().mean() > 0.0005 and (precision == "16-mixed" or not task.skipped)

@@ -64,10 +64,13 @@ def toy(tmp_path):
     }
 
 
-def test_ppo_reaches_the_optimum_and_reports_its_exact_kl(toy):
-    method = {"iterations": 150, "samples": 128, "epochs": 2, "value_coef": 0.5}
+@pytest.mark.parametrize(
+    ("command", "own"), [("ppo", {"value_coef": 0.5}), ("grpo", {"method": "rloo"})]
+)
+def test_the_optimum_is_reached_and_its_exact_kl_reported(toy, command, own):
+    method = {"iterations": 150, "samples": 128, "epochs": 2, **own}
     method |= {"kl_coef": BETA, "no_stop_penalty": PENALTY}
-    run("ppo", toy | {f"ppo.{name}": value for name, value in method.items()})
+    run(command, toy | {f"{command}.{name}": value for name, value in method.items()})
     reference = log_probabilities(RWKV.from_pretrained(toy["model.base"]))
     learned = log_probabilities(RWKV.from_pretrained(toy["output_dir"] / "final"))
     rewards = torch.tensor([[reward(x, reply) for reply in REPLIES] for x in PROMPTS.values()])

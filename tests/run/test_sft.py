@@ -4,13 +4,14 @@ from torch.nn import functional as F
 
 from rwkv_rlhf import RWKV
 from rwkv_rlhf.data.examples import Limit, cut, encode
-from rwkv_rlhf.data.schemas import demonstration
+from rwkv_rlhf.data.schemas import DEMONSTRATION
 from rwkv_rlhf.packing import Kind
 from rwkv_rlhf.text import ByteTokenizer, Codec
 from tests.helpers import (
     assert_same_weights,
     demo_rows,
     flags,
+    record_of,
     run,
     summary,
     tiny_reward_model,
@@ -25,7 +26,7 @@ def turns(*words):
 
 def marked(row, limit=99):
     """The text that the model sees, in capitals where it learns and small letters elsewhere."""
-    example = encode(demonstration(row), Codec(ByteTokenizer(), "chat"))
+    example = encode(record_of(DEMONSTRATION, row), Codec(ByteTokenizer(), "chat"))
     (sequence,) = cut(example, Limit(limit, keep_end=False)).sequences()
     signs = {0: "e", 10: "n"}
     letters = [(signs.get(token, chr(token)), kind) for token, kind in sequence]

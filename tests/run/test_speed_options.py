@@ -3,7 +3,7 @@ import torch
 from torch._dynamo.utils import counters
 
 from rwkv_rlhf import RWKV
-from tests.helpers import VERSIONS, assert_same_weights, flags, on_ranks, run, saved, tiny_rwkv
+from tests.helpers import assert_same_weights, flags, on_ranks, run, saved, tiny_rwkv
 
 SGD = {"optim.name": "sgd", "optim.lr": 0.05}
 
@@ -35,7 +35,7 @@ def test_a_record_past_the_budget_is_refused(rm, error_of):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("version", VERSIONS)
+@pytest.mark.parametrize("version", [4, 7])
 def test_compiled_blocks_have_one_graph_for_all_lengths_and_train_alike(rm, tmp_path, version):
     rm |= SGD | {"model.base": saved(tiny_rwkv(version, layers=3), tmp_path / "base.pth")}
     rm |= {"trainer.max_steps": 5, "data.val": None, "data.val_fraction": 0}

@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from itertools import product
 
 import pytest
 import torch
@@ -31,15 +32,21 @@ from tests.helpers import (
 
 OFFLOADED = ["deepspeed_stage_2_offload", "deepspeed_stage_3_offload"]
 STRATEGIES = ["ddp", *(f"deepspeed_stage_{n}" for n in (1, 2, 3)), *OFFLOADED, "json", "fsdp"]
-QUICK = [("ddp", "sgd"), ("deepspeed_stage_2", "sgd"), ("deepspeed_stage_3", "adamw"), ("fsdp", "adamw")]
+TASKS = ["rm", "sft", "ppo", "dpo", "grpo"]
+QUICK = {
+    *(("rm", "deepspeed_stage_2", "sgd"), ("rm", "fsdp", "adamw"), ("sft", "json", "adamw")),
+    *(("ppo", "ddp", "sgd"), ("ppo", "deepspeed_stage_2", "sgd")),
+    *(("dpo", "deepspeed_stage_3", "adamw"), ("grpo", "fsdp", "sgd")),
+}
+# DPO and GRPO share the loops of the first three, so one optimizer is enough for them.
 CASES = [
     pytest.param(*case, marks=() if case in QUICK else pytest.mark.slow)
-    for case in ((strategy, optimizer) for strategy in STRATEGIES for optimizer in ("sgd", "adamw"))
+    for case in product(TASKS, STRATEGIES, ["sgd", "adamw"])
+    if case[0] in TASKS[:3] or (case[0], case[2]) in (("dpo", "adamw"), ("grpo", "sgd"))
 ]
 
 
-@pytest.mark.parametrize(("strategy", "optimizer"), CASES)
-@pytest.mark.parametrize("task", ["rm", "sft", "ppo"], indirect=True)
+@pytest.mark.parametrize(("task", "strategy", "optimizer"), CASES, indirect=["task"])
 def test_two_ranks_equal_one_process(task, two_ranks, equal_and_resumable, strategy, optimizer):
     """With accumulation, clipping and decay. The last step and validation leave a rank idle.
 

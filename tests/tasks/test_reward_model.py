@@ -10,7 +10,7 @@ import torch
 from pytorch_lightning import Trainer
 
 from rwkv_rlhf import RWKV, RewardConfig, RewardModel, loss_function
-from rwkv_rlhf.data.schemas import Record
+from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.tasks import scoring
 from tests import oracles

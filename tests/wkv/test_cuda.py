@@ -14,11 +14,13 @@ from rwkv_rlhf import bundled, wkv
 from rwkv_rlhf.packing import pack_rows
 from rwkv_rlhf.wkv import build, check, ops
 from rwkv_rlhf.wkv.backend import Call
-from tests.helpers import VERSIONS, tiny_reward_model
+from tests.helpers import tiny_reward_model
 from tests.wkv.conftest import EMULATED
 from tests.wkv.emulated import HOST, Emulated
 
 SOURCES = bundled.folder("cuda")
+VERSIONS = [4, 6, 7]
+FILES = {4: "vector.cu", 6: "matrix.cu", 7: "matrix.cu"}
 BARRIER = "__syncthreads();"
 
 
@@ -62,7 +64,12 @@ def reward_step(model):
 @pytest.mark.parametrize("version", VERSIONS)
 def test_nvcc_keeps_the_state_in_registers(nvcc, tmp_path, version, scalar, capability):
     flags = ["-DHEAD_SIZE=64", f"-DSCALAR={scalar}", "-Xptxas=-v", "-cubin", "-o", tmp_path / "out"]
-    command = [*build.cuda_compiler(*capability).command, *flags, SOURCES / f"wkv{version}.cu"]
+    command = [
+        *build.cuda_compiler(*capability).command,
+        *flags,
+        SOURCES / FILES[version],
+        f"-DVERSION={version}",
+    ]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0 and "warning" not in done.stderr, done.stderr
     kernels = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+)", done.stderr)
@@ -100,12 +107,12 @@ def test_a_whole_reward_step_on_a_gpu_and_on_a_side_stream(version):
 
 @pytest.mark.parametrize(
     ("right", "wrong"),
-    [("s.dot(token.r)", "s.dot(token.k)"), ("out.w[at] = d_w", "out.w[at] = NAN")],
+    [("s.dot(token.r)", "s.dot(token.k)"), ("? 0 : d_w", "? 0 : NAN")],
 )
 def test_a_wrong_kernel_is_reported_and_never_used(native, tmp_path, right, wrong):
     model, broken = tiny_reward_model(), Emulated()
     expected = reward_step(model)
-    broken.sources = changed(tmp_path / "cuda", "wkv7.cu", lambda x: x.replace(right, wrong))
+    broken.sources = changed(tmp_path / "cuda", "matrix.cu", lambda x: x.replace(right, wrong))
     native(broken)
     with pytest.warns(UserWarning, match="differs from the reference") as warned:
         torch.testing.assert_close(reward_step(model), expected, atol=1e-5, rtol=1e-4)
@@ -142,9 +149,9 @@ def test_offsets_pass_2_to_the_32(tmp_path):
     torch.testing.assert_close(y[skipped:], wkv.wkv7(*inputs, state, batch.segments)[0])
 
 
-def sanitized(sanitizer, source, folder, *arguments):
+def sanitized(sanitizer, source, folder, *arguments, version=7):
     flags = [f"-fsanitize={sanitizer}", "-O1", "-g", "-DHEAD_SIZE=6", "-DSCALAR=__nv_bfloat16"]
-    flags += [f'-DSOURCE="{source}"', f"-DVERSION={source.stem[-1]}"]
+    flags += [f'-DSOURCE="{source}"', f"-DVERSION={version}"]
     driver = Path(__file__).with_name("driver.cpp")
     subprocess.run([*HOST, *flags, driver, "-o", folder / "driver"], check=True)
     # ThreadSanitizer needs its address ranges free, which randomised addresses can take.
@@ -156,22 +163,22 @@ def sanitized(sanitizer, source, folder, *arguments):
 @pytest.mark.parametrize("sanitizer", ["thread", "address,undefined"])
 @pytest.mark.parametrize("version", VERSIONS)
 def test_clean_under_the_sanitizers(tmp_path, version, sanitizer):
-    done = sanitized(sanitizer, SOURCES / f"wkv{version}.cu", tmp_path)
+    done = sanitized(sanitizer, SOURCES / FILES[version], tmp_path, version=version)
     assert (done.returncode, done.stderr) == (0, "")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("index", range((SOURCES / "wkv7.cu").read_text().count(BARRIER)))
+@pytest.mark.parametrize("index", range((SOURCES / "matrix.cu").read_text().count(BARRIER)))
 def test_control_each_removed_barrier_is_caught(tmp_path, index):
     def remove(text):
         parts = text.split(BARRIER)
         return BARRIER.join(parts[: index + 1]) + BARRIER.join(parts[index + 1 :])
 
-    source = changed(tmp_path / "cuda", "wkv7.cu", remove) / "wkv7.cu"
+    source = changed(tmp_path / "cuda", "matrix.cu", remove) / "matrix.cu"
     assert "ThreadSanitizer: data race" in sanitized("thread", source, tmp_path).stderr
 
 
 @pytest.mark.slow
 def test_control_an_overflow_is_caught(tmp_path):
-    done = sanitized("address", SOURCES / "wkv7.cu", tmp_path, "short")
+    done = sanitized("address", SOURCES / "matrix.cu", tmp_path, "short")
     assert "heap-buffer-overflow" in done.stderr

@@ -6,11 +6,11 @@ from rwkv_rlhf import wkv
 from rwkv_rlhf.packing import Fork, pack, span
 from rwkv_rlhf.wkv import check, reference
 
-OPERATORS = {4: (wkv.wkv4, reference.wkv4), 7: (wkv.wkv7, reference.wkv7)}
+OPERATORS = {n: (getattr(wkv, f"wkv{n}"), getattr(reference, f"wkv{n}")) for n in (4, 6, 7)}
 # Empty, single, and on either side of each backend's chunk.
 LENGTHS = [0, 1, 2, 7, 8, 15, 16, 17, 31, 32, 33, 70]
 
-pytestmark = pytest.mark.parametrize("version", [4, 7])
+pytestmark = pytest.mark.parametrize("version", OPERATORS)
 
 
 def blank(length):
@@ -88,6 +88,8 @@ def test_extreme_inputs(version, backend):
     inputs = random_inputs(version, batch)
     if version == 4:  # e^k overflows fp32, the decay underflows it, and the state is empty
         inputs[0][:4], inputs[2], inputs[4][:, 1] = -1e4, 15 * inputs[2], -1e30
+    elif version == 6:  # the decay is exactly 0, or exactly 1
+        inputs[1][::3], inputs[1][1::3] = -2e4, 0
     else:
         inputs[1] = torch.full_like(inputs[1], -0.607)
     compare_with_reference(version, backend, inputs, batch.segments, 3e-5)

@@ -1,6 +1,9 @@
-// WKV-7. A head's state S is kept key by value, and vectorised over values:
+// WKV-6 and WKV-7, chosen by -DVERSION. A head's state S is key by value, vectorised over values:
 //
-//     S' = diag(e^w) S + b (a·S) + k v        y = r·S'
+//     7:    S' = diag(e^w) S + b (a·S) + k v        y = r·S'
+//     6:    S' = diag(e^w) S + k v                  y = r·S
+//
+// So 6 is 7 without b and r, with its r in the place of a, and a·S as its output.
 //
 // The forward pass saves nothing. The backward pass runs the recurrence again to mark the state
 // every kChunk tokens, and once more within each chunk, so it never divides by the decay.
@@ -12,6 +15,7 @@
 
 namespace {
 
+constexpr bool kErases = VERSION == 7;
 constexpr int kChunk = 16;
 
 struct alignas(64) State {
@@ -46,13 +50,19 @@ struct Inputs {
   // A head's rows lie too far apart for the hardware to foresee.
   void prefetch(int64_t at) const {
     for (const float* input : {r, w, k, v, a, b})
-      for (int i = 0; i < kSize; i += 16) __builtin_prefetch(input + at + i);
+      for (int i = 0; input && i < kSize; i += 16) __builtin_prefetch(input + at + i);
   }
 };
 
 struct Gradients {
   float *r, *w, *k, *v, *a, *b;
 };
+
+template <class Struct, class Float>
+Struct named(Float* const* x) {
+  if constexpr (kErases) return {x[0], x[1], x[2], x[3], x[4], x[5]};
+  else return {nullptr, x[1], x[2], x[3], x[0], nullptr};
+}
 
 // Takes `from` over the tokens at offsets at, at + stride, ... Token t leaves its state in
 // to(t), which may be the state that it read, and calls visit(t, a·S, y).
@@ -72,15 +82,16 @@ void advance(const Inputs& in, int64_t at, int64_t stride, int64_t length, const
     Row y = {}, next_read = {};
     State* state = to(t);
     for (int i = 0; i < kSize; ++i) {
-      const float d = decay[i], b = in.b[at + i], k = in.k[at + i], r = in.r[at + i], a = next_a[i];
+      const float d = decay[i], k = in.k[at + i], a = next_a[i];
+      const float b = kErases ? in.b[at + i] : 0, r = kErases ? in.r[at + i] : 0;
       for (int j = 0; j < kVecs; ++j) {
-        const Vec s = d * from->rows[i][j] + b * read.part[j] + k * v.part[j];
+        Vec s = d * from->rows[i][j] + k * v.part[j];
+        if constexpr (kErases) s += b * read.part[j], y.part[j] += r * s;
         state->rows[i][j] = s;
-        y.part[j] += r * s;
         next_read.part[j] += a * s;
       }
     }
-    visit(t, read, y);
+    visit(t, read, kErases ? y : read);
     read = next_read;
     from = state;
   }
@@ -90,20 +101,22 @@ void advance(const Inputs& in, int64_t at, int64_t stride, int64_t length, const
 void retreat(const Inputs& in, const Gradients& out, int64_t at, const Row& d_y, const Row& read,
              const State& before, const State& after, State& d) {
   const Row decay = in.decay(at), v = load(in.v + at);
-  Row d_v = {}, d_read = {};
+  Row d_v = {}, d_read = kErases ? Row{} : d_y;
   Vec d_r[kSize], d_w[kSize], d_k[kSize], d_a[kSize], d_b[kSize];  // lanes still to be summed
 
   for (int i = 0; i < kSize; ++i) {
-    const float r = in.r[at + i], k = in.k[at + i], b = in.b[at + i];
+    const float k = in.k[at + i], b = kErases ? in.b[at + i] : 0, r = kErases ? in.r[at + i] : 0;
     Vec sum_r = {}, sum_k = {}, sum_b = {};
     for (int j = 0; j < kVecs; ++j) {
-      const Vec g = d.rows[i][j] + r * d_y.part[j];
-      sum_r += after.rows[i][j] * d_y.part[j];
+      Vec g = d.rows[i][j];
+      if constexpr (kErases) {
+        d.rows[i][j] = g += r * d_y.part[j];
+        sum_r += after.rows[i][j] * d_y.part[j];
+        sum_b += g * read.part[j];
+        d_read.part[j] += b * g;
+      }
       sum_k += g * v.part[j];
-      sum_b += g * read.part[j];
       d_v.part[j] += k * g;
-      d_read.part[j] += b * g;
-      d.rows[i][j] = g;
     }
     d_r[i] = sum_r, d_k[i] = sum_k, d_b[i] = sum_b;
   }
@@ -121,11 +134,13 @@ void retreat(const Inputs& in, const Gradients& out, int64_t at, const Row& d_y,
 
   store(out.v + at, d_v);
   for (int j = 0; j < kVecs; ++j) {
-    vecs(out.r + at)[j] = sum_rows(d_r + j * kLanes);
     vecs(out.w + at)[j] = sum_rows(d_w + j * kLanes);
     vecs(out.k + at)[j] = sum_rows(d_k + j * kLanes);
     vecs(out.a + at)[j] = sum_rows(d_a + j * kLanes);
-    vecs(out.b + at)[j] = sum_rows(d_b + j * kLanes);
+    if constexpr (kErases) {
+      vecs(out.r + at)[j] = sum_rows(d_r + j * kLanes);
+      vecs(out.b + at)[j] = sum_rows(d_b + j * kLanes);
+    }
   }
 }
 
@@ -134,11 +149,10 @@ constexpr int64_t kFloats = kSize * kSize;  // in one head's state
 }  // namespace
 
 extern "C" void wkv_forward(int64_t count, int64_t stems, int64_t heads, int64_t threads,
-                            const Segment* segments, const float* r, const float* w,
-                            const float* k, const float* v, const float* a, const float* b,
+                            const Segment* segments, const float* const* inputs,
                             const float* initial, float* y, float* final) {
   const Packed batch{count, stems, heads, threads, segments, heads * kFloats};
-  const Inputs in{r, w, k, v, a, b};
+  const auto in = named<Inputs>(inputs);
   const int64_t stride = heads * kSize;
   batch.forward([&](int64_t s, int64_t h) {
     const int64_t at = segments[s].start * stride + h * kSize;
@@ -152,14 +166,12 @@ extern "C" void wkv_forward(int64_t count, int64_t stems, int64_t heads, int64_t
 }
 
 extern "C" void wkv_backward(int64_t count, int64_t stems, int64_t heads, int64_t threads,
-                             const Segment* segments, const float* r, const float* w,
-                             const float* k, const float* v, const float* a, const float* b,
+                             const Segment* segments, const float* const* inputs,
                              const float* initial, const float* final, const float* d_y,
-                             float* d_state, float* d_r, float* d_w, float* d_k, float* d_v,
-                             float* d_a, float* d_b) {
+                             float* d_state, float* const* gradients) {
   const Packed batch{count, stems, heads, threads, segments, heads * kFloats};
-  const Inputs in{r, w, k, v, a, b};
-  const Gradients out{d_r, d_w, d_k, d_v, d_a, d_b};
+  const auto in = named<Inputs>(inputs);
+  const auto out = named<Gradients>(gradients);
   const int64_t stride = heads * kSize;
   batch.backward(d_state, [&](int64_t s, int64_t h) {
     const int64_t length = segments[s].length, chunks = (length + kChunk - 1) / kChunk;

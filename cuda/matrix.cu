@@ -1,6 +1,9 @@
-// WKV-7. A head's state S is key by value:
+// WKV-6 and WKV-7, chosen by -DVERSION. A head's state S is key by value:
 //
-//     u = a·S        S' = diag(e^w) S + b u + k v        y = r·S'
+//     7:    u = a·S        S' = diag(e^w) S + b u + k v        y = r·S'
+//     6:    y = r·S        S' = diag(e^w) S + k v
+//
+// So 6 is 7 without b and r, with its r in the place of a, and u as its output.
 //
 // A thread keeps one column of S in registers when it sums over keys, and one row when it sums over
 // values. So no sum crosses threads, and they meet only to bring tokens into shared memory.
@@ -33,6 +36,8 @@ struct Scratch {
 };
 
 namespace {
+
+constexpr bool kErases = VERSION == 7;
 
 struct alignas(16) Token {
   float r[kSize], decay[kSize], k[kSize], v[kSize], a[kSize], b[kSize];
@@ -92,8 +97,9 @@ __device__ __forceinline__ void sweep(const Place& place, const Inputs& in, Stag
     for (int t = 0; t < kTile; ++t) {
       const int64_t at = offset(first + (t < count ? t : 0));  // no branch, so all load at once
       Staged& token = tile[t];
-      token.r[own] = in.r[at], token.k[own] = in.k[at], token.v[own] = in.v[at];
-      token.a[own] = in.a[at], token.b[own] = in.b[at], token.decay[own] = expf(in.w[at]);
+      token.k[own] = in.k[at], token.v[own] = in.v[at], token.decay[own] = expf(in.w[at]);
+      token.a[own] = (kErases ? in.a : in.r)[at];
+      if constexpr (kErases) token.r[own] = in.r[at], token.b[own] = in.b[at];
       more(at, token);
     }
     __syncthreads();
@@ -115,10 +121,12 @@ __global__ void __launch_bounds__(kSize)
   sweep<false>(place, in, tile, [](int64_t, Token&) {}, [&](int64_t at, const Token& token) {
     const float u = s.dot(token.a), v = token.v[threadIdx.x];
 #pragma unroll
-    for (int i = 0; i < kSize; ++i)
-      s.x[i] = token.decay[i] * s.x[i] + token.b[i] * u + token.k[i] * v;
+    for (int i = 0; i < kSize; ++i) {
+      s.x[i] = token.decay[i] * s.x[i] + token.k[i] * v;
+      if constexpr (kErases) s.x[i] += token.b[i] * u;
+    }
     if constexpr (kAgain) read[at] = u;
-    else y[at] = s.dot(token.r);
+    else y[at] = kErases ? s.dot(token.r) : u;
   });
   if constexpr (!kAgain) s.store(place, final + place.index * floats);
 }
@@ -133,12 +141,13 @@ __global__ void __launch_bounds__(kSize)
   Column g(place, d_final + state);
   const auto more = [&](int64_t at, TokenAndGradients& token) { token.d_y[own] = d_y[at]; };
   sweep<true>(place, in, tile, more, [&](int64_t at, const TokenAndGradients& token) {
-    const float d_out = token.d_y[own];
+    float d_u = token.d_y[own];
+    if constexpr (kErases) {
 #pragma unroll
-    for (int i = 0; i < kSize; ++i) g.x[i] += token.r[i] * d_out;
-    const float d_u = g.dot(token.b);
+      for (int i = 0; i < kSize; ++i) g.x[i] += token.r[i] * d_u;
+      scratch.d_u[at] = d_u = g.dot(token.b);
+    }
     out.v[at] = g.dot(token.k);
-    scratch.d_u[at] = d_u;
 #pragma unroll
     for (int i = 0; i < kSize; ++i) g.x[i] = token.decay[i] * g.x[i] + token.a[i] * d_u;
   });
@@ -153,17 +162,24 @@ __global__ void __launch_bounds__(kSize)
   const int own = threadIdx.x;
   const int64_t floats = batch.heads * kFloats;
   const auto more = [&](int64_t at, TokenAndGradients& token) {
-    token.d_y[own] = d_y[at], token.u[own] = scratch.u[at], token.d_u[own] = scratch.d_u[at];
+    if constexpr (kErases)
+      token.d_y[own] = d_y[at], token.u[own] = scratch.u[at], token.d_u[own] = scratch.d_u[at];
+    else token.d_u[own] = d_y[at];
   };
 
   Row g(place, d_final + place.index * floats);
   sweep<true>(place, in, tile, more, [&](int64_t at, const TokenAndGradients& token) {
-    const float r = token.r[own], decay = token.decay[own], a = token.a[own];
+    const float decay = token.decay[own], a = token.a[own];
+    float written = 0;
+    if constexpr (kErases) {
+      const float r = token.r[own];
 #pragma unroll
-    for (int j = 0; j < kSize; ++j) g.x[j] += r * token.d_y[j];
-    const float d_k = g.dot(token.v), d_b = g.dot(token.u);
-    out.k[at] = d_k, out.b[at] = d_b;
-    scratch.written[at] = token.k[own] * d_k + token.b[own] * d_b;
+      for (int j = 0; j < kSize; ++j) g.x[j] += r * token.d_y[j];
+      const float d_b = g.dot(token.u);
+      out.b[at] = d_b, written = token.b[own] * d_b;
+    }
+    const float d_k = g.dot(token.v);
+    out.k[at] = d_k, scratch.written[at] = written + token.k[own] * d_k;
 #pragma unroll
     for (int j = 0; j < kSize; ++j) g.x[j] = decay * g.x[j] + a * token.d_u[j];
   });
@@ -176,13 +192,20 @@ __global__ void __launch_bounds__(kSize)
     token.written[own] = scratch.written[at];
   };
   sweep<false>(place, in, tile, all, [&](int64_t at, const TokenAndGradients& token) {
-    const float decay = token.decay[own], k = token.k[own], b = token.b[own];
-    const float d_a = s.dot(token.d_u);
+    const float decay = token.decay[own], k = token.k[own];
+    const float d_a = s.dot(token.d_u), d_w = product - token.a[own] * d_a;
+    (kErases ? out.a : out.r)[at] = d_a;
+    out.w[at] = decay == 0 ? 0 : d_w;  // or rounding noise would meet an enormous w
+    product = d_w + token.written[own];
 #pragma unroll
-    for (int j = 0; j < kSize; ++j) s.x[j] = decay * s.x[j] + b * token.u[j] + k * token.v[j];
-    const float d_r = s.dot(token.d_y), d_w = product - token.a[own] * d_a;
-    out.r[at] = d_r, out.a[at] = d_a, out.w[at] = d_w;
-    product = d_w + (token.written[own] - token.r[own] * d_r);
+    for (int j = 0; j < kSize; ++j) s.x[j] = decay * s.x[j] + k * token.v[j];
+    if constexpr (kErases) {
+      const float b = token.b[own];
+#pragma unroll
+      for (int j = 0; j < kSize; ++j) s.x[j] += b * token.u[j];
+      const float d_r = s.dot(token.d_y);
+      out.r[at] = d_r, product -= token.r[own] * d_r;
+    }
   });
 }
 
@@ -202,7 +225,8 @@ extern "C" const char* wkv_backward(const Batch* batch, const Inputs* in, const 
                                     const Gradients* out, const Scratch* scratch) {
   Launcher launch(*batch);
   const int64_t stems = batch->stems, count = batch->count;
-  launch.over(0, count, advance_columns<true>, *in, initial, final, nullptr, scratch->u);
+  if constexpr (kErases)
+    launch.over(0, count, advance_columns<true>, *in, initial, final, nullptr, scratch->u);
   launch.over(stems, count, retreat_columns, *in, d_y, d_final, d_entry, *out, *scratch);
   launch.over(0, stems, hand_over, kSize, d_entry, d_final);
   launch.over(0, stems, retreat_columns, *in, d_y, d_final, d_entry, *out, *scratch);

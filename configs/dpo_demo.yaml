@@ -1,0 +1,16 @@
+# The demo's policy learns from the demo's preferences, with no reward model. The data is synthetic.
+model:
+  base: runs/demo/sft/final
+data:
+  train: bundled:demo/pairs.jsonl
+  val_fraction: 0.15
+  batch_size: 16
+dpo:
+  beta: 0.5
+optim:
+  lr: 1.0e-4
+trainer:
+  max_epochs: 1
+  val_check_interval: 0.25
+  log_every_n_steps: 4
+output_dir: runs/demo/dpo

@@ -1,0 +1,21 @@
+# The demo's policy learns from the demo's reward model to answer kindly. The data is synthetic.
+model:
+  base: runs/demo/sft/final
+reward:
+  model: runs/demo/rm/final
+data:
+  train: bundled:demo/prompts.jsonl
+  batch_size: 16
+sampling:
+  max_new_tokens: 80
+grpo:
+  iterations: 30
+  samples: 4
+  minibatches: 2
+  kl_coef: 0.1
+optim:
+  lr: 2.0e-4
+trainer:
+  val_check_interval: 10
+  log_every_n_steps: 1
+output_dir: runs/demo/grpo

@@ -1,0 +1,151 @@
+"""Tokenises a data set once, in parallel. Whichever rank comes first does it, and the rest wait."""
+
+import hashlib
+import json
+import multiprocessing
+import os
+import pickle
+import shutil
+import sys
+import tempfile
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from contextlib import ExitStack
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from rwkv_rlhf import console
+from rwkv_rlhf.data.examples import Limit
+from rwkv_rlhf.data.records import Reader
+from rwkv_rlhf.data.store import PARTS, Chunk, tokenised
+from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.options.run import DataOptions
+from rwkv_rlhf.text import Codec
+
+_CHUNK, _MOST_WORKERS = 1000, 8
+_job: tuple[Codec, Limit]  # which workers inherit, as a tokenizer may not be picklable
+
+
+def cache_folder(options: DataOptions) -> Path:
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    folder = Path(options.cache_dir).expanduser() if options.cache_dir else home / "rwkv_rlhf/data"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise UserError(
+            f"Cannot write to {folder}: {error.strerror}. Set data.cache_dir."
+        ) from error
+    return folder
+
+
+def cached(
+    reader: Reader, codec: Codec, limit: Limit, options: DataOptions
+) -> tuple[Path, dict[str, Any]]:
+    """The store's folder, and what was found while making it."""
+    folder = cache_folder(options) / _key(reader, codec, limit, options)
+    with FileLock(folder.with_suffix(".lock")):
+        if not _is_whole(folder):
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir()
+            try:
+                _build(folder, reader, codec, limit, options)
+            except BaseException:
+                shutil.rmtree(folder)
+                raise
+    return folder, json.loads((folder / "about.json").read_text())
+
+
+def _is_whole(folder: Path) -> bool:
+    try:
+        sizes = json.loads((folder / "about.json").read_text())["sizes"]
+        return all((folder / f"{part}.bin").stat().st_size == sizes[part] for part in PARTS)
+    except (OSError, ValueError):
+        return False
+
+
+def _key(reader: Reader, codec: Codec, limit: Limit, options: DataOptions) -> str:
+    tokenizer, package = codec.tokenizer, Path(__file__).parents[1]
+    settings: list[Any] = [
+        [source.digest() for source in reader.sources],
+        reader.purpose.name,
+        limit,
+    ]
+    settings += [options.columns, options.labels, options.encoding, options.on_error]
+    settings += [options.template, codec.template, tokenizer.name, tokenizer.special_tokens]
+    code = [
+        path.read_bytes()
+        for room in ("data", "text")
+        for path in sorted(package.glob(f"{room}/*.py"))
+    ]
+    return hashlib.sha256(
+        b"".join([repr(settings).encode(), *tokenizer.files().values(), *code])
+    ).hexdigest()[:32]
+
+
+def _build(folder: Path, reader: Reader, codec: Codec, limit: Limit, options: DataOptions) -> None:
+    with ExitStack() as stack:
+        # All is checked first, and only all of it tells the template. Records wait on disk.
+        waiting = stack.enter_context(tempfile.TemporaryFile(dir=folder))
+        records, chunks, has_roles, columns = iter(reader), 0, False, dict[str, None]()
+        while chunk := list(islice(records, _CHUNK)):
+            for _, record in chunk:
+                has_roles |= record.has_roles
+                columns |= dict.fromkeys(record.columns or ())
+            pickle.dump(chunk, waiting)
+            chunks += 1
+        reader.conclude()
+        codec = codec.settled(options.template, has_roles)
+        if chunks > 50:
+            console.say(f"Tokenising about {chunks * _CHUNK:,} records, once, into {folder}.")
+
+        waiting.seek(0)
+        files = {part: stack.enter_context((folder / f"{part}.bin").open("wb")) for part in PARTS}
+        count, counts, digest = 0, Counter(reader.notes), hashlib.sha256()
+        work = (pickle.load(waiting) for _ in range(chunks))
+        for made in _in_parallel(work, chunks, codec, limit):
+            for place, cause in made.problems:
+                reader.reject(place, cause)
+            keys = made.keys + (count, 0)  # noqa: RUF005
+            for part, data in zip(
+                PARTS, (made.tokens, made.notes, made.sizes.tobytes(), keys.tobytes()), strict=True
+            ):
+                files[part].write(data)
+                digest.update(data)
+            count += len(made.sizes)
+            counts.update(made.counts)
+        sizes = {part: file.tell() for part, file in files.items()}
+    about: dict[str, Any] = {
+        "count": count,
+        "template": codec.template,
+        "counts": +counts,
+        "columns": list(columns),
+    }
+    about |= {"schemas": list(reader.schemas), "left_out": reader.conclude(), "sizes": sizes}
+    (folder / "about.json").write_text(json.dumps(about | {"digest": digest.hexdigest()}))
+
+
+def _in_parallel(work: Iterable[Any], chunks: int, codec: Codec, limit: Limit) -> Iterator[Chunk]:
+    """In order, with few chunks in memory at a time."""
+    global _job
+    _job = (codec, limit)
+    if sys.platform != "linux" or chunks < 4:
+        yield from map(_work, work)
+        return
+    codec.tokenizer.encode("loaded before the fork")
+    workers = min(len(os.sched_getaffinity(0)), _MOST_WORKERS)
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("fork")) as pool:
+        pending = deque[Future[Chunk]]()
+        for each in work:
+            pending.append(pool.submit(_work, each))
+            if len(pending) > 2 * workers:
+                yield pending.popleft().result()
+        yield from (each.result() for each in pending)
+
+
+def _work(records: Any) -> Chunk:
+    return tokenised(records, *_job)

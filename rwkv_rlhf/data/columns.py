@@ -1,0 +1,152 @@
+"""Which column plays which role, and how a cell is read."""
+
+import ast
+import json
+import math
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any
+
+from rwkv_rlhf.errors import UserError, some, suggestion
+from rwkv_rlhf.options.run import ReadOptions
+from rwkv_rlhf.text import Text, as_text
+
+_SIDES = "response{0} answer{0} output{0} completion{0} text{0} reply{0}"
+# Each role's names, the likeliest first. Case, spaces and underscores do not count.
+ROLES = {
+    "prompt": "prompt question query context",
+    "instruction": "instruction",
+    "input": "input",
+    "system": "system system_prompt",
+    "history": "history",
+    "messages": "messages conversations conversation",
+    "text": "text",
+    "chosen": "chosen preferred chosen_messages chosen_response",
+    "rejected": "rejected reject alternate rejected_messages rejected_response",
+    "margin": "margin",
+    "probability": "probability confidence",
+    "response": "response completion output answer",
+    "score": "score rating reward",
+    "responses": "responses completions answers outputs",
+    "scores": "scores ratings rewards",
+    "ranking": "ranking",
+    "first": "first " + " ".join(map(_SIDES.format, "a01")),
+    "second": "second " + " ".join(map(_SIDES.format, "b21")),
+    "first_score": "first_score score_a score0 score1",
+    "second_score": "second_score score_b score2 score1",
+    "label": "label winner preference choice better_response_id",
+}
+_MEDIA = {"image", "images", "audio", "audios", "video", "videos"}
+_SOUND = re.compile(r"[\W_]+")
+
+
+def plain(name: object) -> str:
+    return _SOUND.sub("", str(name).lower())
+
+
+_KNOWN = {plain(name) for names in ROLES.values() for name in names.split()}
+
+
+def known_names(cells: Iterable[str], options: ReadOptions) -> int:
+    """How much a row looks like a header."""
+    return len(set(map(plain, cells)) & (_KNOWN | set(map(plain, options.columns.values()))))
+
+
+def check_roles(options: ReadOptions) -> None:
+    for role in options.columns.keys() - ROLES.keys():
+        raise UserError(
+            f"data.columns maps roles to columns, and {role} is no role.{suggestion(role, ROLES)} "
+            f"There are: {', '.join(ROLES)}."
+        )
+    if len(set(map(type, options.columns.values()))) > 1:
+        raise UserError("data.columns takes names, or numbers for a file with no header; not both.")
+
+
+@lru_cache(maxsize=256)
+def _resolve(columns: tuple[str, ...], given: tuple[tuple[str, Any], ...]) -> dict[str, str]:
+    free: dict[str, list[str]] = {}
+    for column in columns:
+        free.setdefault(plain(column), []).append(column)
+    found = {}
+    for role, name in given:
+        if plain(name) not in free:
+            raise UserError(f"data.columns names {name}, and the columns are {listed(columns)}")
+        found[role] = free.pop(plain(name))
+    for role, names in ROLES.items():
+        if role not in found and (
+            name := next((x for x in map(plain, names.split()) if x in free), "")
+        ):
+            found[role] = free.pop(name)
+    for twins in found.values():
+        if len(twins) > 1:
+            raise UserError(f"the columns {listed(twins)} have the same name; rename one")
+    return {role: name for role, (name,) in found.items()} | {
+        x: free[x][0] for x in _MEDIA & free.keys()
+    }
+
+
+def listed(columns: Iterable[str]) -> str:
+    return some([f"{name!r:.30}" for name in columns], 12)
+
+
+class Fields:
+    """A row, by role."""
+
+    def __init__(self, row: Mapping[str, Any], options: ReadOptions) -> None:
+        self.row, self.options = row, options
+        self.names = _resolve(tuple(row), tuple(options.columns.items()))
+        for kind in _MEDIA & self.names.keys():
+            if self.get(kind) is not None:
+                raise UserError(f"it has {kind}, and only text can be trained on")
+
+    def get(self, role: str) -> Any:
+        """None if the column is absent or the cell empty."""
+        value = self.row[self.names[role]] if role in self.names else None
+        return None if value == [] else value
+
+    def value(self, role: str) -> Any:
+        if (value := self.get(role)) is None:
+            raise UserError(f"{self.names[role]} is empty")
+        return value
+
+    def text(self, role: str, value: Any = None) -> Text:
+        value = self.value(role) if value is None else value
+        if role != "response" and isinstance(value, str) and value.startswith(("[{", "{")):
+            held = _unquoted(value)  # a table's cell may hold messages
+            turns = held if isinstance(held, list) else [held]
+            if all(isinstance(x, dict) and x.keys() & {"role", "from"} for x in turns):
+                value = turns
+        try:
+            return as_text(str(value) if type(value) in (int, float) and value == value else value)
+        except UserError as error:
+            raise UserError(f"in {self.names[role]}, {error}") from None
+
+    def items(self, role: str) -> list[Any]:
+        value = self.value(role)
+        if not isinstance(held := _unquoted(value) if isinstance(value, str) else value, list):
+            raise UserError(f"{self.names[role]} must be a list, and is {value!r:.40}")
+        return held
+
+    def number(self, role: str, value: Any = None) -> float:
+        value = self.value(role) if value is None else value
+        if isinstance(value, str) and re.fullmatch(r"\s*-?[1-9]\d{0,2},\d{3}\s*", value):
+            raise UserError(
+                f"the comma in {value.strip()} may mark decimals or thousands; use a point"
+            )
+        with suppress(TypeError, ValueError, OverflowError):
+            written = (
+                value.replace(",", ".").replace("\u2212", "-") if isinstance(value, str) else value
+            )
+            if math.isfinite(number := float(written)):
+                return number
+        raise UserError(f"{self.names[role]} must be a number, and is {value!r:.40}")
+
+
+def _unquoted(text: str) -> Any:
+    """What JSON, or pandas by way of `repr`, has written into a cell."""
+    for parse in (json.loads, ast.literal_eval):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return parse(text)
+    return text

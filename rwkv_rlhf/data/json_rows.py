@@ -1,0 +1,107 @@
+"""JSON Lines, and JSON: an array, objects one after another, or an object around an array.
+
+What the file holds decides which it is, not its name. An array is read piece by piece.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from typing import Any, TextIO
+
+from rwkv_rlhf.data.columns import known_names
+from rwkv_rlhf.data.rows import MOST_CHARACTERS, MOST_NESTING, TOO_LARGE, Row, bounded_lines
+from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.options.run import ReadOptions
+
+_PIECE = 2**20
+_BETWEEN = re.compile(r"[\s,\ufeff]*")
+_TOO_DEEP = f"it is nested more than {MOST_NESTING} deep"
+
+
+def json_rows(file: TextIO, options: ReadOptions) -> Iterator[Row]:
+    start = file.read(_PIECE).lstrip()
+    file.seek(0)
+    for row in _lines(file) if _is_lines(start) else _values(file, start.startswith("[")):
+        lists = [x for x in row.values.values() if isinstance(x, list) and x]
+        wraps = len(lists) == 1 and isinstance(lists[0][0], dict)
+        if wraps and not known_names(row.values, options) and known_names(lists[0][0], options) > 0:
+            yield from (_row(row.line, each, 0) for each in lists[0])
+        else:
+            yield row
+
+
+def _is_lines(start: str) -> bool:
+    if not start.startswith("["):
+        for line in islice(filter(str.strip, start.split("\n")), 20):
+            with suppress(ValueError, RecursionError):
+                if line.startswith("{") and json.loads(line):
+                    return True
+    return not start.startswith(("[", "{"))
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    made = dict(pairs)
+    return made if len(made) == len(pairs) else made | {"": _REPEATED}
+
+
+_REPEATED = object()
+_DECODER = json.JSONDecoder(object_pairs_hook=_object)
+
+
+def _lines(file: TextIO) -> Iterator[Row]:
+    for line, text in enumerate(bounded_lines(file), 1):
+        if text := text.strip().lstrip("\ufeff"):  # files that were joined keep their marks
+            try:
+                yield _row(line, _DECODER.decode(text), text.count("[") + text.count("{"))
+            except RecursionError:
+                yield Row(line, {}, _TOO_DEEP)
+            except ValueError as error:
+                yield Row(line, {}, f"not valid JSON ({getattr(error, 'msg', 'a huge number')})")
+
+
+def _values(file: TextIO, in_array: bool) -> Iterator[Row]:
+    text, at, line = "", 0, 1
+    brackets = "[]" if in_array else ""  # still to come
+
+    def move(to: int) -> None:
+        nonlocal at, line
+        at, line = to, line + text.count("\n", at, to)
+
+    while True:
+        move(_BETWEEN.match(text, at).end())  # type: ignore[union-attr]
+        if brackets and text[at : at + 1] == brackets[0]:
+            at, brackets = at + 1, brackets[1:]
+            continue
+        try:
+            value, end = _DECODER.raw_decode(text, at)
+        except RecursionError:
+            raise UserError(f"line {line}: {_TOO_DEEP}") from None
+        except ValueError as error:
+            where = line + text.count("\n", at, getattr(error, "pos", at))
+            problem = f"line {where}: not valid JSON ({getattr(error, 'msg', 'a huge number')})"
+            if len(text) - at > MOST_CHARACTERS:
+                raise UserError(f"{problem}, or {TOO_LARGE}") from None
+            if more := file.read(max(len(text) - at, _PIECE)):
+                text, at = text[at:] + more, 0
+                continue
+            if at < len(text) or brackets:
+                raise UserError(f"{problem}; is the file cut off?") from None
+            return
+        yield _row(line, value, text.count("[", at, end) + text.count("{", at, end))
+        move(end)
+
+
+def _row(line: int, value: Any, brackets: int) -> Row:
+    if not isinstance(value, dict):
+        return Row(line, {}, "each record must be one JSON object")
+    if value.get("") is _REPEATED:
+        return Row(line, {}, "it has the same key twice")
+    level: list[Any] = [value] if brackets > MOST_NESTING else []
+    for _ in range(MOST_NESTING):
+        if not level:
+            break
+        inner = (x for each in level for x in (each.values() if isinstance(each, dict) else each))
+        level = [x for x in inner if isinstance(x, dict | list)]
+    return Row(line, {}, _TOO_DEEP) if level else Row(line, value)

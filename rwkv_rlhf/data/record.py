@@ -1,0 +1,39 @@
+"""A record: one prompt and its responses, whatever schema they came in."""
+
+from collections.abc import Mapping, Sequence
+from itertools import combinations
+from typing import Any, NamedTuple
+
+from rwkv_rlhf.text import Text
+from rwkv_rlhf.text.messages import as_json
+
+
+class Record(NamedTuple):
+    prompt: Text
+    responses: tuple[Text, ...]  # best first
+    margin: float = 0.0
+    ranks: tuple[int, ...] = ()  # given only if some are equal, which is a tie
+    probability: float = 1.0  # that the better of two is really preferred
+    document: bool = False  # text that no one says, and so is never shown as a chat
+    columns: Mapping[str, Any] | None = None  # as in the file, where they are needed
+
+    @property
+    def has_roles(self) -> bool:
+        return not all(isinstance(text, str) for text in (self.prompt, *self.responses))
+
+    def as_json(self) -> dict[str, Any]:
+        names = ("margin", "ranks", "probability")
+        unusual = {
+            x: getattr(self, x) for x in names if getattr(self, x) != self._field_defaults[x]
+        }
+        responses = list(map(as_json, self.responses))
+        return {"prompt": as_json(self.prompt), "responses": responses} | unusual
+
+
+def comparisons(
+    count: int, ranks: Sequence[int], probability: float
+) -> list[tuple[int, int, float]]:
+    """Each pair of a record's responses, and the probability that its first is preferred."""
+    ranks = ranks or range(count)
+    pairs = combinations(range(count), 2)
+    return [(i, j, 0.5 if ranks[i] == ranks[j] else probability) for i, j in pairs]

@@ -1,0 +1,88 @@
+"""Examples on disk, read through memory maps, so the ranks share one copy of any size.
+
+    tokens.bin    uint32: a token's id times two, plus its kind
+    notes.bin     a JSON list for each example: the lengths of its parts, and its labels
+    sizes.bin     int64: each example's count of tokens and of bytes of notes
+    keys.bin      int64: pairs of an example's number and a key for splitting
+
+It is a cache, keyed by the code that wrote it too, and so has no version.
+"""
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rwkv_rlhf.data.examples import Example, Limit, encode, fitted
+from rwkv_rlhf.data.record import Record
+from rwkv_rlhf.data.records import Place
+from rwkv_rlhf.data.split import split_keys
+from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.text import Codec, Message
+
+PARTS = ("tokens", "notes", "sizes", "keys")
+
+
+class Chunk(NamedTuple):
+    tokens: bytes
+    notes: bytes
+    sizes: NDArray[np.int64]
+    keys: NDArray[np.int64]  # numbered from the chunk's start
+    counts: Counter[str]
+    problems: list[tuple[Place, str]]
+
+
+def tokenised(records: Sequence[tuple[Place, Record]], codec: Codec, limit: Limit) -> Chunk:
+    spans, notes, sizes, keys = [np.empty((0, 2), np.int64)], list[bytes](), [], []
+    counts, problems = Counter[str](), []
+    for place, record in records:
+        try:
+            example = fitted(encode(record, codec), limit, counts)
+        except UserError as error:
+            problems.append((place, str(error)))
+            continue
+        if example:
+            parts = (example.prompt, *example.responses)
+            asked = example.record and (record.prompt, record.columns)
+            labels = (example.margin, example.characters, example.ranks, example.probability)
+            keys += [(len(notes), key) for key in split_keys(record)]
+            notes.append(json.dumps([list(map(len, parts)), *labels, asked], default=str).encode())
+            sizes.append((example.tokens, len(notes[-1])))
+            spans += parts
+    tokens = (np.concatenate(spans) @ [2, 1]).astype(np.uint32).tobytes()
+    sized, keyed = (np.array(each, np.int64).reshape(-1, 2) for each in (sizes, keys))
+    return Chunk(tokens, b"".join(notes), sized, keyed, counts, problems)
+
+
+class Examples(Sequence[Example]):
+    def __init__(self, folder: Path, chosen: NDArray[Any] | None = None) -> None:
+        self.folder = folder
+        self._tokens = np.memmap(folder / "tokens.bin", np.uint32, "r").view(np.ndarray)
+        self._notes = np.memmap(folder / "notes.bin", np.uint8, "r").view(np.ndarray)
+        self._sizes = np.fromfile(folder / "sizes.bin", np.int64).reshape(-1, 2)
+        self._starts = self._sizes.cumsum(0) - self._sizes
+        self._chosen = np.arange(len(self._sizes)) if chosen is None else np.flatnonzero(chosen)
+
+    def __len__(self) -> int:
+        return len(self._chosen)
+
+    def __getitem__(self, index: Any) -> Any:
+        (start, at), (length, size) = (x[self._chosen[index]] for x in (self._starts, self._sizes))
+        lengths, margin, characters, ranks, chance, asked = json.loads(
+            self._notes[at : at + size].tobytes()
+        )
+        tokens = np.stack(np.divmod(self._tokens[start : start + length].astype(np.int64), 2), 1)
+        prompt, *responses = np.split(tokens, np.cumsum(lengths[:-1], dtype=int))
+        if asked:
+            text = asked[0] if isinstance(asked[0], str) else tuple(map(Message._make, asked[0]))
+            asked = Record(text, (), columns=asked[1])
+        return Example(
+            prompt, tuple(responses), margin, tuple(characters), tuple(ranks), chance, asked
+        )
+
+    def keys(self) -> NDArray[np.int64]:
+        return np.fromfile(self.folder / "keys.bin", np.int64).reshape(-1, 2)

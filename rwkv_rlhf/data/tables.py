@@ -1,0 +1,129 @@
+"""CSV, TSV and xlsx. Every cell is text, so `007`, `NA` and `null` stay as they are."""
+
+import csv
+import io
+import zipfile
+from collections.abc import Iterator, Sequence
+from datetime import datetime, time
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any, NamedTuple, TextIO
+
+from rwkv_rlhf.data.columns import known_names
+from rwkv_rlhf.data.rows import MOST_CHARACTERS, Row, bounded_lines, open_bytes
+from rwkv_rlhf.errors import UserError, first_line
+from rwkv_rlhf.options.run import ReadOptions
+
+_HEADER_WITHIN = 20  # rows; titles may lie above it
+_MOST_UNPACKED = 2**32  # bytes in a workbook
+
+
+class Line(NamedTuple):
+    number: int
+    cells: Sequence[str]
+    problem: str | None = None
+
+
+def csv_rows(file: TextIO, options: ReadOptions, likeliest: str) -> Iterator[Row]:
+    csv.field_size_limit(MOST_CHARACTERS)
+
+    def fit(dialect: tuple[str, bool]) -> tuple[int, bool, int, int]:
+        file.seek(0)
+        sample = islice(_lines(io.StringIO(file.read(2**16)), *dialect), _HEADER_WITHIN)
+        rows = [each.cells for each in sample if each.cells]
+        widths = [len(cells) for cells in rows] or [0]
+        header = max(rows, key=lambda cells: known_names(cells, options), default=[])
+        spaced = len(header) > 1 and all(x.startswith(" ") for x in header[1:])
+        names = known_names(header, options)
+        return names, spaced, len(set(widths[:-1])) == 1 < widths[0], len(header) * (names > 0)
+
+    delimiter = max(dict.fromkeys(likeliest + ",;\t|"), key=lambda x: fit((x, False)))
+    spaced = fit((delimiter, False))[1]
+    file.seek(0)
+    return _named(_lines(file, delimiter, spaced), options, ragged=False)
+
+
+def sheet_rows(path: Path, sheet: str | None, options: ReadOptions) -> Iterator[Row]:
+    import openpyxl
+    from openpyxl.utils.escape import unescape
+
+    def text(cell: Any) -> str:
+        value = cell.value
+        if isinstance(value, datetime) and value.time() == time():
+            value = value.date()
+        if isinstance(value, int) and set(cell.number_format) == {"0"}:  # shown as 007
+            value = f"{value:0{len(cell.number_format)}}"
+        return "" if value is None else unescape(str(value)).replace("\r\n", "\n")
+
+    def lines(name: str) -> Iterator[Line]:
+        book[name].reset_dimensions()  # some writers state them wrongly
+        for number, cells in enumerate(book[name].iter_rows(), 1):
+            failed = next((str(x.value) for x in cells if x.data_type == "e"), None)
+            yield Line(
+                number, list(map(text, cells)), failed and f"a cell holds the error {failed}"
+            )
+
+    def has_header(name: str) -> bool:
+        return any(known_names(x.cells, options) for x in islice(lines(name), _HEADER_WITHIN))
+
+    with open_bytes(path) as file:
+        try:
+            if sum(x.file_size for x in zipfile.ZipFile(file).infolist()) > _MOST_UNPACKED:
+                raise ValueError("it unpacks to more than 4 GiB")
+            book = openpyxl.load_workbook(file, read_only=True, data_only=True)
+            names = [each.title for each in book.worksheets]
+            fitting = [sheet] if sheet else list(filter(has_header, names)) or names
+            if len(fitting) > 1 or fitting[0] not in names:
+                raise UserError(
+                    f"name a sheet, as in {path.name}#{names[0]}; it has {', '.join(names)}"
+                )
+            yield from _named(lines(fitting[0]), options, ragged=True)
+        except UserError:
+            raise
+        except Exception as error:  # a damaged workbook can fail in any way
+            raise UserError(f"it is no sound workbook: {first_line(error)}") from error
+
+
+def _lines(file: TextIO, delimiter: str, spaced: bool) -> Iterator[Line]:
+    reader = csv.reader(
+        bounded_lines(file), delimiter=delimiter, skipinitialspace=spaced, strict=True
+    )
+    while True:
+        number = reader.line_num + 1
+        try:
+            yield Line(number, next(reader))
+        except StopIteration:
+            return
+        except csv.Error as error:
+            yield Line(number, [], f"a quote is misplaced or never closed ({error})")
+
+
+def _named(lines: Iterator[Line], options: ReadOptions, ragged: bool) -> Iterator[Row]:
+    """A `ragged` row may leave out empty cells at its end."""
+    lines = (x for x in lines if x.problem or any(cell.strip() for cell in x.cells))
+    if not (first := list(islice(lines, _HEADER_WITHIN))):
+        return
+    if any(isinstance(each, int) for each in options.columns.values()):
+        if known_names(first[0].cells, ReadOptions()) > 1:
+            raise UserError("it has a header, so data.columns must give names, not numbers")
+        at, header = -1, [str(number + 1) for number in range(len(first[0].cells))]
+    else:
+        at = max(range(len(first)), key=lambda index: known_names(first[index].cells, options))
+        header = [cell.strip() for cell in first[at].cells]
+    while header and not header[-1]:
+        header.pop()
+    # A second column of the same name must not hide the first.
+    names = [name + " " * header[:index].count(name) for index, name in enumerate(header)]
+    width = len(names)
+    for number, cells, problem in chain(first[at + 1 :], lines):
+        if not problem and (
+            any(map(str.strip, cells[width:])) or (len(cells) < width and not ragged)
+        ):
+            problem = f"{len(cells)} cells, and the header has {width}"
+        if problem:
+            yield Row(number, {}, problem)
+        elif [cell.strip("\ufeff ") for cell in cells[:width]] != header:  # files that were joined
+            yield Row(
+                number,
+                dict.fromkeys(names) | {a: b for a, b in zip(names, cells, strict=False) if b},
+            )

@@ -1,0 +1,173 @@
+"""How well a reward model agrees with preferences.
+
+A record counts once, however many pairs it has: its pairs are not independent.
+"""
+
+import math
+from collections.abc import Sequence
+from statistics import mean
+from typing import NamedTuple
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from rwkv_rlhf.data.columns import listed, plain
+from rwkv_rlhf.data.record import Record, comparisons
+from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.evaluation.report import BLUE, ORANGE, Rate, Report, Section, new_axes
+from rwkv_rlhf.text.messages import content
+
+_HEADER = ("Records", "Accuracy", "95% interval", "Longer wins")
+_LENGTHS = ("much shorter", "shorter", "about as long", "longer", "much longer")
+_RATIOS = (1 / 2, 1 / 1.1, 1.1, 2)
+_MISTAKES = 20
+
+
+class Pair(NamedTuple):
+    record: int
+    better: str
+    worse: str
+    lead: float  # of the better side's score
+    probability: float
+
+    @property
+    def right(self) -> float:
+        return (self.lead > 0) + (self.lead == 0) / 2
+
+    @property
+    def longer(self) -> float:
+        return (len(self.better) > len(self.worse)) + (len(self.better) == len(self.worse)) / 2
+
+
+def categories(records: Sequence[Record], by: str | None) -> list[str] | None:
+    tables = [{plain(name): x for name, x in (each.columns or {}).items()} for each in records]
+    for name in [plain(by)] if by else ["category", "subset"]:
+        if any(name in table for table in tables):
+            return [str(x) if (x := table.get(name)) is not None else "(none)" for table in tables]
+    if by:
+        raise UserError(f"There is no column {by}. There are: {listed(records[0].columns or ())}.")
+    return None
+
+
+def accuracy_report(
+    records: Sequence[Record], scores: Sequence[Sequence[float]], groups: Sequence[str] | None
+) -> Report:
+    """`scores` are in log-odds."""
+    pairs = [
+        Pair(
+            number,
+            content(record.responses[i]),
+            content(record.responses[j]),
+            own[i] - own[j],
+            chance,
+        )
+        for number, (record, own) in enumerate(zip(records, scores, strict=True))
+        for i, j, chance in comparisons(len(own), record.ranks, record.probability)
+    ]
+    if not (decided := [pair for pair in pairs if pair.probability > 0.5]):
+        raise UserError("Every pair in the data is a tie, so there is no accuracy.")
+    rate, longer = _rates(decided)
+    report = Report(
+        {"accuracy": rate.value, "interval": [rate.low, rate.high], "records": rate.size}
+    )
+    report.figures |= {"longer_wins": longer, "ties": len(pairs) - len(decided)}
+    note = f"{len(pairs) - len(decided):,} tied pairs are left out." * (len(pairs) > len(decided))
+    report.sections.append(Section("Accuracy", _HEADER, [_row(decided)], note))
+
+    if groups:
+        _breakdown(
+            report,
+            "category",
+            {x: [] for x in sorted(set(groups))},
+            [groups[x.record] for x in decided],
+            decided,
+        )
+    ratios = [(len(pair.better) + 1) / (len(pair.worse) + 1) for pair in decided]
+    lengths = [_LENGTHS[index] for index in np.digitize(ratios, _RATIOS)]
+    _breakdown(report, "length", {x: [] for x in _LENGTHS}, lengths, decided)
+    _calibration(report, pairs)
+
+    worst = sorted((pair for pair in decided if pair.lead < 0), key=lambda pair: pair.lead)[
+        :_MISTAKES
+    ]
+    rows = [(x.lead, content(records[x.record].prompt), x.better, x.worse) for x in worst]
+    header = ("Lead", "Prompt", "Preferred", "Scored higher")
+    report.figures["mistakes"] = [
+        dict(zip(("lead", "prompt", "chosen", "rejected"), x, strict=True)) for x in rows
+    ]
+    note = "Where the model is surest and wrong. Wrong labels show up here too."
+    report.sections.append(Section("The worst mistakes", header, rows, note, examples=True))
+    return report
+
+
+def _rates(pairs: Sequence[Pair]) -> tuple[Rate, float]:
+    by_record: dict[int, list[Pair]] = {}
+    for pair in pairs:
+        by_record.setdefault(pair.record, []).append(pair)
+    right = [mean(pair.right for pair in own) for own in by_record.values()]
+    return Rate.of(right), mean(mean(pair.longer for pair in own) for own in by_record.values())
+
+
+def _row(pairs: Sequence[Pair]) -> tuple[int, float, str, float]:
+    rate, longer = _rates(pairs)
+    return rate.size, rate.value, rate.interval, longer
+
+
+def _breakdown(
+    report: Report,
+    what: str,
+    bins: dict[str, list[Pair]],
+    names: Sequence[str],
+    pairs: Sequence[Pair],
+) -> None:
+    for name, pair in zip(names, pairs, strict=True):
+        bins[name].append(pair)
+    rates = {name: _rates(own) for name, own in bins.items() if own}
+    report.figures[f"by_{what}"] = {
+        name: {
+            "accuracy": x.value,
+            "interval": [x.low, x.high],
+            "records": x.size,
+            "longer_wins": longer,
+        }
+        for name, (x, longer) in rates.items()
+    }
+    first = {"category": "Category", "length": "The preferred one is"}[what]
+    rows = [(name, *_row(bins[name])) for name in rates]
+    note = "Shorter and longer begin at a tenth, and much at a factor of 2." * (what == "length")
+    figure = _bars({name: rate for name, (rate, _) in rates.items()}) if what == "length" else None
+    report.sections.append(Section(f"By {what}", (first, *_HEADER), rows, note, figure))
+
+
+def _bars(rates: dict[str, Rate]) -> Figure:
+    figure, axes = new_axes("the preferred response is", "accuracy")
+    value, low, high, _ = np.array(list(rates.values())).T
+    errors = np.clip([value - low, high - value], 0, None)
+    axes.bar([x.replace(" ", "\n", 1) for x in rates], value, yerr=errors, color=BLUE, capsize=3)
+    axes.axhline(0.5, color="grey", linestyle="--")
+    axes.set_ylim(0, 1.02)
+    return figure
+
+
+def _calibration(report: Report, pairs: Sequence[Pair]) -> None:
+    sure = np.array([1 / (1 + math.exp(-abs(pair.lead))) for pair in pairs])
+    right = np.array([0.5 + (2 * pair.right - 1) * (pair.probability - 0.5) for pair in pairs])
+    bins = np.digitize(sure, [0.6, 0.7, 0.8, 0.9])
+    rows = [
+        (
+            f"{0.5 + x / 10:.1f} to {0.6 + x / 10:.1f}",
+            int(own.sum()),
+            float(sure[own].mean()),
+            float(right[own].mean()),
+        )
+        for x in range(5)
+        if (own := bins == x).any()
+    ]
+    error = sum(count * abs(said - found) for _, count, said, found in rows) / len(pairs)
+    report.figures["calibration_error"] = error
+    figure, axes = new_axes("the model's confidence", "share that it gets right")
+    axes.plot([0.5, 1], [0.5, 1], color="grey", linestyle="--")
+    axes.plot([row[2] for row in rows], [row[3] for row in rows], color=ORANGE, marker="o")
+    note = f"Confidence is the sigmoid of the gap in score. It is off by {error:.3f} on average."
+    header = ("Confidence", "Pairs", "Its mean", "Right")
+    report.sections.append(Section("Calibration", header, rows, note, figure))

@@ -1,0 +1,147 @@
+"""Policies, judged by a reward model on their replies to the same prompts."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rwkv_rlhf.backbone import Backbone
+from rwkv_rlhf.data.record import Record
+from rwkv_rlhf.evaluation.report import BLUE, ORANGE, Rate, Report, Section, new_axes
+from rwkv_rlhf.objectives.preference import best_of_n_weights, wins
+from rwkv_rlhf.options.policy import SamplingOptions
+from rwkv_rlhf.packing import Fork, Kind, pack, span
+from rwkv_rlhf.sampling import Reply, Sampler
+from rwkv_rlhf.tasks.language import predict
+from rwkv_rlhf.text import Text
+from rwkv_rlhf.text.messages import content
+
+_ROWS, _SHOWN = 64, 20  # replies at a time; replies in the report
+
+Judge = Callable[[Sequence[Record]], Tensor]
+"""A score for each response of each record."""
+
+
+class Sampled(NamedTuple):
+    records: list[Record]  # each prompt, with the texts of its replies
+    replies: list[list[Reply]]
+
+
+def sample(
+    model: Backbone,
+    prompts: Sequence[Text],
+    options: SamplingOptions,
+    seed: Sequence[int],
+    count: int = 1,
+) -> Sampled:
+    chat = model.text.is_chat(*prompts)
+    sampler, found = Sampler(model, options, chat), Sampled([], [])
+    step = max(_ROWS // count, 1)
+    for start in range(0, len(prompts), step):
+        some = prompts[start : start + step]
+        spans = [
+            span(model.text.prompt(each, model.text.is_chat(each)), Kind.PROMPT) for each in some
+        ]
+        seeds = [(*seed, start + row) for row in range(len(some))]
+        for prompt, replies in zip(some, sampler.sample(spans, seeds, count), strict=True):
+            texts = [
+                x.strip() if model.text.is_chat(prompt) else x for x in map(sampler.text, replies)
+            ]
+            found.records.append(Record(prompt, tuple(texts)))
+            found.replies.append(replies)
+    return found
+
+
+@torch.no_grad()
+def kl_from(reference: Backbone, model: Backbone, sampled: Sampled, temperature: float) -> float:
+    """Nats a reply, estimated on each prompt's first. Both must share the tokenizer."""
+    forks = [
+        Fork(
+            span(model.text.prompt(record.prompt, model.text.is_chat(record.prompt)), Kind.PROMPT),
+            [span(replies[0].tokens, Kind.RESPONSE)],
+        )
+        for record, replies in zip(*sampled, strict=True)
+    ]
+    total = sum(sum(replies[0].log_probs) for replies in sampled.replies)
+    for start in range(0, len(forks), 16):
+        batch = pack(forks[start : start + 16]).to(reference.device)
+        total -= float(predict(reference, batch, temperature).log_probs.sum())
+    return total / len(forks)
+
+
+def best_of_n(proxy: Tensor, measure: Tensor, n: int) -> float:
+    """The mean `measure` of the reply that `proxy` picks among n. Both are [prompts, pool]."""
+    return float(
+        (measure.gather(1, proxy.argsort(1)) @ best_of_n_weights(proxy.shape[1], n)).mean()
+    )
+
+
+def best_of_n_kl(n: int) -> float:
+    """An upper bound, reached if no two replies are alike."""
+    return math.log(n) - (n - 1) / n
+
+
+def policy_report(
+    judge: Judge, policy: Sampled, baseline: Sampled | None, kl: float | None
+) -> Report:
+    report, prompts = Report(), len(policy.records)
+    sides = {"policy": policy} | ({"baseline": baseline} if baseline else {})
+    scores = {name: judge(each.records).view(prompts, -1) for name, each in sides.items()}
+    rows = []
+    for name, each in sides.items():
+        first = [replies[0] for replies in each.replies]
+        length, stops = (
+            sum(x) / prompts for x in zip(*((len(r.tokens), r.stopped) for r in first), strict=True)
+        )
+        own = {
+            "reward": float(scores[name][:, 0].mean()),
+            "reply_length": length,
+            "stop_rate": stops,
+        }
+        report.figures[name] = own
+        rows.append((name.capitalize(), *own.values()))
+    figure, axes = new_axes("reward", "replies")
+    for (name, values), colour in zip(scores.items(), (BLUE, ORANGE), strict=False):
+        axes.hist(values[:, 0].numpy(), 20, alpha=0.6, color=colour, label=name)
+    axes.legend(frameon=False)
+    header, note = ("", "Reward", "Tokens", "Share that stops"), f"On {prompts:,} prompts."
+    report.sections.append(Section("Replies", header, rows, note, figure))
+
+    if baseline:
+        rate = Rate.of(wins(scores["policy"][:, 0], scores["baseline"][:, 0]).tolist())
+        report.figures |= {"win_rate": rate.value, "interval": [rate.low, rate.high], "kl": kl}
+        row = (rate.value, rate.interval, "the tokenizers differ" if kl is None else kl)
+        note = "A policy that was trained against this reward model is flattered by it."
+        header3 = ("Win rate", "95% interval", "KL, nats a reply")
+        report.sections.append(Section("Against the baseline", header3, [row], note))
+    if scores["policy"].shape[1] > 1:
+        _best_of(report, scores["policy"])
+
+    shown = [
+        (
+            content(policy.records[i].prompt),
+            *(
+                x
+                for name, each in sides.items()
+                for x in (content(each.records[i].responses[0]), float(scores[name][i, 0]))
+            ),
+        )
+        for i in range(min(prompts, _SHOWN))
+    ]
+    names = [x for name in sides for x in (name.capitalize(), "Reward")]
+    report.sections.append(Section("Side by side", ("Prompt", *names), shown, examples=True))
+    return report
+
+
+def _best_of(report: Report, scores: Tensor) -> None:
+    pool = scores.shape[1]
+    sizes = sorted({*(2**power for power in range(pool.bit_length())), pool})
+    rows = [(n, best_of_n(scores, scores, n), best_of_n_kl(n)) for n in sizes]
+    report.figures["best_of"] = [{"n": n, "reward": reward, "kl": kl} for n, reward, kl in rows]
+    figure, axes = new_axes("n", "reward of the best")
+    axes.plot(sizes, [row[1] for row in rows], color=BLUE, marker="o")
+    axes.set_xscale("log", base=2)
+    axes.set_xticks(sizes, list(map(str, sizes)))
+    report.sections.append(Section("Best of n", ("n", "Reward", "KL, at most"), rows, "", figure))

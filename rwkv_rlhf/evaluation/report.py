@@ -1,0 +1,112 @@
+"""A report's parts, and the one HTML file that holds them. All text in it is escaped."""
+
+import base64
+import html
+import io
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from rwkv_rlhf import console
+from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.storage import atomic
+
+BLUE, ORANGE = "#2a6fbb", "#d9731a"
+_OPENING = '<!doctype html>\n<meta charset="utf-8"><meta name="generator" content="rwkv_rlhf">'
+_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+_STYLE = """
+body { font: 15px/1.45 system-ui, sans-serif; color: #222; background: #fff;
+       max-width: 72rem; margin: 2rem auto; padding: 0 1rem }
+h1, p { overflow-wrap: anywhere }
+h2 { margin: 2.2rem 0 .3rem } p { color: #555; margin: .3rem 0 }
+section { display: flex; flex-wrap: wrap; gap: 1rem 2.5rem; align-items: flex-start }
+table { border-collapse: collapse } img { width: 30rem; max-width: 100% }
+th, td { padding: .3rem .7rem; border-bottom: 1px solid #ddd; text-align: left;
+         vertical-align: top }
+td div { white-space: pre-wrap; overflow-wrap: anywhere; max-height: 14rem; overflow-y: auto }
+td.number { text-align: right; font-variant-numeric: tabular-nums; white-space: nowrap }
+"""
+
+
+class Section(NamedTuple):
+    title: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[object]]
+    note: str = ""
+    figure: Figure | None = None
+    examples: bool = False  # which are too long for a terminal
+
+
+@dataclass
+class Report:
+    figures: dict[str, Any] = field(default_factory=dict)  # for --json
+    sections: list[Section] = field(default_factory=list)
+
+
+class Rate(NamedTuple):
+    """A share of successes, with Wilson's 95% interval."""
+
+    value: float
+    low: float
+    high: float
+    size: int
+
+    @classmethod
+    def of(cls, outcomes: Sequence[float]) -> "Rate":
+        n, z = len(outcomes), 1.959964
+        p = sum(outcomes) / n
+        centre, reach = p + z * z / (2 * n), z * math.sqrt(p * (1 - p) / n + z * z / (4 * n * n))
+        low, high = ((centre + sign * reach) / (1 + z * z / n) for sign in (-1, 1))
+        return cls(p, max(low, 0), min(high, 1), n)
+
+    @property
+    def interval(self) -> str:
+        return f"{self.low:.3f} to {self.high:.3f}"
+
+
+def new_axes(x: str, y: str) -> tuple[Figure, Axes]:
+    figure = Figure(figsize=(5, 3.2), layout="constrained")
+    axes = figure.add_subplot(xlabel=x, ylabel=y)
+    axes.grid(alpha=0.25)
+    axes.set_axisbelow(True)
+    axes.spines[["top", "right"]].set_visible(False)
+    return figure, axes
+
+
+def check_target(path: Path) -> None:
+    if path.is_dir() or (path.exists() and not path.read_bytes().startswith(_OPENING.encode())):
+        raise UserError(f"{path} exists, and is no earlier report. Name another with --report.")
+
+
+def write_page(report: Report, title: str, path: Path) -> None:
+    parts = [_OPENING, f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">']
+    parts += [f"<title>{_text(title)}</title><style>{_STYLE}</style><h1>{_text(title)}</h1>"]
+    for section in report.sections:
+        header = "".join(f"<th>{_text(name)}</th>" for name in section.header)
+        rows = "".join(f"<tr>{''.join(map(_cell, row))}</tr>" for row in section.rows)
+        parts.append(f"<h2>{_text(section.title)}</h2><p>{_text(section.note)}</p>")
+        parts.append(f"<section><table><tr>{header}</tr>{rows}</table>{_image(section)}</section>")
+    atomic.write_text(path, "\n".join(parts) + "\n")
+
+
+def _text(value: object) -> str:
+    return html.escape(console.inert(console.cell(value)))
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, int | float):
+        return f'<td class="number">{_text(value)}</td>'
+    return f"<td><div>{_text(value)}</div></td>"
+
+
+def _image(section: Section) -> str:
+    if section.figure is None:
+        return ""
+    section.figure.savefig(data := io.BytesIO(), format="png", dpi=160)
+    encoded = base64.b64encode(data.getvalue()).decode()
+    return f'<img alt="{_text(section.title)}" src="data:image/png;base64,{encoded}">'

@@ -1,0 +1,30 @@
+"""Losses that learn a policy from preferences directly. Each is a function of two rewards."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+
+def implicit_reward(kind: str, log_prob: Tensor, reference: Tensor, length: Tensor) -> Tensor:
+    """For each response, from the sums of its tokens' log-probabilities; before `beta`."""
+    if kind == "dpo":  # Rafailov et al., 2023
+        return log_prob - reference
+    if kind == "ipo":  # Azar et al., 2023, for each token, as its authors ran it
+        return (log_prob - reference) / length
+    mean = log_prob / length
+    if kind == "simpo":  # Meng et al., 2024
+        return mean
+    return mean - torch.log(
+        -torch.expm1(mean.clamp(max=-1e-7))
+    )  # ORPO's log-odds: Hong et al., 2024
+
+
+def preference_loss(
+    kind: str, lead: Tensor, chosen_loss: Tensor, beta: float, margin: Tensor | float = 0.0
+) -> Tensor:
+    """`lead` is the difference of the two rewards, and `chosen_loss` the winner's mean SFT loss."""
+    if kind == "ipo":
+        return (lead - (0.5 + margin) / beta).square()
+    if kind == "orpo":
+        return chosen_loss - beta * F.logsigmoid(lead - margin)
+    return -F.logsigmoid(beta * lead - margin)

@@ -1,0 +1,101 @@
+"""A Hugging Face model's own tokenizer and chat template."""
+
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from rwkv_rlhf.errors import UserError, first_line
+from rwkv_rlhf.text.codec import Codec, Piece
+from rwkv_rlhf.text.messages import Message, Text, as_json, as_turns
+from rwkv_rlhf.text.tokenizers import Tokenizer
+
+
+class PretrainedTokenizer(Tokenizer):
+    name = "transformers"
+
+    def __init__(self, inner: Any) -> None:
+        self.inner, self.size, self.end = inner, len(inner), inner.eos_token_id
+
+    def encode(self, text: str) -> list[int]:
+        return list(self.inner.encode(text, add_special_tokens=False, verbose=False))
+
+    def decode(self, ids: Sequence[int]) -> str:
+        known = [each for each in ids if each < self.size]
+        return str(self.inner.decode(known, clean_up_tokenization_spaces=False))
+
+    def files(self) -> dict[str, bytes]:
+        return self._files
+
+    @cached_property
+    def _files(self) -> dict[str, bytes]:
+        with tempfile.TemporaryDirectory() as folder:
+            self.inner.save_pretrained(folder)
+            return {x.name: x.read_bytes() for x in sorted(Path(folder).iterdir()) if x.is_file()}
+
+
+@dataclass(frozen=True, kw_only=True)
+class TemplateCodec(Codec):
+    own: PretrainedTokenizer  # which has the template
+
+    def stops(self, chat: bool) -> list[str]:
+        return []
+
+    def prompt(self, prompt: Text, chat: bool) -> list[int]:
+        if isinstance(prompt, str) and not chat:
+            opening: list[int] = self.own.inner.encode("")  # the model's own, if it has one
+            return [*opening, *self.tokenizer.encode(prompt)] or [self.tokenizer.end]
+        return self.tokenizer.encode(self._shown(_asked(prompt), open_turn=True))
+
+    def response(self, response: Text, chat: bool, prompt: Text = "") -> list[Piece]:
+        if isinstance(response, str) and not chat:
+            return super().response(response, chat)
+        asked, turns, end = (
+            _asked(prompt),
+            as_turns(response, "assistant"),
+            self.own.inner.eos_token,
+        )
+        before, opening = self._shown(asked), self._shown(asked, open_turn=True)
+        header, rest = opening[len(before) :], self._shown(asked + turns)[len(before) :]
+        pieces: list[tuple[str, bool]] = []
+        for turn in (each for each in turns if each.role == "assistant"):
+            # A template may open a reply otherwise than it shows a finished one.
+            opened = bool(header) and header in rest
+            words = turn.content.strip().rpartition("</think>")[2].strip()
+            first = rest.index(header) + len(header) if opened else rest.find(words)
+            if first < 0 or (last := rest.find(end, first)) < 0:
+                raise UserError(f"the chat template does not show a reply, and then {end}")
+            pieces += [(rest[:first] * bool(pieces), False), (rest[first : last + len(end)], True)]
+            rest = rest[last + len(end) :]
+        return [Piece(self.tokenizer.encode(text), own) for text, own in [*pieces, (rest, False)]]
+
+    def _shown(self, turns: tuple[Message, ...], open_turn: bool = False) -> str:
+        try:
+            shown: str = self.own.inner.apply_chat_template(
+                as_json(turns), tokenize=False, add_generation_prompt=open_turn
+            )
+        except Exception as error:  # a template may raise anything
+            raise UserError(f"the chat template refuses it: {first_line(error)}") from error
+        return shown
+
+
+def pretrained_codec(path: Path, trust_remote_code: bool) -> Codec:
+    import transformers
+
+    try:
+        inner = transformers.AutoTokenizer.from_pretrained(
+            path, trust_remote_code=trust_remote_code
+        )
+    except Exception as error:  # its errors are of many kinds
+        raise UserError(f"Cannot load the tokenizer of {path}: {first_line(error)}.") from error
+    if inner.eos_token_id is None or len(inner) < 16:
+        raise UserError(f"{path} has no tokenizer with an end token.")
+    own = PretrainedTokenizer(inner)
+    return TemplateCodec(own, "chat", own=own) if inner.chat_template else Codec(own)
+
+
+def _asked(prompt: Text) -> tuple[Message, ...]:
+    turns = as_turns(prompt, "user")
+    return turns[:-1] if turns[-1:] == (Message("assistant", ""),) else turns

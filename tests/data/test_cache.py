@@ -1,0 +1,71 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from rwkv_rlhf.data import cache
+from rwkv_rlhf.data.dataset import load_dataset
+from rwkv_rlhf.data.examples import Limit, cut, encode
+from rwkv_rlhf.data.records import read_records
+from rwkv_rlhf.data.schemas import COMPARISON
+from rwkv_rlhf.options.run import DataOptions
+from rwkv_rlhf.text import ByteTokenizer, Codec, WorldTokenizer
+from tests.helpers import demo_rows, on_ranks, write_rows
+
+BYTES, LIMIT = Codec(ByteTokenizer()), Limit(60)
+
+
+@pytest.fixture
+def options(tmp_path):
+    rows = [
+        *demo_rows("pairs", 50),
+        {"responses": ["a", "b", "c"], "scores": [1, 1, 0], "margin": 2},
+    ]
+    path = write_rows(tmp_path / "x.jsonl", rows)
+    return DataOptions(train=[str(path)], val_fraction=0, cache_dir=str(tmp_path / "cache"))
+
+
+def load(options, codec=BYTES, limit=LIMIT):
+    return load_dataset(options, COMPARISON, codec, limit, 0)
+
+
+def digest(options):
+    return load(options).digest
+
+
+def entries(options):
+    return [each for each in cache.cache_folder(options).iterdir() if each.is_dir()]
+
+
+def test_workers_store_what_one_process_would_make(options, monkeypatch):
+    monkeypatch.setattr(cache, "_CHUNK", 4)
+    data = load(options, Codec(WorldTokenizer()), Limit(12))
+    expected = [
+        cut(encode(x, data.codec), Limit(12)) for x in read_records(options.train, COMPARISON)
+    ]
+    expected = [x for x in expected if not np.array_equal(*x.responses[:2])]
+    np.testing.assert_equal(list(data.train), expected)
+
+
+def test_it_is_keyed_by_content_tokenizer_template_and_length(options, tmp_path, monkeypatch):
+    first = load(options).digest
+    moved = (tmp_path / "x.jsonl").rename(tmp_path / "y.jsonl")
+    options = replace(options, train=[str(moved)])
+    with monkeypatch.context() as patch:
+        patch.delattr(cache, "_build")
+        assert load(options).digest == first
+    others = [load(options, Codec(WorldTokenizer())), load(replace(options, template="chat"))]
+    others.append(load(options, limit=Limit(50)))
+    moved.write_text(moved.read_text().replace("lamp", "lamb"))
+    assert (
+        len({first, load(options).digest, *(x.digest for x in others)})
+        == len(entries(options))
+        == 5
+    )
+
+
+def test_ranks_share_it_and_damage_is_mended(options):
+    first, second = on_ranks(digest, options)
+    (entry,) = entries(options)
+    (entry / "tokens.bin").write_bytes(b"cut")
+    assert first == second == digest(options) and len(load(options).train[-1].responses) == 3

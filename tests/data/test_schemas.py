@@ -1,0 +1,135 @@
+import pytest
+
+from rwkv_rlhf.data.record import Record
+from rwkv_rlhf.data.records import read_records
+from rwkv_rlhf.data.schemas import COMPARISON, DEMONSTRATION, QUESTION
+from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.text.messages import content
+from tests.helpers import record_of, write_rows
+
+
+def turns(*words, **extra):
+    return [
+        {"role": ("user", "assistant")[i % 2], "content": x} | extra for i, x in enumerate(words)
+    ]
+
+
+def words(record):
+    return record._replace(
+        prompt=content(record.prompt), responses=tuple(map(content, record.responses)), columns=None
+    )
+
+
+PAIR, THREE = Record("q", ("a", "b")), Record("q", ("a", "b", "c"))
+TWO = {"question": "q", "Response A": "b", "response_b": "a"}
+TYPED = [{"role": "user", "content": [{"type": "text", "text": "q"}]}]
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        (
+            {"input": "q", "chosen": "a", "rejected": "b", "margin": "0,5"},
+            PAIR._replace(margin=0.5),
+        ),
+        ({"prompt": TYPED, "preferred": "a", "alternate": "b"}, PAIR),
+        ({"prompt": str(turns("q")), "chosen": "a", "reject": "b"}, PAIR),
+        (
+            {"system": "s", "question": "q", "chosen": "a", "rejected": "b"},
+            PAIR._replace(prompt="s\n\nq"),
+        ),
+        (
+            {
+                "conversations": [{"from": "human", "value": "q"}],
+                "chosen": {"from": "gpt", "value": "a"},
+                "rejected": {"from": "gpt", "value": "b"},
+            },
+            PAIR,
+        ),
+        ({"chosen_messages": turns("q", "a"), "rejected_messages": turns("q", "b")}, PAIR),
+        ({"messages": turns("q", "a"), "rejected_response": "b"}, PAIR),
+        ({"messages": turns("q", "a"), "rejected_messages": turns("q", "b")}, PAIR),
+        ({"instruction": "q", "input": "", "output": ["a", "b", "c"]}, THREE),
+        (
+            {"instruction": "q", "input": "r", "history": [["h", "i"]], "output": ["a", "b"]},
+            PAIR._replace(prompt="h\n\ni\n\nq\nr"),
+        ),
+        ({"prompt": "q", "ranking": '["a", "b", "c"]'}, THREE),
+        (
+            {"prompt": "q", "responses": ["c", "a", "b"], "scores": [1, 3, 1]},
+            Record("q", ("a", "c", "b"), ranks=(0, 1, 1)),
+        ),
+        (
+            {"prompt": "q", "answers": [{"answer": "b", "rank": 2}, {"answer": "a", "rank": 1}]},
+            PAIR,
+        ),
+        (TWO | {"winner": "model_b"}, PAIR),
+        (TWO | {"label": " Response B"}, PAIR),
+        (TWO | {"label": "tie"}, Record("q", ("b", "a"), ranks=(0, 0))),
+        (TWO | {"probability": 0.25}, PAIR._replace(probability=0.75)),
+        (TWO | {"score_a": "-1", "score_b": "2,5"}, PAIR),
+        ({"prompt": "q", "response_0": "b", "response_1": "a", "score_0": 0, "score_1": 1}, PAIR),
+        ({"prompt": "q", "response_1": "a", "response_2": "b", "score_1": 2, "score_2": 1}, PAIR),
+    ],
+)
+def test_each_schema(row, expected):
+    assert words(record_of(COMPARISON, row)) == expected
+    assert words(record_of(DEMONSTRATION, row)).responses == expected.responses[:1]
+    assert words(record_of(QUESTION, row)).prompt == expected.prompt
+
+
+@pytest.mark.parametrize(
+    ("label", "meaning"), [(1, {0: "first", 1: "second"}), ("2.0", {"2": "second"})]
+)
+def test_a_number_never_says_who_won_by_itself(label, meaning):
+    with pytest.raises(UserError, match=r"does not say whether.*data\.labels"):
+        record_of(COMPARISON, TWO | {"label": label})
+    assert record_of(COMPARISON, TWO | {"label": label}, labels=meaning) == PAIR
+
+
+def test_any_names_can_be_mapped_and_then_go_first():
+    row = {"Ask": "q", "good": "a", "bad": "b", "chosen": "x", "rejected": "y"}
+    assert (
+        record_of(COMPARISON, row, columns={"prompt": "ask", "chosen": "good", "rejected": "bad"})
+        == PAIR
+    )
+
+
+def test_scored_rows_are_joined_by_their_prompt(tmp_path, capsys):
+    rows = [("q", "b", 1), ("other", "x", 5), ("q", "a", 4)]
+    path = write_rows(
+        tmp_path / "x.jsonl",
+        [dict(zip(("prompt", "response", "rating"), x, strict=True)) for x in rows],
+    )
+    assert read_records(str(path), COMPARISON) == [PAIR]
+    assert "1 dropped" in capsys.readouterr().err
+
+
+def test_a_prompt_keeps_the_columns_that_a_reward_needs():
+    row = {"prompt": turns("q"), "reward_model": {"ground_truth": "4"}}
+    assert record_of(QUESTION, row).columns == row
+
+
+def test_replies_of_weight_0_are_not_learned():
+    record = record_of(DEMONSTRATION, {"messages": turns("q", "a", weight=0) + turns("r", "b")})
+    assert words(record) == Record("q\n\na\n\nr", ("b",))
+
+
+@pytest.mark.parametrize(
+    ("purpose", "row", "message"),
+    [
+        (COMPARISON, TWO, "nothing says which response won"),
+        (COMPARISON, {"prompt": "q", "responses": ["a", "b"]}, "ranking: responses"),
+        (COMPARISON, {"responses": ["a", "b"], "scores": [1]}, "not a score for each"),
+        (COMPARISON, {"chosen": "a", "rejected": "b", "margin": "1,234"}, "decimals or thousands"),
+        (COMPARISON, {"chosen": "a", "Chosen": "c", "rejected": "b"}, "the same name"),
+        (COMPARISON, {"chosen": "a", "rejected": "b", "images": ["x.png"]}, "has images"),
+        (DEMONSTRATION, {"messages": turns([{"type": "image"}], "a")}, "type 'image'"),
+        (DEMONSTRATION, {"messages": turns([{"type": "input_audio"}], "a")}, "type 'input_audio'"),
+        (DEMONSTRATION, {"messages": turns("q", "a", tool_calls=[{}])}, "calls a tool"),
+        (DEMONSTRATION, {"messages": turns("q", "a"), "label": False}, "marks the reply as bad"),
+    ],
+)
+def test_nothing_is_guessed_or_dropped(purpose, row, message):
+    with pytest.raises(UserError, match=message):
+        record_of(purpose, row)
