@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from rwkv_rlhf.optim import build_optimizer
+from rwkv_rlhf.optim.extensions import wind_forward
 from rwkv_rlhf.optim.lomo import Lomo
 from rwkv_rlhf.options.run import OptimOptions
 from rwkv_rlhf.sharding import is_distributed, is_sharded, local, summed, whole
@@ -141,6 +142,7 @@ class _DeepSpeed(Updater):
         engine: Any = self.strategy.model
         if not engine.load_checkpoint(folder, "deepspeed", load_module_strict=False)[0]:
             raise OSError(f"DeepSpeed could not read {folder}.")
+        wind_forward(engine.basic_optimizer)
 
 
 class _Fused(Updater):
