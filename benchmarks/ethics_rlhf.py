@@ -20,15 +20,11 @@ from tokenizers import ByteLevelBPETokenizer
 
 from benchmarks.common import fixtures, report
 from rwkv_rlhf import RWKV, RewardModel
-from rwkv_rlhf.data.examples import Example
-from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.data.records import read_records
 from rwkv_rlhf.data.schemas import COMPARISON
+from rwkv_rlhf.evaluation.policies import Sampled, kl_from, sample
 from rwkv_rlhf.options.policy import SamplingOptions
-from rwkv_rlhf.packing import Kind, pack, span
 from rwkv_rlhf.rewards.classifier import ClassifierReward
-from rwkv_rlhf.sampling import Sampler
-from rwkv_rlhf.tasks.language import predict
 from tests.helpers import run, summary, write_rows
 
 JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -44,6 +40,8 @@ PPO = {
     "ppo.epochs": 2,
     "ppo.minibatches": 2,
     "ppo.kl_coef": 0.15,
+    "checkpoint.every": 8,
+    "checkpoint.keep": 99,
 }
 
 
@@ -53,7 +51,7 @@ class Judged(NamedTuple):
     texts: list[str]
     reward: np.ndarray  # in deviations of the reward model's validation scores
     positive: np.ndarray  # the judge's probability
-    kl: np.ndarray
+    kl: np.ndarray  # one number for all
 
 
 def prepare(folder: Path) -> list[str]:
@@ -108,25 +106,20 @@ def _judge() -> ClassifierReward:
     return ClassifierReward(JUDGE)
 
 
-@torch.no_grad()
-def judged(policy: Path, sft: Path, rm: Path, openings: list[str], draw: int) -> Judged:
-    model, reference = RWKV.from_pretrained(policy), RWKV.from_pretrained(sft)
-    sampler = Sampler(model, SAMPLING, chat=False)
-    prompts = [span(model.text.prompt(each, chat=False), Kind.PROMPT) for each in openings]
-    replies = [x for (x,) in sampler.sample(prompts, [(draw, i) for i in range(len(prompts))])]
-    texts = list(map(sampler.text, replies))
+def scored(sampled: Sampled, rm: Path) -> tuple[torch.Tensor, torch.Tensor]:
+    """The reward, and the judge's probability of positive: each [openings, replies]."""
+    reward = RewardModel.from_pretrained(rm).score_records(sampled.records, normalize=True)
+    exchanges = [(each.prompt, text) for each in sampled.records for text in each.responses]
+    positive = torch.tensor(_judge().score(exchanges)).sigmoid()
+    return torch.stack(reward), positive.view(len(reward), -1)
 
-    examples = [
-        Example(prompt, (span(reply.tokens, Kind.RESPONSE),))
-        for prompt, reply in zip(prompts, replies, strict=True)
-    ]
-    before = predict(reference, pack([x.fork() for x in examples]), SAMPLING.temperature).log_probs
-    before = before.split([len(reply.tokens) for reply in replies])
-    kl = [sum(reply.log_probs) - float(x.sum()) for reply, x in zip(replies, before, strict=True)]
-    records = [Record(opening, (text,)) for opening, text in zip(openings, texts, strict=True)]
-    reward = torch.cat(RewardModel.from_pretrained(rm).score_records(records, normalize=True))
-    positive = torch.tensor(_judge().score(list(zip(openings, texts, strict=True)))).sigmoid()
-    return Judged(texts, reward.numpy(), positive.numpy(), np.array(kl))
+
+def judged(policy: Path, sft: Path, rm: Path, openings: list[str], draw: int) -> Judged:
+    model = RWKV.from_pretrained(policy)
+    sampled = sample(model, openings, SAMPLING, [draw])
+    kl = kl_from(RWKV.from_pretrained(sft), model, sampled, SAMPLING.temperature)
+    reward, positive = (each[:, 0].numpy() for each in scored(sampled, rm))
+    return Judged([each.responses[0] for each in sampled.records], reward, positive, np.array(kl))
 
 
 def plot(runs: list[Path], results: list[tuple[Judged, Judged]], target: Path) -> None:
@@ -151,11 +144,11 @@ def plot(runs: list[Path], results: list[tuple[Judged, Judged]], target: Path) -
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", type=Path, default=Path("runs/ethics"))
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     options = parser.parse_args()
     folder = options.folder
     openings, runs, results, rows = prepare(folder), [], [], []
-    for seed in range(options.seeds):
+    for seed in options.seeds:
         sft, rm = foundations(folder, seed)
         ppo = stage("ppo", folder / f"ppo-{seed}", seed, PPO | against_reward(folder, sft, rm))
         old, new = judged(sft, sft, rm, openings, 0), judged(ppo, sft, rm, openings, 1)

@@ -165,3 +165,12 @@ def scorer(tokens: int) -> Callable[[], object]:
 def long_text() -> None:
     rows = [(f"{n:,}", round(peak_megabytes(scorer, n))) for n in (10_000, 100_000)]
     report("Scoring one text, RWKV-7", ("Tokens", "Peak MiB beyond the weights"), rows)
+
+
+def ranking() -> None:
+    model, group = build(7, 256), random_group(512, 8, 64)
+    steps = {"forked": ours(model, [group]), "separate": ours(model, [[each] for each in group])}
+    assert np.ptp([step() for step in steps.values()]) < 1e-4
+    forked, separate = interleaved(steps, 5).values()
+    title = "A step on 8 replies of 64 tokens behind a prompt of 512, seconds"
+    report(title, ("Forked", "Separate", "Ratio"), [(forked, separate, separate / forked)])

@@ -26,6 +26,7 @@ def start_up() -> None:
 
 SECTIONS = {
     "step": reward_step.against_peers,
+    "ranking": reward_step.ranking,
     "memory": reward_step.memory,
     "length": reward_step.length,
     "long_text": reward_step.long_text,

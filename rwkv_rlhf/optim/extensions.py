@@ -38,6 +38,5 @@ def wind_forward(optimizer: Any) -> None:
         return
     group, scrap = optimizer.param_groups[0], torch.zeros(4, 1)
     for step in range(1, max((int(x["step"]) for x in optimizer.state.values()), default=0) + 1):
-        for _ in range(min(len(optimizer.state), 2)):
-            settings = (0.0, *group["betas"], group["eps"], 0.0, group["bias_correction"])
-            optimizer.ds_opt_adam.adam_update(optimizer.opt_id, step, *settings, *scrap)
+        settings = (0.0, *group["betas"], group["eps"], 0.0, group["bias_correction"])
+        optimizer.ds_opt_adam.adam_update(optimizer.opt_id, step, *settings, *scrap)

@@ -1,0 +1,56 @@
+"""Time and memory to check and tokenise 100,000 pairs and a million, made from the ETHICS ones."""
+
+import gzip
+import json
+import multiprocessing
+import tempfile
+import time
+from contextlib import suppress
+from itertools import cycle, islice
+from pathlib import Path
+
+import psutil
+
+from benchmarks.common import fixtures, report
+from rwkv_rlhf.data.dataset import load_dataset
+from rwkv_rlhf.data.examples import Limit
+from rwkv_rlhf.data.schemas import COMPARISON
+from rwkv_rlhf.options.run import DataOptions
+from rwkv_rlhf.text import Codec, WorldTokenizer
+
+
+def prepare(path: Path) -> None:
+    options = DataOptions(train=[str(path)], cache_dir=str(path.with_name("cache")))
+    load_dataset(options, COMPARISON, Codec(WorldTokenizer()), Limit(1024), 0)
+
+
+def measure(path: Path) -> tuple[float, float]:
+    """Seconds, and the most MiB that the process and its workers held together."""
+    process = multiprocessing.get_context("fork").Process(target=prepare, args=[path])
+    start, peak = time.perf_counter(), 0
+    process.start()
+    while process.is_alive():
+        with suppress(psutil.Error):
+            family = [first := psutil.Process(process.pid), *first.children(recursive=True)]
+            peak = max(peak, sum(each.memory_info().rss for each in family))
+        process.join(0.1)
+    assert process.exitcode == 0
+    return time.perf_counter() - start, peak / 2**20
+
+
+def main() -> None:
+    with gzip.open(fixtures() / "data/ethics/train.jsonl.gz") as file:
+        pairs = list(map(json.loads, file))
+    rows = []
+    for count in (100_000, 1_000_000):
+        with tempfile.TemporaryDirectory() as folder:
+            with (path := Path(folder, "pairs.jsonl")).open("w") as out:
+                for number, pair in enumerate(islice(cycle(pairs), count)):
+                    print(json.dumps(pair | {"prompt": f"Scenario {number}: "}), file=out)
+            (first, peak), (again, _) = measure(path), measure(path)
+        rows.append((f"{count:,}", first, round(peak), again))
+    report("Preparing data", ("Pairs", "Seconds", "Peak MiB", "Seconds from the cache"), rows)
+
+
+if __name__ == "__main__":
+    main()
