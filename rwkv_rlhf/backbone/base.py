@@ -73,12 +73,8 @@ class Backbone(nn.Module, ABC):
         """`weights` are this model's, or those of one that holds it."""
         merged = self.merged(weights)
         shape = replace(self.architecture, tuned_state=any("time_state" in x for x in merged))
-        with writing_model(
-            folder,
-            merged,
-            self.codec,
-            self.foreign_config() | {"architecture": asdict(shape)} | config,
-        ) as at:
+        config = self.foreign_config() | {"architecture": asdict(shape)} | config
+        with writing_model(folder, merged, self.codec, config) as at:
             for name, data in self.foreign_files.items():
                 (at / name).write_bytes(data)
             if self.adapter:

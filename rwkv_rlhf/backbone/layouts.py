@@ -65,15 +65,10 @@ def in_layout(weights: Weights, layout: Layout) -> Weights:
     """From BlinkDL's."""
 
     def converted(name: str, x: Tensor) -> tuple[str, Tensor]:
-        if layout == "fla":
-            keeps_shape = re.search(r"att\.x_", name)
-            x = (
-                x.T
-                if _LOW_RANK.search(name)
-                else x.flatten()
-                if x.ndim == 3 and not keeps_shape
-                else x
-            )
+        if layout == "fla" and _LOW_RANK.search(name):
+            x = x.T
+        elif layout == "fla" and x.ndim == 3 and "att.x_" not in name:
+            x = x.flatten()
         elif layout == "transformers" and name != "head.weight":
             name = f"rwkv.{name}"
         for ours, theirs in _NAMES.get(layout, {}).items():

@@ -19,11 +19,7 @@ from rwkv_rlhf.backbone.parameters import owned
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.packing import PackedBatch
 from rwkv_rlhf.storage.locate import locate
-from rwkv_rlhf.storage.model_folder import (
-    load_tokenizer,
-    read_codec,
-    read_config,
-)
+from rwkv_rlhf.storage.model_folder import load_tokenizer, read_codec, read_config
 from rwkv_rlhf.storage.weights import read_weights
 from rwkv_rlhf.wkv import choose_backend
 

@@ -30,17 +30,10 @@ class TimeMix(GatedMixer):
         self, x: Tensor, before: Tensor, state: Tensor, fresh: bool, segments: Tensor, v_first: None
     ) -> tuple[Tensor, Tensor, None]:
         change = before - x
-        low = (
-            (x.addcmul(change, self.time_maa_x[0]) @ self.time_maa_w1).tanh().unflatten(1, (5, -1))
-        )
+        low = (x.addcmul(change, self.time_maa_x[0]) @ self.time_maa_w1).tanh()
+        low = low.unflatten(1, (5, -1))
         learned = einsum(low, self.time_maa_w2, "t part rank, part rank width -> part t width")
-        fixed = (
-            self.time_maa_w,
-            self.time_maa_k,
-            self.time_maa_v,
-            self.time_maa_r,
-            self.time_maa_g,
-        )
+        fixed = [getattr(self, f"time_maa_{part}") for part in "wkvrg"]
         xw, *mixed = (x.addcmul(change, a[0] + b) for a, b in zip(fixed, learned, strict=True))
         decay = self.time_decay[0].float() + (xw @ self.time_decay_w1).tanh() @ self.time_decay_w2
         decay, state = decay.unflatten(1, self.head_shape), self.started(state, fresh)

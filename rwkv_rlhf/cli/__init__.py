@@ -1,5 +1,6 @@
 """The `rwkv-rlhf` command. Turns our errors into one message, with no traceback."""
 
+import io
 import os
 import re
 import sys
@@ -19,6 +20,8 @@ _ADVICE = """Out of memory. These help:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # under a locale that lacks a character
+        sys.stdout.reconfigure(errors="backslashreplace")
     name, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
     if name in ("-h", "--help"):
         lines = [f"  {each:8}{command.summary}" for each, command in COMMANDS.items()]

@@ -13,9 +13,10 @@ from rwkv_rlhf.cli.device import best_device
 from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.options.tools import ChatOptions
-from rwkv_rlhf.sampling import Sampler
+from rwkv_rlhf.sampling import Reply, Sampler
 from rwkv_rlhf.sampling.conversation import Conversation, Judge
 from rwkv_rlhf.storage.model_folder import refuse_reward_model
+from rwkv_rlhf.text import Text
 
 
 def chat(options: ChatOptions) -> None:
@@ -44,9 +45,8 @@ def chat(options: ChatOptions) -> None:
                 conversation = begin()
             elif line.strip() and judge:
                 with suppress(KeyboardInterrupt):
-                    print(
-                        console.inert(conversation.choose(line, options.best_of, judge)), flush=True
-                    )
+                    best = conversation.choose(line, options.best_of, judge)
+                    print(console.inert(best), flush=True)
             elif line.strip():
                 with suppress(KeyboardInterrupt), closing(conversation.say(line)) as pieces:
                     for piece in pieces:
@@ -64,6 +64,8 @@ def _judge(options: ChatOptions) -> Judge | None:
 
     reward = TotalReward(options.reward, [], options.trust_remote_code)
     reward.to(best_device(options.device), torch.float32)
-    return lambda prompt, texts, replies: reward([Group(Record(prompt, ()), texts, replies)])[
-        "score"
-    ]
+
+    def judge(prompt: Text, texts: list[str], replies: list[Reply]) -> list[float]:
+        return reward([Group(Record(prompt, ()), texts, replies)])["score"]
+
+    return judge

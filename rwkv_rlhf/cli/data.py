@@ -9,7 +9,7 @@ from rich.text import Text
 
 from rwkv_rlhf import console
 from rwkv_rlhf.data import schemas
-from rwkv_rlhf.data.columns import Fields
+from rwkv_rlhf.data.columns import Fields, listed
 from rwkv_rlhf.data.examples import Example, Limit
 from rwkv_rlhf.data.records import Reader, read_records
 from rwkv_rlhf.data.sources import Source, find_sources
@@ -46,6 +46,8 @@ def data(options: SurveyOptions) -> None:
     found = survey(records, val, codec, Limit(given.max_length, purpose is schemas.COMPARISON))
     found.cut.update(checked.notes)
     console.out.print(f"Schema: {' or '.join(checked.schemas)}, read as {purpose.name}.")
+    if checked.unused:
+        console.out.print(f"These columns are not used: {listed(checked.unused)}.")
     console.out.print(f"Tokenizer {codec.tokenizer.name}, template {codec.template}.")
     if found.first:
         _show(found.first, codec)

@@ -63,10 +63,8 @@ def _policies(options: EvalOptions, reward: ModelReward) -> Report:
     distinct = list(dict.fromkeys(record.prompt for record in records))
     chosen = np.random.default_rng(options.seed).permutation(len(distinct))[: options.prompts]
     prompts = [distinct[index] for index in chosen]
-    policy, baseline = (
-        load(options.policy or ""),
-        load(options.baseline) if options.baseline else None,
-    )
+    policy = load(options.policy or "")
+    baseline = load(options.baseline) if options.baseline else None
 
     ours = sample(policy, prompts, options.sampling, [options.seed, 0], options.best_of)
     theirs = kl = None

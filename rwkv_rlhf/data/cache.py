@@ -70,21 +70,12 @@ def _is_whole(folder: Path) -> bool:
 
 def _key(reader: Reader, codec: Codec, limit: Limit, options: DataOptions) -> str:
     tokenizer, package = codec.tokenizer, Path(__file__).parents[1]
-    settings: list[Any] = [
-        [source.digest() for source in reader.sources],
-        reader.purpose.name,
-        limit,
-    ]
+    settings: list[Any] = [[x.digest() for x in reader.sources], reader.purpose.name, limit]
     settings += [options.columns, options.labels, options.encoding, options.on_error]
     settings += [options.template, codec.template, tokenizer.name, tokenizer.special_tokens]
-    code = [
-        path.read_bytes()
-        for room in ("data", "text")
-        for path in sorted(package.glob(f"{room}/*.py"))
-    ]
-    return hashlib.sha256(
-        b"".join([repr(settings).encode(), *tokenizer.files().values(), *code])
-    ).hexdigest()[:32]
+    code = map(Path.read_bytes, sorted([*package.glob("data/*.py"), *package.glob("text/*.py")]))
+    everything = b"".join([repr(settings).encode(), *tokenizer.files().values(), *code])
+    return hashlib.sha256(everything).hexdigest()[:32]
 
 
 def _build(folder: Path, reader: Reader, codec: Codec, limit: Limit, options: DataOptions) -> None:
@@ -111,22 +102,25 @@ def _build(folder: Path, reader: Reader, codec: Codec, limit: Limit, options: Da
             for place, cause in made.problems:
                 reader.reject(place, cause)
             keys = made.keys + (count, 0)  # noqa: RUF005
-            for part, data in zip(
-                PARTS, (made.tokens, made.notes, made.sizes.tobytes(), keys.tobytes()), strict=True
-            ):
+            written = (made.tokens, made.notes, made.sizes.tobytes(), keys.tobytes())
+            for part, data in zip(PARTS, written, strict=True):
                 files[part].write(data)
                 digest.update(data)
             count += len(made.sizes)
             counts.update(made.counts)
         sizes = {part: file.tell() for part, file in files.items()}
-    about: dict[str, Any] = {
+    about = {
         "count": count,
         "template": codec.template,
         "counts": +counts,
         "columns": list(columns),
+        "schemas": list(reader.schemas),
+        "unused": list(reader.unused),
+        "left_out": reader.conclude(),
+        "sizes": sizes,
+        "digest": digest.hexdigest(),
     }
-    about |= {"schemas": list(reader.schemas), "left_out": reader.conclude(), "sizes": sizes}
-    (folder / "about.json").write_text(json.dumps(about | {"digest": digest.hexdigest()}))
+    (folder / "about.json").write_text(json.dumps(about))
 
 
 def _in_parallel(work: Iterable[Any], chunks: int, codec: Codec, limit: Limit) -> Iterator[Chunk]:

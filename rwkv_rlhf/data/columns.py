@@ -4,6 +4,7 @@ import ast
 import json
 import math
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import lru_cache
@@ -131,6 +132,7 @@ class Fields:
 
     def number(self, role: str, value: Any = None) -> float:
         value = self.value(role) if value is None else value
+        value = unicodedata.normalize("NFKC", value) if isinstance(value, str) else value
         if isinstance(value, str) and re.fullmatch(r"\s*-?[1-9]\d{0,2},\d{3}\s*", value):
             raise UserError(
                 f"the comma in {value.strip()} may mark decimals or thousands; use a point"

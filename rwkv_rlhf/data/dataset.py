@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from rwkv_rlhf import console
 from rwkv_rlhf.data.cache import cached
+from rwkv_rlhf.data.columns import listed
 from rwkv_rlhf.data.examples import Example, Limit
 from rwkv_rlhf.data.records import Reader
 from rwkv_rlhf.data.schemas import Purpose
@@ -46,6 +47,8 @@ def load_dataset(
         console.say(
             f"{name}: {about['count']:,} records, as {' or '.join(about['schemas'])}{notes}."
         )
+        if about["unused"]:
+            console.say(f"These columns are not used: {listed(about['unused'])}.")
         return Examples(folder), about
 
     train, about = load("Data", Reader(sources[0], purpose, options), options)

@@ -24,7 +24,8 @@ class Reader:
         self.sources, self.purpose, self.options, self.keep = sources, purpose, options, keep
         self.name = some([source.name for source in sources], 3)
         self.schemas, self.notes = Counter[str](), Counter[str]()
-        self._rows = 0
+        self.unused: dict[str, None] = {}  # columns that play no role
+        self._rows = self._unprompted = 0
         self._problems: dict[tuple[int, str], list[int]] = {}  # the lines of each cause
 
     def __iter__(self) -> Iterator[tuple[Place, Record]]:
@@ -43,18 +44,21 @@ class Reader:
                     self.reject((number, line), str(error))
                     continue
                 self.schemas[schema] += 1
+                self._unprompted += not record.prompt
+                if len(row.names) < len(values) and record.columns is None:
+                    self.unused |= {x: None for x in values if x not in row.names.values()}
                 record = record._replace(columns=values) if self.keep else record
                 if schema == RATED and self.purpose is COMPARISON:
                     rated.setdefault(record.prompt, []).append(((number, line), record, score))
                 else:
                     yield (number, line), record
+        if self._unprompted:
+            self.notes["with no prompt"] = self._unprompted
         for rows in rated.values():
-            responses = tuple(record.responses[0] for _, record, _ in rows)
-            if len(responses) > 1:
-                yield (
-                    rows[0][0],
-                    by_score(rows[0][1]._replace(responses=responses), [x for *_, x in rows]),
-                )
+            places, records, scores = zip(*rows, strict=True)
+            if len(records) > 1:
+                responses = tuple(record.responses[0] for record in records)
+                yield places[0], by_score(records[0]._replace(responses=responses), scores)
             else:
                 self.notes["dropped, the only response to its prompt"] += 1
 
@@ -97,7 +101,7 @@ def read_records(
     if left_out := reader.conclude():
         console.say(left_out, "yellow")
     for note, count in reader.notes.items():
-        console.say(f"{count:,} {note}.", "yellow")
+        console.say(f"{reader.name}: {count:,} {note}.")
     if not records:
         raise UserError(f"{reader.name} holds no {purpose.name}.")
     return records

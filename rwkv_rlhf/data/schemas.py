@@ -14,6 +14,8 @@ _WINNERS = {
     **dict.fromkeys(("second", "b", "modelb", "right"), "second"),
     **dict.fromkeys(("tie", "tiebothbad", "draw", "equal", "same", "both", "neither"), "tie"),
 }
+_ITEM_TEXTS = ("response", "answer", "completion", "text", "content")
+_ITEM_SCORES = ("score", "overallscore", "rating", "reward", "rank")
 
 
 def _prompt(row: Fields) -> Text:
@@ -63,11 +65,8 @@ def _ranked(row: Fields, sides: Sequence[Text], scores: Sequence[float] | None =
         prompt, sides = _parted(prompt, sides)
         prompt = _with_system(row, prompt)
     margin = row.number("margin") if row.get("margin") not in (None, "") else 0.0
-    return (
-        by_score(Record(prompt, tuple(sides), margin), scores)
-        if scores
-        else Record(prompt, tuple(sides), margin)
-    )
+    record = Record(prompt, tuple(sides), margin)
+    return by_score(record, scores) if scores else record
 
 
 def by_score(record: Record, scores: Sequence[float]) -> Record:
@@ -150,17 +149,9 @@ def _self_scored(row: Fields) -> Record:
     """Each response is an object that holds its own score, or its rank from the best."""
     sides, scores = [], []
     for item in row.items("responses"):
-        held = (
-            {plain(key): x for key, x in item.items() if x is not None}
-            if isinstance(item, dict)
-            else {}
-        )
-        text = next(
-            (x for x in ("response", "answer", "completion", "text", "content") if x in held), ""
-        )
-        score = next(
-            (x for x in ("score", "overallscore", "rating", "reward", "rank") if x in held), ""
-        )
+        cells = item if isinstance(item, dict) else {}
+        held = {plain(key): x for key, x in cells.items() if x is not None}
+        text, score = (next(filter(held.__contains__, x), "") for x in (_ITEM_TEXTS, _ITEM_SCORES))
         if not (text and score):
             name = row.names["responses"]
             raise UserError(

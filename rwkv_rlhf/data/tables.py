@@ -123,7 +123,5 @@ def _named(lines: Iterator[Line], options: ReadOptions, ragged: bool) -> Iterato
         if problem:
             yield Row(number, {}, problem)
         elif [cell.strip("\ufeff ") for cell in cells[:width]] != header:  # files that were joined
-            yield Row(
-                number,
-                dict.fromkeys(names) | {a: b for a, b in zip(names, cells, strict=False) if b},
-            )
+            filled = {name: cell for name, cell in zip(names, cells, strict=False) if cell}
+            yield Row(number, dict.fromkeys(names) | filled)

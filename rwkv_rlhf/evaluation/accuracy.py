@@ -6,7 +6,7 @@ A record counts once, however many pairs it has: its pairs are not independent.
 import math
 from collections.abc import Sequence
 from statistics import mean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -53,43 +53,27 @@ def accuracy_report(
     records: Sequence[Record], scores: Sequence[Sequence[float]], groups: Sequence[str] | None
 ) -> Report:
     """`scores` are in log-odds."""
-    pairs = [
-        Pair(
-            number,
-            content(record.responses[i]),
-            content(record.responses[j]),
-            own[i] - own[j],
-            chance,
-        )
-        for number, (record, own) in enumerate(zip(records, scores, strict=True))
-        for i, j, chance in comparisons(len(own), record.ranks, record.probability)
-    ]
+    pairs = []
+    for number, (record, own) in enumerate(zip(records, scores, strict=True)):
+        texts = list(map(content, record.responses))
+        for i, j, chance in comparisons(len(own), record.ranks, record.probability):
+            pairs.append(Pair(number, texts[i], texts[j], own[i] - own[j], chance))
     if not (decided := [pair for pair in pairs if pair.probability > 0.5]):
         raise UserError("Every pair in the data is a tie, so there is no accuracy.")
-    rate, longer = _rates(decided)
-    report = Report(
-        {"accuracy": rate.value, "interval": [rate.low, rate.high], "records": rate.size}
-    )
-    report.figures |= {"longer_wins": longer, "ties": len(pairs) - len(decided)}
+    report = Report(_figures(*_rates(decided)) | {"ties": len(pairs) - len(decided)})
     note = f"{len(pairs) - len(decided):,} tied pairs are left out." * (len(pairs) > len(decided))
     report.sections.append(Section("Accuracy", _HEADER, [_row(decided)], note))
 
     if groups:
-        _breakdown(
-            report,
-            "category",
-            {x: [] for x in sorted(set(groups))},
-            [groups[x.record] for x in decided],
-            decided,
-        )
+        kinds = [groups[pair.record] for pair in decided]
+        _breakdown(report, "category", sorted(set(kinds)), kinds, decided)
     ratios = [(len(pair.better) + 1) / (len(pair.worse) + 1) for pair in decided]
     lengths = [_LENGTHS[index] for index in np.digitize(ratios, _RATIOS)]
-    _breakdown(report, "length", {x: [] for x in _LENGTHS}, lengths, decided)
+    _breakdown(report, "length", _LENGTHS, lengths, decided)
     _calibration(report, pairs)
 
-    worst = sorted((pair for pair in decided if pair.lead < 0), key=lambda pair: pair.lead)[
-        :_MISTAKES
-    ]
+    wrong = [pair for pair in decided if pair.lead < 0]
+    worst = sorted(wrong, key=lambda pair: pair.lead)[:_MISTAKES]
     rows = [(x.lead, content(records[x.record].prompt), x.better, x.worse) for x in worst]
     header = ("Lead", "Prompt", "Preferred", "Scored higher")
     report.figures["mistakes"] = [
@@ -113,25 +97,24 @@ def _row(pairs: Sequence[Pair]) -> tuple[int, float, str, float]:
     return rate.size, rate.value, rate.interval, longer
 
 
+def _figures(rate: Rate, longer: float) -> dict[str, Any]:
+    interval = [rate.low, rate.high]
+    return {
+        "accuracy": rate.value,
+        "interval": interval,
+        "records": rate.size,
+        "longer_wins": longer,
+    }
+
+
 def _breakdown(
-    report: Report,
-    what: str,
-    bins: dict[str, list[Pair]],
-    names: Sequence[str],
-    pairs: Sequence[Pair],
+    report: Report, what: str, order: Sequence[str], names: Sequence[str], pairs: Sequence[Pair]
 ) -> None:
+    bins: dict[str, list[Pair]] = {name: [] for name in order}
     for name, pair in zip(names, pairs, strict=True):
         bins[name].append(pair)
     rates = {name: _rates(own) for name, own in bins.items() if own}
-    report.figures[f"by_{what}"] = {
-        name: {
-            "accuracy": x.value,
-            "interval": [x.low, x.high],
-            "records": x.size,
-            "longer_wins": longer,
-        }
-        for name, (x, longer) in rates.items()
-    }
+    report.figures[f"by_{what}"] = {name: _figures(*each) for name, each in rates.items()}
     first = {"category": "Category", "length": "The preferred one is"}[what]
     rows = [(name, *_row(bins[name])) for name in rates]
     note = "Shorter and longer begin at a tenth, and much at a factor of 2." * (what == "length")

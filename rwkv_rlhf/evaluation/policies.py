@@ -12,7 +12,7 @@ from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.evaluation.report import BLUE, ORANGE, Rate, Report, Section, new_axes
 from rwkv_rlhf.objectives.preference import best_of_n_weights, wins
 from rwkv_rlhf.options.policy import SamplingOptions
-from rwkv_rlhf.packing import Fork, Kind, pack, span
+from rwkv_rlhf.packing import Fork, Kind, Span, pack, span
 from rwkv_rlhf.sampling import Reply, Sampler
 from rwkv_rlhf.tasks.language import predict
 from rwkv_rlhf.text import Text
@@ -41,9 +41,7 @@ def sample(
     step = max(_ROWS // count, 1)
     for start in range(0, len(prompts), step):
         some = prompts[start : start + step]
-        spans = [
-            span(model.text.prompt(each, model.text.is_chat(each)), Kind.PROMPT) for each in some
-        ]
+        spans = [_prompt(model, each) for each in some]
         seeds = [(*seed, start + row) for row in range(len(some))]
         for prompt, replies in zip(some, sampler.sample(spans, seeds, count), strict=True):
             texts = [
@@ -58,10 +56,7 @@ def sample(
 def kl_from(reference: Backbone, model: Backbone, sampled: Sampled, temperature: float) -> float:
     """Nats a reply, estimated on each prompt's first. Both must share the tokenizer."""
     forks = [
-        Fork(
-            span(model.text.prompt(record.prompt, model.text.is_chat(record.prompt)), Kind.PROMPT),
-            [span(replies[0].tokens, Kind.RESPONSE)],
-        )
+        Fork(_prompt(model, record.prompt), [span(replies[0].tokens, Kind.RESPONSE)])
         for record, replies in zip(*sampled, strict=True)
     ]
     total = sum(sum(replies[0].log_probs) for replies in sampled.replies)
@@ -69,6 +64,10 @@ def kl_from(reference: Backbone, model: Backbone, sampled: Sampled, temperature:
         batch = pack(forks[start : start + 16]).to(reference.device)
         total -= float(predict(reference, batch, temperature).log_probs.sum())
     return total / len(forks)
+
+
+def _prompt(model: Backbone, text: Text) -> Span:
+    return span(model.text.prompt(text, model.text.is_chat(text)), Kind.PROMPT)
 
 
 def best_of_n(proxy: Tensor, measure: Tensor, n: int) -> float:
@@ -92,13 +91,10 @@ def policy_report(
     rows = []
     for name, each in sides.items():
         first = [replies[0] for replies in each.replies]
-        length, stops = (
-            sum(x) / prompts for x in zip(*((len(r.tokens), r.stopped) for r in first), strict=True)
-        )
         own = {
             "reward": float(scores[name][:, 0].mean()),
-            "reply_length": length,
-            "stop_rate": stops,
+            "reply_length": sum(len(reply.tokens) for reply in first) / prompts,
+            "stop_rate": sum(reply.stopped for reply in first) / prompts,
         }
         report.figures[name] = own
         rows.append((name.capitalize(), *own.values()))
@@ -114,22 +110,15 @@ def policy_report(
         report.figures |= {"win_rate": rate.value, "interval": [rate.low, rate.high], "kl": kl}
         row = (rate.value, rate.interval, "the tokenizers differ" if kl is None else kl)
         note = "A policy that was trained against this reward model is flattered by it."
-        header3 = ("Win rate", "95% interval", "KL, nats a reply")
-        report.sections.append(Section("Against the baseline", header3, [row], note))
+        columns = ("Win rate", "95% interval", "KL, nats a reply")
+        report.sections.append(Section("Against the baseline", columns, [row], note))
     if scores["policy"].shape[1] > 1:
         _best_of(report, scores["policy"])
 
-    shown = [
-        (
-            content(policy.records[i].prompt),
-            *(
-                x
-                for name, each in sides.items()
-                for x in (content(each.records[i].responses[0]), float(scores[name][i, 0]))
-            ),
-        )
-        for i in range(min(prompts, _SHOWN))
-    ]
+    shown: list[list[object]] = [[content(x.prompt)] for x in policy.records[:_SHOWN]]
+    for name, each in sides.items():
+        for cells, record, score in zip(shown, each.records, scores[name], strict=False):
+            cells += [content(record.responses[0]), float(score[0])]
     names = [x for name in sides for x in (name.capitalize(), "Reward")]
     report.sections.append(Section("Side by side", ("Prompt", *names), shown, examples=True))
     return report

@@ -14,9 +14,8 @@ def implicit_reward(kind: str, log_prob: Tensor, reference: Tensor, length: Tens
     mean = log_prob / length
     if kind == "simpo":  # Meng et al., 2024
         return mean
-    return mean - torch.log(
-        -torch.expm1(mean.clamp(max=-1e-7))
-    )  # ORPO's log-odds: Hong et al., 2024
+    complement = -torch.expm1(mean.clamp(max=-1e-7))
+    return mean - complement.log()  # ORPO's log-odds: Hong et al., 2024
 
 
 def preference_loss(

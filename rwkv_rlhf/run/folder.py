@@ -67,13 +67,9 @@ class RunFolder:
                 f"Cannot write to output_dir {self.path}: {nearest} is no writable folder."
             )
         newest = next(reversed(self.checkpoints()), None)
-        start = (
-            newest
-            if resume == "auto"
-            else Checkpoint(Path(resume).expanduser())
-            if resume
-            else None
-        )
+        start = newest if resume == "auto" else None
+        if resume and resume != "auto":
+            start = Checkpoint(Path(resume).expanduser())
         if start:
             start.read()
         if start and newest and start.path.resolve() == newest.path.resolve():

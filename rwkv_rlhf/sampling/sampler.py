@@ -87,10 +87,8 @@ class Sampler:
         running = list(range(len(replies)))
 
         rows = torch.arange(len(seeds), device=device).repeat_interleave(samples)
-        logits, state = (
-            self.model.head(context.hidden)[rows],
-            self.model.select(context.state, rows),
-        )
+        logits = self.model.head(context.hidden)[rows]
+        state = self.model.select(context.state, rows)
         for step in range(options.max_new_tokens):
             tokens, log_probs = draw(
                 logits, uniforms[:, step], options.temperature, self.top_p, self.top_k
@@ -107,11 +105,8 @@ class Sampler:
             if len(kept) < len(running):
                 running = [running[row] for row in kept]
                 rows = torch.tensor(kept or [0], device=device)  # one idle row keeps the pace
-                tokens, uniforms, state = (
-                    tokens[rows],
-                    uniforms[rows],
-                    self.model.select(state, rows),
-                )
+                tokens, uniforms = tokens[rows], uniforms[rows]
+                state = self.model.select(state, rows)
             hidden, state = self._advance(pack_rows(tokens[:, None]), state)
             logits = self.model.head(hidden)
 

@@ -86,15 +86,13 @@ class OnlineTask(LanguageTask):
             self._remember_weights()
             self._describe(rollout, "train", self.tally)
             self._watch(rollout)
-            self.credit(
-                rollout, rollout.scores["score"] - options.no_stop_penalty * ~rollout.stopped
-            )
+            penalty = options.no_stop_penalty * ~rollout.stopped
+            self.credit(rollout, rollout.scores["score"] - penalty)
         with self._timed("update"):
             for epoch in range(options.epochs):
                 rng = np.random.default_rng([seed, _MINIBATCHES, self.done, epoch])
-                for part in np.array_split(
-                    rng.permutation(len(rollout.groups)), options.minibatches
-                ):
+                shuffled = rng.permutation(len(rollout.groups))
+                for part in np.array_split(shuffled, options.minibatches):
                     minibatch = part.tolist()
                     run = partial(self._pass, rollout, epoch, minibatch)
                     shares = self.deal(minibatch, self.pass_tokens(rollout, epoch, minibatch))
@@ -174,9 +172,8 @@ class OnlineTask(LanguageTask):
                 raise RewardError(each)
             for name, values in each.items():
                 table = rollout.scores.setdefault(name, torch.zeros(rollout.stopped.shape))
-                table[rank :: self.trainer.world_size] = torch.tensor(values).view(
-                    -1, table.shape[1]
-                )
+                rows = torch.tensor(values).view(-1, table.shape[1])
+                table[rank :: self.trainer.world_size] = rows
 
     @torch.no_grad()
     def _measure(self, rollout: Rollout) -> None:

@@ -151,9 +151,8 @@ class RewardModel(LightningModule):
             )
         example = encode(_record(prompt, [response]), self.rwkv.text)
         batch = pack([example.fork()]).to(self.rwkv.device)
-        rewards = self(
-            Readout(batch, torch.arange(len(example.prompt) - 1, len(batch.tokens)))
-        ).cpu()
+        positions = torch.arange(len(example.prompt) - 1, len(batch.tokens))
+        rewards = self(Readout(batch, positions)).cpu()
         rewards = (rewards - self.offset) / self.scale if normalize else rewards
         tokens = self.rwkv.text.tokenizer.pieces(example.responses[0][:, 0].tolist())
         return Trace(tokens, rewards[1:], float(rewards[0]))

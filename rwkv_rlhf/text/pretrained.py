@@ -52,11 +52,8 @@ class TemplateCodec(Codec):
     def response(self, response: Text, chat: bool, prompt: Text = "") -> list[Piece]:
         if isinstance(response, str) and not chat:
             return super().response(response, chat)
-        asked, turns, end = (
-            _asked(prompt),
-            as_turns(response, "assistant"),
-            self.own.inner.eos_token,
-        )
+        asked, turns = _asked(prompt), as_turns(response, "assistant")
+        end = self.own.inner.eos_token
         before, opening = self._shown(asked), self._shown(asked, open_turn=True)
         header, rest = opening[len(before) :], self._shown(asked + turns)[len(before) :]
         pieces: list[tuple[str, bool]] = []

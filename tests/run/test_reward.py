@@ -23,6 +23,7 @@ from tests.helpers import (
     tiny_reward_model,
     tiny_rwkv,
     trained,
+    write_rows,
 )
 
 
@@ -194,3 +195,10 @@ def test_a_final_that_differs_from_the_live_model_is_no_success(rm, monkeypatch,
     monkeypatch.setattr(RewardTask, "write", lose_the_head)
     assert "does not match" in error_of("rm", *flags(rm), code=1)
     assert not (rm["output_dir"] / "final").exists()
+
+
+def test_a_prompt_column_of_another_name_does_not_go_unnoticed(rm, tmp_path, capsys):
+    data = write_rows(tmp_path / "ask.jsonl", [{"Ask": "q", "chosen": "a", "rejected": "b"}])
+    run("rm", rm | {"data.train": data, "trainer.max_steps": 0})
+    said = capsys.readouterr().err
+    assert "1 with no prompt" in said and "not used: 'Ask'" in said
