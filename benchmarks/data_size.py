@@ -14,7 +14,7 @@ import psutil
 from benchmarks.common import fixtures, report
 from rwkv_rlhf.data.dataset import load_dataset
 from rwkv_rlhf.data.examples import Limit
-from rwkv_rlhf.data.schemas import COMPARISON
+from rwkv_rlhf.data.purposes import COMPARISON
 from rwkv_rlhf.options.run import DataOptions
 from rwkv_rlhf.text import Codec, WorldTokenizer
 

@@ -20,8 +20,8 @@ from tokenizers import ByteLevelBPETokenizer
 
 from benchmarks.common import fixtures, report
 from rwkv_rlhf import RWKV, RewardModel
+from rwkv_rlhf.data.purposes import COMPARISON
 from rwkv_rlhf.data.records import read_records
-from rwkv_rlhf.data.schemas import COMPARISON
 from rwkv_rlhf.evaluation.policies import Sampled, kl_from, sample
 from rwkv_rlhf.options.policy import SamplingOptions
 from rwkv_rlhf.rewards.classifier import ClassifierReward

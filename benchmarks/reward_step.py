@@ -16,8 +16,8 @@ from benchmarks.common import fixtures, interleaved, large_product, peak_megabyt
 from rwkv_rlhf import RWKV, RewardConfig, RewardModel, loss_function
 from rwkv_rlhf.backbone import Architecture
 from rwkv_rlhf.data.examples import Limit, cut, encode
+from rwkv_rlhf.data.purposes import COMPARISON
 from rwkv_rlhf.data.records import read_records
-from rwkv_rlhf.data.schemas import COMPARISON
 from rwkv_rlhf.packing import Kind, Span, span
 from rwkv_rlhf.text import ByteTokenizer, Codec, WorldTokenizer
 from tests import oracles

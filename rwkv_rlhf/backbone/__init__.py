@@ -6,6 +6,7 @@ from rwkv_rlhf.backbone.architecture import Architecture
 from rwkv_rlhf.backbone.base import Backbone, State
 from rwkv_rlhf.backbone.model import RWKV
 from rwkv_rlhf.backbone.transformer import Transformer, is_transformer
+from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.storage.locate import locate
 
 __all__ = ["RWKV", "Architecture", "Backbone", "State", "mapped_backbone"]
@@ -15,6 +16,8 @@ def mapped_backbone(
     source: str | Path, tokenizer: str | None = None, trust_remote_code: bool = False
 ) -> Backbone:
     """Whatever kind the source holds, as `RWKV.mapped` loads it."""
-    if is_transformer(path := locate(source)):
-        return Transformer.load(path, tokenizer, trust_remote_code)
-    return RWKV.mapped(source, tokenizer)
+    if not is_transformer(path := locate(source)):
+        return RWKV.mapped(source, tokenizer)
+    if tokenizer:
+        raise UserError(f"{source} is not RWKV, and brings its own tokenizer. Name no other.")
+    return Transformer.load(path, trust_remote_code)

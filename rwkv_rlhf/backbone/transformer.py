@@ -13,7 +13,7 @@ from rwkv_rlhf.backbone.heads import LanguageHead
 from rwkv_rlhf.backbone.layouts import REWARD_KEYS
 from rwkv_rlhf.errors import UserError, first_line, some
 from rwkv_rlhf.packing import PackedBatch, pack_rows
-from rwkv_rlhf.storage.model_folder import load_tokenizer, read_config, with_stored_text
+from rwkv_rlhf.storage.model_folder import read_config, with_stored_text
 from rwkv_rlhf.storage.weights import read_json, read_weights
 from rwkv_rlhf.text.pretrained import pretrained_codec
 
@@ -45,8 +45,10 @@ class Transformer(Backbone):
                 module.inv_freq = module._buffers.pop("inv_freq")  # type: ignore[assignment]
 
     @classmethod
-    def load(cls, path: Path, tokenizer: str | None, trust_remote_code: bool) -> "Transformer":
+    def load(cls, path: Path, trust_remote_code: bool) -> "Transformer":
         causal = _causal_model(path, trust_remote_code)
+        if any("dynamic" in str(getattr(each, "rope_type", "")) for each in causal.modules()):
+            raise UserError("Dynamic RoPE is not supported: a score would depend on its batch.")
         tokens = torch.arange(1, 7).view(2, 3)
         with torch.no_grad():
             expected = causal(tokens).logits.float()
@@ -64,7 +66,7 @@ class Transformer(Backbone):
         if hasattr(causal.config, "auto_map"):
             model.foreign_files = {each.name: each.read_bytes() for each in path.glob("*.py")}
         model.codec = with_stored_text(pretrained_codec(path, trust_remote_code), read_config(path))
-        model.use_tokenizer(load_tokenizer(tokenizer) if tokenizer else model.text.tokenizer)
+        model.use_tokenizer(model.text.tokenizer)
         return model
 
     @property

@@ -8,10 +8,11 @@ import numpy as np
 from rich.text import Text
 
 from rwkv_rlhf import console
-from rwkv_rlhf.data import schemas
+from rwkv_rlhf.data import purposes
 from rwkv_rlhf.data.columns import Fields, listed
 from rwkv_rlhf.data.examples import Example, Limit
 from rwkv_rlhf.data.records import Reader, read_records
+from rwkv_rlhf.data.schemas import SCHEMAS
 from rwkv_rlhf.data.sources import Source, find_sources
 from rwkv_rlhf.data.survey import Survey, survey
 from rwkv_rlhf.errors import UserError
@@ -21,7 +22,7 @@ from rwkv_rlhf.run.models import codec_of
 from rwkv_rlhf.text import Codec
 from rwkv_rlhf.text.messages import as_turns
 
-_PURPOSES = {"rm": schemas.COMPARISON, "sft": schemas.DEMONSTRATION, "ppo": schemas.QUESTION}
+_PURPOSES = {"rm": purposes.COMPARISON, "sft": purposes.DEMONSTRATION, "ppo": purposes.QUESTION}
 
 
 def data(options: SurveyOptions) -> None:
@@ -43,7 +44,7 @@ def data(options: SurveyOptions) -> None:
 
     codec = codec_of(options.model).settled(given.template, has_roles)
     val = read_records(given.val, purpose, given, held_out=True) if given.val else []
-    found = survey(records, val, codec, Limit(given.max_length, purpose is schemas.COMPARISON))
+    found = survey(records, val, codec, Limit(given.max_length, purpose is purposes.COMPARISON))
     found.cut.update(checked.notes)
     console.out.print(f"Schema: {' or '.join(checked.schemas)}, read as {purpose.name}.")
     if checked.unused:
@@ -54,18 +55,18 @@ def data(options: SurveyOptions) -> None:
     _summarise(found, given.max_length, len(val))
 
 
-def _likeliest(sources: list[Source], options: SurveyOptions) -> schemas.Purpose:
+def _likeliest(sources: list[Source], options: SurveyOptions) -> purposes.Purpose:
     for row in islice(sources[0].rows(options.data), 100):
         with suppress(UserError):
             fields = Fields(row.values, options.data)
-            name = schemas.ANYTHING.schema(fields)
-            if len(roles := schemas.SCHEMAS[name].roles.split()) > 1:
-                return schemas.COMPARISON
+            name = purposes.ANYTHING.schema(fields)
+            if len(roles := SCHEMAS[name].roles.split()) > 1:
+                return purposes.COMPARISON
             if roles == ["messages"] and as_turns(fields.text("messages"), "")[-1].role == "user":
-                return schemas.QUESTION
-            count = len(schemas.SCHEMAS[name].read(fields).responses)
+                return purposes.QUESTION
+            count = len(SCHEMAS[name].read(fields).responses)
             return _PURPOSES[("ppo", "sft", "rm")[min(count, 2)]]
-    return schemas.COMPARISON
+    return purposes.COMPARISON
 
 
 def _show(example: Example, codec: Codec) -> None:

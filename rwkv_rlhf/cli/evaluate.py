@@ -11,8 +11,8 @@ from rwkv_rlhf import console
 from rwkv_rlhf.backbone import Backbone, mapped_backbone
 from rwkv_rlhf.backbone.parameters import owned
 from rwkv_rlhf.cli.device import best_device
+from rwkv_rlhf.data.purposes import COMPARISON, QUESTION
 from rwkv_rlhf.data.records import read_records
-from rwkv_rlhf.data.schemas import COMPARISON, QUESTION
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.evaluation.accuracy import accuracy_report, categories
 from rwkv_rlhf.evaluation.policies import kl_from, policy_report, sample

@@ -17,6 +17,18 @@ from rwkv_rlhf.options.ranges import check_ranges
 Options = TypeVar("Options")
 
 
+class _Loader(yaml.SafeLoader):
+    """YAML's own would let a repeated key replace the first."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        keys = [key.value for key, _ in node.value]
+        for index, (key, _) in enumerate(node.value):
+            if key.value in keys[:index]:
+                problem = f"{key.value} is there twice"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+        return super().construct_mapping(node, deep)
+
+
 def names(arguments: Sequence[str]) -> set[str]:
     """The options that the arguments name."""
     flags = ["--help" if each == "-h" else each for each in arguments]
@@ -99,7 +111,7 @@ def _config(source: str, types: Mapping[str, Any]) -> str:
         shipped = sorted(bundled.PREFIX + x.name for x in bundled.folder("configs").glob("*.yaml"))
         raise UserError(f"There is no config file {source}. These ship: {', '.join(shipped)}.")
     try:
-        config = yaml.safe_load(path.read_bytes())  # as bytes, so a byte-order mark is honoured
+        config = yaml.load(path.read_bytes(), _Loader)  # as bytes, so a byte-order mark counts
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         cause = (
@@ -116,6 +128,8 @@ def _listed(value: Any, types: Mapping[str, Any], name: str = "") -> Any:
     """One text may stand for a list of them, and null for none."""
     if isinstance(value, dict):
         return {key: _listed(x, types, f"{name}.{key}".lstrip(".")) for key, x in value.items()}
+    if value is None and is_dataclass(types.get(name)):  # all its lines are comments
+        return {}
     if types.get(name) == list[str] and not isinstance(value, list):
         return [] if value is None else [value]
     return value

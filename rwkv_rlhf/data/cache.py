@@ -115,7 +115,7 @@ def _build(folder: Path, reader: Reader, codec: Codec, limit: Limit, options: Da
         "counts": +counts,
         "columns": list(columns),
         "schemas": list(reader.schemas),
-        "unused": list(reader.unused),
+        "unused": reader.unused,
         "left_out": reader.conclude(),
         "sizes": sizes,
         "digest": digest.hexdigest(),

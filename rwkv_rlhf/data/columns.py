@@ -13,6 +13,7 @@ from typing import Any
 from rwkv_rlhf.errors import UserError, some, suggestion
 from rwkv_rlhf.options.run import ReadOptions
 from rwkv_rlhf.text import Text, as_text
+from rwkv_rlhf.text.messages import MEDIA, is_message
 
 _SIDES = "response{0} answer{0} output{0} completion{0} text{0} reply{0}"
 # Each role's names, the likeliest first. Case, spaces and underscores do not count.
@@ -27,7 +28,7 @@ ROLES = {
     "chosen": "chosen preferred chosen_messages chosen_response",
     "rejected": "rejected reject alternate rejected_messages rejected_response",
     "margin": "margin",
-    "probability": "probability confidence",
+    "probability": "probability",
     "response": "response completion output answer",
     "score": "score rating reward",
     "responses": "responses completions answers outputs",
@@ -39,8 +40,11 @@ ROLES = {
     "second_score": "second_score score_b score2 score1",
     "label": "label winner preference choice better_response_id",
 }
-_MEDIA = {"image", "images", "audio", "audios", "video", "videos"}
+_THIRD = " ".join(map(_SIDES.format, "abc0123"))  # any that the two sides leave over
 _SOUND = re.compile(r"[\W_]+")
+# The end of an item, and the space that numpy writes in place of a comma.
+_ITEM = re.compile(r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|[\d.}\]])(\s+(?=['"{\[\d-]))?""")
+_ROLE = re.compile(r"""['"]role['"]: ['"](system|user|assistant)""")
 
 
 def plain(name: object) -> str:
@@ -75,17 +79,14 @@ def _resolve(columns: tuple[str, ...], given: tuple[tuple[str, Any], ...]) -> di
         if plain(name) not in free:
             raise UserError(f"data.columns names {name}, and the columns are {listed(columns)}")
         found[role] = free.pop(plain(name))
-    for role, names in ROLES.items():
-        if role not in found and (
-            name := next((x for x in map(plain, names.split()) if x in free), "")
-        ):
+    for role, names in (ROLES | {"third": _THIRD} | {kind: kind for kind in MEDIA}).items():
+        name = next((x for x in map(plain, names.split()) if x in free), "")
+        if name and role not in found:
             found[role] = free.pop(name)
     for twins in found.values():
         if len(twins) > 1:
             raise UserError(f"the columns {listed(twins)} have the same name; rename one")
-    return {role: name for role, (name,) in found.items()} | {
-        x: free[x][0] for x in _MEDIA & free.keys()
-    }
+    return {role: name for role, (name,) in found.items()}
 
 
 def listed(columns: Iterable[str]) -> str:
@@ -98,14 +99,21 @@ class Fields:
     def __init__(self, row: Mapping[str, Any], options: ReadOptions) -> None:
         self.row, self.options = row, options
         self.names = _resolve(tuple(row), tuple(options.columns.items()))
-        for kind in _MEDIA & self.names.keys():
-            if self.get(kind) is not None:
+        self.read: set[str] = set()  # the columns that were looked at
+        for kind in MEDIA & self.names.keys():
+            if self.get(kind) not in (None, "[]"):
                 raise UserError(f"it has {kind}, and only text can be trained on")
 
     def get(self, role: str) -> Any:
         """None if the column is absent or the cell empty."""
-        value = self.row[self.names[role]] if role in self.names else None
-        return None if value == [] else value
+        if role not in self.names:
+            return None
+        self.read.add(name := self.names[role])
+        return None if self.row[name] == [] else self.row[name]
+
+    def is_named(self, role: str) -> bool:
+        """By the user."""
+        return role in self.options.columns
 
     def value(self, role: str) -> Any:
         if (value := self.get(role)) is None:
@@ -114,12 +122,9 @@ class Fields:
 
     def text(self, role: str, value: Any = None) -> Text:
         value = self.value(role) if value is None else value
-        if role != "response" and isinstance(value, str) and value.startswith(("[{", "{")):
-            held = _unquoted(value)  # a table's cell may hold messages
-            turns = held if isinstance(held, list) else [held]
-            if all(isinstance(x, dict) and x.keys() & {"role", "from"} for x in turns):
-                value = turns
         try:
+            if isinstance(value, str) and value.startswith(("[{", "{")):
+                value = _messages_in(value)
             return as_text(str(value) if type(value) in (int, float) and value == value else value)
         except UserError as error:
             raise UserError(f"in {self.names[role]}, {error}") from None
@@ -128,6 +133,8 @@ class Fields:
         value = self.value(role)
         if not isinstance(held := _unquoted(value) if isinstance(value, str) else value, list):
             raise UserError(f"{self.names[role]} must be a list, and is {value!r:.40}")
+        if not held:
+            raise UserError(f"{self.names[role]} is empty")
         return held
 
     def number(self, role: str, value: Any = None) -> float:
@@ -146,9 +153,22 @@ class Fields:
         raise UserError(f"{self.names[role]} must be a number, and is {value!r:.40}")
 
 
+def _messages_in(cell: str) -> Any:
+    """A table's cell may hold messages. Any other JSON is text."""
+    held = _unquoted(cell)
+    if isinstance(held, str) and cell.startswith("[{") and _ROLE.search(cell):
+        raise UserError("the messages are cut off or garbled; save them as JSON")
+    turns = held if isinstance(held, list) else [held]
+    return turns if any(map(is_message, turns)) else cell
+
+
 def _unquoted(text: str) -> Any:
     """What JSON, or pandas by way of `repr`, has written into a cell."""
-    for parse in (json.loads, ast.literal_eval):
+
+    def from_repr(text: str) -> Any:
+        return ast.literal_eval(_ITEM.sub(lambda found: found[1] + "," * bool(found[2]), text))
+
+    for parse in (json.loads, from_repr):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return parse(text)
     return text

@@ -9,8 +9,8 @@ from rwkv_rlhf import console
 from rwkv_rlhf.data.cache import cached
 from rwkv_rlhf.data.columns import listed
 from rwkv_rlhf.data.examples import Example, Limit
+from rwkv_rlhf.data.purposes import Purpose
 from rwkv_rlhf.data.records import Reader
-from rwkv_rlhf.data.schemas import Purpose
 from rwkv_rlhf.data.sources import find_sources
 from rwkv_rlhf.data.split import held_out
 from rwkv_rlhf.data.store import Examples

@@ -2,11 +2,13 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from rwkv_rlhf import console
 from rwkv_rlhf.data.columns import Fields, check_roles
+from rwkv_rlhf.data.purposes import COMPARISON, Purpose
 from rwkv_rlhf.data.record import Record
-from rwkv_rlhf.data.schemas import COMPARISON, RATED, SCHEMAS, Purpose, by_score
+from rwkv_rlhf.data.schemas import RATED, SCHEMAS, by_score
 from rwkv_rlhf.data.sources import Source, find_sources
 from rwkv_rlhf.errors import UserError, some
 from rwkv_rlhf.options.run import ReadOptions
@@ -24,7 +26,8 @@ class Reader:
         self.sources, self.purpose, self.options, self.keep = sources, purpose, options, keep
         self.name = some([source.name for source in sources], 3)
         self.schemas, self.notes = Counter[str](), Counter[str]()
-        self.unused: dict[str, None] = {}  # columns that play no role
+        self._columns: dict[str, Any] = {}  # as an ordered set
+        self._read: set[str] = set()
         self._rows = self._unprompted = 0
         self._problems: dict[tuple[int, str], list[int]] = {}  # the lines of each cause
 
@@ -45,8 +48,8 @@ class Reader:
                     continue
                 self.schemas[schema] += 1
                 self._unprompted += not record.prompt
-                if len(row.names) < len(values) and record.columns is None:
-                    self.unused |= {x: None for x in values if x not in row.names.values()}
+                self._columns |= values
+                self._read.update(record.columns or row.read)
                 record = record._replace(columns=values) if self.keep else record
                 if schema == RATED and self.purpose is COMPARISON:
                     rated.setdefault(record.prompt, []).append(((number, line), record, score))
@@ -61,6 +64,11 @@ class Reader:
                 yield places[0], by_score(records[0]._replace(responses=responses), scores)
             else:
                 self.notes["dropped, the only response to its prompt"] += 1
+
+    @property
+    def unused(self) -> list[str]:
+        """The columns that no record has taken anything from."""
+        return [name for name in self._columns if name not in self._read]
 
     def reject(self, place: Place, cause: str) -> None:
         self._problems.setdefault((place[0], cause), []).append(place[1])

@@ -42,9 +42,9 @@ def open_text(path: Path, encoding: str | None) -> TextIO:
     unmarked = {(False, True): "utf-16-le", (True, False): "utf-16-be"}
     wide = unmarked.get((start[:1] == b"\0", start[1:2] == b"\0"))
     try:
-        codecs.lookup(encoding or "utf-8")
+        "".encode(encoding or "utf-8")
     except LookupError:
-        raise UserError(f"data.encoding is {encoding}, which Python does not know.") from None
+        raise UserError(f"data.encoding is {encoding}, which is no text encoding.") from None
     return io.TextIOWrapper(open_bytes(path), encoding=marked or encoding or wide or "utf-8")
 
 

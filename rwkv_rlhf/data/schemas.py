@@ -1,4 +1,4 @@
-"""What a row means. `SCHEMAS` is the one table, and each `Purpose` picks from it."""
+"""What a row means. `SCHEMAS` is the one table."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -89,6 +89,11 @@ def _parted(prompt: Text, sides: Sequence[Text]) -> tuple[Text, Sequence[Text]]:
 
 
 def _two(row: Fields, first: str, second: str, scores: Sequence[float] | None = None) -> Record:
+    if first == "first" and "third" in row.names and not row.is_named("second"):
+        raise UserError(
+            "it has more than two columns of responses. Make them one list beside their scores; "
+            "or name two: --data.columns '{first: NAME, second: NAME}'"
+        )
     return _ranked(row, [row.text(first), row.text(second)], scores)
 
 
@@ -99,7 +104,19 @@ def _soft(row: Fields, first: str, second: str) -> Record:
     return record if record.ranks else record._replace(probability=max(chance, 1 - chance))
 
 
+def _chosen(row: Fields) -> Text:
+    sides = [row.get("first"), row.get("second")]
+    if None not in sides and row.get("chosen") not in sides and not row.is_named("chosen"):
+        name = row.names["chosen"]
+        raise UserError(
+            f"{name} is neither {row.names['first']} nor {row.names['second']}. If it says which "
+            f"won: --data.columns '{{label: {name}}}'. If it is the reply: '{{chosen: {name}}}'"
+        )
+    return row.text("chosen")
+
+
 def _pair(row: Fields) -> Record:
+    _chosen(row)
     if row.get("probability") not in (None, ""):
         return _soft(row, "chosen", "rejected")
     return _two(row, "chosen", "rejected")
@@ -116,6 +133,7 @@ def _against_the_conversation(row: Fields) -> Record:
 def _labelled(row: Fields) -> Record:
     def key(value: Any) -> str:
         word = str(value).strip().lower().replace(",", ".")
+        word = {"yes": "true", "no": "false"}.get(word, word)  # as YAML reads them in data.labels
         return word.removesuffix(".0") if word.lstrip("-")[:1].isdigit() else plain(word)
 
     label = row.value("label")
@@ -164,6 +182,11 @@ def _self_scored(row: Fields) -> Record:
 
 
 def _ranking(row: Fields, role: str = "ranking") -> Record:
+    if role == "ranking" and "responses" in row.names and not row.is_named(role):
+        raise UserError(
+            f"{row.names[role]} may give the order of {row.names['responses']}, or the rank of "
+            "each. Give a list of scores in its place"
+        )
     return _ranked(row, [row.text(role, [] if x is None else x) for x in row.items(role)])
 
 
@@ -179,6 +202,8 @@ def _conversation(row: Fields, role: str = "messages") -> Record:
     """All from the assistant's first turn to its last. Text with no roles is a document."""
     if isinstance(turns := row.text(role), str):
         return Record("", (turns,), document=True)
+    if role == "messages" and turns[-1].role != "assistant" and "response" in row.names:
+        return _completion(row)
     own = [number for number, turn in enumerate(turns) if turn.role == "assistant"]
     if isinstance(given := row.value(role), list):
         learned = [i for i in own if given[i].get("weight", given[i].get("loss_weight")) != 0]
@@ -206,11 +231,11 @@ SCHEMAS = {
         "first second probability", lambda row: _soft(row, "first", "second")
     ),
     "two responses and their scores": Schema("first second first_score second_score", _two_scores),
-    "a ranking": Schema("ranking", _ranking),
     "responses and their scores": Schema("responses scores", _scored),
+    "a ranking": Schema("ranking", _ranking),
     "scored responses": Schema("responses", _self_scored),
     RATED: Schema("response score", _completion),
-    "the chosen response alone": Schema("chosen", lambda row: _ranked(row, [row.text("chosen")])),
+    "the chosen response alone": Schema("chosen", lambda row: _ranked(row, [_chosen(row)])),
     "a conversation": Schema("messages", _conversation),
     "a prompt and its output": Schema("response", _completion),
     "text": Schema("text", lambda row: _conversation(row, "text")),
@@ -222,65 +247,3 @@ SCHEMAS = {
         "text", lambda row: Record(_before_the_reply(row.text("text")), ())
     ),
 }
-_NAMES = list(SCHEMAS)
-_COMPARING, _SINGLE, _ASKING = _NAMES[:9], _NAMES[9:13], _NAMES[13:]
-
-
-class Purpose(NamedTuple):
-    """What a command needs of a row."""
-
-    name: str
-    schemas: Sequence[str]  # the first that fits is taken
-    needs: str
-    finish: Callable[[Record, Fields], Record] = lambda record, _: record
-
-    def schema(self, row: Fields) -> str:
-        fitting = [x for x in self.schemas if row.names.keys() >= set(SCHEMAS[x].roles.split())]
-        if not fitting:
-            raise UserError(self._misfit(row))
-        given = row.options.columns.keys()  # what the user has named goes first
-        return max(fitting, key=lambda name: len(given & SCHEMAS[name].roles.split()))
-
-    def _misfit(self, row: Fields) -> str:
-        if row.names.keys() >= {"first", "second"}:
-            return (
-                "nothing says which response won. Name that column: --data.columns '{label: NAME}'"
-            )
-        roles = self.needs.split()
-        mend = f"Name yours: --data.columns '{{{', '.join(f'{x}: NAME' for x in roles)}}}'"
-        if not row.names:
-            numbers = ", ".join(f"{role}: {number}" for number, role in enumerate(roles, 1))
-            mend += f". If the file has no header, say where each is, such as '{{{numbers}}}'"
-        return f"no {self.name} are found in the columns {listed(row.row)}. {mend}"
-
-
-def _is_marked_bad(row: Fields) -> bool:
-    return "first" not in row.names and str(row.get("label")).lower() in ("false", "0")
-
-
-def _compared(record: Record, row: Fields) -> Record:
-    if len(record.responses) < 2 and "score" not in row.names:
-        kind = "a reply that is labelled by itself" if "label" in row.names else "one response"
-        raise UserError(f"it has {kind}, and a preference needs two to compare")
-    return record
-
-
-def _demonstrated(record: Record, row: Fields) -> Record:
-    best = as_turns(record.responses[0], "assistant")
-    if not any(turn.role == "assistant" and turn.content.strip() for turn in best):
-        raise UserError("the reply is empty, so there is nothing to learn")
-    if not record.document and _is_marked_bad(row):
-        raise UserError(f"its {row.names['label']} marks the reply as bad, so it is no example")
-    return Record(record.prompt, record.responses[:1], document=record.document)
-
-
-def _asked(record: Record, row: Fields) -> Record:
-    if not record.prompt:
-        raise UserError("the prompt is empty")
-    return Record(record.prompt, (), columns=row.row)
-
-
-COMPARISON = Purpose("preferences", [*_COMPARING, *_SINGLE[1:3]], "chosen rejected", _compared)
-DEMONSTRATION = Purpose("replies", [*_SINGLE, *_COMPARING], "response", _demonstrated)
-QUESTION = Purpose("prompts", [_SINGLE[0], *_ASKING], "prompt", _asked)
-ANYTHING = Purpose("records", [*_COMPARING, *_SINGLE, *_ASKING], "chosen rejected")

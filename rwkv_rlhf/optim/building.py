@@ -62,6 +62,7 @@ def build_optimizer(
     options: OptimOptions,
     device: torch.device,
     zero: dict[str, Any] | None = None,
+    fused: bool = True,
 ) -> Optimizer:
     """`zero` is DeepSpeed's `zero_optimization` section, or None without DeepSpeed."""
     kind: Any = optimizer_class(options.name)
@@ -74,7 +75,7 @@ def build_optimizer(
         elif zero is not None and device.type == "cuda":
             kind = resolve_name("deepspeed.ops.adam.FusedAdam")
         else:
-            arguments["fused"] = True
+            arguments["fused"] = fused
     groups = parameter_groups(named, options)
     try:
         with unlocked(kind.__module__.startswith("deepspeed")):
@@ -83,7 +84,7 @@ def build_optimizer(
         raise UserError(
             f"{options.name} refused: {first_line(error)}. Check optim.args."
         ) from error
-    except RuntimeError as error:
+    except Exception as error:  # DeepSpeed's errors about CUDA are nothing narrower
         raise UserError(
             f"{kind.__name__} could not be built: {first_line(error)[:200]}. It needs a compiler "
             "that suits torch. --optim.name torch.optim.AdamW needs none."

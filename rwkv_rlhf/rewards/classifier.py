@@ -72,6 +72,9 @@ class ClassifierReward(Source):
 
     def to(self, device: torch.device, dtype: torch.dtype) -> None:
         self.model.to(device, dtype)
+        # In half precision, the last layer would tie close rewards.
+        *_, last = (each for each in self.model.modules() if isinstance(each, torch.nn.Linear))
+        last.float().register_forward_pre_hook(lambda _, inputs: inputs[0].float())
 
     def _shown(self, prompt: Text, reply: str) -> Any:
         if self.tokenizer.chat_template:

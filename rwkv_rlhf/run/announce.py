@@ -4,6 +4,7 @@ from statistics import mean
 
 from rwkv_rlhf import console
 from rwkv_rlhf.backbone import Backbone
+from rwkv_rlhf.optim import FUSED
 from rwkv_rlhf.options.run import RunOptions
 from rwkv_rlhf.run.memory import Layout, activation_bytes, weight_bytes
 from rwkv_rlhf.run.strategies import Setup
@@ -20,7 +21,8 @@ def announce(task: Task, options: RunOptions, setup: Setup) -> None:
     )
     sizes = [each.numel() for each in task.parameters()]
     trained = sum(each.numel() for each in task.parameters() if each.requires_grad)
-    fixed = weight_bytes(trained, sum(sizes) - trained, max(sizes), _layout(options, setup))
+    layout = _layout(options, setup)
+    fixed = weight_bytes(trained, sum(sizes) - trained, max(sizes), layout)
     tokens = _tokens_in_a_pass(task)
     learners = [x for x in task.modules() if isinstance(x, Backbone) and _learns(x)]
     passing = sum(
@@ -37,6 +39,8 @@ def announce(task: Task, options: RunOptions, setup: Setup) -> None:
         f"{plan.optim.lr:g}, on {trainer.world_size} {device.type} device(s) with "
         f"{kernel}."
     )
+    if layout.weight_bytes < 4 and not layout.master_weights:
+        console.say("The weights have no fp32 copy, so small updates will round away.", "yellow")
 
 
 def _learns(model: Backbone) -> bool:
@@ -50,7 +54,7 @@ def _layout(options: RunOptions, setup: Setup) -> Layout:
         setup.stage,
         options.optim.name,
         setup.weight_dtype.itemsize,
-        master_weights=zero is not None,
+        master_weights=zero is not None and options.optim.name not in FUSED,
         offload_optimizer=bool(zero and zero.offloads("optimizer")),
         offload_weights=bool(zero and zero.offloads("param")),
     )

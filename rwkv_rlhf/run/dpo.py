@@ -5,7 +5,7 @@ import hashlib
 from rwkv_rlhf.backbone.parameters import fingerprint
 from rwkv_rlhf.data.cache import cache_folder
 from rwkv_rlhf.data.examples import Limit
-from rwkv_rlhf.data.schemas import COMPARISON
+from rwkv_rlhf.data.purposes import COMPARISON
 from rwkv_rlhf.options.policy import DPORunOptions
 from rwkv_rlhf.run.session import Session
 from rwkv_rlhf.storage.model_folder import refuse_reward_model
@@ -25,6 +25,7 @@ def train(options: DPORunOptions) -> DPOTask:
     # All that decides the reference's values, down to their rounding.
     key = [fingerprint(rwkv), plan.data.digest, plan.data.val_digest, plan.order]
     key += [session.trainer.precision, session.setup.layout]
+    key += [session.trainer.strategy.root_device.type]
     name = f"reference-{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.safetensors"
     task = DPOTask(plan, rwkv, options.dpo, cache_folder(options.data) / name)
     session.summarise(session.fit(task, {"dpo.loss": options.dpo.loss}), _SUMMARY)

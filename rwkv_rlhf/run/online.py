@@ -4,7 +4,7 @@ from pytorch_lightning.callbacks import LambdaCallback
 
 from rwkv_rlhf.backbone import Backbone
 from rwkv_rlhf.data.examples import Limit
-from rwkv_rlhf.data.schemas import QUESTION
+from rwkv_rlhf.data.purposes import QUESTION
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.options.policy import OnlineOptions, OnlineRunOptions
 from rwkv_rlhf.rewards import TotalReward
@@ -49,7 +49,7 @@ class OnlineSession(Session):
 
     def fit_policy(self, task: OnlineTask, identity: dict[str, object]) -> None:
         mover = LambdaCallback(
-            on_train_start=lambda *_: self.reward.to(task.device, self.setup.dtype)
+            on_train_start=lambda *_: self.reward.to(task.device, self.setup.weight_dtype)
         )
         metrics = self.fit(task, identity, mover)
         first = next((row["train/score"] for row in self.folder.rows if "train/score" in row), None)

@@ -8,7 +8,7 @@ from rwkv_rlhf.backbone import Backbone
 from rwkv_rlhf.backbone.parameters import fingerprint, twin
 from rwkv_rlhf.data.dataset import load_dataset
 from rwkv_rlhf.data.examples import Example, Limit
-from rwkv_rlhf.data.schemas import DEMONSTRATION
+from rwkv_rlhf.data.purposes import DEMONSTRATION
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.options.policy import PPORunOptions
 from rwkv_rlhf.rewards import TotalReward

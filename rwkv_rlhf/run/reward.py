@@ -3,7 +3,7 @@
 from rwkv_rlhf import console
 from rwkv_rlhf.backbone.adapters import HEADS, adapter_folder
 from rwkv_rlhf.data.examples import Limit
-from rwkv_rlhf.data.schemas import COMPARISON
+from rwkv_rlhf.data.purposes import COMPARISON
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.options.reward import RewardConfig, RewardRunOptions
 from rwkv_rlhf.run.session import Session

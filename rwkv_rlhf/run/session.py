@@ -20,7 +20,7 @@ from rwkv_rlhf.backbone.parameters import fingerprint
 from rwkv_rlhf.data.dataset import load_dataset
 from rwkv_rlhf.data.examples import Limit
 from rwkv_rlhf.data.order import Order
-from rwkv_rlhf.data.schemas import Purpose
+from rwkv_rlhf.data.purposes import Purpose
 from rwkv_rlhf.errors import TrainingError, UserError
 from rwkv_rlhf.optim import FUSED
 from rwkv_rlhf.options.run import RunOptions

@@ -1,7 +1,7 @@
 """`rwkv-rlhf sft`"""
 
 from rwkv_rlhf.data.examples import Limit
-from rwkv_rlhf.data.schemas import DEMONSTRATION
+from rwkv_rlhf.data.purposes import DEMONSTRATION
 from rwkv_rlhf.options.policy import SFTRunOptions
 from rwkv_rlhf.run.session import Session
 from rwkv_rlhf.storage.model_folder import refuse_reward_model

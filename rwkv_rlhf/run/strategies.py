@@ -156,6 +156,11 @@ def _strategy(options: TrainerOptions, precision: str, fused: bool, on_cpu: bool
     name = options.strategy
     zero = [each for each in StrategyRegistry if each.startswith("deepspeed")]
     if name in zero or name.endswith(".json"):
+        if isinstance(chosen := options.devices, list) and chosen != [*range(len(chosen))]:
+            raise UserError(
+                "DeepSpeed takes the first GPUs only. Choose them with CUDA_VISIBLE_DEVICES, and "
+                "give trainer.devices as a count."
+            )
         return deepspeed_strategy(name, precision, options.gradient_clip_val or 0.0, fused, on_cpu)
     if name not in (known := ["auto", "ddp", *_FSDP, *zero]):
         raise UserError(

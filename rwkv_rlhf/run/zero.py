@@ -95,6 +95,8 @@ def deepspeed_strategy(
         **strategy.config,
         "train_micro_batch_size_per_gpu": 1,  # only its logs read this
     }
+    if not strategy.stage:
+        raise UserError(f"{name} has no ZeRO stage. Set one; or set trainer.strategy to ddp.")
     if fused and (strategy.stage != 3 or strategy.offloads("optimizer")):
         raise UserError(
             "LOMO and AdaLomo keep no gradients, and almost no state, to shard or offload. "

@@ -19,6 +19,8 @@ TOKENIZER_FILES = (["tokenizer.json"],)
 def locate(source: str | Path, wanted: Sequence[list[str]] = MODEL_FILES) -> Path:
     path = Path(source).expanduser()
     if str(source) and path.exists():
+        if path.name == "model.safetensors" and path.with_name("config.json").is_file():
+            return path.parent  # the config holds the template and the normalisation
         return path / "model" if (path / "checkpoint.json").is_file() else path
     hub = _HUB.fullmatch(source) if isinstance(source, str) else None
     if not hub or hub["repo"].endswith(_SUFFIXES):

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.storage import atomic
 from rwkv_rlhf.storage.locate import TOKENIZER_FILES, locate
-from rwkv_rlhf.storage.weights import Weights, read_json
+from rwkv_rlhf.storage.weights import Weights, read_json, read_weights
 from rwkv_rlhf.text import (
     ByteTokenizer,
     Codec,
@@ -112,5 +112,5 @@ def load_tokenizer(source: str) -> Tokenizer:
 
 def refuse_reward_model(source: str | None) -> None:
     """Its backbone has moved on without its language head."""
-    if source and "reward" in read_config(locate(source)):
+    if source and any("pred_reward." in name for name in read_weights(locate(source))):
         raise UserError(f"{source} is a reward model. Name a language model.")

@@ -23,10 +23,19 @@ class RewardTask(SupervisedTask):
     model: RewardModel
     headline = ("train/loss", "train/accuracy", "val/accuracy")
     merit = ("val/accuracy", 1)
+    remembered = (*SupervisedTask.remembered, "normalisation")
 
     def __init__(self, plan: Plan, model: RewardModel, options: RewardLossOptions) -> None:
         super().__init__(plan)
         self.model, self.options = model, options
+
+    @property
+    def normalisation(self) -> list[float]:
+        return [self.model.offset, self.model.scale, *self.model.head_offsets]
+
+    @normalisation.setter
+    def normalisation(self, values: list[float]) -> None:
+        self.model.offset, self.model.scale, *self.model.head_offsets = values
 
     def measure(self, examples: Sequence[Example], indices: Sequence[int]) -> dict[str, Tensor]:
         members, options = _members(self.model, examples), self.options
@@ -57,10 +66,10 @@ class RewardTask(SupervisedTask):
     def evaluate(self) -> Metrics:
         if not (metrics := super().evaluate()):
             return metrics
-        model, mean = self.model, metrics["val/reward"]
+        mean = metrics["val/reward"]
         deviation = math.sqrt(max(metrics.pop("val/square") - mean**2, 0))
-        model.offset, model.scale = mean, deviation or 1.0
-        model.head_offsets = [metrics.pop(f"val/head_{x}") - mean for x in range(model.args.heads)]
+        levels = [metrics.pop(f"val/head_{x}") - mean for x in range(self.model.args.heads)]
+        self.normalisation = [mean, deviation or 1.0, *levels]
         return metrics | {"val/reward_std": deviation}
 
     def write(self, folder: Path, weights: Weights) -> None:

@@ -60,5 +60,7 @@ class Rollout:
         return self.per_token[name][prompts][self.mask[prompts]]
 
     def put(self, name: str, prompts: list[int], flat: Tensor) -> None:
+        """It adds, so that the zeros of an idle pass erase nothing."""
         table = self.per_token.setdefault(name, torch.zeros(self.mask.shape))
-        table[prompts] = table[prompts].masked_scatter(self.mask[prompts], flat.float().cpu())
+        mask = self.mask[prompts]
+        table[prompts] += torch.zeros(mask.shape).masked_scatter(mask, flat.float().cpu())

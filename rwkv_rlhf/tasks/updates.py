@@ -31,7 +31,9 @@ def optimizer_for(module: LightningModule, options: OptimOptions) -> Optimizer:
     if isinstance(strategy, DeepSpeedStrategy):
         zero = (strategy.config or {}).get("zero_optimization", {})
     device = strategy.root_device if strategy else module.device
-    return build_optimizer(module.named_parameters(), options, device, zero)
+    # Under mixed precision, Lightning's own clipping refuses a fused optimizer.
+    clips = strategy and module.trainer.gradient_clip_val and "mixed" in module.trainer.precision
+    return build_optimizer(module.named_parameters(), options, device, zero, fused=not clips)
 
 
 def updater_for(module: LightningModule, clip: float) -> "Updater":
@@ -125,6 +127,7 @@ class _DeepSpeed(Updater):
     def update(self, passes: Sequence[Pass]) -> float:
         engine: Any = self.strategy.model
         engine.optimizer.check_grad_overflow = True  # in fp32 it is off, and has no setting
+        engine.optimizer.loss_scaler.raise_error_at_min_scale = False  # our guard saves first
         for number, run in enumerate(passes, 1):
             engine.set_gradient_accumulation_boundary(number == len(passes))
             self._backward(run)

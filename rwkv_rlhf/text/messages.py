@@ -14,6 +14,7 @@ class Message(NamedTuple):
 
 Text = str | tuple[Message, ...]
 
+MEDIA = {"image", "images", "audio", "audios", "video", "videos"}
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human", "prompter"), "user"),
@@ -31,6 +32,12 @@ def as_text(value: object) -> Text:
     if isinstance(value, Sequence) and not isinstance(value, bytes):
         return tuple(map(_message, value))
     raise UserError(f"expected text or a list of messages, and found {value!r:.40}")
+
+
+def is_message(value: object) -> bool:
+    if not isinstance(value, Mapping) or not value.keys() & {"content", "value"}:
+        return False
+    return str(value.get("role", value.get("from"))).lower() in _ROLES
 
 
 def as_turns(text: Text, role: str) -> tuple[Message, ...]:
@@ -72,6 +79,8 @@ def _message(value: object) -> Message:
         raise UserError(f"a message has the role {role!r:.40}; use system, user or assistant")
     if value.get("tool_calls") or value.get("function_call"):
         raise UserError("a message calls a tool, and only its text could be trained on")
+    if kind := next(filter(value.get, MEDIA), None):
+        raise UserError(f"a message has {kind}, and only text can be trained on")
     if isinstance(words, list):
         words = "".join(map(_part, words))
     if not isinstance(words, str):

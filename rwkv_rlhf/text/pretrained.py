@@ -40,8 +40,15 @@ class PretrainedTokenizer(Tokenizer):
 class TemplateCodec(Codec):
     own: PretrainedTokenizer  # which has the template
 
+    @cached_property
+    def turn_end(self) -> str:
+        """The special token that follows a reply. In a base model it is not the end token."""
+        after = self._shown((Message("user", "?"), Message("assistant", "¶"))).rpartition("¶")[2]
+        found = [x for x in self.own.inner.get_added_vocab() if x.strip() and x in after]
+        return str(min(found, key=after.index, default=self.own.inner.eos_token))
+
     def stops(self, chat: bool) -> list[str]:
-        return []
+        return [self.turn_end] if chat and self.turn_end != self.own.inner.eos_token else []
 
     def prompt(self, prompt: Text, chat: bool) -> list[int]:
         if isinstance(prompt, str) and not chat:
@@ -52,9 +59,10 @@ class TemplateCodec(Codec):
     def response(self, response: Text, chat: bool, prompt: Text = "") -> list[Piece]:
         if isinstance(response, str) and not chat:
             return super().response(response, chat)
-        asked, turns = _asked(prompt), as_turns(response, "assistant")
-        end = self.own.inner.eos_token
+        asked, turns, end = _asked(prompt), as_turns(response, "assistant"), self.turn_end
         before, opening = self._shown(asked), self._shown(asked, open_turn=True)
+        if not opening.startswith(before):  # some close a conversation with the end token
+            before = before.removesuffix(self.own.inner.eos_token)
         header, rest = opening[len(before) :], self._shown(asked + turns)[len(before) :]
         pieces: list[tuple[str, bool]] = []
         for turn in (each for each in turns if each.role == "assistant"):

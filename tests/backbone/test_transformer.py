@@ -54,9 +54,13 @@ def test_sampling_from_forked_caches(tmp_path, kind, changes):
             assert reply.log_probs == pytest.approx(expected.tolist(), abs=1e-4)
 
 
-def test_its_own_template_with_the_loss_on_the_assistant(tmp_path):
+@pytest.mark.parametrize(("eos", "stops"), [("<|im_end|>", []), ("<|im_start|>", ["<|im_end|>"])])
+def test_its_own_template_with_the_loss_on_the_assistant(tmp_path, eos, stops):
     tiny_transformer(tmp_path)
+    config = tmp_path / "tokenizer_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"eos_token": eos}))
     codec = mapped_backbone(tmp_path).text
+    assert codec.stops(chat=True) == stops
     turns = tuple(map(Message, ["user", "assistant"] * 2, ["q", "a", "r", "r"]))
     (sequence,) = encode(Record(turns[:1], (turns[1:],)), codec).sequences()
     expected = codec.own.inner.apply_chat_template([x._asdict() for x in turns], return_dict=False)
@@ -69,6 +73,11 @@ def test_a_model_that_would_be_computed_otherwise_is_refused(tmp_path):
     tiny_transformer(tmp_path, "granite", logits_scaling=4.0)
     with pytest.raises(UserError, match="granite models are not supported"):
         mapped_backbone(tmp_path)
+    tiny_transformer(tmp_path, "llama", rope_scaling={"rope_type": "dynamic", "factor": 2.0})
+    with pytest.raises(UserError, match="Dynamic RoPE"):
+        mapped_backbone(tmp_path)
+    with pytest.raises(UserError, match="its own tokenizer"):
+        mapped_backbone(tmp_path, "bytes")
 
 
 def test_remote_code_runs_only_when_asked(tmp_path, monkeypatch):

@@ -65,6 +65,8 @@ def test_mistakes(error_of, arguments, message):
     ("text", "message"),
     [
         ("data:\n  trian: a", "data.trian in"),
+        ("data: {val: a}\ndata: {train: b}", "line 2: data is there twice"),
+        ("optim:\n  # lr: 1", "--data.train"),
         ("data:\n\ttrain: a", "line 2"),
         ("- a", "must hold options"),
         ("format_version: 2", "format_version"),

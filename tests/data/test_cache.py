@@ -6,8 +6,8 @@ import pytest
 from rwkv_rlhf.data import cache
 from rwkv_rlhf.data.dataset import load_dataset
 from rwkv_rlhf.data.examples import Limit, cut, encode
+from rwkv_rlhf.data.purposes import COMPARISON
 from rwkv_rlhf.data.records import read_records
-from rwkv_rlhf.data.schemas import COMPARISON
 from rwkv_rlhf.options.run import DataOptions
 from rwkv_rlhf.text import ByteTokenizer, Codec, WorldTokenizer
 from tests.helpers import demo_rows, on_ranks, write_rows

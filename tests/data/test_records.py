@@ -3,9 +3,9 @@ import json
 
 import pytest
 
+from rwkv_rlhf.data.purposes import COMPARISON
 from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.data.records import read_records
-from rwkv_rlhf.data.schemas import COMPARISON
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.options.run import ReadOptions
 from rwkv_rlhf.text import Message

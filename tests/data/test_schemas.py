@@ -1,9 +1,11 @@
 import pytest
 
+from rwkv_rlhf.data.purposes import COMPARISON, DEMONSTRATION, QUESTION
 from rwkv_rlhf.data.record import Record
-from rwkv_rlhf.data.records import read_records
-from rwkv_rlhf.data.schemas import COMPARISON, DEMONSTRATION, QUESTION
+from rwkv_rlhf.data.records import Reader, read_records
+from rwkv_rlhf.data.sources import find_sources
 from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.options.run import ReadOptions
 from rwkv_rlhf.text.messages import content
 from tests.helpers import record_of, write_rows
 
@@ -22,6 +24,7 @@ def words(record):
 
 PAIR, THREE = Record("q", ("a", "b")), Record("q", ("a", "b", "c"))
 TWO = {"question": "q", "Response A": "b", "response_b": "a"}
+SIDES = {"chosen": "a", "rejected": "b"}
 TYPED = [{"role": "user", "content": [{"type": "text", "text": "q"}]}]
 
 
@@ -63,6 +66,12 @@ TYPED = [{"role": "user", "content": [{"type": "text", "text": "q"}]}]
             {"prompt": "q", "answers": [{"answer": "b", "rank": 2}, {"answer": "a", "rank": 1}]},
             PAIR,
         ),
+        ({"prompt": "q", "ranking": "['a' 'b'\n 'c']"}, THREE),
+        ({"prompt": "q", "responses": "['b' 'a']", "scores": "[-2. -1.]"}, PAIR),
+        ({"prompt": "q", "responses": ["b", "a"], "scores": [0, 1], "ranking": [1, 0]}, PAIR),
+        ({"prompt": "q", "chosen": "a", "rejected": "b", "confidence": 0.3, "images": "[]"}, PAIR),
+        ({x: str(turns("q", y)).replace("}, {", "}\n {") for x, y in SIDES.items()}, PAIR),
+        (TWO | SIDES, PAIR),
         (TWO | {"winner": "model_b"}, PAIR),
         (TWO | {"label": " Response B"}, PAIR),
         (TWO | {"label": "tie"}, Record("q", ("b", "a"), ranks=(0, 0))),
@@ -79,7 +88,8 @@ def test_each_schema(row, expected):
 
 
 @pytest.mark.parametrize(
-    ("label", "meaning"), [(1, {0: "first", 1: "second"}), ("2.0", {"2": "second"})]
+    ("label", "meaning"),
+    [(1, {0: "first", 1: "second"}), ("2.0", {"2": "second"}), ("No", {False: "second"})],
 )
 def test_a_number_never_says_who_won_by_itself(label, meaning):
     with pytest.raises(UserError, match=r"does not say whether.*data\.labels"):
@@ -110,6 +120,24 @@ def test_a_prompt_keeps_the_columns_that_a_reward_needs():
     assert record_of(QUESTION, row).columns == row
 
 
+@pytest.mark.parametrize(
+    ("row", "prompt", "reply"),
+    [
+        ({"messages": turns("q", "a", "r"), "response": "b"}, "q\n\na\n\nr", "b"),
+        ({"prompt": "q", "completion": str(turns("q", "a")[1:])}, "q", "a"),
+        ({"prompt": "q", "chosen": '{"from": "x", "to": "y"}'}, "q", '{"from": "x", "to": "y"}'),
+    ],
+)
+def test_the_reply_to_learn(row, prompt, reply):
+    assert words(record_of(DEMONSTRATION, row)) == Record(prompt, (reply,))
+
+
+def test_a_column_that_has_a_role_but_is_not_read_counts_as_unused(tmp_path):
+    path = write_rows(tmp_path / "x.jsonl", [{"prompt": "q", "text": "a"}])
+    reader = Reader(find_sources([str(path)]), DEMONSTRATION, ReadOptions())
+    assert len(list(reader)) == 1 and reader.unused == ["prompt"]
+
+
 def test_replies_of_weight_0_are_not_learned():
     record = record_of(DEMONSTRATION, {"messages": turns("q", "a", weight=0) + turns("r", "b")})
     assert words(record) == Record("q\n\na\n\nr", ("b",))
@@ -120,6 +148,14 @@ def test_replies_of_weight_0_are_not_learned():
     [
         (COMPARISON, TWO, "nothing says which response won"),
         (COMPARISON, {"prompt": "q", "responses": ["a", "b"]}, "ranking: responses"),
+        (COMPARISON, TWO | {"chosen": "B", "rejected": "A"}, "label: chosen"),
+        (DEMONSTRATION, TWO | {"preferred": "B"}, "label: preferred"),
+        (COMPARISON, TWO | {"response_c": "c", "label": "a"}, "more than two"),
+        (COMPARISON, {"responses": ["a", "b"], "ranking": [1, 0]}, "or the rank of each"),
+        (COMPARISON, {"prompt": None, "response": "a", "score": 1}, "the prompt is empty"),
+        (DEMONSTRATION, {"prompt": "q", "ranking": "[]"}, "ranking is empty"),
+        (DEMONSTRATION, {"prompt": str(turns("q"))[:-3], "response": "a"}, "cut off"),
+        (DEMONSTRATION, {"messages": turns("q", "a", images=["x.png"])}, "has images"),
         (COMPARISON, {"responses": ["a", "b"], "scores": [1]}, "not a score for each"),
         (COMPARISON, {"chosen": "a", "rejected": "b", "margin": "1,234"}, "decimals or thousands"),
         (COMPARISON, {"chosen": "a", "Chosen": "c", "rejected": "b"}, "the same name"),

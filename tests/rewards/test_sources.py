@@ -3,7 +3,7 @@ import tokenizers
 import torch
 import transformers
 
-from rwkv_rlhf.data.schemas import QUESTION
+from rwkv_rlhf.data.purposes import QUESTION
 from rwkv_rlhf.errors import RewardError, UserError
 from rwkv_rlhf.options.policy import RewardOptions
 from rwkv_rlhf.rewards import TotalReward
@@ -78,6 +78,14 @@ def test_a_classifier_in_a_batch_scores_as_it_does_alone(tmp_path, labels):
     assert total(model=[str(tmp_path)])(GROUPS)["score"] == pytest.approx(
         expected.tolist(), abs=1e-4
     )
+
+
+def test_a_classifier_in_bf16_does_not_round_its_reward(tmp_path):
+    classifier(tmp_path, ["x"])
+    reward = total(model=[str(tmp_path)])
+    reward.to(torch.device("cpu"), torch.bfloat16)
+    scores = torch.tensor(reward(GROUPS)["score"])
+    assert (scores != scores.bfloat16()).all()
 
 
 def test_a_classifier_is_never_guessed_at(tmp_path):

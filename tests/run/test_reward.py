@@ -202,3 +202,12 @@ def test_a_prompt_column_of_another_name_does_not_go_unnoticed(rm, tmp_path, cap
     run("rm", rm | {"data.train": data, "trainer.max_steps": 0})
     said = capsys.readouterr().err
     assert "1 with no prompt" in said and "not used: 'Ask'" in said
+
+
+def test_a_resume_keeps_the_normalisation(rm, tmp_path):
+    options = rm | {"trainer.val_check_interval": 2, "checkpoint.every": 1, "checkpoint.keep": 9}
+    run("rm", options)
+    start = rm["output_dir"] / "checkpoints/step-000002"
+    run("rm", options | {"resume": start, "output_dir": tmp_path / "again"})
+    later = tmp_path / "again/checkpoints/step-000003/model/model.safetensors"
+    assert RewardModel.from_pretrained(later).scale == RewardModel.from_pretrained(start).scale != 1

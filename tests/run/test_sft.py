@@ -4,7 +4,7 @@ from torch.nn import functional as F
 
 from rwkv_rlhf import RWKV
 from rwkv_rlhf.data.examples import Limit, cut, encode
-from rwkv_rlhf.data.schemas import DEMONSTRATION
+from rwkv_rlhf.data.purposes import DEMONSTRATION
 from rwkv_rlhf.packing import Kind
 from rwkv_rlhf.text import ByteTokenizer, Codec
 from tests.helpers import (

@@ -211,6 +211,7 @@ def test_options_that_disagree_with_the_launcher(monkeypatch):
         ({"gradient_accumulation_steps": 4}, "trainer.accumulate_grad_batches"),
         ({"bf16": {"enabled": True}}, "disagrees with trainer.precision"),
         ({"zero_optimization": {"stage": 9}}, "stage"),
+        ({"gradient_clipping": 1}, "no ZeRO stage"),
     ],
 )
 def test_a_deepspeed_config_is_never_overruled_in_silence(rm, tmp_path, error_of, config, message):

@@ -159,6 +159,14 @@ def test_multipliers_move_the_weights_under_a_users_trainer(version, settings, e
         assert moved.abs().median().item() == pytest.approx(0.01 * multiplier, rel=1e-3), name
 
 
+def test_a_users_trainer_can_clip_under_mixed_precision():
+    model = tiny_reward_model()
+    before = model.pred_reward.weight.clone()
+    loader = torch.utils.data.DataLoader([padded_pairs()], batch_size=None)
+    small_trainer(max_steps=1, gradient_clip_val=1.0, precision="bf16-mixed").fit(model, loader)
+    assert not torch.equal(model.pred_reward.weight, before)
+
+
 def test_loads_a_state_dict(tmp_path):
     model, other, x = tiny_reward_model(), tiny_reward_model(), torch.randint(256, (2, 5))
     other.load(saved(model, tmp_path / "rm.pth"))
