@@ -60,9 +60,11 @@ def prepare(folder: Path) -> list[str]:
     scenarios = {}
     for part in ("train", "val"):
         records = read_records(str(fixtures() / f"data/ethics/{part}.jsonl.gz"), COMPARISON)
-        scenarios[part] = list(dict.fromkeys(text for each in records for text in each.responses))
+        # A tenth of the preferred scenarios end in a space, and PPO would learn that first.
+        pairs = [[" ".join(text.split()) for text in each.responses] for each in records]
+        scenarios[part] = list(dict.fromkeys(text for pair in pairs for text in pair))
         write_rows(folder / f"text_{part}.jsonl", [{"text": each} for each in scenarios[part]])
-        write_rows(folder / f"pairs_{part}.jsonl", [_pair(*each.responses) for each in records])
+        write_rows(folder / f"pairs_{part}.jsonl", [_pair(*each) for each in pairs])
     if not (folder / "tokenizer.json").exists():
         tokenizer = ByteLevelBPETokenizer()
         tokenizer.train_from_iterator(scenarios["train"], 4096, special_tokens=["<|endoftext|>"])

@@ -22,15 +22,13 @@ from rwkv_rlhf.run.models import codec_of
 from rwkv_rlhf.text import Codec
 from rwkv_rlhf.text.messages import as_turns
 
-_PURPOSES = {"rm": purposes.COMPARISON, "sft": purposes.DEMONSTRATION, "ppo": purposes.QUESTION}
-
 
 def data(options: SurveyOptions) -> None:
     given = options.data
     if not given.train:
         raise UserError("Name the data: rwkv-rlhf data FILE")
     sources = find_sources(given.train)
-    purpose = _PURPOSES[options.task] if options.task else _likeliest(sources, options)
+    purpose = purposes.BY_TASK[options.task] if options.task else _likeliest(sources, options)
     checked, has_roles = Reader(sources, purpose, given), False
     for _, record in checked:
         has_roles |= record.has_roles
@@ -65,7 +63,7 @@ def _likeliest(sources: list[Source], options: SurveyOptions) -> purposes.Purpos
             if roles == ["messages"] and as_turns(fields.text("messages"), "")[-1].role == "user":
                 return purposes.QUESTION
             count = len(SCHEMAS[name].read(fields).responses)
-            return _PURPOSES[("ppo", "sft", "rm")[min(count, 2)]]
+            return purposes.BY_TASK[("ppo", "sft", "rm")[min(count, 2)]]
     return purposes.COMPARISON
 
 

@@ -73,3 +73,4 @@ COMPARISON = Purpose("preferences", [*_COMPARING, *_SINGLE[1:3]], "chosen reject
 DEMONSTRATION = Purpose("replies", [*_SINGLE, *_COMPARING], "response", _demonstrated)
 QUESTION = Purpose("prompts", [_SINGLE[0], *_ASKING], "prompt", _asked)
 ANYTHING = Purpose("records", [*_COMPARING, *_SINGLE, *_ASKING], "chosen rejected")
+BY_TASK = {"rm": COMPARISON, "sft": DEMONSTRATION, "ppo": QUESTION}

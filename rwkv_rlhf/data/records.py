@@ -6,7 +6,7 @@ from typing import Any
 
 from rwkv_rlhf import console
 from rwkv_rlhf.data.columns import Fields, check_roles
-from rwkv_rlhf.data.purposes import COMPARISON, Purpose
+from rwkv_rlhf.data.purposes import BY_TASK, COMPARISON, Purpose
 from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.data.schemas import RATED, SCHEMAS, by_score
 from rwkv_rlhf.data.sources import Source, find_sources
@@ -90,7 +90,8 @@ class Reader:
         if count == self._rows:
             raise UserError(report)
         if count > 10 and not complete:
-            report += "\n`rwkv-rlhf data FILE` lists them all."
+            task = "".join(f" --task {x}" for x, each in BY_TASK.items() if each is self.purpose)
+            report += f"\n`rwkv-rlhf data FILE{task}` lists them all."
         if self.options.on_error == "stop":
             raise UserError(f"{report}\nMend them, or leave them out with --data.on_error skip.")
         return f"{report}\nThey are left out."

@@ -99,8 +99,8 @@ def policy_report(
         report.figures[name] = own
         rows.append((name.capitalize(), *own.values()))
     figure, axes = new_axes("reward", "replies")
-    for (name, values), colour in zip(scores.items(), (BLUE, ORANGE), strict=False):
-        axes.hist(values[:, 0].numpy(), 20, alpha=0.6, color=colour, label=name)
+    firsts = [values[:, 0].tolist() for values in scores.values()]
+    axes.hist(firsts, 15, color=[BLUE, ORANGE][: len(scores)], label=list(scores))
     axes.legend(frameon=False)
     header, note = ("", "Reward", "Tokens", "Share that stops"), f"On {prompts:,} prompts."
     report.sections.append(Section("Replies", header, rows, note, figure))

@@ -25,10 +25,11 @@ body { font: 15px/1.45 system-ui, sans-serif; color: #222; background: #fff;
 h1, p { overflow-wrap: anywhere }
 h2 { margin: 2.2rem 0 .3rem } p { color: #555; margin: .3rem 0 }
 section { display: flex; flex-wrap: wrap; gap: 1rem 2.5rem; align-items: flex-start }
-table { border-collapse: collapse } img { width: 30rem; max-width: 100% }
+table { border-collapse: collapse } img { width: 27rem; max-width: 100% }
 th, td { padding: .3rem .7rem; border-bottom: 1px solid #ddd; text-align: left;
          vertical-align: top }
-td div { white-space: pre-wrap; overflow-wrap: anywhere; max-height: 14rem; overflow-y: auto }
+td div { white-space: pre-wrap; overflow-wrap: anywhere; overflow-y: auto;
+         max-width: 21rem; max-height: 14rem }
 td.number { text-align: right; font-variant-numeric: tabular-nums; white-space: nowrap }
 """
 
