@@ -225,7 +225,7 @@ extern "C" const char* wkv_backward(const Batch* batch, const Inputs* in, const 
                                     const Gradients* out, const Scratch* scratch) {
   Launcher launch(*batch);
   const int64_t stems = batch->stems, count = batch->count;
-  if constexpr (kErases)
+  if (kErases)  // not constexpr: nvcc warns of a kernel that is named and never built
     launch.over(0, count, advance_columns<true>, *in, initial, final, nullptr, scratch->u);
   launch.over(stems, count, retreat_columns, *in, d_y, d_final, d_entry, *out, *scratch);
   launch.over(0, stems, hand_over, kSize, d_entry, d_final);

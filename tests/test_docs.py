@@ -35,7 +35,7 @@ def test_the_commands_parse(page, monkeypatch):
 def test_options_and_links_exist(page):
     text, groups = page.read_text(), "|".join({name.partition(".")[0] for name in OPTIONS})
     named = set(re.findall(rf"(?:`|--)((?:{groups})\.[a-z_]+)[` ]", text))
-    files = {"model.safetensors", "adapter.json", "checkpoint.json", "rm.trace"}
+    files = {"model.safetensors", "adapter.json", "checkpoint.json", "tokenizer.json", "rm.trace"}
     assert named - OPTIONS - files == set()
     links = re.findall(r"\]\(([^)#]+)", text)
     assert [each for each in links if not (page.parent / each).exists()] == []

@@ -47,7 +47,7 @@ class Reader:
                     self.reject((number, line), str(error))
                     continue
                 self.schemas[schema] += 1
-                self._unprompted += not record.prompt
+                self._unprompted += not (record.prompt or record.document)
                 self._columns |= values
                 self._read.update(record.columns or row.read)
                 record = record._replace(columns=values) if self.keep else record
