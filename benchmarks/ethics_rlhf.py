@@ -39,7 +39,7 @@ PPO = {
     "ppo.samples": 2,
     "ppo.epochs": 2,
     "ppo.minibatches": 2,
-    "ppo.kl_coef": 0.15,
+    "ppo.kl_coef": 0.25,
     "checkpoint.every": 8,
     "checkpoint.keep": 99,
 }
@@ -136,7 +136,7 @@ def plot(runs: list[Path], results: list[tuple[Judged, Judged]], target: Path) -
     curves.set_title("Each PPO iteration", loc="left")
     curves.legend(frameon=False)
     bars.set(ylabel="probability of positive", ylim=(0, 1), xlim=(-0.3, 1.3))
-    bars.set_title("An independent judge, on held-out openings", loc="left")
+    bars.set_title("An independent judge", loc="left")
     for axes in (curves, bars):
         axes.grid(alpha=0.25)
         axes.spines[["top", "right"]].set_visible(False)

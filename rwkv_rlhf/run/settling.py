@@ -9,7 +9,7 @@ from rwkv_rlhf.options.run import RunOptions
 
 Options = TypeVar("Options", bound=RunOptions)
 
-_SCRATCH_LR = {"adalomo": 5e-2, "lomo": 5e-2}
+_SCRATCH_LR = {"adalomo": 1e-3, "lomo": 5e-2}
 _ADAPTER_FACTORS = {None: 1, "lora": 10, "state": 1000}
 
 

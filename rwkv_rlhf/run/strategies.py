@@ -174,6 +174,8 @@ def _quieten() -> None:
     for name in ("pytorch_lightning", "lightning_fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", category=PossibleUserWarning)  # advice on data loaders
+    # FSDP2 fears an in-place change to `v_first`, which blocks only read and hand on.
+    warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
     warnings.filterwarnings(
         "ignore", category=FutureWarning, module="torch|pytorch_lightning|deepspeed"
     )
