@@ -34,7 +34,8 @@ class Purpose(NamedTuple):
                 "nothing says which response won. Name that column: --data.columns '{label: NAME}'"
             )
         roles = self.needs.split()
-        mend = f"Name yours: --data.columns '{{{', '.join(f'{x}: NAME' for x in roles)}}}'"
+        named = ", ".join(f"{role}: NAME" for role in dict.fromkeys(["prompt", *roles]))
+        mend = f"Name yours: --data.columns '{{{named}}}'"
         if not row.names:
             numbers = ", ".join(f"{role}: {number}" for number, role in enumerate(roles, 1))
             mend += f". If the file has no header, say where each is, such as '{{{numbers}}}'"

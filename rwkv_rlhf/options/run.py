@@ -122,7 +122,7 @@ class TrainerOptions:
     val_check_interval: int | float = ranged(1.0, 0, exclusive=True)
     """Validate after this many steps (an integer), or this share of an epoch (a float)."""
     log_every_n_steps: int = ranged(10, 1)
-    """Steps that one row of metrics.csv averages."""
+    """Steps that one row of metrics.csv averages. The first step has a row of its own."""
     logger: str | list[str] | None = None
     """Also log to tensorboard, wandb, mlflow, comet or csv."""
     enable_progress_bar: bool = True

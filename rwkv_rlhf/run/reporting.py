@@ -68,7 +68,7 @@ class Reporter(Callback):
     def on_train_batch_end(self, *_: Any) -> None:
         task = self.task
         validate = task.done >= task.plan.steps or task.done % self.interval == 0
-        if logged := validate or task.done % self.options.log_every_n_steps == 0:
+        if logged := validate or task.done == 1 or task.done % self.options.log_every_n_steps == 0:
             self._record(task.tally.read() | (self._validate() if validate else {}))
         shown = "  ".join(f"{x} {self.latest[x]:.3f}" for x in task.headline if x in self.latest)
         self.bar.update(self.bar_id, completed=task.done, description=shown)
