@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import wraps
 from pathlib import Path
 from unittest.mock import patch
 
@@ -68,6 +69,7 @@ def ppo_iteration() -> None:
     def timed(owner: object, name: str, part: str) -> object:
         function = getattr(owner, name)
 
+        @wraps(function)  # Lightning reads the signature
         def wrapper(*arguments: object, **options: object) -> object:
             start = time.perf_counter()
             result = function(*arguments, **options)
