@@ -11,6 +11,14 @@ os.environ.update(
 )
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Starting two ranks takes seconds, so `make test` keeps only a few such cases."""
+    for item in items:
+        if "two_ranks" in item.fixturenames and not item.get_closest_marker("quick"):
+            item.add_marker(pytest.mark.slow)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         if item.config.option.markexpr == "gpu":

@@ -26,10 +26,7 @@ def close(actual, expected):
 
 @pytest.mark.parametrize(
     "strategy",
-    [
-        "fsdp",
-        *(pytest.param(x, marks=pytest.mark.slow) for x in ("ddp", "deepspeed_stage_1", "json")),
-    ],
+    ["fsdp", "ddp", "deepspeed_stage_1", "json"],
 )
 @pytest.mark.parametrize(
     ("task", "kind"), [("rm", "lora"), ("sft", "state"), ("ppo", "lora")], indirect=["task"]

@@ -26,6 +26,7 @@ def test_zero_2_equals_one_process(rm, tmp_path, optimizer):
         )
 
 
+@pytest.mark.slow
 def test_zero_2_from_the_command_line(rm, tmp_path):
     done = subprocess.run(
         [sys.executable, ROOT / "train_rm.py", *flags(rm | ZERO_2)], capture_output=True, text=True

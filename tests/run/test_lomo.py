@@ -53,10 +53,10 @@ def test_fused_equals_ordinary_in_one_process(sft, tmp_path, name, clip):
     ("task", "name", "clip"),
     [
         ("sft", "adalomo", 0),
-        pytest.param("sft", "lomo", 0.7, marks=pytest.mark.slow),
-        pytest.param("rm", "lomo", 0, marks=pytest.mark.slow),
-        pytest.param("ppo", "lomo", 0.7, marks=pytest.mark.slow),
-        pytest.param("ppo", "adalomo", 0.7, marks=pytest.mark.slow),
+        ("sft", "lomo", 0.7),
+        ("rm", "lomo", 0),
+        ("ppo", "lomo", 0.7),
+        ("ppo", "adalomo", 0.7),
     ],
     indirect=["task"],
 )

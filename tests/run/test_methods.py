@@ -170,7 +170,7 @@ def test_every_task_takes_every_backbone(task, tmp_path, backbone):
         torch.testing.assert_close(theirs(tokens).logits, live(tokens), atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("strategy", ["json", pytest.param("fsdp", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("strategy", ["json", "fsdp"])
 def test_qwen3_with_adalomo_on_two_ranks(sft, two_ranks, tmp_path, strategy):
     tiny_transformer(tmp_path / "qwen3")
     sft |= {"model.base": tmp_path / "qwen3", "optim.name": "adalomo", "trainer.max_steps": 4}

@@ -33,14 +33,10 @@ from tests.helpers import (
 OFFLOADED = ["deepspeed_stage_2_offload", "deepspeed_stage_3_offload"]
 STRATEGIES = ["ddp", *(f"deepspeed_stage_{n}" for n in (1, 2, 3)), *OFFLOADED, "json", "fsdp"]
 TASKS = ["rm", "sft", "ppo", "dpo", "grpo"]
-QUICK = {
-    *(("rm", "deepspeed_stage_2", "sgd"), ("rm", "fsdp", "adamw"), ("sft", "json", "adamw")),
-    *(("ppo", "ddp", "sgd"), ("ppo", "deepspeed_stage_2", "sgd")),
-    *(("dpo", "deepspeed_stage_3", "adamw"), ("grpo", "fsdp", "sgd")),
-}
+QUICK = {("rm", "deepspeed_stage_2", "sgd"), ("sft", "fsdp", "adamw"), ("ppo", "ddp", "sgd")}
 # DPO and GRPO share the loops of the first three, so one optimizer is enough for them.
 CASES = [
-    pytest.param(*case, marks=() if case in QUICK else pytest.mark.slow)
+    pytest.param(*case, marks=pytest.mark.quick if case in QUICK else ())
     for case in product(TASKS, STRATEGIES, ["sgd", "adamw"])
     if case[0] in TASKS[:3] or (case[0], case[2]) in (("dpo", "adamw"), ("grpo", "sgd"))
 ]
@@ -65,7 +61,6 @@ def test_two_ranks_equal_one_process(task, two_ranks, equal_and_resumable, strat
     equal_and_resumable(command, options, two_ranks(strategy) | passes, atol=2e-5)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("strategy", "precision"),
     [
