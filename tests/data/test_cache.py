@@ -64,6 +64,7 @@ def test_it_is_keyed_by_content_tokenizer_template_and_length(options, tmp_path,
     )
 
 
+@pytest.mark.slow
 def test_ranks_share_it_and_damage_is_mended(options):
     first, second = on_ranks(digest, options)
     (entry,) = entries(options)

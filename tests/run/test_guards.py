@@ -80,6 +80,7 @@ def test_several_in_a_row_stop_the_run_and_leave_the_last_good_weights(
 
 
 @pytest.mark.parametrize("ends_there", [False, True])
+@pytest.mark.slow
 def test_kl_past_the_limit_leaves_the_last_policy_within_it(ppo, tmp_path, error_of, ends_there):
     ppo |= {
         "optim.schedule": "constant",

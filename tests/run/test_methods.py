@@ -152,6 +152,7 @@ def test_every_task_takes_every_adapter(task, kind):
 
 @pytest.mark.parametrize("backbone", ["5", "6", "qwen3", "llama with LoRA"])
 @pytest.mark.parametrize("task", ["rm", "sft", "ppo", "dpo", "grpo"], indirect=True)
+@pytest.mark.slow
 def test_every_task_takes_every_backbone(task, tmp_path, backbone):
     command, options = task
     if backbone.isdigit():

@@ -67,6 +67,7 @@ def toy(tmp_path):
 @pytest.mark.parametrize(
     ("command", "own"), [("ppo", {"value_coef": 0.5}), ("grpo", {"method": "rloo"})]
 )
+@pytest.mark.slow
 def test_the_optimum_is_reached_and_its_exact_kl_reported(toy, command, own):
     method = {"iterations": 150, "samples": 128, "epochs": 2, **own}
     method |= {"kl_coef": BETA, "no_stop_penalty": PENALTY}

@@ -63,6 +63,7 @@ def test_the_critic_starts_as_the_reward_model(ppo, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_the_sft_loss_and_the_entropy_bonus_pull_their_way(everything, tmp_path):
     def last(name, options):
         run("ppo", everything | options | {"overwrite": True})
@@ -76,6 +77,7 @@ def test_the_sft_loss_and_the_entropy_bonus_pull_their_way(everything, tmp_path)
     assert last("val/entropy", alone | {"ppo.entropy_coef": 5}) > last("val/entropy", alone) + 0.05
 
 
+@pytest.mark.slow
 def test_a_failing_reward_keeps_the_run_and_it_resumes_exactly(everything, tmp_path, error_of):
     everything |= {"trainer.max_steps": 7}  # past the end of the prompts
     run("ppo", everything | {"output_dir": tmp_path / "unbroken"})

@@ -109,6 +109,7 @@ def test_a_finished_run_can_be_extended_exactly(rm, tmp_path, stop):
     assert losses[0] == losses[1]
 
 
+@pytest.mark.slow
 def test_ctrl_c_saves_and_the_run_goes_on_exactly(rm, tmp_path):
     rm |= {"trainer.max_steps": 150, "trainer.val_check_interval": 50}
     process = subprocess.Popen(

@@ -22,6 +22,7 @@ def largest_pass(command, options):
 
 
 @pytest.mark.parametrize(("command", "budget"), [("rm", 200), ("sft", 130), ("ppo", 70)])
+@pytest.mark.slow
 def test_a_token_budget_bounds_each_pass_and_changes_no_weight(request, tmp_path, command, budget):
     options = request.getfixturevalue(command) | SGD | {"data.batch_size": 8}
     assert largest_pass(command, options | {"output_dir": tmp_path / "whole"}) > 2 * budget

@@ -181,6 +181,7 @@ def as_a_slurm_task(options):
     run("rm", options)
 
 
+@pytest.mark.slow
 def test_two_nodes_with_the_variables_that_srun_sets(rm, tmp_path):
     on_ranks(as_a_slurm_task, rm | {"data.batch_size": 2})
     run("rm", rm | {"output_dir": tmp_path / "alone"})
