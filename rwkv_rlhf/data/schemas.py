@@ -104,7 +104,7 @@ def _soft(row: Fields, first: str, second: str) -> Record:
     return record if record.ranks else record._replace(probability=max(chance, 1 - chance))
 
 
-def _chosen(row: Fields) -> Text:
+def _check_chosen(row: Fields) -> None:
     sides = [row.get("first"), row.get("second")]
     if None not in sides and row.get("chosen") not in sides and not row.is_named("chosen"):
         name = row.names["chosen"]
@@ -112,11 +112,15 @@ def _chosen(row: Fields) -> Text:
             f"{name} is neither {row.names['first']} nor {row.names['second']}. If it says which "
             f"won: --data.columns '{{label: {name}}}'. If it is the reply: '{{chosen: {name}}}'"
         )
-    return row.text("chosen")
+
+
+def _chosen_alone(row: Fields) -> Record:
+    _check_chosen(row)
+    return _ranked(row, [row.text("chosen")])
 
 
 def _pair(row: Fields) -> Record:
-    _chosen(row)
+    _check_chosen(row)
     if row.get("probability") not in (None, ""):
         return _soft(row, "chosen", "rejected")
     return _two(row, "chosen", "rejected")
@@ -235,7 +239,7 @@ SCHEMAS = {
     "a ranking": Schema("ranking", _ranking),
     "scored responses": Schema("responses", _self_scored),
     RATED: Schema("response score", _completion),
-    "the chosen response alone": Schema("chosen", lambda row: _ranked(row, [_chosen(row)])),
+    "the chosen response alone": Schema("chosen", _chosen_alone),
     "a conversation": Schema("messages", _conversation),
     "a prompt and its output": Schema("response", _completion),
     "text": Schema("text", lambda row: _conversation(row, "text")),
