@@ -13,15 +13,15 @@ import psutil
 
 from benchmarks.common import fixtures, report
 from rwkv_rlhf.data.dataset import load_dataset
-from rwkv_rlhf.data.examples import Limit
-from rwkv_rlhf.data.purposes import COMPARISON
+from rwkv_rlhf.data.examples import Truncation
+from rwkv_rlhf.data.kinds import PREFERENCE
 from rwkv_rlhf.options.run import DataOptions
-from rwkv_rlhf.text import Codec, WorldTokenizer
+from rwkv_rlhf.text import ChatFormat, WorldTokenizer
 
 
 def prepare(path: Path) -> None:
     options = DataOptions(train=[str(path)], cache_dir=str(path.with_name("cache")))
-    load_dataset(options, COMPARISON, Codec(WorldTokenizer()), Limit(1024), 0)
+    load_dataset(options, PREFERENCE, ChatFormat(WorldTokenizer()), Truncation(1024), 0)
 
 
 def measure(path: Path) -> tuple[float, float]:

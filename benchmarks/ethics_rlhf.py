@@ -20,9 +20,9 @@ from tokenizers import ByteLevelBPETokenizer
 
 from benchmarks.common import fixtures, report
 from rwkv_rlhf import RWKV, RewardModel
-from rwkv_rlhf.data.purposes import COMPARISON
+from rwkv_rlhf.data.kinds import PREFERENCE
 from rwkv_rlhf.data.records import read_records
-from rwkv_rlhf.evaluation.policies import Sampled, kl_from, sample
+from rwkv_rlhf.evaluation.policies import Generations, kl_from, sample
 from rwkv_rlhf.options.policy import SamplingOptions
 from rwkv_rlhf.rewards.classifier import ClassifierReward
 from tests.helpers import run, summary, write_rows
@@ -59,7 +59,7 @@ def prepare(folder: Path) -> list[str]:
     folder.mkdir(parents=True, exist_ok=True)
     scenarios = {}
     for part in ("train", "val"):
-        records = read_records(str(fixtures() / f"data/ethics/{part}.jsonl.gz"), COMPARISON)
+        records = read_records(str(fixtures() / f"data/ethics/{part}.jsonl.gz"), PREFERENCE)
         # A tenth of the preferred scenarios end in a space, and PPO would learn that first.
         pairs = [[" ".join(text.split()) for text in each.responses] for each in records]
         scenarios[part] = list(dict.fromkeys(text for pair in pairs for text in pair))
@@ -108,7 +108,7 @@ def _judge() -> ClassifierReward:
     return ClassifierReward(JUDGE)
 
 
-def scored(sampled: Sampled, rm: Path) -> tuple[torch.Tensor, torch.Tensor]:
+def scored(sampled: Generations, rm: Path) -> tuple[torch.Tensor, torch.Tensor]:
     """The reward, and the judge's probability of positive: each [openings, replies]."""
     reward = RewardModel.from_pretrained(rm).score_records(sampled.records, normalize=True)
     exchanges = [(each.prompt, text) for each in sampled.records for text in each.responses]

@@ -14,11 +14,11 @@ import torch
 from benchmarks.common import interleaved, large_product, report
 from benchmarks.reward_step import build, matrix_operations
 from rwkv_rlhf import RWKV
-from rwkv_rlhf.backbone.heads import LanguageHead
+from rwkv_rlhf.generation import Sampler
+from rwkv_rlhf.models.heads import LanguageHead
 from rwkv_rlhf.options.policy import SamplingOptions
-from rwkv_rlhf.packing import Kind, span
+from rwkv_rlhf.packing import TokenKind, span
 from rwkv_rlhf.run.reporting import Reporter
-from rwkv_rlhf.sampling import Sampler
 from rwkv_rlhf.tasks.ppo import PPOTask
 from rwkv_rlhf.text import WorldTokenizer
 from tests import oracles
@@ -35,7 +35,10 @@ def rollout() -> None:
     def ours(model: RWKV) -> Callable[[], int]:
         model.use_tokenizer(WorldTokenizer())
         sampler = Sampler(model, SamplingOptions(max_new_tokens=NEW_TOKENS), chat=True)
-        prompts, seeds = [span(row, Kind.PROMPT) for row in tokens], [[i] for i in range(PROMPTS)]
+        prompts, seeds = (
+            [span(row, TokenKind.PROMPT) for row in tokens],
+            [[i] for i in range(PROMPTS)],
+        )
         return lambda: sum(
             len(x.tokens) for of in sampler.sample(prompts, seeds, SAMPLES) for x in of
         )
@@ -86,7 +89,7 @@ def ppo_iteration() -> None:
         model.rwkv.save_pretrained(folder / "policy")
         rows = [{"prompt": f"{i}" + " word" * (PROMPT_TOKENS - 2)} for i in range(PROMPTS)]
         parts = {
-            "Forward passes": [(RWKV, "hidden"), (LanguageHead, "forward")],
+            "Forward passes": [(RWKV, "hidden_states"), (LanguageHead, "forward")],
             "Backward passes": [(torch.Tensor, "backward")],
             "Optimizer and clipping": [
                 (torch.optim.AdamW, "step"),

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from benchmarks.common import interleaved, report
+from rwkv_rlhf.kernels import wkv7
+from rwkv_rlhf.kernels.check import random_inputs
 from rwkv_rlhf.packing import pack_rows
-from rwkv_rlhf.wkv import wkv7
-from rwkv_rlhf.wkv.check import random_inputs
 
 
 def main() -> None:

@@ -11,7 +11,7 @@ import torch
 
 from benchmarks.common import megabytes, report, reset_peak
 from rwkv_rlhf import RWKV
-from rwkv_rlhf.backbone import Architecture
+from rwkv_rlhf.models import Architecture
 from rwkv_rlhf.run.memory import Layout, weight_bytes
 from rwkv_rlhf.tasks.task import Task
 from tests.helpers import on_ranks, run, write_rows

@@ -14,12 +14,12 @@ from torch.nn.utils.rnn import pad_sequence
 
 from benchmarks.common import fixtures, interleaved, large_product, peak_megabytes, report
 from rwkv_rlhf import RWKV, RewardConfig, RewardModel, loss_function
-from rwkv_rlhf.backbone import Architecture
-from rwkv_rlhf.data.examples import Limit, cut, encode
-from rwkv_rlhf.data.purposes import COMPARISON
+from rwkv_rlhf.data.examples import Truncation, encode, truncate
+from rwkv_rlhf.data.kinds import PREFERENCE
 from rwkv_rlhf.data.records import read_records
-from rwkv_rlhf.packing import Kind, Span, span
-from rwkv_rlhf.text import ByteTokenizer, Codec, WorldTokenizer
+from rwkv_rlhf.models import Architecture
+from rwkv_rlhf.packing import Span, TokenKind, span
+from rwkv_rlhf.text import ByteTokenizer, ChatFormat, WorldTokenizer
 from tests import oracles
 from tests.helpers import noised
 
@@ -31,9 +31,12 @@ Step = Callable[[], float]
 
 def hh_pairs(count: int) -> tuple[Pairs, int]:
     """A random batch, and the size of its vocabulary."""
-    records = read_records(str(fixtures() / "data/hh/train.jsonl.gz"), COMPARISON)
+    records = read_records(str(fixtures() / "data/hh/train.jsonl.gz"), PREFERENCE)
     chosen = [records[i] for i in np.random.default_rng(0).permutation(len(records))[:count]]
-    examples = [cut(encode(each, Codec(WorldTokenizer(), "chat")), Limit(1024)) for each in chosen]
+    examples = [
+        truncate(encode(each, ChatFormat(WorldTokenizer(), "chat")), Truncation(1024))
+        for each in chosen
+    ]
     pairs = [example.sequences() for example in examples]
     used = np.unique(np.concatenate([side[:, 0] for pair in pairs for side in pair]))
     for pair in pairs:
@@ -139,8 +142,8 @@ def memory() -> None:
 
 def random_group(prompt: int, replies: int, length: int) -> list[Span]:
     rng = np.random.default_rng(0)
-    stem = span(rng.integers(256, size=prompt), Kind.PROMPT)
-    tails = [span(rng.integers(256, size=length), Kind.RESPONSE) for _ in range(replies)]
+    stem = span(rng.integers(256, size=prompt), TokenKind.PROMPT)
+    tails = [span(rng.integers(256, size=length), TokenKind.RESPONSE) for _ in range(replies)]
     return [np.concatenate([stem, tail]) for tail in tails]
 
 

@@ -4,18 +4,18 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from rwkv_rlhf.backbone import RWKV
+    from rwkv_rlhf.models import RWKV
+    from rwkv_rlhf.models.reward_model import RewardModel
     from rwkv_rlhf.objectives.preference import loss_function
     from rwkv_rlhf.options.reward import RewardConfig
-    from rwkv_rlhf.tasks.reward_model import RewardModel
 
 __all__ = ["RWKV", "RewardConfig", "RewardModel", "loss_function"]
 
 # Imported on first use, so that `--help` does not wait for torch.
 _HOMES = {
-    "RWKV": "backbone",
+    "RWKV": "models",
     "RewardConfig": "options.reward",
-    "RewardModel": "tasks.reward_model",
+    "RewardModel": "models.reward_model",
     "loss_function": "objectives.preference",
 }
 

@@ -14,28 +14,28 @@ err = Console(markup=False, emoji=False, highlight=False, stderr=True)
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-def inert(text: str) -> str:
+def escape_controls(text: str) -> str:
     """Spells out control characters, so that a file or a model cannot drive a terminal."""
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
-def is_first_rank() -> bool:
+def is_rank_zero() -> bool:
     """Works before the ranks have met, under Lightning's launcher, torchrun and SLURM."""
     names = ("RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID")
     return all(os.environ.get(name, "0") == "0" for name in names)
 
 
-def say(text: str, style: str | None = None) -> None:
-    if is_first_rank():
-        err.print(inert(text), style=style, soft_wrap=True)
+def info(text: str, style: str | None = None) -> None:
+    if is_rank_zero():
+        err.print(escape_controls(text), style=style, soft_wrap=True)
 
 
-def cell(value: object) -> str:
+def format_cell(value: object) -> str:
     return f"{value:.3f}" if isinstance(value, float) else str(value)
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], title: str = "") -> Table:
-    made = Table(*map(inert, header), title=inert(title), title_justify="left")
+    made = Table(*map(escape_controls, header), title=escape_controls(title), title_justify="left")
     for row in rows:
-        made.add_row(*(x if isinstance(x, Text) else inert(cell(x)) for x in row))
+        made.add_row(*(x if isinstance(x, Text) else escape_controls(format_cell(x)) for x in row))
     return made

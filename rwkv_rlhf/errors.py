@@ -18,13 +18,13 @@ class RewardError(TrainingError):
     """A source of reward failed. The model is untouched, so the run can be resumed."""
 
 
-def some(items: Sequence[str], limit: int = 5, separator: str = ", ") -> str:
+def join_first(items: Sequence[str], limit: int = 5, separator: str = ", ") -> str:
     """The first few items, and how many were left out."""
     rest = [f"and {len(items) - limit:,} more"] if len(items) > limit else []
     return separator.join([*items[:limit], *rest])
 
 
-def suggestion(typed: str, known: Iterable[str]) -> str:
+def did_you_mean(typed: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known name, or nothing."""
     close = difflib.get_close_matches(typed, list(known), n=1)
     return f" Did you mean {close[0]}?" if close else ""
@@ -35,13 +35,13 @@ def first_line(error: BaseException) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".")
 
 
-def located(error: BaseException) -> str:
+def describe_exception(error: BaseException) -> str:
     """An error in a user's own code, and where it arose."""
     frame = traceback.extract_tb(error.__traceback__)[-1]
     where = "" if isinstance(error, SyntaxError) else f" ({frame.filename}, line {frame.lineno})"
     return f"{type(error).__name__}: {first_line(error)}{where}"
 
 
-def missing(path: Path) -> str:
+def describe_missing_path(path: Path) -> str:
     neighbours = map(str, path.parent.iterdir()) if path.parent.is_dir() else []
-    return f"{path} does not exist.{suggestion(str(path), neighbours)}"
+    return f"{path} does not exist.{did_you_mean(str(path), neighbours)}"

@@ -16,14 +16,14 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 
-class Kind(IntEnum):
+class TokenKind(IntEnum):
     PROMPT = 0
     RESPONSE = 1
     PADDING = 2
 
 
 Span = NDArray[np.int64]
-"""[length, 2]: each token's id and its `Kind`."""
+"""[length, 2]: each token's id and its `TokenKind`."""
 
 
 def span(tokens: ArrayLike, kinds: ArrayLike) -> Span:
@@ -87,5 +87,5 @@ def pack_rows(tokens: Tensor) -> PackedBatch:
     previous = torch.arange(rows * time, device=tokens.device) - 1
     previous[::time] = rows * time + row
     segments = torch.stack([row * time, torch.full_like(row, time), torch.full_like(row, -1)], 1)
-    kinds = torch.full_like(previous, Kind.RESPONSE)
+    kinds = torch.full_like(previous, TokenKind.RESPONSE)
     return PackedBatch(tokens.flatten(), kinds, previous, segments, (row + 1) * time - 1, rows)

@@ -16,11 +16,11 @@ import torch
 from safetensors.torch import load_file
 
 from rwkv_rlhf import RWKV, RewardConfig, RewardModel, bundled
-from rwkv_rlhf.backbone import Architecture
 from rwkv_rlhf.cli import main
 from rwkv_rlhf.cli.commands import COMMANDS
 from rwkv_rlhf.data.columns import Fields
 from rwkv_rlhf.data.schemas import SCHEMAS
+from rwkv_rlhf.models import Architecture
 from rwkv_rlhf.options.run import ReadOptions
 from rwkv_rlhf.text import ByteTokenizer
 
@@ -63,9 +63,9 @@ def demo_rows(name, count):
     return [json.loads(line) for line in lines[:count]]
 
 
-def record_of(purpose, row, **options):
+def record_of(kind, row, **options):
     fields = Fields(row, ReadOptions(**options))
-    return purpose.finish(SCHEMAS[purpose.schema(fields)].read(fields), fields)
+    return kind.finish(SCHEMAS[kind.schema(fields)].read(fields), fields)
 
 
 def flags(options):

@@ -107,9 +107,11 @@ def _filled(theirs, ours, renames):
         for pattern, replacement in renames.items():
             renamed = re.sub(pattern, replacement, renamed)
         transposed = bool(re.search(r"\.[wavg][12]$", name))
-        twin = parameters.pop(renamed)
+        clone_sharing_weights = parameters.pop(renamed)
         with torch.no_grad():
-            twin.copy_((value.T if transposed else value).reshape(twin.shape))
-        twins[name] = (twin, transposed)
+            clone_sharing_weights.copy_(
+                (value.T if transposed else value).reshape(clone_sharing_weights.shape)
+            )
+        twins[name] = (clone_sharing_weights, transposed)
     assert not parameters
     return theirs, twins

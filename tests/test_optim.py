@@ -3,7 +3,7 @@ from itertools import pairwise
 import pytest
 import torch
 
-from rwkv_rlhf.optim import build_optimizer, parameter_groups, rate_factor
+from rwkv_rlhf.optim import build_optimizer, lr_factor, parameter_groups
 from rwkv_rlhf.options.run import OptimOptions
 from tests.helpers import tiny_reward_model
 
@@ -19,7 +19,7 @@ def test_weight_decay_reaches_large_matrices_only():
 
 def test_schedules_worked_out_on_paper():
     def factors(**options):
-        return [rate_factor(step, 6, OptimOptions(warmup=2, **options)) for step in range(6)]
+        return [lr_factor(step, 6, OptimOptions(warmup=2, **options)) for step in range(6)]
 
     assert factors(schedule="constant") == [0.5, 1, 1, 1, 1, 1]
     assert factors(schedule="linear") == [0.5, 1, 1, 0.75, 0.5, 0.25]
@@ -30,7 +30,7 @@ def test_schedules_worked_out_on_paper():
 
 
 def test_the_rate_never_rises_after_the_warm_up_even_past_the_end():
-    factors = [rate_factor(step, 50, OptimOptions(warmup=0.1)) for step in range(4, 200)]
+    factors = [lr_factor(step, 50, OptimOptions(warmup=0.1)) for step in range(4, 200)]
     assert factors[0] == 1 and all(a >= b for a, b in pairwise(factors))
 
 

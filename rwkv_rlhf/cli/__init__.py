@@ -10,7 +10,7 @@ from typing import Any
 
 from rwkv_rlhf import console
 from rwkv_rlhf.cli.commands import COMMANDS
-from rwkv_rlhf.errors import TrainingError, UserError, first_line, suggestion
+from rwkv_rlhf.errors import TrainingError, UserError, did_you_mean, first_line
 
 _OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory|ALLOC_FAILED")
 _ADVICE = """Out of memory. These help:
@@ -31,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         if name not in COMMANDS:
             known = ", ".join(COMMANDS)
             raise UserError(
-                f"{name} is no command.{suggestion(name, COMMANDS)} There are: {known}."
+                f"{name} is no command.{did_you_mean(name, COMMANDS)} There are: {known}."
             )
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
@@ -40,8 +40,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (UserError, TrainingError, OSError) as error:
         # Every rank meets a TrainingError, but another kind may be this rank's alone.
-        if console.is_first_rank() or not isinstance(error, TrainingError):
-            console.err.print(f"Error: {console.inert(str(error))}", style="red", soft_wrap=True)
+        if console.is_rank_zero() or not isinstance(error, TrainingError):
+            console.err.print(
+                f"Error: {console.escape_controls(str(error))}", style="red", soft_wrap=True
+            )
         sys.exit(2 if isinstance(error, UserError) else 1)
     except (MemoryError, RuntimeError) as error:
         if not (isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error))):
@@ -53,4 +55,4 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    console.say(f"Warning: {message}", "yellow")
+    console.info(f"Warning: {message}", "yellow")

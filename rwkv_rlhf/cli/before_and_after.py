@@ -3,8 +3,8 @@
 from statistics import mean
 
 from rwkv_rlhf import console, demo
-from rwkv_rlhf.backbone import RWKV
 from rwkv_rlhf.evaluation.policies import sample
+from rwkv_rlhf.models import RWKV
 from rwkv_rlhf.options.policy import SamplingOptions
 from rwkv_rlhf.options.run import RunOptions
 from rwkv_rlhf.text.messages import content

@@ -7,14 +7,14 @@ from contextlib import closing, suppress
 import torch
 
 from rwkv_rlhf import console
-from rwkv_rlhf.backbone import mapped_backbone
-from rwkv_rlhf.backbone.parameters import owned
 from rwkv_rlhf.cli.device import best_device
 from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.generation import Reply, Sampler
+from rwkv_rlhf.generation.conversation import Conversation, Scorer
+from rwkv_rlhf.models import load_backbone_mmap
+from rwkv_rlhf.models.parameters import materialize
 from rwkv_rlhf.options.tools import ChatOptions
-from rwkv_rlhf.sampling import Reply, Sampler
-from rwkv_rlhf.sampling.conversation import Conversation, Judge
 from rwkv_rlhf.storage.model_folder import refuse_reward_model
 from rwkv_rlhf.text import Text
 
@@ -22,9 +22,9 @@ from rwkv_rlhf.text import Text
 def chat(options: ChatOptions) -> None:
     judge = _judge(options)
     refuse_reward_model(options.model)
-    model = mapped_backbone(options.model, options.tokenizer, options.trust_remote_code)
-    owned(model, best_device(options.device))
-    is_chat, sampling = model.text.template != "plain", options.sampling
+    model = load_backbone_mmap(options.model, options.tokenizer, options.trust_remote_code)
+    materialize(model, best_device(options.device))
+    is_chat, sampling = model.chat_format.template != "plain", options.sampling
     sampler = Sampler(model, sampling, is_chat, sampling.top_p, sampling.top_k)
 
     def begin() -> Conversation:
@@ -34,9 +34,9 @@ def chat(options: ChatOptions) -> None:
     if typed := sys.stdin.isatty():
         with suppress(ImportError):
             import readline  # noqa: F401  (gives `input` its editing keys)
-        console.say("/reset forgets the conversation, Ctrl-C ends a reply, and Ctrl-D leaves.")
+        console.info("/reset forgets the conversation, Ctrl-C ends a reply, and Ctrl-D leaves.")
     if not is_chat:
-        console.say("This model was trained on plain text, so it continues what you write.")
+        console.info("This model was trained on plain text, so it continues what you write.")
     conversation = begin()
     with suppress(EOFError):
         while True:
@@ -46,23 +46,23 @@ def chat(options: ChatOptions) -> None:
             elif line.strip() and judge:
                 with suppress(KeyboardInterrupt):
                     best = conversation.choose(line, options.best_of, judge)
-                    print(console.inert(best), flush=True)
+                    print(console.escape_controls(best), flush=True)
             elif line.strip():
                 with suppress(KeyboardInterrupt), closing(conversation.say(line)) as pieces:
                     for piece in pieces:
-                        print(console.inert(piece), end="", flush=True)
+                        print(console.escape_controls(piece), end="", flush=True)
                 print(flush=True)
 
 
-def _judge(options: ChatOptions) -> Judge | None:
+def _judge(options: ChatOptions) -> Scorer | None:
     if options.best_of == 1:
         if options.reward.model or options.reward.function:
             raise UserError("A reward picks among several replies. Say how many with --best_of N.")
         return None
-    from rwkv_rlhf.rewards import TotalReward  # which brings Lightning, and takes seconds
+    from rwkv_rlhf.rewards import WeightedReward  # which brings Lightning, and takes seconds
     from rwkv_rlhf.tasks.rollout import Group
 
-    reward = TotalReward(options.reward, [], options.trust_remote_code)
+    reward = WeightedReward(options.reward, [], options.trust_remote_code)
     reward.to(best_device(options.device), torch.float32)
 
     def judge(prompt: Text, texts: list[str], replies: list[Reply]) -> list[float]:

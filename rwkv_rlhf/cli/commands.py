@@ -12,11 +12,11 @@ from rwkv_rlhf.options.reward import RewardRunOptions
 from rwkv_rlhf.options.run import RunOptions
 from rwkv_rlhf.options.tools import (
     ChatOptions,
+    DataCommandOptions,
     DoctorOptions,
     EvalOptions,
     ExportOptions,
     ScoreOptions,
-    SurveyOptions,
 )
 
 
@@ -30,13 +30,13 @@ class Command:
         return str(self.options.__doc__).partition("\n")[0]
 
     def run(self, arguments: list[str]) -> None:
-        if self.options is SurveyOptions:
+        if self.options is DataCommandOptions:
             arguments = with_files(arguments)
         trains = issubclass(self.options, RunOptions)
         if not trains or names(arguments) & {"config", "data", "data.train", "help"}:
             self.call(self.parse(arguments))
             return
-        console.say(
+        console.info(
             "No --config or --data.train, so this is the demo, on synthetic data: "
             f"bundled:{self.options.command}_demo.yaml"
         )
@@ -48,11 +48,11 @@ class Command:
         needed = [options.model.base, *(options.reward.model if hasattr(options, "reward") else ())]
         for name in ("sft", "rm"):
             if (folder := f"runs/demo/{name}/final") in needed and not Path(folder).exists():
-                console.say(f"\n{folder} is missing, so it is trained first.", "bold")
+                console.info(f"\n{folder} is missing, so it is trained first.", "bold")
                 COMMANDS[name].demo(["--resume=auto", "--trainer.devices=1"])
-                console.say("")
+                console.info("")
         self.call(options)
-        if "runs/demo/sft/final" in needed and console.is_first_rank():
+        if "runs/demo/sft/final" in needed and console.is_rank_zero():
             import_module("rwkv_rlhf.cli.before_and_after").show(options)
 
     def parse(self, arguments: list[str]) -> Any:
@@ -75,7 +75,7 @@ COMMANDS = {
         Command(EvalOptions, "cli.evaluate:evaluate"),
         Command(ChatOptions, "cli.chat:chat"),
         Command(ExportOptions, "cli.export:export"),
-        Command(SurveyOptions, "cli.data:data"),
+        Command(DataCommandOptions, "cli.data:data"),
         Command(DoctorOptions, "cli.doctor:doctor"),
     )
 }

@@ -8,66 +8,71 @@ import numpy as np
 from rich.text import Text
 
 from rwkv_rlhf import console
-from rwkv_rlhf.data import purposes
-from rwkv_rlhf.data.columns import Fields, listed
-from rwkv_rlhf.data.examples import Example, Limit
+from rwkv_rlhf.data import kinds
+from rwkv_rlhf.data.columns import Fields, format_columns
+from rwkv_rlhf.data.examples import Example, Truncation
 from rwkv_rlhf.data.records import Reader, read_records
 from rwkv_rlhf.data.schemas import SCHEMAS
 from rwkv_rlhf.data.sources import Source, find_sources
-from rwkv_rlhf.data.survey import Survey, survey
+from rwkv_rlhf.data.statistics import DataStatistics, compute_statistics
 from rwkv_rlhf.errors import UserError
-from rwkv_rlhf.options.tools import SurveyOptions
-from rwkv_rlhf.packing import Kind
-from rwkv_rlhf.run.models import codec_of
-from rwkv_rlhf.text import Codec
-from rwkv_rlhf.text.messages import as_turns
+from rwkv_rlhf.options.tools import DataCommandOptions
+from rwkv_rlhf.packing import TokenKind
+from rwkv_rlhf.run.models import load_chat_format
+from rwkv_rlhf.text import ChatFormat
+from rwkv_rlhf.text.messages import as_messages
 
 
-def data(options: SurveyOptions) -> None:
+def data(options: DataCommandOptions) -> None:
     given = options.data
     if not given.train:
         raise UserError("Name the data: rwkv-rlhf data FILE")
     sources = find_sources(given.train)
-    purpose = purposes.BY_TASK[options.task] if options.task else _likeliest(sources, options)
-    checked, has_roles = Reader(sources, purpose, given), False
+    kind = kinds.BY_TASK[options.task] if options.task else _likeliest(sources, options)
+    checked, has_roles = Reader(sources, kind, given), False
     for _, record in checked:
         has_roles |= record.has_roles
-    if left_out := checked.conclude(complete=True):
-        console.say(left_out, "yellow")
-    records = (record for _, record in Reader(sources, purpose, given))
+    if left_out := checked.check_bad_records(complete=True):
+        console.info(left_out, "yellow")
+    records = (record for _, record in Reader(sources, kind, given))
     if options.json:
         for record in records:
             print(json.dumps(record.as_json()))
         return
 
-    codec = codec_of(options.model).settled(given.template, has_roles)
-    val = read_records(given.val, purpose, given, held_out=True) if given.val else []
-    found = survey(records, val, codec, Limit(given.max_length, purpose is purposes.COMPARISON))
+    chat_format = load_chat_format(options.model).resolve(given.template, has_roles)
+    val = read_records(given.val, kind, given, held_out=True) if given.val else []
+    found = compute_statistics(
+        records, val, chat_format, Truncation(given.max_length, kind is kinds.PREFERENCE)
+    )
     found.cut.update(checked.notes)
-    console.out.print(f"Schema: {' or '.join(checked.schemas)}, read as {purpose.name}.")
+    console.out.print(f"Schema: {' or '.join(checked.schemas)}, read as {kind.name}.")
     if checked.unused:
-        console.out.print(f"These columns are not used: {listed(checked.unused)}.")
-    console.out.print(f"Tokenizer {codec.tokenizer.name}, template {codec.template}.")
+        console.out.print(f"These columns are not used: {format_columns(checked.unused)}.")
+    console.out.print(f"Tokenizer {chat_format.tokenizer.name}, template {chat_format.template}.")
     if found.first:
-        _show(found.first, codec)
+        _show(found.first, chat_format)
     _summarise(found, given.max_length, len(val))
 
 
-def _likeliest(sources: list[Source], options: SurveyOptions) -> purposes.Purpose:
+def _likeliest(sources: list[Source], options: DataCommandOptions) -> kinds.DatasetKind:
     for row in islice(sources[0].rows(options.data), 100):
         with suppress(UserError):
             fields = Fields(row.values, options.data)
-            name = purposes.ANYTHING.schema(fields)
+            name = kinds.ANY_KIND.schema(fields)
             if len(roles := SCHEMAS[name].roles.split()) > 1:
-                return purposes.COMPARISON
-            if roles == ["messages"] and as_turns(fields.text("messages"), "")[-1].role == "user":
-                return purposes.QUESTION
+                return kinds.PREFERENCE
+            if (
+                roles == ["messages"]
+                and as_messages(fields.text("messages"), "")[-1].role == "user"
+            ):
+                return kinds.PROMPT_ONLY
             count = len(SCHEMAS[name].read(fields).responses)
-            return purposes.BY_TASK[("ppo", "sft", "rm")[min(count, 2)]]
-    return purposes.COMPARISON
+            return kinds.BY_TASK[("ppo", "sft", "rm")[min(count, 2)]]
+    return kinds.PREFERENCE
 
 
-def _show(example: Example, codec: Codec) -> None:
+def _show(example: Example, chat_format: ChatFormat) -> None:
     console.out.print(
         "\nThe first record as the model sees it. Responses are green, and ¶ is the end token."
     )
@@ -77,15 +82,19 @@ def _show(example: Example, codec: Codec) -> None:
     for title, tokens in parts.items():
         shown = Text(f"{title}:\n", "bold")
         for (end, kind), run in groupby(
-            tokens.tolist(), lambda x: (x[0] == codec.tokenizer.end, x[1])
+            tokens.tolist(), lambda x: (x[0] == chat_format.tokenizer.eos_token_id, x[1])
         ):
             ids = [token for token, _ in run]
-            words = "¶" * len(ids) if end else console.inert(codec.tokenizer.decode(ids))
-            shown.append(words, "not bold " + ("green" if kind == Kind.RESPONSE else "blue"))
+            words = (
+                "¶" * len(ids)
+                if end
+                else console.escape_controls(chat_format.tokenizer.decode(ids))
+            )
+            shown.append(words, "not bold " + ("green" if kind == TokenKind.RESPONSE else "blue"))
         console.out.print(shown, soft_wrap=True)
 
 
-def _summarise(found: Survey, max_length: int, val: int) -> None:
+def _summarise(found: DataStatistics, max_length: int, val: int) -> None:
     rows = [
         (name, *(f"{x:,.0f}" for x in np.percentile(lengths, [0, 50, 90, 99, 100])))
         for name, lengths in found.lengths.items()

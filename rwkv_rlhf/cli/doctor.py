@@ -10,9 +10,9 @@ from importlib import metadata
 import torch
 
 from rwkv_rlhf import console
+from rwkv_rlhf.kernels import build, choose_backend
+from rwkv_rlhf.kernels.check import check
 from rwkv_rlhf.options.tools import DoctorOptions
-from rwkv_rlhf.wkv import build, choose_backend
-from rwkv_rlhf.wkv.check import check
 
 _PACKAGES = ("rwkv_rlhf", "torch", "pytorch-lightning", "deepspeed", "transformers", "peft")
 _VERSIONS, _HEAD_SIZE = (4, 6, 7), 64

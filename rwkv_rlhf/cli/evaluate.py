@@ -8,15 +8,15 @@ import numpy as np
 import torch
 
 from rwkv_rlhf import console
-from rwkv_rlhf.backbone import Backbone, mapped_backbone
-from rwkv_rlhf.backbone.parameters import owned
 from rwkv_rlhf.cli.device import best_device
-from rwkv_rlhf.data.purposes import COMPARISON, QUESTION
+from rwkv_rlhf.data.kinds import PREFERENCE, PROMPT_ONLY
 from rwkv_rlhf.data.records import read_records
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.evaluation.accuracy import accuracy_report, categories
 from rwkv_rlhf.evaluation.policies import kl_from, policy_report, sample
 from rwkv_rlhf.evaluation.report import Report, check_target, write_page
+from rwkv_rlhf.models import Backbone, load_backbone_mmap
+from rwkv_rlhf.models.parameters import materialize
 from rwkv_rlhf.options.tools import EvalOptions
 from rwkv_rlhf.rewards.model import ModelReward
 from rwkv_rlhf.storage.model_folder import refuse_reward_model
@@ -40,26 +40,30 @@ def evaluate(options: EvalOptions) -> None:
     if options.report:
         title = f"{options.policy or reward.name} on {', '.join(options.data)}"
         write_page(report, title, Path(options.report).expanduser())
-        console.say(f"Plots and examples are in {options.report}.")
+        console.info(f"Plots and examples are in {options.report}.")
 
 
 def _accuracy(options: EvalOptions, reward: ModelReward) -> Report:
-    records = read_records(options.data, COMPARISON, options, keep=True, held_out=True)
+    records = read_records(options.data, PREFERENCE, options, keep=True, held_out=True)
     groups = categories(records, options.by)
     # Calibration needs log-odds, so an ensemble's normalised scores are scaled back.
     scale = mean(model.scale for model in reward.models) if reward.normalize else 1
-    scores = (reward.members(records).mean(-1) * scale).split([len(x.responses) for x in records])
+    scores = (reward.score_heads(records).mean(-1) * scale).split(
+        [len(x.responses) for x in records]
+    )
     return accuracy_report(records, [each.tolist() for each in scores], groups)
 
 
 def _policies(options: EvalOptions, reward: ModelReward) -> Report:
     def load(source: str) -> Backbone:
         refuse_reward_model(source)
-        model = mapped_backbone(source, trust_remote_code=options.trust_remote_code)
-        model.codec = model.text.settled(model.text.template or reward.codecs[0].template, False)
-        return owned(model, best_device(options.device))
+        model = load_backbone_mmap(source, trust_remote_code=options.trust_remote_code)
+        model.chat_format = model.chat_format.resolve(
+            model.chat_format.template or reward.chat_formats[0].template, False
+        )
+        return materialize(model, best_device(options.device))
 
-    records = read_records(options.data, QUESTION, options, held_out=True)
+    records = read_records(options.data, PROMPT_ONLY, options, held_out=True)
     distinct = list(dict.fromkeys(record.prompt for record in records))
     chosen = np.random.default_rng(options.seed).permutation(len(distinct))[: options.prompts]
     prompts = [distinct[index] for index in chosen]
@@ -70,6 +74,6 @@ def _policies(options: EvalOptions, reward: ModelReward) -> Report:
     theirs = kl = None
     if baseline:
         theirs = sample(baseline, prompts, options.sampling, [options.seed, 1])
-        if baseline.text.tokenizer.equals(policy.text.tokenizer):
+        if baseline.chat_format.tokenizer.equals(policy.chat_format.tokenizer):
             kl = kl_from(baseline, policy, ours, options.sampling.temperature)
-    return policy_report(lambda records: reward.members(records).mean(-1), ours, theirs, kl)
+    return policy_report(lambda records: reward.score_heads(records).mean(-1), ours, theirs, kl)

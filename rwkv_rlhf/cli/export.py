@@ -5,11 +5,11 @@ from pathlib import Path
 import torch
 
 from rwkv_rlhf import console
-from rwkv_rlhf.backbone import RWKV
-from rwkv_rlhf.backbone.export import FILES, state_file
-from rwkv_rlhf.backbone.export import export as write
-from rwkv_rlhf.backbone.transformer import is_transformer
 from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.models import RWKV
+from rwkv_rlhf.models.export import FILES, state_file
+from rwkv_rlhf.models.export import export as write
+from rwkv_rlhf.models.transformer import is_transformer
 from rwkv_rlhf.options.tools import ExportOptions
 from rwkv_rlhf.storage.locate import locate
 from rwkv_rlhf.storage.model_folder import read_config, refuse_reward_model
@@ -29,19 +29,21 @@ def export(options: ExportOptions) -> None:
     refuse_reward_model(options.model)
     if is_transformer(locate(options.model)):
         raise UserError(f"{options.model} is not RWKV. transformers reads its folder as it is.")
-    model = RWKV.mapped(options.model)
+    model = RWKV.load_mmap(options.model)
     states = state_file(model, target)
     for each in (target, states):
         if each and each.exists() and not options.overwrite:
             raise UserError(f"{each} exists. Choose another name, or replace it with --overwrite.")
     write(model, target, options.layout, getattr(torch, options.dtype))
-    console.say(f"Wrote {target}: {model.architecture}, in {options.dtype}.")
+    console.info(f"Wrote {target}: {model.architecture}, in {options.dtype}.")
     if states:
-        console.say(
+        console.info(
             f"Its tuned state is also in {states}. For RWKV-7 the rwkv package does not read it "
             "by itself: put layer i's time_state in entry 3 * i + 1 of the state.",
             "yellow",
         )
-    if model.codec and (special := model.codec.tokenizer.special_tokens):
-        ids = ", ".join(f"{each} is {model.codec.tokenizer.encode(each)[0]}" for each in special)
-        console.say(f"Add the special tokens to the tokenizer that you use: {ids}.", "yellow")
+    if model.has_tokenizer and (special := model.chat_format.tokenizer.special_tokens):
+        ids = ", ".join(
+            f"{each} is {model.chat_format.tokenizer.encode(each)[0]}" for each in special
+        )
+        console.info(f"Add the special tokens to the tokenizer that you use: {ids}.", "yellow")

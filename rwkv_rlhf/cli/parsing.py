@@ -11,7 +11,7 @@ import yaml
 from jsonargparse import ArgumentError, ArgumentParser, set_parsing_settings
 
 from rwkv_rlhf import bundled
-from rwkv_rlhf.errors import UserError, first_line, suggestion
+from rwkv_rlhf.errors import UserError, did_you_mean, first_line
 from rwkv_rlhf.options.ranges import check_ranges
 
 Options = TypeVar("Options")
@@ -145,7 +145,7 @@ def _keys(config: Mapping[Any, Any], types: Mapping[str, Any], prefix: str = "")
 def _refuse_unknown(given: set[str], types: Mapping[str, Any], where: str) -> None:
     for name in sorted(given - types.keys()):
         same_end = [each for each in types if each.rpartition(".")[2] == name.rpartition(".")[2]]
-        hint = f" Did you mean {' or '.join(same_end)}?" if same_end else suggestion(name, types)
+        hint = f" Did you mean {' or '.join(same_end)}?" if same_end else did_you_mean(name, types)
         raise UserError(f"There is no option {name}{where}.{hint} --help lists them all.")
 
 

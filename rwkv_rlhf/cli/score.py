@@ -8,7 +8,7 @@ from rich.text import Text
 
 from rwkv_rlhf import console
 from rwkv_rlhf.cli.device import best_device
-from rwkv_rlhf.data.purposes import ANYTHING
+from rwkv_rlhf.data.kinds import ANY_KIND
 from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.data.records import read_records
 from rwkv_rlhf.errors import UserError
@@ -22,7 +22,7 @@ def score(options: ScoreOptions) -> None:
     if bool(options.data) == bool(options.response):
         raise UserError("Give --response TEXT (once for each response), or else --data FILE.")
     if options.data:
-        records = read_records(options.data, ANYTHING, options)
+        records = read_records(options.data, ANY_KIND, options)
     else:
         records = [Record(as_text(options.prompt), tuple(map(as_text, options.response)))]
     if not all(record.responses for record in records):
@@ -37,7 +37,7 @@ def score(options: ScoreOptions) -> None:
     reward.to(best_device(options.device), torch.float32)
 
     rows: list[tuple[Any, ...]] = []
-    members = reward.members(records).split([len(record.responses) for record in records])
+    members = reward.score_heads(records).split([len(record.responses) for record in records])
     for number, (record, own) in enumerate(zip(records, members, strict=True), 1):
         result: dict[str, list[Any]] = {"scores": own.mean(-1).tolist()}
         if options.spread:
@@ -54,7 +54,7 @@ def score(options: ScoreOptions) -> None:
         header = ("Record", "Score", *["Spread"] * options.spread, "Response")
         console.out.print(console.table(header, rows))
         if options.explain:
-            console.say("Green is where the score of the prefix rose, and red where it fell.")
+            console.info("Green is where the score of the prefix rose, and red where it fell.")
 
 
 def _trace(reward: ModelReward, record: Record, index: int) -> dict[str, Any]:
@@ -71,5 +71,5 @@ def _coloured(trace: dict[str, Any]) -> Text:
     ):
         pale = round(255 - 150 * abs(change) / largest)
         colour = f"{pale},255,{pale}" if change > 0 else f"255,{pale},{pale}"
-        text.append(console.inert(token), f"black on rgb({colour})")
+        text.append(console.escape_controls(token), f"black on rgb({colour})")
     return text

@@ -19,15 +19,15 @@ from typing import Any
 from filelock import FileLock
 
 from rwkv_rlhf import console
-from rwkv_rlhf.data.examples import Limit
+from rwkv_rlhf.data.examples import Truncation
 from rwkv_rlhf.data.records import Reader
-from rwkv_rlhf.data.store import PARTS, Chunk, tokenised
+from rwkv_rlhf.data.store import PARTS, Chunk, tokenize_chunk
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.options.run import DataOptions
-from rwkv_rlhf.text import Codec
+from rwkv_rlhf.text import ChatFormat
 
-_CHUNK, _MOST_WORKERS = 1000, 8
-_job: tuple[Codec, Limit]  # which workers inherit, as a tokenizer may not be picklable
+_CHUNK, _MAX_WORKERS = 1000, 8
+_job: tuple[ChatFormat, Truncation]  # which workers inherit, as a tokenizer may not be picklable
 
 
 def cache_folder(options: DataOptions) -> Path:
@@ -43,17 +43,17 @@ def cache_folder(options: DataOptions) -> Path:
     return folder
 
 
-def cached(
-    reader: Reader, codec: Codec, limit: Limit, options: DataOptions
+def load_or_build_cache(
+    reader: Reader, chat_format: ChatFormat, truncation: Truncation, options: DataOptions
 ) -> tuple[Path, dict[str, Any]]:
     """The store's folder, and what was found while making it."""
-    folder = cache_folder(options) / _key(reader, codec, limit, options)
+    folder = cache_folder(options) / _key(reader, chat_format, truncation, options)
     with FileLock(folder.with_suffix(".lock")):
         if not _is_whole(folder):
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir()
             try:
-                _build(folder, reader, codec, limit, options)
+                _build(folder, reader, chat_format, truncation, options)
             except BaseException:
                 shutil.rmtree(folder)
                 raise
@@ -68,17 +68,25 @@ def _is_whole(folder: Path) -> bool:
         return False
 
 
-def _key(reader: Reader, codec: Codec, limit: Limit, options: DataOptions) -> str:
-    tokenizer, package = codec.tokenizer, Path(__file__).parents[1]
-    settings: list[Any] = [[x.digest() for x in reader.sources], reader.purpose.name, limit]
+def _key(
+    reader: Reader, chat_format: ChatFormat, truncation: Truncation, options: DataOptions
+) -> str:
+    tokenizer, package = chat_format.tokenizer, Path(__file__).parents[1]
+    settings: list[Any] = [[x.digest() for x in reader.sources], reader.kind.name, truncation]
     settings += [options.columns, options.labels, options.encoding, options.on_error]
-    settings += [options.template, codec.template, tokenizer.name, tokenizer.special_tokens]
+    settings += [options.template, chat_format.template, tokenizer.name, tokenizer.special_tokens]
     code = map(Path.read_bytes, sorted([*package.glob("data/*.py"), *package.glob("text/*.py")]))
     everything = b"".join([repr(settings).encode(), *tokenizer.files().values(), *code])
     return hashlib.sha256(everything).hexdigest()[:32]
 
 
-def _build(folder: Path, reader: Reader, codec: Codec, limit: Limit, options: DataOptions) -> None:
+def _build(
+    folder: Path,
+    reader: Reader,
+    chat_format: ChatFormat,
+    truncation: Truncation,
+    options: DataOptions,
+) -> None:
     with ExitStack() as stack:
         # All is checked first, and only all of it tells the template. Records wait on disk.
         waiting = stack.enter_context(tempfile.TemporaryFile(dir=folder))
@@ -89,16 +97,16 @@ def _build(folder: Path, reader: Reader, codec: Codec, limit: Limit, options: Da
                 columns |= dict.fromkeys(record.columns or ())
             pickle.dump(chunk, waiting)
             chunks += 1
-        reader.conclude()
-        codec = codec.settled(options.template, has_roles)
+        reader.check_bad_records()
+        chat_format = chat_format.resolve(options.template, has_roles)
         if chunks > 50:
-            console.say(f"Tokenising about {chunks * _CHUNK:,} records, once, into {folder}.")
+            console.info(f"Tokenising about {chunks * _CHUNK:,} records, once, into {folder}.")
 
         waiting.seek(0)
         files = {part: stack.enter_context((folder / f"{part}.bin").open("wb")) for part in PARTS}
         count, counts, digest = 0, Counter(reader.notes), hashlib.sha256()
         work = (pickle.load(waiting) for _ in range(chunks))
-        for made in _in_parallel(work, chunks, codec, limit):
+        for made in _in_parallel(work, chunks, chat_format, truncation):
             for place, cause in made.problems:
                 reader.reject(place, cause)
             keys = made.keys + (count, 0)  # noqa: RUF005
@@ -111,27 +119,29 @@ def _build(folder: Path, reader: Reader, codec: Codec, limit: Limit, options: Da
         sizes = {part: file.tell() for part, file in files.items()}
     about = {
         "count": count,
-        "template": codec.template,
+        "template": chat_format.template,
         "counts": +counts,
         "columns": list(columns),
         "schemas": list(reader.schemas),
         "unused": reader.unused,
-        "left_out": reader.conclude(),
+        "left_out": reader.check_bad_records(),
         "sizes": sizes,
         "digest": digest.hexdigest(),
     }
     (folder / "about.json").write_text(json.dumps(about))
 
 
-def _in_parallel(work: Iterable[Any], chunks: int, codec: Codec, limit: Limit) -> Iterator[Chunk]:
+def _in_parallel(
+    work: Iterable[Any], chunks: int, chat_format: ChatFormat, truncation: Truncation
+) -> Iterator[Chunk]:
     """In order, with few chunks in memory at a time."""
     global _job
-    _job = (codec, limit)
+    _job = (chat_format, truncation)
     if sys.platform != "linux" or chunks < 4:
         yield from map(_work, work)
         return
-    codec.tokenizer.encode("loaded before the fork")
-    workers = min(len(os.sched_getaffinity(0)), _MOST_WORKERS)
+    chat_format.tokenizer.encode("loaded before the fork")
+    workers = min(len(os.sched_getaffinity(0)), _MAX_WORKERS)
     with ProcessPoolExecutor(workers, multiprocessing.get_context("fork")) as pool:
         pending = deque[Future[Chunk]]()
         for each in work:
@@ -142,4 +152,4 @@ def _in_parallel(work: Iterable[Any], chunks: int, codec: Codec, limit: Limit) -
 
 
 def _work(records: Any) -> Chunk:
-    return tokenised(records, *_job)
+    return tokenize_chunk(records, *_job)

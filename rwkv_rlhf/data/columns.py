@@ -10,7 +10,7 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
-from rwkv_rlhf.errors import UserError, some, suggestion
+from rwkv_rlhf.errors import UserError, did_you_mean, join_first
 from rwkv_rlhf.options.run import ReadOptions
 from rwkv_rlhf.text import Text, as_text
 from rwkv_rlhf.text.messages import MEDIA, is_message
@@ -47,23 +47,26 @@ _ITEM = re.compile(r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|[\d.}\]])(\s+(?=
 _ROLE = re.compile(r"""['"]role['"]: ['"](system|user|assistant)""")
 
 
-def plain(name: object) -> str:
+def normalize_name(name: object) -> str:
     return _SOUND.sub("", str(name).lower())
 
 
-_KNOWN = {plain(name) for names in ROLES.values() for name in names.split()}
+_KNOWN = {normalize_name(name) for names in ROLES.values() for name in names.split()}
 
 
-def known_names(cells: Iterable[str], options: ReadOptions) -> int:
+def count_known_columns(cells: Iterable[str], options: ReadOptions) -> int:
     """How much a row looks like a header."""
-    return len(set(map(plain, cells)) & (_KNOWN | set(map(plain, options.columns.values()))))
+    return len(
+        set(map(normalize_name, cells))
+        & (_KNOWN | set(map(normalize_name, options.columns.values())))
+    )
 
 
 def check_roles(options: ReadOptions) -> None:
     for role in options.columns.keys() - ROLES.keys():
         raise UserError(
-            f"data.columns maps roles to columns, and {role} is no role.{suggestion(role, ROLES)} "
-            f"There are: {', '.join(ROLES)}."
+            f"data.columns maps roles to columns, and {role} is no role."
+            f"{did_you_mean(role, ROLES)} There are: {', '.join(ROLES)}."
         )
     if len(set(map(type, options.columns.values()))) > 1:
         raise UserError("data.columns takes names, or numbers for a file with no header; not both.")
@@ -73,24 +76,26 @@ def check_roles(options: ReadOptions) -> None:
 def _resolve(columns: tuple[str, ...], given: tuple[tuple[str, Any], ...]) -> dict[str, str]:
     free: dict[str, list[str]] = {}
     for column in columns:
-        free.setdefault(plain(column), []).append(column)
+        free.setdefault(normalize_name(column), []).append(column)
     found = {}
     for role, name in given:
-        if plain(name) not in free:
-            raise UserError(f"data.columns names {name}, and the columns are {listed(columns)}")
-        found[role] = free.pop(plain(name))
+        if normalize_name(name) not in free:
+            raise UserError(
+                f"data.columns names {name}, and the columns are {format_columns(columns)}"
+            )
+        found[role] = free.pop(normalize_name(name))
     for role, names in (ROLES | {"third": _THIRD} | {kind: kind for kind in MEDIA}).items():
-        name = next((x for x in map(plain, names.split()) if x in free), "")
+        name = next((x for x in map(normalize_name, names.split()) if x in free), "")
         if name and role not in found:
             found[role] = free.pop(name)
     for twins in found.values():
         if len(twins) > 1:
-            raise UserError(f"the columns {listed(twins)} have the same name; rename one")
+            raise UserError(f"the columns {format_columns(twins)} have the same name; rename one")
     return {role: name for role, (name,) in found.items()}
 
 
-def listed(columns: Iterable[str]) -> str:
-    return some([f"{name!r:.30}" for name in columns], 12)
+def format_columns(columns: Iterable[str]) -> str:
+    return join_first([f"{name!r:.30}" for name in columns], 12)
 
 
 class Fields:

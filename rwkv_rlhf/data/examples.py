@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from rwkv_rlhf.data.record import Record, comparisons
-from rwkv_rlhf.packing import Fork, Kind, Span, span
-from rwkv_rlhf.text import Codec, Text
+from rwkv_rlhf.packing import Fork, Span, TokenKind, span
+from rwkv_rlhf.text import ChatFormat, Text
 from rwkv_rlhf.text.messages import content
 
 
@@ -22,7 +22,7 @@ class Example(NamedTuple):
     record: Record | None = None  # kept for a prompt, whose text a reward will need
 
     @property
-    def tokens(self) -> int:
+    def num_tokens(self) -> int:
         return len(self.prompt) + sum(map(len, self.responses))
 
     def sequences(self) -> list[Span]:
@@ -35,22 +35,24 @@ class Example(NamedTuple):
         return Fork(self.prompt, self.responses)
 
 
-class Limit(NamedTuple):
-    tokens: int
+class Truncation(NamedTuple):
+    max_length: int
     # A reward is always read at the end token. A language model must not learn to stop mid-word.
-    keep_end: bool = True
+    keep_eos: bool = True
 
 
-def encode(record: Record, codec: Codec) -> Example:
-    chat = not record.document and codec.is_chat(record.prompt, *record.responses)
+def encode(record: Record, chat_format: ChatFormat) -> Example:
+    chat = not record.document and chat_format.is_chat(record.prompt, *record.responses)
 
-    def response(text: Text) -> Span:
-        pieces = codec.response(text, chat, record.prompt)
-        return np.concatenate([span(x, Kind.RESPONSE if own else Kind.PROMPT) for x, own in pieces])
+    def encode_response(text: Text) -> Span:
+        pieces = chat_format.encode_response(text, chat, record.prompt)
+        return np.concatenate(
+            [span(x, TokenKind.RESPONSE if own else TokenKind.PROMPT) for x, own in pieces]
+        )
 
     return Example(
-        span(codec.prompt(record.prompt, chat), Kind.PROMPT),
-        tuple(map(response, record.responses)),
+        span(chat_format.encode_prompt(record.prompt, chat), TokenKind.PROMPT),
+        tuple(map(encode_response, record.responses)),
         record.margin,
         tuple(len(content(each)) for each in record.responses),
         record.ranks,
@@ -59,23 +61,25 @@ def encode(record: Record, codec: Codec) -> Example:
     )
 
 
-def cut(example: Example, limit: Limit) -> Example:
+def truncate(example: Example, truncation: Truncation) -> Example:
     """The prompt loses its start, but keeps a quarter of the room. Responses lose their end."""
-    max_length = limit.tokens
+    max_length = truncation.max_length
     longest = max(map(len, example.responses), default=0)
     kept = min(len(example.prompt), max(max_length - longest, max_length // 4))
     if kept == len(example.prompt) and kept + longest <= max_length:
         return example
     prompt = np.delete(example.prompt, slice(1, 1 + len(example.prompt) - kept), axis=0)
     room = max_length - kept
-    tail = slice(room - 1, -1) if limit.keep_end else slice(room, None)
+    tail = slice(room - 1, -1) if truncation.keep_eos else slice(room, None)
     responses = tuple(np.delete(each, tail, axis=0) for each in example.responses)
     return example._replace(prompt=prompt, responses=responses)
 
 
-def fitted(whole: Example, limit: Limit, counts: Counter[str]) -> Example | None:
+def truncate_and_count(
+    whole: Example, truncation: Truncation, counts: Counter[str]
+) -> Example | None:
     """Counts all that is cut or dropped."""
-    example = cut(whole, limit)
+    example = truncate(whole, truncation)
     if _identical(example.responses):
         why = "identical" if _identical(whole.responses) else "identical once cut"
         counts[f"dropped, responses {why}"] += 1

@@ -10,14 +10,14 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any, TextIO
 
-from rwkv_rlhf.data.columns import known_names
-from rwkv_rlhf.data.rows import MOST_CHARACTERS, MOST_NESTING, TOO_LARGE, Row, bounded_lines
+from rwkv_rlhf.data.columns import count_known_columns
+from rwkv_rlhf.data.rows import MAX_CHARACTERS, MAX_NESTING, TOO_LARGE, Row, bounded_lines
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.options.run import ReadOptions
 
 _PIECE = 2**20
 _BETWEEN = re.compile(r"[\s,\ufeff]*")
-_TOO_DEEP = f"it is nested more than {MOST_NESTING} deep"
+_TOO_DEEP = f"it is nested more than {MAX_NESTING} deep"
 
 
 def json_rows(file: TextIO, options: ReadOptions) -> Iterator[Row]:
@@ -26,7 +26,11 @@ def json_rows(file: TextIO, options: ReadOptions) -> Iterator[Row]:
     for row in _lines(file) if _is_lines(start) else _values(file, start.startswith("[")):
         lists = [x for x in row.values.values() if isinstance(x, list) and x]
         wraps = len(lists) == 1 and isinstance(lists[0][0], dict)
-        if wraps and not known_names(row.values, options) and known_names(lists[0][0], options) > 0:
+        if (
+            wraps
+            and not count_known_columns(row.values, options)
+            and count_known_columns(lists[0][0], options) > 0
+        ):
             yield from (_row(row.line, each, 0) for each in lists[0])
         else:
             yield row
@@ -81,7 +85,7 @@ def _values(file: TextIO, in_array: bool) -> Iterator[Row]:
         except ValueError as error:
             where = line + text.count("\n", at, getattr(error, "pos", at))
             problem = f"line {where}: not valid JSON ({getattr(error, 'msg', 'a huge number')})"
-            if len(text) - at > MOST_CHARACTERS:
+            if len(text) - at > MAX_CHARACTERS:
                 raise UserError(f"{problem}, or {TOO_LARGE}") from None
             if more := file.read(max(len(text) - at, _PIECE)):
                 text, at = text[at:] + more, 0
@@ -98,8 +102,8 @@ def _row(line: int, value: Any, brackets: int) -> Row:
         return Row(line, {}, "each record must be one JSON object")
     if value.get("") is _REPEATED:
         return Row(line, {}, "it has the same key twice")
-    level: list[Any] = [value] if brackets > MOST_NESTING else []
-    for _ in range(MOST_NESTING):
+    level: list[Any] = [value] if brackets > MAX_NESTING else []
+    for _ in range(MAX_NESTING):
         if not level:
             break
         inner = (x for each in level for x in (each.values() if isinstance(each, dict) else each))

@@ -6,11 +6,11 @@ from typing import Any
 
 from rwkv_rlhf import console
 from rwkv_rlhf.data.columns import Fields, check_roles
-from rwkv_rlhf.data.purposes import BY_TASK, COMPARISON, Purpose
+from rwkv_rlhf.data.kinds import BY_TASK, PREFERENCE, DatasetKind
 from rwkv_rlhf.data.record import Record
-from rwkv_rlhf.data.schemas import RATED, SCHEMAS, by_score
+from rwkv_rlhf.data.schemas import RATED, SCHEMAS, sort_by_score
 from rwkv_rlhf.data.sources import Source, find_sources
-from rwkv_rlhf.errors import UserError, some
+from rwkv_rlhf.errors import UserError, join_first
 from rwkv_rlhf.options.run import ReadOptions
 from rwkv_rlhf.text import Text
 
@@ -19,12 +19,12 @@ Place = tuple[int, int]  # the source's number, and the line
 
 class Reader:
     def __init__(
-        self, sources: Sequence[Source], purpose: Purpose, options: ReadOptions, keep: bool = False
+        self, sources: Sequence[Source], kind: DatasetKind, options: ReadOptions, keep: bool = False
     ) -> None:
         """With `keep`, each record holds its row."""
         check_roles(options)
-        self.sources, self.purpose, self.options, self.keep = sources, purpose, options, keep
-        self.name = some([source.name for source in sources], 3)
+        self.sources, self.kind, self.options, self.keep = sources, kind, options, keep
+        self.name = join_first([source.name for source in sources], 3)
         self.schemas, self.notes = Counter[str](), Counter[str]()
         self._columns: dict[str, Any] = {}  # as an ordered set
         self._read: set[str] = set()
@@ -40,8 +40,8 @@ class Reader:
                     if problem:
                         raise UserError(problem)
                     row = Fields(values, self.options)
-                    schema = self.purpose.schema(row)
-                    record = self.purpose.finish(SCHEMAS[schema].read(row), row)
+                    schema = self.kind.schema(row)
+                    record = self.kind.finish(SCHEMAS[schema].read(row), row)
                     score = row.number("score") if schema == RATED else 0
                 except UserError as error:
                     self.reject((number, line), str(error))
@@ -51,7 +51,7 @@ class Reader:
                 self._columns |= values
                 self._read.update(record.columns or row.read)
                 record = record._replace(columns=values) if self.keep else record
-                if schema == RATED and self.purpose is COMPARISON:
+                if schema == RATED and self.kind is PREFERENCE:
                     rated.setdefault(record.prompt, []).append(((number, line), record, score))
                 else:
                     yield (number, line), record
@@ -61,7 +61,7 @@ class Reader:
             places, records, scores = zip(*rows, strict=True)
             if len(records) > 1:
                 responses = tuple(record.responses[0] for record in records)
-                yield places[0], by_score(records[0]._replace(responses=responses), scores)
+                yield places[0], sort_by_score(records[0]._replace(responses=responses), scores)
             else:
                 self.notes["dropped, the only response to its prompt"] += 1
 
@@ -73,7 +73,7 @@ class Reader:
     def reject(self, place: Place, cause: str) -> None:
         self._problems.setdefault((place[0], cause), []).append(place[1])
 
-    def conclude(self, complete: bool = False) -> str:
+    def check_bad_records(self, complete: bool = False) -> str:
         """Raises if a bad record stops the work. Otherwise says which were left out, if any."""
         if not self._rows:
             raise UserError(f"{self.name} holds no records.")
@@ -84,13 +84,13 @@ class Reader:
         for (number, cause), lines in self._problems.items():
             source = self.sources[number]
             where = f"{source.name}, " * (len(self.sources) > 1) + source.unit
-            causes.append(f"{where} {some(list(map(str, lines)), everything or 10)}: {cause}")
+            causes.append(f"{where} {join_first(list(map(str, lines)), everything or 10)}: {cause}")
         report = f"{self.name} has {count:,} bad of {self._rows:,} records:\n  "
-        report += some(causes, everything or 20, "\n  ")
+        report += join_first(causes, everything or 20, "\n  ")
         if count == self._rows:
             raise UserError(report)
         if count > 10 and not complete:
-            task = "".join(f" --task {x}" for x, each in BY_TASK.items() if each is self.purpose)
+            task = "".join(f" --task {x}" for x, each in BY_TASK.items() if each is self.kind)
             report += f"\n`rwkv-rlhf data FILE{task}` lists them all."
         if self.options.on_error == "stop":
             raise UserError(f"{report}\nMend them, or leave them out with --data.on_error skip.")
@@ -99,18 +99,18 @@ class Reader:
 
 def read_records(
     names: str | Sequence[str],
-    purpose: Purpose,
+    kind: DatasetKind,
     options: ReadOptions | None = None,
     keep: bool = False,
     held_out: bool = False,
 ) -> list[Record]:
     sources = find_sources([names] if isinstance(names, str) else names, held_out)
-    reader = Reader(sources, purpose, options or ReadOptions(), keep)
+    reader = Reader(sources, kind, options or ReadOptions(), keep)
     records = [record for _, record in reader]
-    if left_out := reader.conclude():
-        console.say(left_out, "yellow")
+    if left_out := reader.check_bad_records():
+        console.info(left_out, "yellow")
     for note, count in reader.notes.items():
-        console.say(f"{reader.name}: {count:,} {note}.")
+        console.info(f"{reader.name}: {count:,} {note}.")
     if not records:
-        raise UserError(f"{reader.name} holds no {purpose.name}.")
+        raise UserError(f"{reader.name} holds no {kind.name}.")
     return records

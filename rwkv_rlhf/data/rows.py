@@ -10,8 +10,8 @@ from typing import Any, BinaryIO, NamedTuple, TextIO
 from rwkv_rlhf.errors import UserError
 
 # Far above real use. Past them, a file is refused before it can exhaust the memory.
-MOST_CHARACTERS, MOST_NESTING = 32_000_000, 64
-TOO_LARGE = f"it is longer than {MOST_CHARACTERS:,} characters"
+MAX_CHARACTERS, MAX_NESTING = 32_000_000, 64
+TOO_LARGE = f"it is longer than {MAX_CHARACTERS:,} characters"
 
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -49,7 +49,7 @@ def open_text(path: Path, encoding: str | None) -> TextIO:
 
 
 def bounded_lines(file: TextIO) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: file.readline(MOST_CHARACTERS + 1), ""), 1):
-        if len(line) > MOST_CHARACTERS:
+    for number, line in enumerate(iter(lambda: file.readline(MAX_CHARACTERS + 1), ""), 1):
+        if len(line) > MAX_CHARACTERS:
             raise UserError(f"line {number}: {TOO_LARGE}")
         yield line

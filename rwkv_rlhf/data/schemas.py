@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from rwkv_rlhf.data.columns import Fields, listed, plain
+from rwkv_rlhf.data.columns import Fields, format_columns, normalize_name
 from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.text import Text
-from rwkv_rlhf.text.messages import as_turns
+from rwkv_rlhf.text.messages import as_messages
 
 _WINNERS = {
     **dict.fromkeys(("first", "a", "modela", "left"), "first"),
@@ -26,9 +26,11 @@ def _prompt(row: Fields) -> Text:
         prompt = _before_the_reply(row.text("messages"))
     elif all(isinstance(part, str) for part in parts):
         prompt = "\n".join(map(str, parts))
-        prompt = as_turns(prompt, "user") if "instruction" in given else prompt
+        prompt = as_messages(prompt, "user") if "instruction" in given else prompt
     elif len(parts) > 1:
-        raise UserError(f"it has two prompts, in {listed(row.names[role] for role in given)}")
+        raise UserError(
+            f"it has two prompts, in {format_columns(row.names[role] for role in given)}"
+        )
     else:
         (prompt,) = parts
     if row.get("history") not in (None, "[]"):
@@ -40,15 +42,17 @@ def _prompt(row: Fields) -> Text:
             for pair in pairs
             for r, x in zip(("user", "assistant"), pair, strict=True)
         ]
-        prompt = as_turns(row.text("history", said), "user") + as_turns(prompt, "user")
+        prompt = as_messages(row.text("history", said), "user") + as_messages(prompt, "user")
     return _with_system(row, prompt)
 
 
 def _with_system(row: Fields, prompt: Text) -> Text:
     if not row.get("system"):
         return prompt
-    turns = as_turns(prompt, "user") if prompt else ()
-    system = () if turns and turns[0].role == "system" else as_turns(row.text("system"), "system")
+    turns = as_messages(prompt, "user") if prompt else ()
+    system = (
+        () if turns and turns[0].role == "system" else as_messages(row.text("system"), "system")
+    )
     return system + turns
 
 
@@ -66,10 +70,10 @@ def _ranked(row: Fields, sides: Sequence[Text], scores: Sequence[float] | None =
         prompt = _with_system(row, prompt)
     margin = row.number("margin") if row.get("margin") not in (None, "") else 0.0
     record = Record(prompt, tuple(sides), margin)
-    return by_score(record, scores) if scores else record
+    return sort_by_score(record, scores) if scores else record
 
 
-def by_score(record: Record, scores: Sequence[float]) -> Record:
+def sort_by_score(record: Record, scores: Sequence[float]) -> Record:
     order = sorted(range(len(scores)), key=lambda index: -scores[index])
     levels = sorted(set(scores), reverse=True)
     ranks = tuple(levels.index(scores[i]) for i in order) if len(levels) < len(scores) else ()
@@ -78,7 +82,7 @@ def by_score(record: Record, scores: Sequence[float]) -> Record:
 
 def _parted(prompt: Text, sides: Sequence[Text]) -> tuple[Text, Sequence[Text]]:
     """Sides may be whole conversations. The prompt is what they share before a reply."""
-    turns = [as_turns(side, "assistant") for side in sides]
+    turns = [as_messages(side, "assistant") for side in sides]
     if all(side and side[0].role == "assistant" for side in turns):
         return prompt, turns
     for shared in reversed(range(1, min(map(len, turns)))):
@@ -127,10 +131,10 @@ def _pair(row: Fields) -> Record:
 
 
 def _against_the_conversation(row: Fields) -> Record:
-    whole, rejected = as_turns(row.text("messages"), "user"), row.text("rejected")
+    whole, rejected = as_messages(row.text("messages"), "user"), row.text("rejected")
     if whole[-1].role != "assistant":
         raise UserError(f"{row.names['messages']} must end with the reply that was preferred")
-    turns = as_turns(rejected, "assistant")
+    turns = as_messages(rejected, "assistant")
     return _ranked(row, [whole, whole[:-1] + turns if turns[0].role == "assistant" else turns])
 
 
@@ -138,10 +142,10 @@ def _labelled(row: Fields) -> Record:
     def key(value: Any) -> str:
         word = str(value).strip().lower().replace(",", ".")
         word = {"yes": "true", "no": "false"}.get(word, word)  # as YAML reads them in data.labels
-        return word.removesuffix(".0") if word.lstrip("-")[:1].isdigit() else plain(word)
+        return word.removesuffix(".0") if word.lstrip("-")[:1].isdigit() else normalize_name(word)
 
     label = row.value("label")
-    named = {plain(row.names[side]): side for side in ("first", "second")}
+    named = {normalize_name(row.names[side]): side for side in ("first", "second")}
     named = {name: side for name, side in named.items() if not name.isdigit()}
     winners = _WINNERS | named | {key(value): x for value, x in row.options.labels.items()}
     if key(label) not in winners:
@@ -172,7 +176,7 @@ def _self_scored(row: Fields) -> Record:
     sides, scores = [], []
     for item in row.items("responses"):
         cells = item if isinstance(item, dict) else {}
-        held = {plain(key): x for key, x in cells.items() if x is not None}
+        held = {normalize_name(key): x for key, x in cells.items() if x is not None}
         text, score = (next(filter(held.__contains__, x), "") for x in (_ITEM_TEXTS, _ITEM_SCORES))
         if not (text and score):
             name = row.names["responses"]

@@ -13,7 +13,7 @@ from rwkv_rlhf import bundled
 from rwkv_rlhf.data.json_rows import json_rows
 from rwkv_rlhf.data.rows import Row, open_bytes, open_text
 from rwkv_rlhf.data.tables import csv_rows, sheet_rows
-from rwkv_rlhf.errors import UserError, first_line, missing
+from rwkv_rlhf.errors import UserError, describe_missing_path, first_line
 from rwkv_rlhf.options.run import ReadOptions
 
 _JSON, _DELIMITERS = (".jsonl", ".ndjson", ".json"), {".csv": ",", ".tsv": "\t", ".tab": "\t"}
@@ -79,7 +79,7 @@ class File(Source):
                     yield from csv_rows(file, options, _DELIMITERS[self.suffix])
 
 
-class DataSet(Source):
+class HuggingFaceDataset(Source):
     """Of the `datasets` library: saved to a folder, or on the hub. Its code is never run."""
 
     def __init__(self, name: str, part: str | None, splits: Sequence[str]) -> None:
@@ -95,7 +95,7 @@ class DataSet(Source):
                 else datasets.load_dataset(name, subset or None)
             )
         except Exception as error:  # its errors are of many kinds
-            where = "" if Path(name).exists() else f"{missing(Path(name))} "
+            where = "" if Path(name).exists() else f"{describe_missing_path(Path(name))} "
             raise UserError(
                 f"{where}Cannot load the data set {name}: {first_line(error)}. "
                 "A subset and its split are named so: NAME#SUBSET/SPLIT"
@@ -132,14 +132,14 @@ def _found(name: str, splits: Sequence[str]) -> list[Source]:
     if path.is_dir():
         if not any((path / x).is_file() for x in ("state.json", "dataset_dict.json", "README.md")):
             raise UserError(f"{path} is a folder. Name its files, as in '{path}/*.jsonl'.")
-        return [DataSet(str(path), part, splits)]
+        return [HuggingFaceDataset(str(path), part, splits)]
     if path.is_file():
         return [File(path, part)]
     if matches := sorted(filter(Path.is_file, map(Path, glob.glob(str(path), recursive=True)))):  # noqa: PTH207
         return [File(each, part) for each in matches]
     if _HUB.fullmatch(name) and not name.lower().endswith((*_SUFFIXES, ".gz")):
-        return [DataSet(name, part, splits)]
-    raise UserError(missing(path))
+        return [HuggingFaceDataset(name, part, splits)]
+    raise UserError(describe_missing_path(path))
 
 
 def _arrow_rows(batches: Iterable[Any]) -> Iterator[Row]:

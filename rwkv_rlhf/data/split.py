@@ -21,7 +21,7 @@ def split_keys(record: Record) -> list[int]:
     return list(map(text_key, [record.prompt] if record.prompt else record.responses))
 
 
-def held_out(
+def validation_mask(
     count: int, keys: Iterable[tuple[int, int]], fraction: float, seed: int
 ) -> NDArray[np.bool_]:
     """True for about `fraction` of the records, or for none if all are linked.

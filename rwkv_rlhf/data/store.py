@@ -17,12 +17,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rwkv_rlhf.data.examples import Example, Limit, encode, fitted
+from rwkv_rlhf.data.examples import Example, Truncation, encode, truncate_and_count
 from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.data.records import Place
 from rwkv_rlhf.data.split import split_keys
 from rwkv_rlhf.errors import UserError
-from rwkv_rlhf.text import Codec, Message
+from rwkv_rlhf.text import ChatFormat, Message
 
 PARTS = ("tokens", "notes", "sizes", "keys")
 
@@ -36,12 +36,14 @@ class Chunk(NamedTuple):
     problems: list[tuple[Place, str]]
 
 
-def tokenised(records: Sequence[tuple[Place, Record]], codec: Codec, limit: Limit) -> Chunk:
+def tokenize_chunk(
+    records: Sequence[tuple[Place, Record]], chat_format: ChatFormat, truncation: Truncation
+) -> Chunk:
     spans, notes, sizes, keys = [np.empty((0, 2), np.int64)], list[bytes](), [], []
     counts, problems = Counter[str](), []
     for place, record in records:
         try:
-            example = fitted(encode(record, codec), limit, counts)
+            example = truncate_and_count(encode(record, chat_format), truncation, counts)
         except UserError as error:
             problems.append((place, str(error)))
             continue
@@ -51,14 +53,14 @@ def tokenised(records: Sequence[tuple[Place, Record]], codec: Codec, limit: Limi
             labels = (example.margin, example.characters, example.ranks, example.probability)
             keys += [(len(notes), key) for key in split_keys(record)]
             notes.append(json.dumps([list(map(len, parts)), *labels, asked], default=str).encode())
-            sizes.append((example.tokens, len(notes[-1])))
+            sizes.append((example.num_tokens, len(notes[-1])))
             spans += parts
     tokens = (np.concatenate(spans) @ [2, 1]).astype(np.uint32).tobytes()
     sized, keyed = (np.array(each, np.int64).reshape(-1, 2) for each in (sizes, keys))
     return Chunk(tokens, b"".join(notes), sized, keyed, counts, problems)
 
 
-class Examples(Sequence[Example]):
+class ExampleStore(Sequence[Example]):
     def __init__(self, folder: Path, chosen: NDArray[Any] | None = None) -> None:
         self.folder = folder
         self._tokens = np.memmap(folder / "tokens.bin", np.uint32, "r").view(np.ndarray)

@@ -9,13 +9,13 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
-from rwkv_rlhf.data.columns import known_names
-from rwkv_rlhf.data.rows import MOST_CHARACTERS, Row, bounded_lines, open_bytes
+from rwkv_rlhf.data.columns import count_known_columns
+from rwkv_rlhf.data.rows import MAX_CHARACTERS, Row, bounded_lines, open_bytes
 from rwkv_rlhf.errors import UserError, first_line
 from rwkv_rlhf.options.run import ReadOptions
 
 _HEADER_WITHIN = 20  # rows; titles may lie above it
-_MOST_UNPACKED = 2**32  # bytes in a workbook
+_MAX_UNPACKED_BYTES = 2**32  # bytes in a workbook
 
 
 class Line(NamedTuple):
@@ -25,16 +25,16 @@ class Line(NamedTuple):
 
 
 def csv_rows(file: TextIO, options: ReadOptions, likeliest: str) -> Iterator[Row]:
-    csv.field_size_limit(MOST_CHARACTERS)
+    csv.field_size_limit(MAX_CHARACTERS)
 
     def fit(dialect: tuple[str, bool]) -> tuple[int, bool, int, int]:
         file.seek(0)
         sample = islice(_lines(io.StringIO(file.read(2**16)), *dialect), _HEADER_WITHIN)
         rows = [each.cells for each in sample if each.cells]
         widths = [len(cells) for cells in rows] or [0]
-        header = max(rows, key=lambda cells: known_names(cells, options), default=[])
+        header = max(rows, key=lambda cells: count_known_columns(cells, options), default=[])
         spaced = len(header) > 1 and all(x.startswith(" ") for x in header[1:])
-        names = known_names(header, options)
+        names = count_known_columns(header, options)
         return names, spaced, len(set(widths[:-1])) == 1 < widths[0], len(header) * (names > 0)
 
     delimiter = max(dict.fromkeys(likeliest + ",;\t|"), key=lambda x: fit((x, False)))
@@ -64,11 +64,13 @@ def sheet_rows(path: Path, sheet: str | None, options: ReadOptions) -> Iterator[
             )
 
     def has_header(name: str) -> bool:
-        return any(known_names(x.cells, options) for x in islice(lines(name), _HEADER_WITHIN))
+        return any(
+            count_known_columns(x.cells, options) for x in islice(lines(name), _HEADER_WITHIN)
+        )
 
     with open_bytes(path) as file:
         try:
-            if sum(x.file_size for x in zipfile.ZipFile(file).infolist()) > _MOST_UNPACKED:
+            if sum(x.file_size for x in zipfile.ZipFile(file).infolist()) > _MAX_UNPACKED_BYTES:
                 raise ValueError("it unpacks to more than 4 GiB")
             book = openpyxl.load_workbook(file, read_only=True, data_only=True)
             names = [each.title for each in book.worksheets]
@@ -104,11 +106,13 @@ def _named(lines: Iterator[Line], options: ReadOptions, ragged: bool) -> Iterato
     if not (first := list(islice(lines, _HEADER_WITHIN))):
         return
     if any(isinstance(each, int) for each in options.columns.values()):
-        if known_names(first[0].cells, ReadOptions()) > 1:
+        if count_known_columns(first[0].cells, ReadOptions()) > 1:
             raise UserError("it has a header, so data.columns must give names, not numbers")
         at, header = -1, [str(number + 1) for number in range(len(first[0].cells))]
     else:
-        at = max(range(len(first)), key=lambda index: known_names(first[index].cells, options))
+        at = max(
+            range(len(first)), key=lambda index: count_known_columns(first[index].cells, options)
+        )
         header = [cell.strip() for cell in first[at].cells]
     while header and not header[-1]:
         header.pop()

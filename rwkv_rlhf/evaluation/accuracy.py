@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from matplotlib.figure import Figure
 
-from rwkv_rlhf.data.columns import listed, plain
+from rwkv_rlhf.data.columns import format_columns, normalize_name
 from rwkv_rlhf.data.record import Record, comparisons
 from rwkv_rlhf.errors import UserError
-from rwkv_rlhf.evaluation.report import BLUE, ORANGE, Rate, Report, Section, new_axes
+from rwkv_rlhf.evaluation.report import BLUE, ORANGE, Proportion, Report, Section, new_axes
 from rwkv_rlhf.text.messages import content
 
 _HEADER = ("Records", "Accuracy", "95% interval", "Longer wins")
@@ -40,12 +40,16 @@ class Pair(NamedTuple):
 
 
 def categories(records: Sequence[Record], by: str | None) -> list[str] | None:
-    tables = [{plain(name): x for name, x in (each.columns or {}).items()} for each in records]
-    for name in [plain(by)] if by else ["category", "subset"]:
+    tables = [
+        {normalize_name(name): x for name, x in (each.columns or {}).items()} for each in records
+    ]
+    for name in [normalize_name(by)] if by else ["category", "subset"]:
         if any(name in table for table in tables):
             return [str(x) if (x := table.get(name)) is not None else "(none)" for table in tables]
     if by:
-        raise UserError(f"There is no column {by}. There are: {listed(records[0].columns or ())}.")
+        raise UserError(
+            f"There is no column {by}. There are: {format_columns(records[0].columns or ())}."
+        )
     return None
 
 
@@ -84,12 +88,14 @@ def accuracy_report(
     return report
 
 
-def _rates(pairs: Sequence[Pair]) -> tuple[Rate, float]:
+def _rates(pairs: Sequence[Pair]) -> tuple[Proportion, float]:
     by_record: dict[int, list[Pair]] = {}
     for pair in pairs:
         by_record.setdefault(pair.record, []).append(pair)
     right = [mean(pair.right for pair in own) for own in by_record.values()]
-    return Rate.of(right), mean(mean(pair.longer for pair in own) for own in by_record.values())
+    return Proportion.of(right), mean(
+        mean(pair.longer for pair in own) for own in by_record.values()
+    )
 
 
 def _row(pairs: Sequence[Pair]) -> tuple[int, float, str, float]:
@@ -97,7 +103,7 @@ def _row(pairs: Sequence[Pair]) -> tuple[int, float, str, float]:
     return rate.size, rate.value, rate.interval, longer
 
 
-def _figures(rate: Rate, longer: float) -> dict[str, Any]:
+def _figures(rate: Proportion, longer: float) -> dict[str, Any]:
     interval = [rate.low, rate.high]
     return {
         "accuracy": rate.value,
@@ -122,7 +128,7 @@ def _breakdown(
     report.sections.append(Section(f"By {what}", (first, *_HEADER), rows, note, figure))
 
 
-def _bars(rates: dict[str, Rate]) -> Figure:
+def _bars(rates: dict[str, Proportion]) -> Figure:
     figure, axes = new_axes("the preferred response is", "accuracy")
     value, low, high, _ = np.array(list(rates.values())).T
     errors = np.clip([value - low, high - value], 0, None)

@@ -7,24 +7,24 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rwkv_rlhf.backbone import Backbone
 from rwkv_rlhf.data.record import Record
-from rwkv_rlhf.evaluation.report import BLUE, ORANGE, Rate, Report, Section, new_axes
-from rwkv_rlhf.objectives.preference import best_of_n_weights, wins
+from rwkv_rlhf.evaluation.report import BLUE, ORANGE, Proportion, Report, Section, new_axes
+from rwkv_rlhf.generation import Reply, Sampler
+from rwkv_rlhf.models import Backbone
+from rwkv_rlhf.objectives.preference import best_of_n_weights, pairwise_accuracy
 from rwkv_rlhf.options.policy import SamplingOptions
-from rwkv_rlhf.packing import Fork, Kind, Span, pack, span
-from rwkv_rlhf.sampling import Reply, Sampler
-from rwkv_rlhf.tasks.language import predict
+from rwkv_rlhf.packing import Fork, Span, TokenKind, pack, span
+from rwkv_rlhf.tasks.language import compute_log_probs
 from rwkv_rlhf.text import Text
 from rwkv_rlhf.text.messages import content
 
 _ROWS, _SHOWN = 64, 20  # replies at a time; replies in the report
 
-Judge = Callable[[Sequence[Record]], Tensor]
+Scorer = Callable[[Sequence[Record]], Tensor]
 """A score for each response of each record."""
 
 
-class Sampled(NamedTuple):
+class Generations(NamedTuple):
     records: list[Record]  # each prompt, with the texts of its replies
     replies: list[list[Reply]]
 
@@ -35,9 +35,9 @@ def sample(
     options: SamplingOptions,
     seed: Sequence[int],
     count: int = 1,
-) -> Sampled:
-    chat = model.text.is_chat(*prompts)
-    sampler, found = Sampler(model, options, chat), Sampled([], [])
+) -> Generations:
+    chat = model.chat_format.is_chat(*prompts)
+    sampler, found = Sampler(model, options, chat), Generations([], [])
     step = max(_ROWS // count, 1)
     for start in range(0, len(prompts), step):
         some = prompts[start : start + step]
@@ -45,7 +45,8 @@ def sample(
         seeds = [(*seed, start + row) for row in range(len(some))]
         for prompt, replies in zip(some, sampler.sample(spans, seeds, count), strict=True):
             texts = [
-                x.strip() if model.text.is_chat(prompt) else x for x in map(sampler.text, replies)
+                x.strip() if model.chat_format.is_chat(prompt) else x
+                for x in map(sampler.decode, replies)
             ]
             found.records.append(Record(prompt, tuple(texts)))
             found.replies.append(replies)
@@ -53,21 +54,25 @@ def sample(
 
 
 @torch.no_grad()
-def kl_from(reference: Backbone, model: Backbone, sampled: Sampled, temperature: float) -> float:
+def kl_from(
+    reference: Backbone, model: Backbone, sampled: Generations, temperature: float
+) -> float:
     """Nats a reply, estimated on each prompt's first. Both must share the tokenizer."""
     forks = [
-        Fork(_prompt(model, record.prompt), [span(replies[0].tokens, Kind.RESPONSE)])
+        Fork(_prompt(model, record.prompt), [span(replies[0].tokens, TokenKind.RESPONSE)])
         for record, replies in zip(*sampled, strict=True)
     ]
     total = sum(sum(replies[0].log_probs) for replies in sampled.replies)
     for start in range(0, len(forks), 16):
         batch = pack(forks[start : start + 16]).to(reference.device)
-        total -= float(predict(reference, batch, temperature).log_probs.sum())
+        total -= float(compute_log_probs(reference, batch, temperature).log_probs.sum())
     return total / len(forks)
 
 
 def _prompt(model: Backbone, text: Text) -> Span:
-    return span(model.text.prompt(text, model.text.is_chat(text)), Kind.PROMPT)
+    return span(
+        model.chat_format.encode_prompt(text, model.chat_format.is_chat(text)), TokenKind.PROMPT
+    )
 
 
 def best_of_n(proxy: Tensor, measure: Tensor, n: int) -> float:
@@ -83,7 +88,7 @@ def best_of_n_kl(n: int) -> float:
 
 
 def policy_report(
-    judge: Judge, policy: Sampled, baseline: Sampled | None, kl: float | None
+    judge: Scorer, policy: Generations, baseline: Generations | None, kl: float | None
 ) -> Report:
     report, prompts = Report(), len(policy.records)
     sides = {"policy": policy} | ({"baseline": baseline} if baseline else {})
@@ -106,7 +111,9 @@ def policy_report(
     report.sections.append(Section("Replies", header, rows, note, figure))
 
     if baseline:
-        rate = Rate.of(wins(scores["policy"][:, 0], scores["baseline"][:, 0]).tolist())
+        rate = Proportion.of(
+            pairwise_accuracy(scores["policy"][:, 0], scores["baseline"][:, 0]).tolist()
+        )
         report.figures |= {"win_rate": rate.value, "interval": [rate.low, rate.high], "kl": kl}
         row = (rate.value, rate.interval, "the tokenizers differ" if kl is None else kl)
         note = "A policy that was trained against this reward model is flattered by it."

@@ -49,7 +49,7 @@ class Report:
     sections: list[Section] = field(default_factory=list)
 
 
-class Rate(NamedTuple):
+class Proportion(NamedTuple):
     """A share of successes, with Wilson's 95% interval."""
 
     value: float
@@ -58,7 +58,7 @@ class Rate(NamedTuple):
     size: int
 
     @classmethod
-    def of(cls, outcomes: Sequence[float]) -> "Rate":
+    def of(cls, outcomes: Sequence[float]) -> "Proportion":
         n, z = len(outcomes), 1.959964
         p = sum(outcomes) / n
         centre, reach = p + z * z / (2 * n), z * math.sqrt(p * (1 - p) / n + z * z / (4 * n * n))
@@ -96,7 +96,7 @@ def write_page(report: Report, title: str, path: Path) -> None:
 
 
 def _text(value: object) -> str:
-    return html.escape(console.inert(console.cell(value)))
+    return html.escape(console.escape_controls(console.format_cell(value)))
 
 
 def _cell(value: object) -> str:

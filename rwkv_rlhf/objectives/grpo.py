@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from rwkv_rlhf.objectives.ppo import Clipped, policy_loss
+from rwkv_rlhf.objectives.ppo import ClippedLoss, policy_loss
 
 
 def group_advantages(scores: Tensor) -> Tensor:
@@ -22,10 +22,10 @@ def grpo_loss(
     advantages: Tensor,
     clip: float,
     kl_coef: float,
-) -> Clipped:
+) -> ClippedLoss:
     """For each token. The KL's estimate is weighed by the ratio, which unbiases its gradient."""
     loss, clipped = policy_loss(log_probs, old, advantages, clip)
     if not kl_coef:
-        return Clipped(loss, clipped)
+        return ClippedLoss(loss, clipped)
     gap = reference - log_probs
-    return Clipped(loss + kl_coef * (gap.expm1() - gap) * (log_probs - old).exp(), clipped)
+    return ClippedLoss(loss + kl_coef * (gap.expm1() - gap) * (log_probs - old).exp(), clipped)

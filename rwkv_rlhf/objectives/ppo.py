@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 
-class Clipped(NamedTuple):
+class ClippedLoss(NamedTuple):
     loss: Tensor
     clipped: Tensor  # true where the clip has cut the gradient
 
@@ -36,12 +36,12 @@ def whiten(x: Tensor, mask: Tensor) -> Tensor:
     return torch.where(mask, (x - mean) * torch.rsqrt(variance + 1e-8), 0)
 
 
-def policy_loss(log_probs: Tensor, old: Tensor, advantages: Tensor, clip: float) -> Clipped:
+def policy_loss(log_probs: Tensor, old: Tensor, advantages: Tensor, clip: float) -> ClippedLoss:
     ratio = (log_probs - old).exp()
     return _worse(-advantages * ratio, -advantages * ratio.clamp(1 - clip, 1 + clip))
 
 
-def value_loss(values: Tensor, old: Tensor, returns: Tensor, clip: float) -> Clipped:
+def value_loss(values: Tensor, old: Tensor, returns: Tensor, clip: float) -> ClippedLoss:
     held = values.clamp(old - clip, old + clip)
     return _worse((values - returns).square() / 2, (held - returns).square() / 2)
 
@@ -51,11 +51,11 @@ def explained_variance(values: Tensor, returns: Tensor) -> Tensor:
     return 1 - (returns - values).var(correction=0) / returns.var(correction=0).clamp(min=1e-12)
 
 
-def adapted_kl_coef(coef: float, kl: float, target: float, share_of_horizon: float) -> float:
+def adapt_kl_coef(coef: float, kl: float, target: float, horizon_fraction: float) -> float:
     error = min(max(kl / target - 1, -0.2), 0.2)
-    return coef * (1 + error * min(share_of_horizon, 1))
+    return coef * (1 + error * min(horizon_fraction, 1))
 
 
-def _worse(free: Tensor, held: Tensor) -> Clipped:
+def _worse(free: Tensor, held: Tensor) -> ClippedLoss:
     clipped = held > free
-    return Clipped(torch.where(clipped, held, free), clipped)
+    return ClippedLoss(torch.where(clipped, held, free), clipped)

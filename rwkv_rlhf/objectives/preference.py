@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 
-def pairwise_loss(
+def bradley_terry_loss(
     preferred: Tensor,
     alternate: Tensor,
     margin: Tensor | float = 0.0,
@@ -37,7 +37,7 @@ def correlation(x: Tensor, y: Tensor) -> Tensor:
     return (x * y).sum() * torch.rsqrt(x.square().sum() * y.square().sum() + 1e-12)
 
 
-def pessimistic(members: Tensor, kind: str) -> Tensor:
+def reduce_ensemble(members: Tensor, kind: str) -> Tensor:
     """[..., members] -> [...]: an ensemble's min, mean_less_spread or mean."""
     if kind == "min":
         return members.amin(-1)
@@ -61,9 +61,9 @@ def loss_function(
     The loss alone leaves the level of the rewards free. `centering` weighs the square of each
     pair's sum, which holds it near zero.
     """
-    return pairwise_loss(preferred, alternate, margin, centering).mean()
+    return bradley_terry_loss(preferred, alternate, margin, centering).mean()
 
 
-def wins(preferred: Tensor, alternate: Tensor) -> Tensor:
+def pairwise_accuracy(preferred: Tensor, alternate: Tensor) -> Tensor:
     """[pairs]: 1 where the preferred side leads, 0 where it trails, and a half for a tie."""
     return ((preferred > alternate).float() + (preferred >= alternate).float()) / 2

@@ -1,13 +1,18 @@
 """Optimizers, their groups, and learning-rate schedules."""
 
-from rwkv_rlhf.optim.building import FUSED, build_optimizer, optimizer_class, parameter_groups
-from rwkv_rlhf.optim.schedule import peak_rate, rate_factor
+from rwkv_rlhf.optim.factory import (
+    FUSED_BACKWARD_OPTIMIZERS,
+    build_optimizer,
+    optimizer_class,
+    parameter_groups,
+)
+from rwkv_rlhf.optim.schedule import lr_factor, peak_lr
 
 __all__ = [
-    "FUSED",
+    "FUSED_BACKWARD_OPTIMIZERS",
     "build_optimizer",
+    "lr_factor",
     "optimizer_class",
     "parameter_groups",
-    "peak_rate",
-    "rate_factor",
+    "peak_lr",
 ]

@@ -11,7 +11,7 @@ _OPTIMIZERS = ("cpu_adam", "fused_adam", "cpu_adagrad", "cpu_lion", "fused_lion"
 
 
 @contextmanager
-def unlocked(builds: bool = True) -> Iterator[None]:
+def extension_build_lock(builds: bool = True) -> Iterator[None]:
     """A killed build leaves torch's lock file, on which the next would wait for ever.
 
     Builds take turns here by a lock that dies with its process, so any of torch's is stale.
@@ -29,7 +29,7 @@ def unlocked(builds: bool = True) -> Iterator[None]:
         yield
 
 
-def wind_forward(optimizer: Any) -> None:
+def restore_cpu_adam_betas(optimizer: Any) -> None:
     """CPUAdam keeps the powers of its betas in C++, as running products that no checkpoint holds.
 
     Stepping a scrap tensor as often gives them the very same rounding.

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.linalg import vector_norm
 from torch.optim import Optimizer
 
-from rwkv_rlhf.sharding import aligned, is_sharded, summed
+from rwkv_rlhf.distributed.sharding import all_reduce_sum, is_sharded, matching_shards
 
 
 class Lomo(Optimizer):
@@ -25,7 +25,7 @@ class Lomo(Optimizer):
 
     def apply(self, parameter: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
         """`gradient` is whole, in fp32, and may be overwritten."""
-        part, step = aligned(parameter, self._direction(parameter, gradient, group))
+        part, step = matching_shards(parameter, self._direction(parameter, gradient, group))
         if group["weight_decay"]:
             step.add_(part, alpha=group["weight_decay"])
         part.add_(step, alpha=-group["lr"])
@@ -71,7 +71,10 @@ class AdaLomo(Lomo):
             update.mul_(rows.rsqrt() * rows.mean(-2, keepdim=True).sqrt()).mul_(columns.rsqrt())
 
         root = math.sqrt(gradient.numel())
-        squares = vector_norm(aligned(parameter, gradient)[0], dtype=torch.float32).to(update) ** 2
-        size = (summed(squares) if is_sharded(parameter) else squares).sqrt() / root
+        squares = (
+            vector_norm(matching_shards(parameter, gradient)[0], dtype=torch.float32).to(update)
+            ** 2
+        )
+        size = (all_reduce_sum(squares) if is_sharded(parameter) else squares).sqrt() / root
         update *= size.clamp(min=group["least_size"]) / (vector_norm(update) / root).clamp(min=1)
         return gradient

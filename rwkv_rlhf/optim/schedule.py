@@ -5,12 +5,12 @@ import math
 from rwkv_rlhf.options.run import OptimOptions
 
 
-def peak_rate(options: OptimOptions) -> float:
+def peak_lr(options: OptimOptions) -> float:
     assert options.lr is not None, "a run settles the rate before it starts"
     return options.lr
 
 
-def rate_factor(step: int, total: int, options: OptimOptions) -> float:
+def lr_factor(step: int, total: int, options: OptimOptions) -> float:
     """The share of the peak rate for update `step` of `total`, counted from 0."""
     warmup = int(options.warmup) if options.warmup >= 1 else round(options.warmup * total)
     if step < warmup:

@@ -101,7 +101,7 @@ class DoctorOptions:
 
 
 @dataclass(kw_only=True)
-class SurveyOptions:
+class DataCommandOptions:
     """Check a data file, and show it as the model will see it."""
 
     command: ClassVar[str] = "data"

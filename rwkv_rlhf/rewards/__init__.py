@@ -1,5 +1,5 @@
 """Sources of reward. They are given text, so their tokenizers need not be the policy's."""
 
-from rwkv_rlhf.rewards.total import TotalReward
+from rwkv_rlhf.rewards.total import WeightedReward
 
-__all__ = ["TotalReward"]
+__all__ = ["WeightedReward"]

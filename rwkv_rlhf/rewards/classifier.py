@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from rwkv_rlhf.errors import UserError, first_line, some
-from rwkv_rlhf.rewards.source import Source
+from rwkv_rlhf.errors import UserError, first_line, join_first
+from rwkv_rlhf.rewards.source import RewardSource
 from rwkv_rlhf.tasks.rollout import Group
 from rwkv_rlhf.text import Message, Text
 from rwkv_rlhf.text.messages import as_json, content
@@ -15,7 +15,7 @@ from rwkv_rlhf.text.messages import as_json, content
 _BATCH = 16
 
 
-class ClassifierReward(Source):
+class ClassifierReward(RewardSource):
     """The reward is its one output, or else the log-odds of one label."""
 
     def __init__(self, source: str, label: str | None = None, name: str | None = None) -> None:
@@ -36,7 +36,7 @@ class ClassifierReward(Source):
                 f"Cannot load {source} as a classifier: {first_line(error)}."
             ) from error
         if absent := sorted(loading["missing_keys"]):
-            raise UserError(f"{source} is no trained classifier: it has no {some(absent)}.")
+            raise UserError(f"{source} is no trained classifier: it has no {join_first(absent)}.")
         self.name, config = name or source, self.model.config
         self.label = _label_index(source, config.id2label, label)
         positions = getattr(config, "max_position_embeddings", None) or 2**20
@@ -92,5 +92,5 @@ def _label_index(source: str, labels: dict[int, str], wanted: str | None) -> int
         if name.lower() == (wanted or "positive").lower():
             return index
     raise UserError(
-        f"Name a label of {source} with --reward.label: {some([*labels.values()], 20)}."
+        f"Name a label of {source} with --reward.label: {join_first([*labels.values()], 20)}."
     )

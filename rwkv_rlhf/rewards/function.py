@@ -11,15 +11,21 @@ from typing import Any
 import torch
 
 from rwkv_rlhf.data.record import Record
-from rwkv_rlhf.errors import UserError, located, missing, some, suggestion
-from rwkv_rlhf.rewards.source import Source
+from rwkv_rlhf.errors import (
+    UserError,
+    describe_exception,
+    describe_missing_path,
+    did_you_mean,
+    join_first,
+)
+from rwkv_rlhf.rewards.source import RewardSource
 from rwkv_rlhf.tasks.rollout import Group
 from rwkv_rlhf.text.messages import as_json
 
 _OWN = ("prompts", "completions", "completion_ids")
 
 
-class FunctionReward(Source):
+class FunctionReward(RewardSource):
     """It is given those of its arguments that it names, and all if it takes `**kwargs`."""
 
     def __init__(self, spec: str, columns: Sequence[str]) -> None:
@@ -33,7 +39,7 @@ class FunctionReward(Source):
             if name not in offered and parameter.default is parameter.empty:
                 raise UserError(
                     f"The reward {spec} needs {name}, and the data has no such column."
-                    f"{suggestion(name, offered)} It can be given: {some(offered, 20)}."
+                    f"{did_you_mean(name, offered)} It can be given: {join_first(offered, 20)}."
                 )
 
     def __call__(self, groups: Sequence[Group]) -> Any:
@@ -63,7 +69,7 @@ def _load(spec: str) -> Callable[..., Any]:
     if path.suffix != ".py" or not name:
         raise UserError(f"reward.function must look like file.py:name, and is {spec}.")
     if not path.is_file():
-        raise UserError(missing(path))
+        raise UserError(describe_missing_path(path))
     found = importlib.util.spec_from_file_location(f"reward_{path.stem}", path)
     assert found and found.loader
     module = sys.modules[found.name] = importlib.util.module_from_spec(found)
@@ -71,8 +77,8 @@ def _load(spec: str) -> Callable[..., Any]:
     try:
         found.loader.exec_module(module)
     except Exception as error:
-        raise UserError(f"Importing {path} raised {located(error)}.") from error
+        raise UserError(f"Importing {path} raised {describe_exception(error)}.") from error
     function: Callable[..., Any] | None = getattr(module, name, None)
     if not callable(function):
-        raise UserError(f"{path} has no function {name}.{suggestion(name, vars(module))}")
+        raise UserError(f"{path} has no function {name}.{did_you_mean(name, vars(module))}")
     return function

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from rwkv_rlhf.backbone.parameters import owned
 from rwkv_rlhf.data.record import Record
-from rwkv_rlhf.objectives.preference import pessimistic
-from rwkv_rlhf.rewards.source import Source
-from rwkv_rlhf.tasks.reward_model import RewardModel
+from rwkv_rlhf.models.parameters import materialize
+from rwkv_rlhf.models.reward_model import RewardModel
+from rwkv_rlhf.objectives.preference import reduce_ensemble
+from rwkv_rlhf.rewards.source import RewardSource
 from rwkv_rlhf.tasks.rollout import Group
 
 
-class ModelReward(Source):
+class ModelReward(RewardSource):
     """Several models are always normalised, or their scores could not be compared."""
 
     def __init__(
@@ -21,18 +21,18 @@ class ModelReward(Source):
     ) -> None:
         self.name, self.kind = " and ".join(sources), kind
         self.normalize = normalize or len(sources) > 1
-        self.models = [RewardModel.mapped(each, trust_remote_code=trusted) for each in sources]
+        self.models = [RewardModel.load_mmap(each, trust_remote_code=trusted) for each in sources]
         self.size = sum(model.args.heads for model in self.models)
-        self.codecs = [model.rwkv.text for model in self.models]
+        self.chat_formats = [model.rwkv.chat_format for model in self.models]
 
     def __call__(self, groups: Sequence[Group]) -> list[float]:
         records = [Record(group.record.prompt, tuple(group.texts)) for group in groups]
-        return pessimistic(self.members(records), self.kind).tolist()
+        return reduce_ensemble(self.score_heads(records), self.kind).tolist()
 
-    def members(self, records: Sequence[Record]) -> Tensor:
+    def score_heads(self, records: Sequence[Record]) -> Tensor:
         """[responses, members]"""
-        return torch.cat([model.members(records, self.normalize) for model in self.models], -1)
+        return torch.cat([model.score_heads(records, self.normalize) for model in self.models], -1)
 
     def to(self, device: torch.device, dtype: torch.dtype) -> None:
         for model in self.models:
-            owned(model, device, dtype)
+            materialize(model, device, dtype)

@@ -9,7 +9,7 @@ import torch
 from rwkv_rlhf.tasks.rollout import Group
 
 
-class Source(ABC):
+class RewardSource(ABC):
     name: str  # as the user gave it
 
     @abstractmethod

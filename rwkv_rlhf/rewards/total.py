@@ -5,25 +5,25 @@ from collections.abc import Sequence
 
 import torch
 
-from rwkv_rlhf.errors import RewardError, UserError, located
+from rwkv_rlhf.errors import RewardError, UserError, describe_exception
 from rwkv_rlhf.options.policy import RewardOptions
 from rwkv_rlhf.rewards.classifier import ClassifierReward
 from rwkv_rlhf.rewards.function import FunctionReward
 from rwkv_rlhf.rewards.model import ModelReward
-from rwkv_rlhf.rewards.source import Source
+from rwkv_rlhf.rewards.source import RewardSource
 from rwkv_rlhf.storage.locate import locate
 from rwkv_rlhf.storage.model_folder import read_config
 from rwkv_rlhf.tasks.rollout import Group
 
 
-class TotalReward:
+class WeightedReward:
     def __init__(
         self, options: RewardOptions, columns: Sequence[str], trusted: bool = False
     ) -> None:
         if not (options.model or options.function):
             raise UserError("Name a reward: --reward.model DIR, or --reward.function file.py:name.")
         functions = [FunctionReward(each, columns) for each in options.function]
-        self.sources: list[Source] = [*_models(options, trusted), *functions]
+        self.sources: list[RewardSource] = [*_models(options, trusted), *functions]
         self.weights = options.weights or [1.0] * len(self.sources)
         if len(self.weights) != len(self.sources) or not all(map(math.isfinite, self.weights)):
             raise UserError(
@@ -48,13 +48,13 @@ class TotalReward:
             source.to(device, dtype)
 
 
-def _models(options: RewardOptions, trusted: bool) -> list[Source]:
+def _models(options: RewardOptions, trusted: bool) -> list[RewardSource]:
     """An ensemble comes first."""
     paths = {name: locate(name) for name in options.model}
     ours = [
         x for x, path in paths.items() if read_config(path) or not (path / "config.json").is_file()
     ]
-    sources: list[Source] = []
+    sources: list[RewardSource] = []
     if options.ensemble:
         sources.append(ensemble := ModelReward(ours, options.normalize, options.ensemble, trusted))
         if ensemble.size < 2:
@@ -69,11 +69,13 @@ def _models(options: RewardOptions, trusted: bool) -> list[Source]:
     return sources
 
 
-def _checked(source: Source, groups: Sequence[Group], texts: list[str]) -> list[float | None]:
+def _checked(source: RewardSource, groups: Sequence[Group], texts: list[str]) -> list[float | None]:
     try:
         result = source(groups)
     except Exception as error:
-        raise RewardError(f"The reward {source.name} raised {located(error)}.") from error
+        raise RewardError(
+            f"The reward {source.name} raised {describe_exception(error)}."
+        ) from error
     try:
         values = [None if value is None else float(value) for value in result]
     except (TypeError, ValueError):

@@ -3,8 +3,8 @@
 from statistics import mean
 
 from rwkv_rlhf import console
-from rwkv_rlhf.backbone import Backbone
-from rwkv_rlhf.optim import FUSED
+from rwkv_rlhf.models import Backbone
+from rwkv_rlhf.optim import FUSED_BACKWARD_OPTIMIZERS
 from rwkv_rlhf.options.run import RunOptions
 from rwkv_rlhf.run.memory import Layout, activation_bytes, weight_bytes
 from rwkv_rlhf.run.strategies import Setup
@@ -13,11 +13,12 @@ from rwkv_rlhf.tasks.task import Task
 
 def announce(task: Task, options: RunOptions, setup: Setup) -> None:
     shape, plan, trainer = task.backbone.architecture, task.plan, setup.trainer
-    device, codec = trainer.strategy.root_device, plan.data.codec
-    kernel = task.backbone.kernel(setup.dtype, device)
+    device, chat_format = trainer.strategy.root_device, plan.data.chat_format
+    kernel = task.backbone.prepare_kernel(setup.dtype, device)
     origin = f"from {options.model.base}" if options.model.base else "from scratch"
-    console.say(
-        f"Model: {shape}, {origin}; tokenizer {codec.tokenizer.name}, template {codec.template}."
+    console.info(
+        f"Model: {shape}, {origin}; tokenizer {chat_format.tokenizer.name}, "
+        f"template {chat_format.template}."
     )
     sizes = [each.numel() for each in task.parameters()]
     trained = sum(each.numel() for each in task.parameters() if each.requires_grad)
@@ -29,18 +30,18 @@ def announce(task: Task, options: RunOptions, setup: Setup) -> None:
         activation_bytes(x.architecture, tokens, setup.dtype.itemsize, x.activation_checkpointing)
         for x in learners
     )
-    console.say(f"Parameters: {trained:,} trainable of {sum(sizes):,}.")
-    console.say(
+    console.info(f"Parameters: {trained:,} trainable of {sum(sizes):,}.")
+    console.info(
         f"Memory for a rank, estimated: {_size(fixed)} for weights, gradients and the optimizer, "
         f"and {_size(passing)} for a pass of {tokens:,} tokens."
     )
-    console.say(
-        f"Run: {plan.steps:,} steps of {plan.order.step_size} records at a peak rate of "
+    console.info(
+        f"Run: {plan.steps:,} steps of {plan.order.global_batch_size} records at a peak rate of "
         f"{plan.optim.lr:g}, on {trainer.world_size} {device.type} device(s) with "
         f"{kernel}."
     )
     if layout.weight_bytes < 4 and not layout.master_weights:
-        console.say("The weights have no fp32 copy, so small updates will round away.", "yellow")
+        console.info("The weights have no fp32 copy, so small updates will round away.", "yellow")
 
 
 def _learns(model: Backbone) -> bool:
@@ -54,7 +55,7 @@ def _layout(options: RunOptions, setup: Setup) -> Layout:
         setup.stage,
         options.optim.name,
         setup.weight_dtype.itemsize,
-        master_weights=zero is not None and options.optim.name not in FUSED,
+        master_weights=zero is not None and options.optim.name not in FUSED_BACKWARD_OPTIMIZERS,
         offload_optimizer=bool(zero and zero.offloads("optimizer")),
         offload_weights=bool(zero and zero.offloads("param")),
     )

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from rwkv_rlhf.errors import UserError, missing
+from rwkv_rlhf.errors import UserError, describe_missing_path
 from rwkv_rlhf.storage import atomic
 from rwkv_rlhf.storage.model_folder import check_format
 from rwkv_rlhf.storage.weights import read_json
@@ -33,7 +33,7 @@ class Checkpoint:
 
     def read(self) -> dict[str, Any]:
         if not self.path.exists():
-            raise UserError(f"Cannot resume: {missing(self.path)}")
+            raise UserError(f"Cannot resume: {describe_missing_path(self.path)}")
         if not self.description.is_file():
             raise UserError(
                 f"{self.path} is not a checkpoint. Name a folder such as checkpoints/step-000500, "

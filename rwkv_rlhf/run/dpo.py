@@ -2,10 +2,10 @@
 
 import hashlib
 
-from rwkv_rlhf.backbone.parameters import fingerprint
 from rwkv_rlhf.data.cache import cache_folder
-from rwkv_rlhf.data.examples import Limit
-from rwkv_rlhf.data.purposes import COMPARISON
+from rwkv_rlhf.data.examples import Truncation
+from rwkv_rlhf.data.kinds import PREFERENCE
+from rwkv_rlhf.models.parameters import fingerprint
 from rwkv_rlhf.options.policy import DPORunOptions
 from rwkv_rlhf.run.session import Session
 from rwkv_rlhf.storage.model_folder import refuse_reward_model
@@ -21,7 +21,7 @@ _SUMMARY = {
 def train(options: DPORunOptions) -> DPOTask:
     session = Session(options)
     refuse_reward_model(options.model.base)
-    rwkv, plan = session.prepare(COMPARISON, Limit(options.data.max_length, keep_end=False))
+    rwkv, plan = session.prepare(PREFERENCE, Truncation(options.data.max_length, keep_eos=False))
     # All that decides the reference's values, down to their rounding.
     key = [fingerprint(rwkv), plan.data.digest, plan.data.val_digest, plan.order]
     key += [session.trainer.precision, session.setup.layout]

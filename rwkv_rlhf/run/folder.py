@@ -50,7 +50,7 @@ class RunFolder:
         best = self.best() if keep_best else None
         for old in self.checkpoints()[:-keep]:
             if not best or old.path != best.path:
-                atomic.discard(old.path)
+                atomic.remove_atomically(old.path)
 
     def is_visible(self) -> bool:
         """Whether this node sees the opened folder. A network file system may take a while."""
@@ -102,7 +102,7 @@ class RunFolder:
             samples = [line for line in lines if json.loads(line)["step"] <= step]
         if not (start and start.path.resolve().is_relative_to(self.path.resolve())):
             for name in _ENTRIES:
-                atomic.discard(self.path / name)
+                atomic.remove_atomically(self.path / name)
         atomic.write_text(self.path / "config.yaml", config)
         if samples or (self.path / "samples.jsonl").exists():
             atomic.write_text(self.path / "samples.jsonl", "".join(samples))

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from rwkv_rlhf.backbone import Architecture
+from rwkv_rlhf.models import Architecture
 
 # Vectors of the model's width that a block keeps of each token for the backward pass.
 _KEPT = {4: 25, 5: 30, 6: 42, 0: 30}

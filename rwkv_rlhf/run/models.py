@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from rwkv_rlhf.backbone import RWKV, Architecture, Backbone, mapped_backbone
-from rwkv_rlhf.backbone.adapters import Lora, StateTuning, adapter_folder, describe
 from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.models import RWKV, Architecture, Backbone, load_backbone_mmap
+from rwkv_rlhf.models.adapters import Lora, StateTuning, adapter_folder, read_adapter_config
 from rwkv_rlhf.options.run import AdapterOptions, ModelOptions
 from rwkv_rlhf.storage.model_folder import load_tokenizer
-from rwkv_rlhf.text import Codec, ExtendedTokenizer, WorldTokenizer
+from rwkv_rlhf.text import ChatFormat, ExtendedTokenizer, WorldTokenizer
 
 SIZES = ("version", "layers", "width", "head_size")
 
@@ -20,7 +20,7 @@ def build_backbone(options: ModelOptions) -> Backbone:
         rwkv: Backbone = RWKV(Architecture.new(vocab_size, **given))
         rwkv.use_tokenizer(tokenizer)
     else:
-        rwkv = mapped_backbone(options.base, options.tokenizer, options.trust_remote_code)
+        rwkv = load_backbone_mmap(options.base, options.tokenizer, options.trust_remote_code)
     for name, size in given.items():
         if (found := getattr(rwkv.architecture, name)) != size:
             raise UserError(
@@ -37,18 +37,20 @@ def adapt(rwkv: Backbone, options: AdapterOptions, reference: bool = False) -> N
     """With `reference`, the task will need the model as it started."""
     if options.path:
         folder = adapter_folder(options.path)
-        rwkv.adapter = Lora.continued(rwkv, folder, reference)
-        rwkv.codec = replace(rwkv.text, template=describe(folder)["template"])
+        rwkv.adapter = Lora.from_pretrained(rwkv, folder, reference)
+        rwkv.chat_format = replace(
+            rwkv.chat_format, template=read_adapter_config(folder)["template"]
+        )
     elif options.kind == "lora":
         rwkv.adapter = Lora(rwkv, options.rank, options.alpha, options.targets)
     elif options.kind == "state":
         rwkv.adapter = StateTuning(rwkv)
 
 
-def codec_of(options: ModelOptions) -> Codec:
+def load_chat_format(options: ModelOptions) -> ChatFormat:
     """Without building a model from scratch."""
     if options.base:
-        return build_backbone(options).text
+        return build_backbone(options).chat_format
     tokenizer = load_tokenizer(options.tokenizer or WorldTokenizer.name)
     special = options.special_tokens
-    return Codec(ExtendedTokenizer(tokenizer, special) if special else tokenizer)
+    return ChatFormat(ExtendedTokenizer(tokenizer, special) if special else tokenizer)

@@ -2,12 +2,12 @@
 
 from pytorch_lightning.callbacks import LambdaCallback
 
-from rwkv_rlhf.backbone import Backbone
-from rwkv_rlhf.data.examples import Limit
-from rwkv_rlhf.data.purposes import QUESTION
+from rwkv_rlhf.data.examples import Truncation
+from rwkv_rlhf.data.kinds import PROMPT_ONLY
 from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.models import Backbone
 from rwkv_rlhf.options.policy import OnlineOptions, OnlineRunOptions
-from rwkv_rlhf.rewards import TotalReward
+from rwkv_rlhf.rewards import WeightedReward
 from rwkv_rlhf.run.session import Session
 from rwkv_rlhf.storage.model_folder import refuse_reward_model
 from rwkv_rlhf.tasks.online import OnlineTask
@@ -36,13 +36,13 @@ class OnlineSession(Session):
                 f"prompt in data.max_length ({options.data.max_length}). Raise that."
             )
         refuse_reward_model(options.model.base)
-        rwkv, plan = self.prepare(QUESTION, Limit(room), method.iterations)
-        if method.minibatches > plan.order.step_size:
+        rwkv, plan = self.prepare(PROMPT_ONLY, Truncation(room), method.iterations)
+        if method.minibatches > plan.order.global_batch_size:
             raise UserError(
-                f"An iteration has {plan.order.step_size} prompts, too few for "
+                f"An iteration has {plan.order.global_batch_size} prompts, too few for "
                 f"{options.command}.minibatches ({method.minibatches}). Raise data.batch_size."
             )
-        self.reward = TotalReward(
+        self.reward = WeightedReward(
             options.reward, plan.data.columns, options.model.trust_remote_code
         )
         return rwkv, plan

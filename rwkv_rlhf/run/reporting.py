@@ -53,7 +53,7 @@ class Reporter(Callback):
         )
         self.latest: Metrics = {}
         self.validated: dict[int, Metrics] = {}  # by step
-        self.shown = options.enable_progress_bar and console.is_first_rank()
+        self.shown = options.enable_progress_bar and console.is_rank_zero()
         columns = (BarColumn(20), MofNCompleteColumn(), TimeRemainingColumn(), "{task.description}")
         self.bar = Progress(
             *columns, console=console.err, disable=not (self.shown and console.err.is_terminal)
@@ -75,7 +75,7 @@ class Reporter(Callback):
         # A log file gets a line for each tenth of the run, in place of the bar.
         due = validate or task.done - self.printed >= task.plan.steps / 10
         if self.shown and self.bar.disable and logged and due:
-            console.say(f"step {task.done}/{task.plan.steps}  {shown}")
+            console.info(f"step {task.done}/{task.plan.steps}  {shown}")
             self.printed = task.done
 
     def close(self, status: str) -> None:

@@ -13,15 +13,15 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from rwkv_rlhf import console
+from rwkv_rlhf.distributed.sharding import all_reduce_sum
 from rwkv_rlhf.errors import RewardError, TrainingError, first_line
 from rwkv_rlhf.options.run import CheckpointOptions
 from rwkv_rlhf.run.checkpoint import Checkpoint
 from rwkv_rlhf.run.folder import RunFolder
 from rwkv_rlhf.run.reporting import Reporter
-from rwkv_rlhf.sharding import summed
 from rwkv_rlhf.storage import atomic
 from rwkv_rlhf.storage.weights import Weights
-from rwkv_rlhf.tasks.ranks import gathered
+from rwkv_rlhf.tasks.ranks import all_gather_object
 from rwkv_rlhf.tasks.task import Task
 
 
@@ -59,7 +59,9 @@ class Saver(Callback):
     def on_train_batch_end(self, *_: Any) -> None:
         task = self.task
         received = [self._received == number for number in (signal.SIGINT, signal.SIGTERM)]
-        interrupted, terminated = summed(torch.tensor(received, device=task.device).int()).tolist()
+        interrupted, terminated = all_reduce_sum(
+            torch.tensor(received, device=task.device).int()
+        ).tolist()
         merit = self._merit()
         if improved := self.options.keep_best and merit is not None and merit > self.best:
             self.best = merit or 0.0
@@ -101,7 +103,7 @@ class Saver(Callback):
         target = self.folder.checkpoint(task.done).path
         if strategy.broadcast(target.exists()):  # the one that this run resumed from
             return
-        staged, weights = Checkpoint(atomic.staging(target)), task.weights()
+        staged, weights = Checkpoint(atomic.staging_path(target)), task.weights()
         if task.global_rank == 0:
             for unfinished in target.parent.glob(".*"):
                 atomic.remove(unfinished)
@@ -132,7 +134,7 @@ class Saver(Callback):
             problem = (
                 f"Saving failed: {first_line(cause)}. Make room, and go on with --resume auto."
             )
-        if problem := next(filter(None, gathered(problem)), None):
+        if problem := next(filter(None, all_gather_object(problem)), None):
             if self.task.global_rank == 0:
                 atomic.remove(staged)
             raise _SaveError(problem)
@@ -152,9 +154,9 @@ class Saver(Callback):
         def write() -> None:
             with atomic.writing(self.folder.final) as staged:
                 task.write(staged, weights)
-                self._compare(task.read(staged), task.backbone.merged(weights), live)
+                self._compare(task.read(staged), task.backbone.merge_weights(weights), live)
 
-        staging = atomic.staging(self.folder.final)
+        staging = atomic.staging_path(self.folder.final)
         self._together(write if task.global_rank == 0 else lambda: None, staging)
 
     def _compare(self, stored: nn.Module, weights: Weights, live: Tensor) -> None:
@@ -175,4 +177,4 @@ class Saver(Callback):
         if self._received == number == signal.SIGINT:
             raise KeyboardInterrupt
         self._received = number
-        console.say("Saving a checkpoint after this step. Ctrl-C twice stops at once.", "yellow")
+        console.info("Saving a checkpoint after this step. Ctrl-C twice stops at once.", "yellow")

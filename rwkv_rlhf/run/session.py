@@ -15,14 +15,14 @@ from pytorch_lightning import Callback
 from pytorch_lightning.callbacks import LambdaCallback
 
 from rwkv_rlhf import console
-from rwkv_rlhf.backbone import Backbone
-from rwkv_rlhf.backbone.parameters import fingerprint
 from rwkv_rlhf.data.dataset import load_dataset
-from rwkv_rlhf.data.examples import Limit
-from rwkv_rlhf.data.order import Order
-from rwkv_rlhf.data.purposes import Purpose
+from rwkv_rlhf.data.examples import Truncation
+from rwkv_rlhf.data.kinds import DatasetKind
+from rwkv_rlhf.data.schedule import BatchSchedule
 from rwkv_rlhf.errors import TrainingError, UserError
-from rwkv_rlhf.optim import FUSED
+from rwkv_rlhf.models import Backbone
+from rwkv_rlhf.models.parameters import fingerprint
+from rwkv_rlhf.optim import FUSED_BACKWARD_OPTIMIZERS
 from rwkv_rlhf.options.run import RunOptions
 from rwkv_rlhf.run.announce import announce
 from rwkv_rlhf.run.folder import RunFolder
@@ -31,7 +31,7 @@ from rwkv_rlhf.run.reporting import Reporter, build_loggers
 from rwkv_rlhf.run.saving import Saver
 from rwkv_rlhf.run.settling import settled
 from rwkv_rlhf.run.strategies import Setup
-from rwkv_rlhf.tasks.ranks import anyone
+from rwkv_rlhf.tasks.ranks import any_rank
 from rwkv_rlhf.tasks.task import Metrics, Plan, Task
 
 # The options that name a file to read.
@@ -55,12 +55,12 @@ class Session:
         self.folder = RunFolder(Path(options.output_dir or f"runs/{options.command}").expanduser())
         self.config = asdict(options)
         self.start = self.folder.check(options.resume, options.overwrite, _anchor(self.config))
-        self.setup = Setup(options.trainer, fused=options.optim.name in FUSED)
+        self.setup = Setup(options.trainer, fused=options.optim.name in FUSED_BACKWARD_OPTIMIZERS)
         self.trainer = self.setup.trainer
         self.loggers = build_loggers(options.trainer.logger, self.folder.path)
 
     def prepare(
-        self, purpose: Purpose, limit: Limit, steps: int | None = None
+        self, kind: DatasetKind, limit: Truncation, steps: int | None = None
     ) -> tuple[Backbone, Plan]:
         """`steps` is the task's own limit, beside the Trainer's."""
         options, limits = self.options, self.options.trainer
@@ -68,9 +68,9 @@ class Session:
         rwkv = self.rwkv = build_backbone(options.model)
         self.base = fingerprint(rwkv) if options.model.base else "new"
         adapt(rwkv, options.adapter, self.needs_reference)
-        data = load_dataset(options.data, purpose, rwkv.text, limit, options.seed)
-        rwkv.codec = data.codec
-        order = Order(
+        data = load_dataset(options.data, kind, rwkv.chat_format, limit, options.seed)
+        rwkv.chat_format = data.chat_format
+        order = BatchSchedule(
             options.data.batch_size,
             limits.accumulate_grad_batches,
             self.trainer.world_size,
@@ -110,22 +110,22 @@ class Session:
         finally:
             reporter.close(status)
         if saver.stopped_by:
-            console.say(
+            console.info(
                 f"Stopped at step {task.done}, and saved {self.folder.checkpoint(task.done).path}. "
                 "To go on, run the same command with --resume auto."
             )
             raise SystemExit(128 + saver.stopped_by)
         if task.skipped:
-            console.say(f"{task.skipped} updates were skipped: they were not finite.", "yellow")
+            console.info(f"{task.skipped} updates were skipped: they were not finite.", "yellow")
         if (best := self.folder.best()) and best.path != self.folder.checkpoint(task.done).path:
-            console.say(f"{task.merit[0]} was best at {best.path}, which loads as a model too.")
+            console.info(f"{task.merit[0]} was best at {best.path}, which loads as a model too.")
         return reporter.latest
 
     def summarise(self, metrics: Metrics, labels: Mapping[str, str]) -> None:
-        if console.is_first_rank():
+        if console.is_rank_zero():
             rows = [(label, metrics[name]) for name, label in labels.items() if name in metrics]
             console.out.print(console.table(("Result", "Value"), rows))
-            console.say(f"The model is in {self.folder.final}, and the curves are beside it.")
+            console.info(f"The model is in {self.folder.final}, and the curves are beside it.")
 
     def _identity(self, task: Task) -> dict[str, Any]:
         optim, adapter = asdict(self.options.optim), asdict(self.options.adapter)
@@ -137,7 +137,7 @@ class Session:
             "the adapter": adapter | {"path": bool(adapter["path"])} if adapter["kind"] else None,
             "trainer.precision": self.trainer.precision,
             "the training data, as tokens": task.plan.data.digest[:16],
-            "the records in a step": task.plan.order.step_size,
+            "the records in a step": task.plan.order.global_batch_size,
             "the sharding": self.setup.layout,
             "seed": self.options.seed,
             **{f"optim.{name}": optim[name] for name in fixed},
@@ -146,7 +146,7 @@ class Session:
     def _check_resume(self, identity: dict[str, Any], steps: int) -> None:
         if self.start is None:
             if self.options.resume:
-                console.say(f"{self.folder.path} has no checkpoint yet, so this run starts anew.")
+                console.info(f"{self.folder.path} has no checkpoint yet, so this run starts anew.")
             return
         stored = self.start.read()
         changes = [
@@ -165,7 +165,7 @@ class Session:
                 f"{self.start.path} is at step {stored['step']}, and this run ends at {steps}. "
                 "Raise its length."
             )
-        console.say(f"Going on from {self.start.path}.")
+        console.info(f"Going on from {self.start.path}.")
 
     def _check_budget(self, task: Task) -> None:
         budget, data = self.options.data.max_tokens, task.plan.data
@@ -188,12 +188,12 @@ class Session:
             config["model"] |= {
                 name: getattr(self.rwkv.architecture, name) or None for name in SIZES
             }
-            config["data"]["template"] = self.rwkv.text.template
+            config["data"]["template"] = self.rwkv.chat_format.template
             self.folder.open(yaml.safe_dump(config, sort_keys=False), self.start)
             for logger in self.loggers:
                 logger.log_hyperparams(config)
         self.trainer.strategy.barrier()
-        if self.setup.layout != "unsharded" and anyone(not self.folder.is_visible(), task.device):
+        if self.setup.layout != "unsharded" and any_rank(not self.folder.is_visible(), task.device):
             raise UserError(
                 "Every node writes its own shards, so output_dir must be shared by all."
             )

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from rwkv_rlhf.errors import UserError
-from rwkv_rlhf.optim import FUSED, optimizer_class
+from rwkv_rlhf.optim import FUSED_BACKWARD_OPTIMIZERS, optimizer_class
 from rwkv_rlhf.options.run import RunOptions
 
 Options = TypeVar("Options", bound=RunOptions)
@@ -27,7 +27,7 @@ def settled(options: Options) -> Options:
             "model.special_tokens need their embeddings trained, and an adapter freezes those. "
             "Add them in a run without an adapter first."
         )
-    if optim.name in FUSED:
+    if optim.name in FUSED_BACKWARD_OPTIMIZERS:
         _check_fused(options)
     if optim.lr is None:
         optim = replace(optim, lr=_rate(replace(options, adapter=adapter)))
@@ -37,7 +37,7 @@ def settled(options: Options) -> Options:
 def _rate(options: RunOptions) -> float:
     if not options.model.base:
         return _SCRATCH_LR.get(options.optim.name, 5e-4)
-    if options.optim.name in FUSED:
+    if options.optim.name in FUSED_BACKWARD_OPTIMIZERS:
         return 1e-3
     return float(f"{options.pretrained_lr * _ADAPTER_FACTORS[options.adapter.kind]:.3g}")
 

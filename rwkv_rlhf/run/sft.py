@@ -1,7 +1,7 @@
 """`rwkv-rlhf sft`"""
 
-from rwkv_rlhf.data.examples import Limit
-from rwkv_rlhf.data.purposes import DEMONSTRATION
+from rwkv_rlhf.data.examples import Truncation
+from rwkv_rlhf.data.kinds import SUPERVISED
 from rwkv_rlhf.options.policy import SFTRunOptions
 from rwkv_rlhf.run.session import Session
 from rwkv_rlhf.storage.model_folder import refuse_reward_model
@@ -13,7 +13,7 @@ _SUMMARY = {"val/loss": "Validation loss, nats a token", "train/loss": "Training
 def train(options: SFTRunOptions) -> SFTTask:
     session = Session(options)
     refuse_reward_model(options.model.base)
-    rwkv, plan = session.prepare(DEMONSTRATION, Limit(options.data.max_length, keep_end=False))
+    rwkv, plan = session.prepare(SUPERVISED, Truncation(options.data.max_length, keep_eos=False))
     task = SFTTask(plan, rwkv)
     session.summarise(session.fit(task, {}), _SUMMARY)
     return task

@@ -15,9 +15,9 @@ from pytorch_lightning.strategies import DDPStrategy, Strategy, StrategyRegistry
 from torch import distributed as dist
 from torch import nn
 
-from rwkv_rlhf.backbone import Backbone
-from rwkv_rlhf.backbone.parameters import owned
-from rwkv_rlhf.errors import UserError, first_line, suggestion
+from rwkv_rlhf.errors import UserError, did_you_mean, first_line
+from rwkv_rlhf.models import Backbone
+from rwkv_rlhf.models.parameters import materialize
 from rwkv_rlhf.options.run import TrainerOptions
 from rwkv_rlhf.run.cluster import tie_ranks_together, topology
 from rwkv_rlhf.run.zero import PortableDeepSpeedStrategy, deepspeed_strategy
@@ -116,10 +116,10 @@ class Setup:
         device = torch.device("cpu") if task.device.type == "cpu" else task.device
         for model in task.children():
             if self.stage < 3:
-                owned(model, device, self.weight_dtype)
+                materialize(model, device, self.weight_dtype)
                 continue
             for unit in _units(model):
-                self._shard(owned(unit, device, self.weight_dtype))
+                self._shard(materialize(unit, device, self.weight_dtype))
             for each in model.parameters(recurse=False):
                 each.data = each.data.to(device, self.weight_dtype, copy=True)
             self._shard(model)
@@ -141,7 +141,7 @@ class Setup:
         policy = fsdp.MixedPrecisionPolicy(self.dtype, torch.float32, cast_forward_inputs=False)
         fsdp.fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
         if isinstance(module, Backbone):
-            fsdp.register_fsdp_forward_method(module, "hidden")
+            fsdp.register_fsdp_forward_method(module, "hidden_states")
 
 
 def _units(module: nn.Module) -> list[nn.Module]:
@@ -165,7 +165,7 @@ def _strategy(options: TrainerOptions, precision: str, fused: bool, on_cpu: bool
     if name not in (known := ["auto", "ddp", *_FSDP, *zero]):
         raise UserError(
             f"trainer.strategy must be DeepSpeed's JSON file or one of {', '.join(known)}."
-            f"{suggestion(name, known)}"
+            f"{did_you_mean(name, known)}"
         )
     return Unwrapped() if name in _FSDP else name
 

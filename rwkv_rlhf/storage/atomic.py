@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 
-def staging(target: Path) -> Path:
+def staging_path(target: Path) -> Path:
     """The hidden neighbour in which `target` is prepared."""
     return target.with_name(f".{target.name}.partial")
 
@@ -21,16 +21,16 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def discard(path: Path) -> None:
+def remove_atomically(path: Path) -> None:
     """Removes a file or folder so that no half of it is ever seen under its name."""
     if path.exists():
-        remove(staging(path))
-        remove(path.rename(staging(path)))
+        remove(staging_path(path))
+        remove(path.rename(staging_path(path)))
 
 
 def commit(target: Path) -> None:
     """Flushes what was staged to disk, and moves it into place."""
-    staged, old = staging(target), target.with_name(f".{target.name}.old")
+    staged, old = staging_path(target), target.with_name(f".{target.name}.old")
     for path in [staged, *staged.rglob("*")]:
         if path.is_file():
             with path.open("rb+") as file:
@@ -47,12 +47,12 @@ def writing(target: Path) -> Iterator[Path]:
     """Yields a path at which to make a file or folder. It becomes `target` if all goes well."""
     target = target.absolute()
     target.parent.mkdir(parents=True, exist_ok=True)
-    remove(staging(target))
+    remove(staging_path(target))
     try:
-        yield staging(target)
+        yield staging_path(target)
         commit(target)
     finally:
-        remove(staging(target))
+        remove(staging_path(target))
 
 
 def write_shared(target: Path, write: Callable[[Path], None]) -> None:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from rwkv_rlhf.errors import UserError, first_line, missing
+from rwkv_rlhf.errors import UserError, describe_missing_path, first_line
 
 _SUFFIXES = (".pth", ".pt", ".bin", ".ckpt", ".safetensors", ".json", ".txt")
 _HUB = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?:[/:](?P<file>.+\.\w+))?")
@@ -24,15 +24,15 @@ def locate(source: str | Path, wanted: Sequence[list[str]] = MODEL_FILES) -> Pat
         return path / "model" if (path / "checkpoint.json").is_file() else path
     hub = _HUB.fullmatch(source) if isinstance(source, str) else None
     if not hub or hub["repo"].endswith(_SUFFIXES):
-        raise UserError(missing(path))
+        raise UserError(describe_missing_path(path))
     try:
         return _download(hub["repo"], hub["file"], wanted)
     except UserError:
         raise
     except Exception as error:  # the client's errors differ between its versions
         raise UserError(
-            f"{missing(path)} Nor could {hub['repo']} be fetched from the Hugging Face hub: "
-            f"{first_line(error)}."
+            f"{describe_missing_path(path)} Nor could {hub['repo']} be fetched from the "
+            f"Hugging Face hub: {first_line(error)}."
         ) from error
 
 

@@ -14,7 +14,7 @@ from rwkv_rlhf.storage.locate import TOKENIZER_FILES, locate
 from rwkv_rlhf.storage.weights import Weights, read_json, read_weights
 from rwkv_rlhf.text import (
     ByteTokenizer,
-    Codec,
+    ChatFormat,
     ExtendedTokenizer,
     JsonTokenizer,
     Tokenizer,
@@ -29,21 +29,21 @@ _OUR_FILES |= {"tokenizer_config.json", "special_tokens_map.json", "chat_templat
 
 @contextmanager
 def writing_model(
-    folder: Path, weights: Weights, codec: Codec | None, config: dict[str, Any]
+    folder: Path, weights: Weights, chat_format: ChatFormat | None, config: dict[str, Any]
 ) -> Iterator[Path]:
     """Yields the folder before it is moved into place, for more to be added."""
     if not _is_replaceable(folder):
         raise UserError(f"{folder} holds something other than a model folder. Name another.")
     text = {
-        "tokenizer": codec and codec.tokenizer.name,
-        "special_tokens": codec.tokenizer.special_tokens if codec else (),
-        "template": codec and codec.template,
+        "tokenizer": chat_format and chat_format.tokenizer.name,
+        "special_tokens": chat_format.tokenizer.special_tokens if chat_format else (),
+        "template": chat_format and chat_format.template,
     }
     with atomic.writing(folder) as staged:
         staged.mkdir()
         tensors = {name: x.detach().cpu().contiguous() for name, x in weights.items()}
         save_file(tensors, staged / "model.safetensors", metadata={"format": "pt"})
-        for name, data in (codec.tokenizer.files() if codec else {}).items():
+        for name, data in (chat_format.tokenizer.files() if chat_format else {}).items():
             (staged / name).write_bytes(data)
         atomic.write_json(
             staged / "config.json", {"format_version": FORMAT_VERSION, **text, **config}
@@ -75,7 +75,7 @@ def check_format(path: Path, found: object, newest: int) -> None:
         )
 
 
-def read_codec(path: Path, vocab_size: int) -> Codec | None:
+def read_chat_format(path: Path, vocab_size: int) -> ChatFormat | None:
     """The tokenizer that a folder holds, or else the only one that the vocabulary's size allows."""
     config = read_config(path)
     name = config.get("tokenizer")
@@ -86,13 +86,15 @@ def read_codec(path: Path, vocab_size: int) -> Codec | None:
         tokenizer = load_tokenizer(name)
     else:
         return None
-    return with_stored_text(Codec(tokenizer), config)
+    return with_stored_settings(ChatFormat(tokenizer), config)
 
 
-def with_stored_text(codec: Codec, config: dict[str, Any]) -> Codec:
+def with_stored_settings(chat_format: ChatFormat, config: dict[str, Any]) -> ChatFormat:
     if special_tokens := config.get("special_tokens"):
-        codec = replace(codec, tokenizer=ExtendedTokenizer(codec.tokenizer, special_tokens))
-    return replace(codec, template=config.get("template") or codec.template)
+        chat_format = replace(
+            chat_format, tokenizer=ExtendedTokenizer(chat_format.tokenizer, special_tokens)
+        )
+    return replace(chat_format, template=config.get("template") or chat_format.template)
 
 
 def load_tokenizer(source: str) -> Tokenizer:
@@ -105,8 +107,8 @@ def load_tokenizer(source: str) -> Tokenizer:
         raise UserError(f"A tokenizer is world, bytes, a path or a hub id. {error}") from error
     if not path.is_dir():
         return JsonTokenizer(path)
-    if codec := read_codec(path, vocab_size=0):
-        return codec.tokenizer
+    if chat_format := read_chat_format(path, vocab_size=0):
+        return chat_format.tokenizer
     raise UserError(f"{path} holds no tokenizer.json.")
 
 

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from rwkv_rlhf.errors import UserError, first_line, some
+from rwkv_rlhf.errors import UserError, first_line, join_first
 
 Weights = dict[str, Tensor]
 
@@ -32,7 +32,9 @@ def read_weights(path: Path) -> Weights:
     if len(found) == 1:
         return _read_file(found[0])
     if found:
-        raise UserError(f"{path} holds several models. Name one: {some(list(map(str, found)))}")
+        raise UserError(
+            f"{path} holds several models. Name one: {join_first(list(map(str, found)))}"
+        )
     hint = f" Did you mean {path / 'final'}?" if (path / "final").is_dir() else ""
     raise UserError(f"{path} holds no model.safetensors, pytorch_model.bin or .pth file.{hint}")
 

@@ -8,16 +8,16 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from rwkv_rlhf import console
-from rwkv_rlhf.backbone import Backbone
 from rwkv_rlhf.data.examples import Example
+from rwkv_rlhf.distributed.sharding import all_reduce_sum
+from rwkv_rlhf.models import Backbone
 from rwkv_rlhf.objectives.dpo import implicit_reward, preference_loss
+from rwkv_rlhf.objectives.pairs import Pairs
 from rwkv_rlhf.options.policy import DPOOptions
-from rwkv_rlhf.packing import Kind
-from rwkv_rlhf.sharding import summed
+from rwkv_rlhf.packing import TokenKind
 from rwkv_rlhf.storage import atomic
-from rwkv_rlhf.tasks.language import LanguageTask, predict
-from rwkv_rlhf.tasks.pairs import Pairs
-from rwkv_rlhf.tasks.ranks import anyone
+from rwkv_rlhf.tasks.language import LanguageTask, compute_log_probs
+from rwkv_rlhf.tasks.ranks import any_rank
 from rwkv_rlhf.tasks.task import Plan, SupervisedTask
 
 
@@ -36,10 +36,10 @@ class DPOTask(LanguageTask, SupervisedTask):
     def begin(self) -> None:
         if self.kind not in ("dpo", "ipo"):
             return
-        if not anyone(not self.cache.exists(), self.device):
+        if not any_rank(not self.cache.exists(), self.device):
             self.reference = load_file(self.cache)
             return
-        console.say("Computing the reference's log-probabilities, once.")
+        console.info("Computing the reference's log-probabilities, once.")
         data = self.plan.data
         self.reference = {"train": self._sweep(data.train), "val": self._sweep(data.val)}
         if self.local_rank == 0:
@@ -72,18 +72,18 @@ class DPOTask(LanguageTask, SupervisedTask):
     def _log_probs(self, examples: Sequence[Example]) -> tuple[Tensor, Tensor]:
         """Of each response, and its count of tokens."""
         counts = [
-            int((x[:, 1] == Kind.RESPONSE).sum()) for each in examples for x in each.responses
+            int((x[:, 1] == TokenKind.RESPONSE).sum()) for each in examples for x in each.responses
         ]
-        tokens = predict(self.model, self.pack(examples)).log_probs
+        tokens = compute_log_probs(self.model, self.pack(examples)).log_probs
         return torch.stack([each.sum() for each in tokens.split(counts)]), tokens.new_tensor(counts)
 
     def _sweep(self, examples: Sequence[Example]) -> Tensor:
         widest = max((len(each.responses) for each in examples), default=1)
         table = torch.zeros(len(examples), widest, device=self.device)
-        for indices in self.plan.order.sweep(len(examples)):
+        for indices in self.plan.order.sequential_batches(len(examples)):
             for share in self.shares(examples, indices):
                 own = [examples[index] for index in share.indices]
                 rows = self._log_probs(own)[0].split([len(each.responses) for each in own])
                 for index, row in zip(share.indices, rows, strict=True) if share.counts else ():
                     table[index, : len(row)] = row
-        return summed(table).cpu()
+        return all_reduce_sum(table).cpu()

@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from rwkv_rlhf.backbone import Backbone, mapped_backbone
 from rwkv_rlhf.data.examples import Example
-from rwkv_rlhf.packing import Kind, PackedBatch, pack
+from rwkv_rlhf.models import Backbone, load_backbone_mmap
+from rwkv_rlhf.packing import PackedBatch, TokenKind, pack
 from rwkv_rlhf.storage.weights import Weights
 from rwkv_rlhf.tasks.task import Plan, Task
 
 
-class Prediction(NamedTuple):
+class TokenLogProbs(NamedTuple):
     """A row for each response token of a batch, in the order of the responses."""
 
     log_probs: Tensor
@@ -21,18 +21,18 @@ class Prediction(NamedTuple):
     hidden: Tensor  # from which the token was predicted
 
 
-def predict(
+def compute_log_probs(
     model: Backbone, batch: PackedBatch, temperature: Tensor | float = 1.0, entropy: bool = False
-) -> Prediction:
-    spoken = batch.kinds == Kind.RESPONSE
-    hidden = model.hidden(batch)[0].index_select(0, batch.previous[spoken])
+) -> TokenLogProbs:
+    loss_mask = batch.kinds == TokenKind.RESPONSE
+    hidden = model.hidden_states(batch)[0].index_select(0, batch.previous[loss_mask])
     # The head is linear, so its input can be divided in place of its far larger output.
-    log_probs, entropies = model.head(hidden / temperature, batch.tokens[spoken], entropy)
-    return Prediction(log_probs, entropies, hidden)
+    log_probs, entropies = model.head(hidden / temperature, batch.tokens[loss_mask], entropy)
+    return TokenLogProbs(log_probs, entropies, hidden)
 
 
 def response_tokens(example: Example) -> int:
-    return sum(int((each[:, 1] == Kind.RESPONSE).sum()) for each in example.responses)
+    return sum(int((each[:, 1] == TokenKind.RESPONSE).sum()) for each in example.responses)
 
 
 class LanguageTask(Task):
@@ -49,9 +49,9 @@ class LanguageTask(Task):
         self.model.write(folder, weights)
 
     def read(self, folder: Path) -> Backbone:
-        return mapped_backbone(folder, trust_remote_code=True)  # any such code has run already
+        return load_backbone_mmap(folder, trust_remote_code=True)  # any such code has run already
 
     def probe(self, model: Backbone) -> Tensor:
         batch = self.pack([self.specimen]).to(model.device)
-        logits: Tensor = model.head(model.hidden(batch)[0][batch.last])
+        logits: Tensor = model.head(model.hidden_states(batch)[0][batch.last])
         return logits

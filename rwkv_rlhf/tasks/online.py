@@ -18,18 +18,18 @@ import torch
 from torch import Tensor
 
 from rwkv_rlhf import console
-from rwkv_rlhf.backbone import Backbone
-from rwkv_rlhf.backbone.parameters import twin
 from rwkv_rlhf.data.examples import Example
-from rwkv_rlhf.data.order import Share
+from rwkv_rlhf.data.schedule import MicroBatch
+from rwkv_rlhf.distributed.sharding import all_reduce_sum, is_sharded
 from rwkv_rlhf.errors import RewardError, TrainingError
+from rwkv_rlhf.generation import Sampler
+from rwkv_rlhf.models import Backbone
+from rwkv_rlhf.models.parameters import clone_sharing_weights
 from rwkv_rlhf.options.policy import OnlineOptions, SamplingOptions
 from rwkv_rlhf.packing import PackedBatch
-from rwkv_rlhf.sampling import Sampler
-from rwkv_rlhf.sharding import is_sharded, summed
 from rwkv_rlhf.storage.weights import Weights
-from rwkv_rlhf.tasks.language import LanguageTask, Prediction, predict
-from rwkv_rlhf.tasks.ranks import Tally, anyone, gathered
+from rwkv_rlhf.tasks.language import LanguageTask, TokenLogProbs, compute_log_probs
+from rwkv_rlhf.tasks.ranks import MeanMetrics, all_gather_object, any_rank
 from rwkv_rlhf.tasks.rollout import Group, Reward, Rollout
 from rwkv_rlhf.tasks.task import Metrics, Plan
 from rwkv_rlhf.text.messages import content
@@ -53,8 +53,10 @@ class OnlineTask(LanguageTask):
     ) -> None:
         super().__init__(plan, model)
         self.reward, self.options, self.temperature = reward, options, sampling.temperature
-        self.reference = None if model.adapter else twin(model).requires_grad_(False)
-        self.sampler = Sampler(model, sampling, chat=model.text.template == "chat")
+        self.reference = (
+            None if model.adapter else clone_sharing_weights(model).requires_grad_(False)
+        )
+        self.sampler = Sampler(model, sampling, chat=model.chat_format.template == "chat")
         self.first_entropy: float | None = None
         self._within_limit: Weights | None = None
         self._collapsed = False
@@ -64,19 +66,19 @@ class OnlineTask(LanguageTask):
         """Turns scores, [prompts, samples], into the rollout's `advantages`."""
 
     @abstractmethod
-    def loss(self, rollout: Rollout, epoch: int, minibatch: list[int], share: Share) -> Tensor:
+    def loss(self, rollout: Rollout, epoch: int, minibatch: list[int], share: MicroBatch) -> Tensor:
         """The part of the minibatch's loss that falls to the share's prompts."""
 
-    def extras(self, batch: PackedBatch, prediction: Prediction) -> dict[str, Tensor]:
+    def extras(self, batch: PackedBatch, prediction: TokenLogProbs) -> dict[str, Tensor]:
         """What else the method must know of each token before it updates."""
         return {}
 
     def most_tokens(self, example: Example) -> int:
-        return example.tokens + self.options.samples * self.sampler.options.max_new_tokens
+        return example.num_tokens + self.options.samples * self.sampler.options.max_new_tokens
 
     def pass_tokens(self, rollout: Rollout, epoch: int, prompts: list[int]) -> list[int]:
         """How many each of those prompts brings to a pass that learns."""
-        return [rollout.examples[index].tokens for index in prompts]
+        return [rollout.examples[index].num_tokens for index in prompts]
 
     def advance(self) -> None:
         options, seed = self.options, self.plan.order.seed
@@ -95,12 +97,14 @@ class OnlineTask(LanguageTask):
                 for part in np.array_split(shuffled, options.minibatches):
                     minibatch = part.tolist()
                     run = partial(self._pass, rollout, epoch, minibatch)
-                    shares = self.deal(minibatch, self.pass_tokens(rollout, epoch, minibatch))
+                    shares = self.split_microbatches(
+                        minibatch, self.pass_tokens(rollout, epoch, minibatch)
+                    )
                     self.update([partial(run, share) for share in shares])
 
     def evaluate(self) -> Metrics:
-        tally, val = Tally(), self.plan.data.val
-        for indices in self.plan.order.sweep(len(val)):
+        tally, val = MeanMetrics(), self.plan.data.val
+        for indices in self.plan.order.sequential_batches(len(val)):
             rollout = self._sample([val[i] for i in indices], [(_VALIDATION, i) for i in indices])
             self._score(rollout)
             self._measure(rollout)
@@ -116,11 +120,13 @@ class OnlineTask(LanguageTask):
             return None
         return self.weights() | self._within_limit
 
-    def note(self, share: Share, **metrics: Tensor) -> None:
+    def note(self, share: MicroBatch, **metrics: Tensor) -> None:
         for name, values in metrics.items() if share.counts else ():
             self.tally.add(f"train/{name}", values)
 
-    def _pass(self, rollout: Rollout, epoch: int, minibatch: list[int], share: Share) -> Tensor:
+    def _pass(
+        self, rollout: Rollout, epoch: int, minibatch: list[int], share: MicroBatch
+    ) -> Tensor:
         return self.loss(rollout, epoch, minibatch, share) * share.counts
 
     def _training_rollout(self, scored: bool) -> Rollout:
@@ -147,16 +153,16 @@ class OnlineTask(LanguageTask):
             [prompts[index].prompt for index in own or [0]],
             [(self.plan.order.seed, *keys[index]) for index in own or [0]],
             self.options.samples,
-            partial(anyone, device=self.device) if lockstep else bool,
+            partial(any_rank, device=self.device) if lockstep else bool,
         )
         groups = {}
         for index, replies in zip(own, sampled, strict=False):
-            record, texts = prompts[index].record, list(map(self.sampler.text, replies))
+            record, texts = prompts[index].record, list(map(self.sampler.decode, replies))
             assert record is not None
-            if self.model.text.is_chat(record.prompt):
+            if self.model.chat_format.is_chat(record.prompt):
                 texts = [text.strip() for text in texts]
             groups[index] = Group(record, texts, replies)
-        everyone = {index: x for each in gathered(groups) for index, x in each.items()}
+        everyone = {index: x for each in all_gather_object(groups) for index, x in each.items()}
         return Rollout.of(prompts, [everyone[index] for index in range(len(prompts))])
 
     def _score(self, rollout: Rollout) -> None:
@@ -167,7 +173,7 @@ class OnlineTask(LanguageTask):
                 result = self.reward([rollout.groups[index] for index in own]) if own else {}
         except RewardError as error:  # the other ranks must hear of it, or they would wait
             result = str(error)
-        for rank, each in enumerate(gathered(result)):
+        for rank, each in enumerate(all_gather_object(result)):
             if isinstance(each, str):
                 raise RewardError(each)
             for name, values in each.items():
@@ -178,17 +184,19 @@ class OnlineTask(LanguageTask):
     @torch.no_grad()
     def _measure(self, rollout: Rollout) -> None:
         """The sampler's log-probabilities round differently, so the ratio would not start at 1."""
-        tokens = [each.tokens for each in rollout.examples]
-        for share in self.deal(range(len(tokens)), tokens):
+        tokens = [each.num_tokens for each in rollout.examples]
+        for share in self.split_microbatches(range(len(tokens)), tokens):
             batch = self.pack([rollout.examples[index] for index in share.indices])
-            now = predict(self.model, batch, self.temperature, entropy=True)
-            with self.model.adapter.as_it_started() if self.model.adapter else nullcontext():
-                reference = predict(self.reference or self.model, batch, self.temperature).log_probs
+            now = compute_log_probs(self.model, batch, self.temperature, entropy=True)
+            with self.model.adapter.reference_mode() if self.model.adapter else nullcontext():
+                reference = compute_log_probs(
+                    self.reference or self.model, batch, self.temperature
+                ).log_probs
             measured = {"log_probs": now.log_probs, "entropy": now.entropy, "reference": reference}
             for name, values in (measured | self.extras(batch, now)).items():
                 rollout.put(name, share.indices, values * share.counts)
         for name in sorted(rollout.per_token.keys() - {"sampled"}):
-            rollout.per_token[name] = summed(rollout.per_token[name].to(self.device)).cpu()
+            rollout.per_token[name] = all_reduce_sum(rollout.per_token[name].to(self.device)).cpu()
 
     def _check_kl(self, rollout: Rollout) -> None:
         kl, limit = float(rollout.log_ratio.sum(-1).mean()), self.options.max_kl or math.inf
@@ -205,7 +213,7 @@ class OnlineTask(LanguageTask):
         for name, x in self.weights(frozen=False).items():
             kept[name] = kept[name].copy_(x) if name in kept else x.clone()
 
-    def _describe(self, rollout: Rollout, stage: str, tally: Tally) -> None:
+    def _describe(self, rollout: Rollout, stage: str, tally: MeanMetrics) -> None:
         tokens, mask = rollout.per_token, rollout.mask
         metrics = rollout.scores | {
             "kl": rollout.log_ratio.sum(-1),
@@ -231,7 +239,7 @@ class OnlineTask(LanguageTask):
         self.first_entropy = self.first_entropy or entropy
         collapsed = bool(empty > 0.5 or entropy < self.first_entropy / 20)
         if collapsed and not self._collapsed:
-            console.say(
+            console.info(
                 f"Warning: the policy may have collapsed. At iteration {self.done + 1}, "
                 f"{empty:.0%} of replies are empty, and entropy has gone from "
                 f"{self.first_entropy:.3g} to {entropy:.3g}. "

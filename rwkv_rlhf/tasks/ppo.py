@@ -5,17 +5,17 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from rwkv_rlhf.backbone import Backbone
-from rwkv_rlhf.backbone.heads import ScalarHead
 from rwkv_rlhf.data.examples import Example
-from rwkv_rlhf.data.order import Share
+from rwkv_rlhf.data.schedule import MicroBatch
+from rwkv_rlhf.models import Backbone
+from rwkv_rlhf.models.heads import ScalarHead
+from rwkv_rlhf.models.reward_model import RewardBatch, RewardModel
 from rwkv_rlhf.objectives import ppo
-from rwkv_rlhf.optim import peak_rate
+from rwkv_rlhf.optim import peak_lr
 from rwkv_rlhf.options.policy import PPOOptions, SamplingOptions
-from rwkv_rlhf.packing import Kind, PackedBatch
-from rwkv_rlhf.tasks.language import Prediction, predict, response_tokens
+from rwkv_rlhf.packing import PackedBatch, TokenKind
+from rwkv_rlhf.tasks.language import TokenLogProbs, compute_log_probs, response_tokens
 from rwkv_rlhf.tasks.online import OnlineTask
-from rwkv_rlhf.tasks.reward_model import Readout, RewardModel
 from rwkv_rlhf.tasks.rollout import Reward, Rollout
 from rwkv_rlhf.tasks.task import Plan
 
@@ -35,24 +35,24 @@ class PPOTask(OnlineTask):
     ) -> None:
         super().__init__(plan, model, reward, options, sampling)
         self.demonstrations, self.kl_coef = demonstrations, options.kl_coef
-        self._longest_demonstration = max((each.tokens for each in demonstrations), default=0)
+        self._longest_demonstration = max((each.num_tokens for each in demonstrations), default=0)
         if options.kl_target:
             self.remembered = (*self.remembered, "kl_coef")
-        width, lr = model.architecture.width, peak_rate(plan.optim)
+        width, lr = model.architecture.width, peak_lr(plan.optim)
         self.critic = critic or ScalarHead(width)
         if isinstance(self.critic, ScalarHead):
             nn.init.zeros_(self.critic.weight)
             lr = max(lr, 0.1 / width)  # at a pretrained policy's rate it would never leave zero
         self.critic_lr = lr if options.critic_lr is None else options.critic_lr
 
-    def extras(self, batch: PackedBatch, prediction: Prediction) -> dict[str, Tensor]:
+    def extras(self, batch: PackedBatch, prediction: TokenLogProbs) -> dict[str, Tensor]:
         return {"values": self._values(batch, prediction.hidden)}
 
     def most_tokens(self, example: Example) -> int:
         return super().most_tokens(example) + self._longest_demonstration
 
     def pass_tokens(self, rollout: Rollout, epoch: int, prompts: list[int]) -> list[int]:
-        shown = (each.tokens for each in self._shown(epoch, prompts))
+        shown = (each.num_tokens for each in self._shown(epoch, prompts))
         return [own + next(shown, 0) for own in super().pass_tokens(rollout, epoch, prompts)]
 
     def credit(self, rollout: Rollout, scores: Tensor) -> None:
@@ -70,9 +70,9 @@ class PPOTask(OnlineTask):
         self.tally.add("train/kl_coef", self.kl_coef)
         if options.kl_target:
             kl, share = float(rollout.log_ratio.sum(-1).mean()), scores.numel() / options.kl_horizon
-            self.kl_coef = ppo.adapted_kl_coef(self.kl_coef, kl, options.kl_target, share)
+            self.kl_coef = ppo.adapt_kl_coef(self.kl_coef, kl, options.kl_target, share)
 
-    def loss(self, rollout: Rollout, epoch: int, minibatch: list[int], share: Share) -> Tensor:
+    def loss(self, rollout: Rollout, epoch: int, minibatch: list[int], share: MicroBatch) -> Tensor:
         options, prompts = self.options, share.indices
         old, old_values, advantages, returns = (
             rollout.take(name, prompts).to(self.device)
@@ -84,7 +84,7 @@ class PPOTask(OnlineTask):
         temperature = old.new_ones(replies + sum(map(response_tokens, shown)), 1)
         temperature[:replies] = self.temperature
         both = self.pack([*examples, *shown]) if shown else batch
-        now = predict(self.model, both, temperature, entropy=options.entropy_coef > 0)
+        now = compute_log_probs(self.model, both, temperature, entropy=options.entropy_coef > 0)
 
         log_probs, values = now.log_probs[:replies], self._values(batch, now.hidden[:replies])
         policy = ppo.policy_loss(log_probs, old, advantages, options.clip)
@@ -112,7 +112,9 @@ class PPOTask(OnlineTask):
         if isinstance(self.critic, ScalarHead):
             values: Tensor = self.critic(hidden)[:, 0]
         else:
-            rewards = self.critic(Readout(batch, batch.previous[batch.kinds == Kind.RESPONSE]))
+            rewards = self.critic(
+                RewardBatch(batch, batch.previous[batch.kinds == TokenKind.RESPONSE])
+            )
             values = (rewards - self.critic.offset) / self.critic.scale
         return values
 

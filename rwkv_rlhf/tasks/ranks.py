@@ -6,13 +6,13 @@ import torch
 from torch import Tensor, nn
 from torch import distributed as dist
 
-from rwkv_rlhf.sharding import summed, whole
+from rwkv_rlhf.distributed.sharding import all_reduce_sum, full_tensor
 from rwkv_rlhf.storage.weights import Weights
 
 T = TypeVar("T")
 
 
-def gathered(value: T) -> list[T]:
+def all_gather_object(value: T) -> list[T]:
     """Each rank's value, in rank order."""
     if not dist.is_initialized():
         return [value]
@@ -21,11 +21,11 @@ def gathered(value: T) -> list[T]:
     return values
 
 
-def anyone(flag: bool, device: torch.device) -> bool:
-    return bool(summed(torch.tensor(int(flag), device=device)))
+def any_rank(flag: bool, device: torch.device) -> bool:
+    return bool(all_reduce_sum(torch.tensor(int(flag), device=device)))
 
 
-def whole_weights(model: nn.Module, frozen: bool = True) -> Weights:
+def full_state_dict(model: nn.Module, frozen: bool = True) -> Weights:
     """The state dict on the first rank's CPU. Other ranks get nothing.
 
     What lies whole on the CPU already is not copied.
@@ -34,13 +34,13 @@ def whole_weights(model: nn.Module, frozen: bool = True) -> Weights:
     weights = {}
     for name, parameter in model.state_dict(keep_vars=True).items():
         if frozen or parameter.requires_grad:
-            value = whole(parameter)
+            value = full_tensor(parameter)
             if first:
                 weights[name] = value.cpu()
     return weights
 
 
-class Tally:
+class MeanMetrics:
     """Means over all that the ranks add between two readings."""
 
     def __init__(self) -> None:
@@ -56,7 +56,7 @@ class Tally:
         own = {name: (float(total), count) for name, (total, count) in self._sums.items() if count}
         self._sums = {}
         sums: dict[str, list[tuple[float, int]]] = {}
-        for each in gathered(own):
+        for each in all_gather_object(own):
             for name, pair in each.items():
                 sums.setdefault(name, []).append(pair)
         return {name: sum(x for x, _ in of) / sum(n for _, n in of) for name, of in sums.items()}

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from rwkv_rlhf.data.examples import Example
-from rwkv_rlhf.data.survey import longer_wins
-from rwkv_rlhf.objectives.preference import correlation, pairwise_loss, plackett_luce_loss
+from rwkv_rlhf.data.statistics import longer_wins
+from rwkv_rlhf.models.reward_model import RewardModel
+from rwkv_rlhf.objectives.pairs import Pairs
+from rwkv_rlhf.objectives.preference import bradley_terry_loss, correlation, plackett_luce_loss
 from rwkv_rlhf.options.reward import RewardLossOptions
 from rwkv_rlhf.storage.weights import Weights
-from rwkv_rlhf.tasks.pairs import Pairs
-from rwkv_rlhf.tasks.reward_model import RewardModel
 from rwkv_rlhf.tasks.task import Metrics, Plan, SupervisedTask
 
 
@@ -41,7 +41,7 @@ class RewardTask(SupervisedTask):
         members, options = _members(self.model, examples), self.options
         rewards, pairs = members.mean(-1), Pairs(examples, options.margin, members.device)
         sides, labels = (members[pairs.better], members[pairs.worse]), pairs.probability[:, None]
-        losses = pairs.means(pairwise_loss(*sides, pairs.margin[:, None], 0.0, labels))
+        losses = pairs.means(bradley_terry_loss(*sides, pairs.margin[:, None], 0.0, labels))
         if options.ranking == "plackett_luce":
             ranked = members.split([len(each.responses) for each in examples])
             losses = torch.stack(list(map(self._listwise, examples, ranked, losses)))
@@ -76,7 +76,9 @@ class RewardTask(SupervisedTask):
         self.model.write(folder, weights)
 
     def read(self, folder: Path) -> RewardModel:
-        return RewardModel.mapped(folder, trust_remote_code=True)  # any such code has run already
+        return RewardModel.load_mmap(
+            folder, trust_remote_code=True
+        )  # any such code has run already
 
     def probe(self, model: RewardModel) -> Tensor:
         return _members(model, [self.specimen])
@@ -88,7 +90,7 @@ class RewardTask(SupervisedTask):
 
 def _members(model: RewardModel, examples: Sequence[Example]) -> Tensor:
     readout = model.pack([model.sequences(each) for each in examples])
-    members: Tensor = model(readout._replace(each_head=True))
+    members: Tensor = model(readout._replace(per_head=True))
     return members
 
 

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from rwkv_rlhf.data.examples import Example
 from rwkv_rlhf.data.record import Record
-from rwkv_rlhf.packing import Kind, span
-from rwkv_rlhf.sampling import Reply
+from rwkv_rlhf.generation import Reply
+from rwkv_rlhf.packing import TokenKind, span
 
 
 class Group(NamedTuple):
@@ -39,7 +39,9 @@ class Rollout:
     @classmethod
     def of(cls, prompts: Sequence[Example], groups: list[Group]) -> "Rollout":
         examples = [
-            prompt._replace(responses=tuple(span(x.tokens, Kind.RESPONSE) for x in group.replies))
+            prompt._replace(
+                responses=tuple(span(x.tokens, TokenKind.RESPONSE) for x in group.replies)
+            )
             for prompt, group in zip(prompts, groups, strict=True)
         ]
         lengths = torch.tensor([[len(x.tokens) for x in group.replies] for group in groups])

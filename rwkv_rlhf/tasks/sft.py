@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from rwkv_rlhf.data.examples import Example
-from rwkv_rlhf.tasks.language import LanguageTask, predict, response_tokens
+from rwkv_rlhf.tasks.language import LanguageTask, compute_log_probs, response_tokens
 from rwkv_rlhf.tasks.task import SupervisedTask
 
 
@@ -14,7 +14,7 @@ class SFTTask(LanguageTask, SupervisedTask):
     merit = ("val/loss", -1)
 
     def measure(self, examples: Sequence[Example], indices: Sequence[int]) -> dict[str, Tensor]:
-        return {"loss": -predict(self.model, self.pack(examples)).log_probs}
+        return {"loss": -compute_log_probs(self.model, self.pack(examples)).log_probs}
 
     def terms(self, example: Example) -> int:
         return response_tokens(example)

@@ -13,15 +13,15 @@ from pytorch_lightning import LightningModule
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from rwkv_rlhf.backbone import Backbone
-from rwkv_rlhf.data.dataset import Dataset
-from rwkv_rlhf.data.examples import Example, Limit, cut
-from rwkv_rlhf.data.order import Order, Share
+from rwkv_rlhf.data.dataset import DatasetSplits
+from rwkv_rlhf.data.examples import Example, Truncation, truncate
+from rwkv_rlhf.data.schedule import BatchSchedule, MicroBatch
 from rwkv_rlhf.errors import TrainingError
-from rwkv_rlhf.optim import peak_rate, rate_factor
+from rwkv_rlhf.models import Backbone
+from rwkv_rlhf.optim import lr_factor, peak_lr
 from rwkv_rlhf.options.run import OptimOptions
 from rwkv_rlhf.storage.weights import Weights
-from rwkv_rlhf.tasks.ranks import Tally, anyone, whole_weights
+from rwkv_rlhf.tasks.ranks import MeanMetrics, any_rank, full_state_dict
 from rwkv_rlhf.tasks.updates import Pass, Updater, optimizer_for, updater_for
 
 Metrics = dict[str, float]
@@ -34,8 +34,8 @@ _SKIPS_TO_FIND_A_LOSS_SCALE = 20
 class Plan:
     """What every task is given."""
 
-    data: Dataset
-    order: Order
+    data: DatasetSplits
+    order: BatchSchedule
     steps: int
     optim: OptimOptions
     clip: float
@@ -57,7 +57,7 @@ class Task(LightningModule, ABC):
         super().__init__()
         self.automatic_optimization = False
         self.plan = plan
-        self.tally = Tally()
+        self.tally = MeanMetrics()
         self.done = 0
         self.skipped = self.skipped_in_a_row = 0
         self.critic_lr = 0.0
@@ -74,7 +74,7 @@ class Task(LightningModule, ABC):
     @property
     def specimen(self) -> Example:
         """Short, as it also runs on the first rank's CPU."""
-        return cut(self.plan.data.train[0], Limit(64))
+        return truncate(self.plan.data.train[0], Truncation(64))
 
     @abstractmethod
     def advance(self) -> None:
@@ -102,7 +102,7 @@ class Task(LightningModule, ABC):
     def weights(self, frozen: bool = True) -> Weights:
         """`model`'s state dict on the first rank's CPU. Other ranks get nothing."""
         self.updater.release()
-        return whole_weights(self.model, frozen)
+        return full_state_dict(self.model, frozen)
 
     def verify(self) -> None:
         """Raises unless the model is fit to be saved as the result."""
@@ -115,11 +115,11 @@ class Task(LightningModule, ABC):
 
     @torch.no_grad()
     def is_finite(self) -> bool:
-        return not anyone(not self.probe(self.model).isfinite().all(), self.device)
+        return not any_rank(not self.probe(self.model).isfinite().all(), self.device)
 
     def update(self, passes: Sequence[Pass]) -> None:
         plan = self.plan
-        factor, lr = rate_factor(self.done, plan.steps, plan.optim), peak_rate(plan.optim)
+        factor, lr = lr_factor(self.done, plan.steps, plan.optim), peak_lr(plan.optim)
         for group in self.updater.optimizer.param_groups:
             group["lr"] = (self.critic_lr if group["critic"] else lr) * factor * group["lr_scale"]
         norm = self.updater.update(passes)
@@ -139,11 +139,11 @@ class Task(LightningModule, ABC):
 
     def most_tokens(self, example: Example) -> int:
         """How many the example can bring to a pass."""
-        return example.tokens
+        return example.num_tokens
 
-    def deal(self, indices: Sequence[int], tokens: Sequence[int]) -> list[Share]:
+    def split_microbatches(self, indices: Sequence[int], tokens: Sequence[int]) -> list[MicroBatch]:
         """This rank's passes over those indices."""
-        return self.plan.order.deal(indices, tokens, self.global_rank)
+        return self.plan.order.split_microbatches(indices, tokens, self.global_rank)
 
     def train_dataloader(self) -> Sequence[int]:
         # With no step left, one idle batch still has Lightning call the closing hooks.
@@ -179,7 +179,7 @@ class SupervisedTask(Task):
         indices = self.plan.order.step(self.done, len(train))
         terms = sum(self.terms(train[index]) for index in indices)
 
-        def run(share: Share) -> Tensor:
+        def run(share: MicroBatch) -> Tensor:
             measured = self.measure([train[index] for index in share.indices], share.indices)
             for name, values in measured.items() if share.counts else ():
                 self.tally.add(f"train/{name}", values)
@@ -188,13 +188,15 @@ class SupervisedTask(Task):
         self.update([partial(run, share) for share in self.shares(train, indices)])
 
     def evaluate(self) -> Metrics:
-        tally, val = Tally(), self.plan.data.val
-        for indices in self.plan.order.sweep(len(val)):
+        tally, val = MeanMetrics(), self.plan.data.val
+        for indices in self.plan.order.sequential_batches(len(val)):
             for share in self.shares(val, indices):
                 measured = self.measure([val[index] for index in share.indices], share.indices)
                 for name, values in measured.items() if share.counts else ():
                     tally.add(f"val/{name}", values)
         return tally.read()
 
-    def shares(self, examples: Sequence[Example], indices: Sequence[int]) -> list[Share]:
-        return self.deal(indices, [self.most_tokens(examples[index]) for index in indices])
+    def shares(self, examples: Sequence[Example], indices: Sequence[int]) -> list[MicroBatch]:
+        return self.split_microbatches(
+            indices, [self.most_tokens(examples[index]) for index in indices]
+        )

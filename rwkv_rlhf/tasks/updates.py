@@ -14,11 +14,17 @@ from pytorch_lightning.strategies import DeepSpeedStrategy
 from torch import Tensor
 from torch.optim import Optimizer
 
+from rwkv_rlhf.distributed.sharding import (
+    all_reduce_sum,
+    full_tensor,
+    is_dtensor,
+    is_sharded,
+    local_shard,
+)
 from rwkv_rlhf.optim import build_optimizer
-from rwkv_rlhf.optim.extensions import wind_forward
+from rwkv_rlhf.optim.extensions import restore_cpu_adam_betas
 from rwkv_rlhf.optim.lomo import Lomo
 from rwkv_rlhf.options.run import OptimOptions
-from rwkv_rlhf.sharding import is_distributed, is_sharded, local, summed, whole
 
 Pass = Callable[[], Tensor]
 """Runs the model, and returns its part of the loss. The parts of all ranks add up to the loss."""
@@ -70,11 +76,11 @@ class Updater(ABC):
             return
         optimizer = self.optimizer.state_dict()
         states = optimizer["state"]
-        spread = [(i, key) for i in states for key, x in states[i].items() if is_distributed(x)]
+        spread = [(i, key) for i in states for key, x in states[i].items() if is_dtensor(x)]
         optimizer["state"] = {index: dict(state) for index, state in states.items()}
         for index, key in spread:
-            optimizer["state"][index][key] = local(states[index][key])
-        weights = {name: local(x) for name, x in self.trained.items()}
+            optimizer["state"][index][key] = local_shard(states[index][key])
+        weights = {name: local_shard(x) for name, x in self.trained.items()}
         stored = {"weights": weights, "optimizer": optimizer, "spread": spread}
         with (folder / f"rank-{self._owner()}.pt").open("wb") as file:
             torch.save(stored | {"scaler": self.scaler.state_dict()}, file)
@@ -83,11 +89,11 @@ class Updater(ABC):
         stored = torch.load(folder / f"rank-{self._owner()}.pt", "cpu", weights_only=True)
         self.release()
         for name, x in self.trained.items():
-            local(x).copy_(stored["weights"][name])
+            local_shard(x).copy_(stored["weights"][name])
         parameters = [each for group in self.optimizer.param_groups for each in group["params"]]
         for index, key in stored["spread"]:
             state, spread = stored["optimizer"]["state"][index], torch.zeros_like(parameters[index])
-            local(spread).copy_(state[key])
+            local_shard(spread).copy_(state[key])
             state[key] = spread
         self.optimizer.load_state_dict(stored["optimizer"])
         self.scaler.load_state_dict(stored["scaler"])
@@ -114,7 +120,7 @@ class _Torch(Updater):
 
         self.scaler.unscale_(self.optimizer)
         norm = torch.nn.utils.clip_grad_norm_(self.trained.values(), self.clip or math.inf)
-        if (norm := whole(norm)).isfinite():
+        if (norm := full_tensor(norm)).isfinite():
             self.scaler.step(self.optimizer)
         self.scaler.update()
         self.optimizer.zero_grad()
@@ -145,7 +151,7 @@ class _DeepSpeed(Updater):
         engine: Any = self.strategy.model
         if not engine.load_checkpoint(folder, "deepspeed", load_module_strict=False)[0]:
             raise OSError(f"DeepSpeed could not read {folder}.")
-        wind_forward(engine.basic_optimizer)
+        restore_cpu_adam_betas(engine.basic_optimizer)
 
 
 class _Fused(Updater):
@@ -180,9 +186,9 @@ class _Fused(Updater):
 
     @torch.no_grad()
     def _arrive(self, group: dict[str, Any], parameter: Tensor) -> None:
-        gradient, parameter.grad = whole(parameter.grad).float(), None
-        if not is_distributed(parameter):  # FSDP2 has averaged its own
-            gradient = summed(gradient.contiguous()).div_(self.module.trainer.world_size)
+        gradient, parameter.grad = full_tensor(parameter.grad).float(), None
+        if not is_dtensor(parameter):  # FSDP2 has averaged its own
+            gradient = all_reduce_sum(gradient.contiguous()).div_(self.module.trainer.world_size)
         self._norms.append(float(torch.linalg.vector_norm(gradient)))
         if self._scale is not None and math.isfinite(self._norms[-1]):
             self.optimizer.apply(parameter, gradient.mul_(self._scale), group)

@@ -1,6 +1,6 @@
 """From text and conversations to token ids, and back."""
 
-from rwkv_rlhf.text.codec import Codec
+from rwkv_rlhf.text.chat_format import ChatFormat
 from rwkv_rlhf.text.messages import Message, Text, as_text
 from rwkv_rlhf.text.tokenizers import (
     ByteTokenizer,
@@ -12,7 +12,7 @@ from rwkv_rlhf.text.tokenizers import (
 
 __all__ = [
     "ByteTokenizer",
-    "Codec",
+    "ChatFormat",
     "ExtendedTokenizer",
     "JsonTokenizer",
     "Message",

@@ -40,7 +40,7 @@ def is_message(value: object) -> bool:
     return str(value.get("role", value.get("from"))).lower() in _ROLES
 
 
-def as_turns(text: Text, role: str) -> tuple[Message, ...]:
+def as_messages(text: Text, role: str) -> tuple[Message, ...]:
     return (Message(role, text),) if isinstance(text, str) else text
 
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from rwkv_rlhf.errors import UserError, first_line
-from rwkv_rlhf.text.codec import Codec, Piece
-from rwkv_rlhf.text.messages import Message, Text, as_json, as_turns
+from rwkv_rlhf.text.chat_format import ChatFormat, Piece
+from rwkv_rlhf.text.messages import Message, Text, as_json, as_messages
 from rwkv_rlhf.text.tokenizers import Tokenizer
 
 
@@ -17,7 +17,7 @@ class PretrainedTokenizer(Tokenizer):
     name = "transformers"
 
     def __init__(self, inner: Any) -> None:
-        self.inner, self.size, self.end = inner, len(inner), inner.eos_token_id
+        self.inner, self.size, self.eos_token_id = inner, len(inner), inner.eos_token_id
 
     def encode(self, text: str) -> list[int]:
         return list(self.inner.encode(text, add_special_tokens=False, verbose=False))
@@ -37,7 +37,7 @@ class PretrainedTokenizer(Tokenizer):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TemplateCodec(Codec):
+class PretrainedChatFormat(ChatFormat):
     own: PretrainedTokenizer  # which has the template
 
     @cached_property
@@ -47,19 +47,19 @@ class TemplateCodec(Codec):
         found = [x for x in self.own.inner.get_added_vocab() if x.strip() and x in after]
         return str(min(found, key=after.index, default=self.own.inner.eos_token))
 
-    def stops(self, chat: bool) -> list[str]:
+    def stop_strings(self, chat: bool) -> list[str]:
         return [self.turn_end] if chat and self.turn_end != self.own.inner.eos_token else []
 
-    def prompt(self, prompt: Text, chat: bool) -> list[int]:
+    def encode_prompt(self, prompt: Text, chat: bool) -> list[int]:
         if isinstance(prompt, str) and not chat:
             opening: list[int] = self.own.inner.encode("")  # the model's own, if it has one
-            return [*opening, *self.tokenizer.encode(prompt)] or [self.tokenizer.end]
+            return [*opening, *self.tokenizer.encode(prompt)] or [self.tokenizer.eos_token_id]
         return self.tokenizer.encode(self._shown(_asked(prompt), open_turn=True))
 
-    def response(self, response: Text, chat: bool, prompt: Text = "") -> list[Piece]:
+    def encode_response(self, response: Text, chat: bool, prompt: Text = "") -> list[Piece]:
         if isinstance(response, str) and not chat:
-            return super().response(response, chat)
-        asked, turns, end = _asked(prompt), as_turns(response, "assistant"), self.turn_end
+            return super().encode_response(response, chat)
+        asked, turns, end = _asked(prompt), as_messages(response, "assistant"), self.turn_end
         before, opening = self._shown(asked), self._shown(asked, open_turn=True)
         if not opening.startswith(before):  # some close a conversation with the end token
             before = before.removesuffix(self.own.inner.eos_token)
@@ -86,7 +86,7 @@ class TemplateCodec(Codec):
         return shown
 
 
-def pretrained_codec(path: Path, trust_remote_code: bool) -> Codec:
+def load_pretrained_chat_format(path: Path, trust_remote_code: bool) -> ChatFormat:
     import transformers
 
     try:
@@ -98,9 +98,9 @@ def pretrained_codec(path: Path, trust_remote_code: bool) -> Codec:
     if inner.eos_token_id is None or len(inner) < 16:
         raise UserError(f"{path} has no tokenizer with an end token.")
     own = PretrainedTokenizer(inner)
-    return TemplateCodec(own, "chat", own=own) if inner.chat_template else Codec(own)
+    return PretrainedChatFormat(own, "chat", own=own) if inner.chat_template else ChatFormat(own)
 
 
 def _asked(prompt: Text) -> tuple[Message, ...]:
-    turns = as_turns(prompt, "user")
+    turns = as_messages(prompt, "user")
     return turns[:-1] if turns[-1:] == (Message("assistant", ""),) else turns

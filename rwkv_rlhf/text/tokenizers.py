@@ -18,7 +18,7 @@ from rwkv_rlhf.errors import UserError, first_line
 class Tokenizer(ABC):
     name: str
     size: int  # one more than the largest id
-    end = 0  # the token between documents
+    eos_token_id = 0  # the token between documents
     special_tokens: tuple[str, ...] = ()  # that a user added; they have the last ids
 
     @abstractmethod
@@ -32,7 +32,7 @@ class Tokenizer(ABC):
     def files(self) -> dict[str, bytes]:
         """What a model folder holds of this tokenizer."""
 
-    def pieces(self, ids: Sequence[int]) -> list[str]:
+    def decode_each(self, ids: Sequence[int]) -> list[str]:
         """What each token adds to the text. A character goes to the token that completes it."""
         pieces, context, start = [], 0, 0
         for end, token in enumerate(ids, 1):
@@ -40,7 +40,7 @@ class Tokenizer(ABC):
             text = self.decode(ids[context:end])[len(self.decode(ids[context:start])) :]
             if waiting := text.endswith("\ufffd") and end - start < 4:
                 text = ""
-            pieces.append("" if token == self.end else text)
+            pieces.append("" if token == self.eos_token_id else text)
             context, start = (context, start) if waiting else (start, end)
         return pieces
 
@@ -119,7 +119,7 @@ class JsonTokenizer(Tokenizer):
         self._inner.no_padding()
         vocabulary = self._inner.get_vocab()
         self.size = max(vocabulary.values()) + 1
-        self.end = next((vocabulary[each] for each in self._ENDS if each in vocabulary), 0)
+        self.eos_token_id = next((vocabulary[each] for each in self._ENDS if each in vocabulary), 0)
 
     def encode(self, text: str) -> list[int]:
         return list(self._inner.encode(text, add_special_tokens=False).ids)
@@ -142,7 +142,11 @@ class ExtendedTokenizer(Tokenizer):
         self._ids = {text: id for id, text in enumerate(self.special_tokens, self._inner.size)}
         longest_first = sorted(self._ids, key=len, reverse=True)
         self._pattern = re.compile(f"({'|'.join(map(re.escape, longest_first))})")
-        self.name, self.end, self.size = inner.name, inner.end, self._inner.size + len(self._ids)
+        self.name, self.eos_token_id, self.size = (
+            inner.name,
+            inner.eos_token_id,
+            self._inner.size + len(self._ids),
+        )
 
     def encode(self, text: str) -> list[int]:
         ids = []

@@ -12,7 +12,7 @@ from rwkv_rlhf.cli import main
 from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.evaluation.accuracy import accuracy_report
 from rwkv_rlhf.evaluation.policies import best_of_n
-from rwkv_rlhf.evaluation.report import Rate
+from rwkv_rlhf.evaluation.report import Proportion
 from tests.helpers import VERSIONS, noised, tiny_reward_model, tiny_rwkv, write_rows
 
 MARKUP = "<script>alert(1)</script> [bold]x[/bold] $a_{$ \x1b[2J"
@@ -32,7 +32,7 @@ def printed(capsys, *arguments):
 
 
 def test_wilsons_interval():
-    rate = Rate.of([1] * 81 + [0] * 182)  # Newcombe (1998), his first example
+    rate = Proportion.of([1] * 81 + [0] * 182)  # Newcombe (1998), his first example
     assert (rate.low, rate.high) == pytest.approx((0.2553, 0.3662), abs=1e-4)
 
 

@@ -5,14 +5,14 @@ import pytest
 
 from rwkv_rlhf.data import cache
 from rwkv_rlhf.data.dataset import load_dataset
-from rwkv_rlhf.data.examples import Limit, cut, encode
-from rwkv_rlhf.data.purposes import COMPARISON
+from rwkv_rlhf.data.examples import Truncation, encode, truncate
+from rwkv_rlhf.data.kinds import PREFERENCE
 from rwkv_rlhf.data.records import read_records
 from rwkv_rlhf.options.run import DataOptions
-from rwkv_rlhf.text import ByteTokenizer, Codec, WorldTokenizer
+from rwkv_rlhf.text import ByteTokenizer, ChatFormat, WorldTokenizer
 from tests.helpers import demo_rows, on_ranks, write_rows
 
-BYTES, LIMIT = Codec(ByteTokenizer()), Limit(60)
+BYTES, LIMIT = ChatFormat(ByteTokenizer()), Truncation(60)
 
 
 @pytest.fixture
@@ -25,8 +25,8 @@ def options(tmp_path):
     return DataOptions(train=[str(path)], val_fraction=0, cache_dir=str(tmp_path / "cache"))
 
 
-def load(options, codec=BYTES, limit=LIMIT):
-    return load_dataset(options, COMPARISON, codec, limit, 0)
+def load(options, chat_format=BYTES, limit=LIMIT):
+    return load_dataset(options, PREFERENCE, chat_format, limit, 0)
 
 
 def digest(options):
@@ -39,9 +39,10 @@ def entries(options):
 
 def test_workers_store_what_one_process_would_make(options, monkeypatch):
     monkeypatch.setattr(cache, "_CHUNK", 4)
-    data = load(options, Codec(WorldTokenizer()), Limit(12))
+    data = load(options, ChatFormat(WorldTokenizer()), Truncation(12))
     expected = [
-        cut(encode(x, data.codec), Limit(12)) for x in read_records(options.train, COMPARISON)
+        truncate(encode(x, data.chat_format), Truncation(12))
+        for x in read_records(options.train, PREFERENCE)
     ]
     expected = [x for x in expected if not np.array_equal(*x.responses[:2])]
     np.testing.assert_equal(list(data.train), expected)
@@ -54,8 +55,8 @@ def test_it_is_keyed_by_content_tokenizer_template_and_length(options, tmp_path,
     with monkeypatch.context() as patch:
         patch.delattr(cache, "_build")
         assert load(options).digest == first
-    others = [load(options, Codec(WorldTokenizer())), load(replace(options, template="chat"))]
-    others.append(load(options, limit=Limit(50)))
+    others = [load(options, ChatFormat(WorldTokenizer())), load(replace(options, template="chat"))]
+    others.append(load(options, limit=Truncation(50)))
     moved.write_text(moved.read_text().replace("lamp", "lamb"))
     assert (
         len({first, load(options).digest, *(x.digest for x in others)})

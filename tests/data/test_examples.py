@@ -3,11 +3,11 @@ from collections import Counter
 
 import pytest
 
-from rwkv_rlhf.data.examples import Limit, encode, fitted
-from rwkv_rlhf.data.order import Order
+from rwkv_rlhf.data.examples import Truncation, encode, truncate_and_count
 from rwkv_rlhf.data.record import Record
-from rwkv_rlhf.data.split import held_out, split_keys
-from rwkv_rlhf.text import ByteTokenizer, Codec
+from rwkv_rlhf.data.schedule import BatchSchedule
+from rwkv_rlhf.data.split import split_keys, validation_mask
+from rwkv_rlhf.text import ByteTokenizer, ChatFormat
 
 
 def test_cutting_is_from_the_left_and_counted():
@@ -17,8 +17,11 @@ def test_cutting_is_from_the_left_and_counted():
         Record("0", ("abcdefghijklX", "abcdefghijklY")),
         Record("0", ("a", "a")),
     ]
-    codec, counts = Codec(ByteTokenizer(), "plain"), Counter()
-    examples = filter(None, [fitted(encode(each, codec), Limit(12), counts) for each in records])
+    chat_format, counts = ChatFormat(ByteTokenizer(), "plain"), Counter()
+    examples = filter(
+        None,
+        [truncate_and_count(encode(each, chat_format), Truncation(12), counts) for each in records],
+    )
     shown = [[bytes(x[:, 0].tolist()) for x in each.sequences()] for each in examples]
     assert shown == [[b"\00023456789ab\0", b"\00023456789c\0"], [b"\00089abcdefgh\0", b"\00089\0"]]
     assert counts == {
@@ -39,7 +42,9 @@ def test_a_split_shares_no_text(seed, prompted):
         return str(rng.randrange(choices))
 
     records = [Record(text(60) * prompted, (text(700), text(700))) for _ in range(200)]
-    held = held_out(200, [(i, x) for i in range(200) for x in split_keys(records[i])], 0.1, seed)
+    held = validation_mask(
+        200, [(i, x) for i in range(200) for x in split_keys(records[i])], 0.1, seed
+    )
     sides = [set(), set()]
     for record, side in zip(records, held, strict=True):
         sides[int(side)] |= {record.prompt} if prompted else set(record.responses)
@@ -48,21 +53,21 @@ def test_a_split_shares_no_text(seed, prompted):
 
 
 def test_one_prompt_cannot_be_split():
-    assert not any(held_out(5, [(i, 7) for i in range(5)], 0.1, 0))
+    assert not any(validation_mask(5, [(i, 7) for i in range(5)], 0.1, 0))
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_an_epoch_counts_each_example_once_with_equal_passes_on_all_ranks(seed):
     rng = random.Random(seed)
-    order = Order(rng.randint(1, 4), rng.randint(1, 3), rng.randint(1, 4), seed)
+    order = BatchSchedule(rng.randint(1, 4), rng.randint(1, 3), rng.randint(1, 4), seed)
     tokens = [rng.randint(1, 50) for _ in range(rng.randint(1, 60))]
     steps = order.steps_per_epoch(len(tokens))
     training = [order.step(step, len(tokens)) for step in range(steps, 2 * steps)]
-    for epoch in (training, order.sweep(len(tokens))):
+    for epoch in (training, order.sequential_batches(len(tokens))):
         seen = Counter()
         for indices in epoch:
             sizes = [tokens[index] for index in indices]
-            dealt = [order.deal(indices, sizes, rank) for rank in range(order.ranks)]
+            dealt = [order.split_microbatches(indices, sizes, rank) for rank in range(order.ranks)]
             assert len(set(map(len, dealt))) == 1
             assert all(share.indices for shares in dealt for share in shares)
             seen.update(
@@ -72,4 +77,8 @@ def test_an_epoch_counts_each_example_once_with_equal_passes_on_all_ranks(seed):
 
 
 def test_each_epoch_has_its_own_order():
-    assert Order(50).step(0, 50) != Order(50).step(1, 50) != Order(50, seed=1).step(1, 50)
+    assert (
+        BatchSchedule(50).step(0, 50)
+        != BatchSchedule(50).step(1, 50)
+        != BatchSchedule(50, seed=1).step(1, 50)
+    )

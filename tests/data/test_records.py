@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from rwkv_rlhf.data.purposes import COMPARISON
+from rwkv_rlhf.data.kinds import PREFERENCE
 from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.data.records import read_records
 from rwkv_rlhf.errors import UserError
@@ -17,7 +17,7 @@ RECORDS = [Record('a, "b"\nc', ("007", "NA")), Record("", ("é", "null"))]
 
 
 def read(path, **options):
-    return read_records(str(path), COMPARISON, ReadOptions(**options))
+    return read_records(str(path), PREFERENCE, ReadOptions(**options))
 
 
 def dicts(*messages):
@@ -34,12 +34,12 @@ def dicts(*messages):
     ],
 )
 def test_conversations(row):
-    assert record_of(COMPARISON, row) == Record((USER,), ((YES,), (NO,)))
+    assert record_of(PREFERENCE, row) == Record((USER,), ((YES,), (NO,)))
 
 
 def test_conversations_that_part_before_the_last_reply():
     record = record_of(
-        COMPARISON, {"chosen": dicts(USER, YES, USER, NO), "rejected": dicts(USER, YES)}
+        PREFERENCE, {"chosen": dicts(USER, YES, USER, NO), "rejected": dicts(USER, YES)}
     )
     assert record == Record((USER,), ((YES, USER, NO), (YES,)))
 

@@ -1,6 +1,6 @@
 import pytest
 
-from rwkv_rlhf.data.purposes import COMPARISON, DEMONSTRATION, QUESTION
+from rwkv_rlhf.data.kinds import PREFERENCE, PROMPT_ONLY, SUPERVISED
 from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.data.records import Reader, read_records
 from rwkv_rlhf.data.sources import find_sources
@@ -82,9 +82,9 @@ TYPED = [{"role": "user", "content": [{"type": "text", "text": "q"}]}]
     ],
 )
 def test_each_schema(row, expected):
-    assert words(record_of(COMPARISON, row)) == expected
-    assert words(record_of(DEMONSTRATION, row)).responses == expected.responses[:1]
-    assert words(record_of(QUESTION, row)).prompt == expected.prompt
+    assert words(record_of(PREFERENCE, row)) == expected
+    assert words(record_of(SUPERVISED, row)).responses == expected.responses[:1]
+    assert words(record_of(PROMPT_ONLY, row)).prompt == expected.prompt
 
 
 @pytest.mark.parametrize(
@@ -93,14 +93,14 @@ def test_each_schema(row, expected):
 )
 def test_a_number_never_says_who_won_by_itself(label, meaning):
     with pytest.raises(UserError, match=r"does not say whether.*data\.labels"):
-        record_of(COMPARISON, TWO | {"label": label})
-    assert record_of(COMPARISON, TWO | {"label": label}, labels=meaning) == PAIR
+        record_of(PREFERENCE, TWO | {"label": label})
+    assert record_of(PREFERENCE, TWO | {"label": label}, labels=meaning) == PAIR
 
 
 def test_any_names_can_be_mapped_and_then_go_first():
     row = {"Ask": "q", "good": "a", "bad": "b", "chosen": "x", "rejected": "y"}
     assert (
-        record_of(COMPARISON, row, columns={"prompt": "ask", "chosen": "good", "rejected": "bad"})
+        record_of(PREFERENCE, row, columns={"prompt": "ask", "chosen": "good", "rejected": "bad"})
         == PAIR
     )
 
@@ -111,13 +111,13 @@ def test_scored_rows_are_joined_by_their_prompt(tmp_path, capsys):
         tmp_path / "x.jsonl",
         [dict(zip(("prompt", "response", "rating"), x, strict=True)) for x in rows],
     )
-    assert read_records(str(path), COMPARISON) == [PAIR]
+    assert read_records(str(path), PREFERENCE) == [PAIR]
     assert "1 dropped" in capsys.readouterr().err
 
 
 def test_a_prompt_keeps_the_columns_that_a_reward_needs():
     row = {"prompt": turns("q"), "reward_model": {"ground_truth": "4"}}
-    assert record_of(QUESTION, row).columns == row
+    assert record_of(PROMPT_ONLY, row).columns == row
 
 
 @pytest.mark.parametrize(
@@ -129,43 +129,43 @@ def test_a_prompt_keeps_the_columns_that_a_reward_needs():
     ],
 )
 def test_the_reply_to_learn(row, prompt, reply):
-    assert words(record_of(DEMONSTRATION, row)) == Record(prompt, (reply,))
+    assert words(record_of(SUPERVISED, row)) == Record(prompt, (reply,))
 
 
 def test_a_column_that_has_a_role_but_is_not_read_counts_as_unused(tmp_path):
     path = write_rows(tmp_path / "x.jsonl", [{"prompt": "q", "text": "a"}])
-    reader = Reader(find_sources([str(path)]), DEMONSTRATION, ReadOptions())
+    reader = Reader(find_sources([str(path)]), SUPERVISED, ReadOptions())
     assert len(list(reader)) == 1 and reader.unused == ["prompt"]
 
 
 def test_replies_of_weight_0_are_not_learned():
-    record = record_of(DEMONSTRATION, {"messages": turns("q", "a", weight=0) + turns("r", "b")})
+    record = record_of(SUPERVISED, {"messages": turns("q", "a", weight=0) + turns("r", "b")})
     assert words(record) == Record("q\n\na\n\nr", ("b",))
 
 
 @pytest.mark.parametrize(
-    ("purpose", "row", "message"),
+    ("kind", "row", "message"),
     [
-        (COMPARISON, TWO, "nothing says which response won"),
-        (COMPARISON, {"prompt": "q", "responses": ["a", "b"]}, "ranking: responses"),
-        (COMPARISON, TWO | {"chosen": "B", "rejected": "A"}, "label: chosen"),
-        (DEMONSTRATION, TWO | {"preferred": "B"}, "label: preferred"),
-        (COMPARISON, TWO | {"response_c": "c", "label": "a"}, "more than two"),
-        (COMPARISON, {"responses": ["a", "b"], "ranking": [1, 0]}, "or the rank of each"),
-        (COMPARISON, {"prompt": None, "response": "a", "score": 1}, "the prompt is empty"),
-        (DEMONSTRATION, {"prompt": "q", "ranking": "[]"}, "ranking is empty"),
-        (DEMONSTRATION, {"prompt": str(turns("q"))[:-3], "response": "a"}, "cut off"),
-        (DEMONSTRATION, {"messages": turns("q", "a", images=["x.png"])}, "has images"),
-        (COMPARISON, {"responses": ["a", "b"], "scores": [1]}, "not a score for each"),
-        (COMPARISON, {"chosen": "a", "rejected": "b", "margin": "1,234"}, "decimals or thousands"),
-        (COMPARISON, {"chosen": "a", "Chosen": "c", "rejected": "b"}, "the same name"),
-        (COMPARISON, {"chosen": "a", "rejected": "b", "images": ["x.png"]}, "has images"),
-        (DEMONSTRATION, {"messages": turns([{"type": "image"}], "a")}, "type 'image'"),
-        (DEMONSTRATION, {"messages": turns([{"type": "input_audio"}], "a")}, "type 'input_audio'"),
-        (DEMONSTRATION, {"messages": turns("q", "a", tool_calls=[{}])}, "calls a tool"),
-        (DEMONSTRATION, {"messages": turns("q", "a"), "label": False}, "marks the reply as bad"),
+        (PREFERENCE, TWO, "nothing says which response won"),
+        (PREFERENCE, {"prompt": "q", "responses": ["a", "b"]}, "ranking: responses"),
+        (PREFERENCE, TWO | {"chosen": "B", "rejected": "A"}, "label: chosen"),
+        (SUPERVISED, TWO | {"preferred": "B"}, "label: preferred"),
+        (PREFERENCE, TWO | {"response_c": "c", "label": "a"}, "more than two"),
+        (PREFERENCE, {"responses": ["a", "b"], "ranking": [1, 0]}, "or the rank of each"),
+        (PREFERENCE, {"prompt": None, "response": "a", "score": 1}, "the prompt is empty"),
+        (SUPERVISED, {"prompt": "q", "ranking": "[]"}, "ranking is empty"),
+        (SUPERVISED, {"prompt": str(turns("q"))[:-3], "response": "a"}, "cut off"),
+        (SUPERVISED, {"messages": turns("q", "a", images=["x.png"])}, "has images"),
+        (PREFERENCE, {"responses": ["a", "b"], "scores": [1]}, "not a score for each"),
+        (PREFERENCE, {"chosen": "a", "rejected": "b", "margin": "1,234"}, "decimals or thousands"),
+        (PREFERENCE, {"chosen": "a", "Chosen": "c", "rejected": "b"}, "the same name"),
+        (PREFERENCE, {"chosen": "a", "rejected": "b", "images": ["x.png"]}, "has images"),
+        (SUPERVISED, {"messages": turns([{"type": "image"}], "a")}, "type 'image'"),
+        (SUPERVISED, {"messages": turns([{"type": "input_audio"}], "a")}, "type 'input_audio'"),
+        (SUPERVISED, {"messages": turns("q", "a", tool_calls=[{}])}, "calls a tool"),
+        (SUPERVISED, {"messages": turns("q", "a"), "label": False}, "marks the reply as bad"),
     ],
 )
-def test_nothing_is_guessed_or_dropped(purpose, row, message):
+def test_nothing_is_guessed_or_dropped(kind, row, message):
     with pytest.raises(UserError, match=message):
-        record_of(purpose, row)
+        record_of(kind, row)

@@ -11,7 +11,7 @@ import pytest
 from pyarrow import parquet
 
 from rwkv_rlhf.data import json_rows, rows
-from rwkv_rlhf.data.purposes import COMPARISON
+from rwkv_rlhf.data.kinds import PREFERENCE
 from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.data.records import read_records
 from rwkv_rlhf.errors import UserError
@@ -42,7 +42,7 @@ GOOD = {"chosen": "a", "rejected": "b"}
 
 def read(*paths, held_out=False, **options):
     return read_records(
-        list(map(str, paths)), COMPARISON, ReadOptions(**options), held_out=held_out
+        list(map(str, paths)), PREFERENCE, ReadOptions(**options), held_out=held_out
     )
 
 

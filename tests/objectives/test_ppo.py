@@ -61,5 +61,5 @@ def test_explained_variance():
 
 
 def test_the_kl_coefficient_moves_by_a_fifth_at_most():
-    moved = [ppo.adapted_kl_coef(0.1, kl, 6, 0.5) for kl in (0, 6, 6.6, 60)]
+    moved = [ppo.adapt_kl_coef(0.1, kl, 6, 0.5) for kl in (0, 6, 6.6, 60)]
     assert moved == pytest.approx([0.09, 0.1, 0.105, 0.11])

@@ -7,7 +7,7 @@ import torch
 
 from rwkv_rlhf import loss_function
 from rwkv_rlhf.objectives import preference
-from rwkv_rlhf.objectives.preference import wins
+from rwkv_rlhf.objectives.preference import pairwise_accuracy
 
 
 def test_values_worked_out_on_paper():
@@ -30,12 +30,14 @@ def test_is_finite_at_a_margin_of_200(dtype):
 
 
 def test_a_tie_is_half_a_win():
-    assert wins(torch.tensor([2, 1, 0]), torch.ones(3)).tolist() == [1, 0.5, 0]
+    assert pairwise_accuracy(torch.tensor([2, 1, 0]), torch.ones(3)).tolist() == [1, 0.5, 0]
 
 
 def test_a_tie_and_a_soft_label():
     odds = torch.tensor([3.0, 3.0]).log()  # the model gives the first side 3/4
-    loss = preference.pairwise_loss(odds, torch.zeros(2), probability=torch.tensor([0.5, 0.75]))
+    loss = preference.bradley_terry_loss(
+        odds, torch.zeros(2), probability=torch.tensor([0.5, 0.75])
+    )
     expected = [
         -(math.log(3 / 4) + math.log(1 / 4)) / 2,
         -(3 * math.log(3 / 4) + math.log(1 / 4)) / 4,
@@ -53,7 +55,9 @@ def test_correlation_and_pessimism():
     assert preference.correlation(x, torch.tensor([1.0, 3, 2])).item() == pytest.approx(0.5)
     assert preference.correlation(x, torch.ones(3)) == 0
     members = torch.tensor([0.0, 0, 0, 0, 5])
-    assert [preference.pessimistic(members, x) for x in ("mean", "min", "mean_less_spread")] == [
+    assert [
+        preference.reduce_ensemble(members, x) for x in ("mean", "min", "mean_less_spread")
+    ] == [
         1,
         0,
         -1,

@@ -3,18 +3,22 @@ import tokenizers
 import torch
 import transformers
 
-from rwkv_rlhf.data.purposes import QUESTION
+from rwkv_rlhf.data.kinds import PROMPT_ONLY
 from rwkv_rlhf.errors import RewardError, UserError
+from rwkv_rlhf.generation import Reply
 from rwkv_rlhf.options.policy import RewardOptions
-from rwkv_rlhf.rewards import TotalReward
-from rwkv_rlhf.sampling import Reply
+from rwkv_rlhf.rewards import WeightedReward
 from rwkv_rlhf.tasks.rollout import Group
 from tests.helpers import record_of, tiny_reward_model
 
 ASKED = [{"role": "user", "content": "b"}]
 GROUPS = [
-    Group(record_of(QUESTION, {"prompt": "a", "Truth": 1}), ["b c", "c"], [Reply([1]), Reply([2])]),
-    Group(record_of(QUESTION, {"prompt": ASKED, "Truth": 2}), ["a", ""], [Reply([3]), Reply([0])]),
+    Group(
+        record_of(PROMPT_ONLY, {"prompt": "a", "Truth": 1}), ["b c", "c"], [Reply([1]), Reply([2])]
+    ),
+    Group(
+        record_of(PROMPT_ONLY, {"prompt": ASKED, "Truth": 2}), ["a", ""], [Reply([3]), Reply([0])]
+    ),
 ]
 
 
@@ -28,7 +32,7 @@ def function(tmp_path):
 
 
 def total(**options):
-    return TotalReward(RewardOptions(**options), ["prompt", "Truth"])
+    return WeightedReward(RewardOptions(**options), ["prompt", "Truth"])
 
 
 def classifier(folder, labels, kind=transformers.BertForSequenceClassification):

@@ -76,7 +76,7 @@ def test_the_reference_of_ppo_is_where_it_started_with_no_second_copy(sft, ppo, 
     assert [name for name, _ in task.named_children()] == ["model", "critic"]
     kl = metrics(ppo["output_dir"], "train/kl")
     assert kl[0] == 0 and kl[-1] != 0
-    with task.model.adapter.as_it_started():
+    with task.model.adapter.reference_mode():
         close(task.model(TOKENS), RWKV.from_pretrained(origin)(TOKENS))
     close(task.model(TOKENS), RWKV.from_pretrained(ppo["output_dir"] / "final")(TOKENS))
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from rwkv_rlhf.optim.extensions import unlocked
+from rwkv_rlhf.optim.extensions import extension_build_lock
 from rwkv_rlhf.tasks.task import Task
 from tests.helpers import assert_same_weights, flags, run, summary, trained
 from tests.run.test_guards import spoiling
@@ -129,5 +129,5 @@ def test_a_killed_build_of_deepspeeds_optimizer_blocks_nothing(tmp_path, monkeyp
     monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path))
     (tmp_path / "cpu_adam").mkdir()
     (tmp_path / "cpu_adam/lock").touch()
-    with unlocked():
+    with extension_build_lock():
         assert not (tmp_path / "cpu_adam/lock").exists()

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from rwkv_rlhf import RWKV, RewardModel
 from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.options.policy import RewardOptions
-from rwkv_rlhf.rewards import TotalReward
+from rwkv_rlhf.rewards import WeightedReward
 from rwkv_rlhf.tasks.dpo import DPOTask
 from tests.helpers import (
     assert_same_weights,
@@ -81,13 +81,13 @@ def test_an_ensemble_of_heads_is_stored_levelled_and_can_be_pessimistic(rm):
     assert model.score("a", "b").item() == pytest.approx(
         model(tokens, prompt_lengths=[2]).item(), abs=1e-5
     )
-    members = model.members([Record(x, tuple(y)) for x, y in pairs], normalize=True)
+    members = model.score_heads([Record(x, tuple(y)) for x, y in pairs], normalize=True)
     assert members.shape == (14, 4) and members.mean(0).abs().max() < 1e-4
 
     mean, spread = (f("a", ["b c", "c"], normalize=True) for f in (model.score, model.spread))
-    wary = TotalReward(RewardOptions(model=[str(final)], ensemble="mean_less_spread"), [])
+    wary = WeightedReward(RewardOptions(model=[str(final)], ensemble="mean_less_spread"), [])
     assert wary(GROUPS[:1])["score"] == pytest.approx((mean - spread).tolist(), abs=1e-5)
-    least = TotalReward(RewardOptions(model=[str(final)] * 2, ensemble="min"), [])(GROUPS[:1])[
+    least = WeightedReward(RewardOptions(model=[str(final)] * 2, ensemble="min"), [])(GROUPS[:1])[
         "score"
     ]
     assert spread.min() > 0 and (torch.tensor(least) < mean).all()

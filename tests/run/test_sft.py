@@ -3,10 +3,10 @@ import torch
 from torch.nn import functional as F
 
 from rwkv_rlhf import RWKV
-from rwkv_rlhf.data.examples import Limit, cut, encode
-from rwkv_rlhf.data.purposes import DEMONSTRATION
-from rwkv_rlhf.packing import Kind
-from rwkv_rlhf.text import ByteTokenizer, Codec
+from rwkv_rlhf.data.examples import Truncation, encode, truncate
+from rwkv_rlhf.data.kinds import SUPERVISED
+from rwkv_rlhf.packing import TokenKind
+from rwkv_rlhf.text import ByteTokenizer, ChatFormat
 from tests.helpers import (
     assert_same_weights,
     demo_rows,
@@ -26,11 +26,11 @@ def turns(*words):
 
 def marked(row, limit=99):
     """The text that the model sees, in capitals where it learns and small letters elsewhere."""
-    example = encode(record_of(DEMONSTRATION, row), Codec(ByteTokenizer(), "chat"))
-    (sequence,) = cut(example, Limit(limit, keep_end=False)).sequences()
+    example = encode(record_of(SUPERVISED, row), ChatFormat(ByteTokenizer(), "chat"))
+    (sequence,) = truncate(example, Truncation(limit, keep_eos=False)).sequences()
     signs = {0: "e", 10: "n"}
     letters = [(signs.get(token, chr(token)), kind) for token, kind in sequence]
-    return "".join(x.upper() if kind == Kind.RESPONSE else x.lower() for x, kind in letters)
+    return "".join(x.upper() if kind == TokenKind.RESPONSE else x.lower() for x, kind in letters)
 
 
 @pytest.mark.parametrize(
@@ -81,7 +81,7 @@ def test_special_tokens_grow_the_embeddings_and_are_stored(sft, tmp_path):
     base, grown = map(RWKV.from_pretrained, (sft["model.base"], sft["output_dir"] / "final"))
     tokens = torch.randint(256, (1, 9))
     torch.testing.assert_close(grown(tokens)[..., :256], base(tokens))
-    assert grown.text.tokenizer.encode("<think>x</think>") == [256, 120, 257]
+    assert grown.chat_format.tokenizer.encode("<think>x</think>") == [256, 120, 257]
 
     options |= {"trainer.max_steps": 40, "optim.lr": 0.03, "output_dir": tmp_path / "on"}
     model = trained("sft", sft | options | {"model.base": sft["output_dir"] / "final"}).model

@@ -9,14 +9,14 @@ SGD = {"optim.name": "sgd", "optim.lr": 0.05}
 
 
 def largest_pass(command, options):
-    sizes, hidden = [], RWKV.hidden
+    sizes, hidden = [], RWKV.hidden_states
 
     def counted(model, batch, *rest):
         sizes.append(len(batch.tokens) * torch.is_grad_enabled())
         return hidden(model, batch, *rest)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(RWKV, "hidden", counted)
+        patch.setattr(RWKV, "hidden_states", counted)
         run(command, options)
     return max(sizes)
 

@@ -8,12 +8,12 @@ import pytest
 import torch
 
 from rwkv_rlhf import RWKV
-from rwkv_rlhf.backbone import Architecture
 from rwkv_rlhf.cli import main
+from rwkv_rlhf.distributed.sharding import is_sharded, local_shard
+from rwkv_rlhf.models import Architecture
 from rwkv_rlhf.options.run import TrainerOptions
 from rwkv_rlhf.run import memory, strategies
 from rwkv_rlhf.run.cluster import topology
-from rwkv_rlhf.sharding import is_sharded, local
 from tests.helpers import (
     ROOT,
     VERSIONS,
@@ -85,23 +85,23 @@ def test_half_precision_resumes_exactly(task, two_ranks, tmp_path, strategy, pre
 
 def most_held_whole(options):
     """The most elements that this rank held whole in its own memory, and those at the end."""
-    most, place, owned = [0], strategies.Setup.place, strategies.owned
+    most, place, materialize = [0], strategies.Setup.place, strategies.materialize
 
     def watched(setup, task):
         mapped = {x.data_ptr() for x in task.parameters()}
 
         def counted(*arguments):
-            result = owned(*arguments)
+            result = materialize(*arguments)
             held = [x for x in task.parameters() if not (is_sharded(x) or x.data_ptr() in mapped)]
             most.append(sum(x.numel() for x in held))
             return result
 
-        strategies.owned = counted
+        strategies.materialize = counted
         place(setup, task)
 
     strategies.Setup.place = watched
     task = trained("ppo", options)
-    return max(most), sum(local(x).numel() for x in task.model.parameters())
+    return max(most), sum(local_shard(x).numel() for x in task.model.parameters())
 
 
 @pytest.mark.parametrize("strategy", ["json", "fsdp"])
@@ -123,7 +123,7 @@ def test_a_mapped_model_takes_no_memory(tmp_path):
     model.save_pretrained(tmp_path / "folder")
     torch.save(model.bfloat16().state_dict(), tmp_path / "file.pth")
     before = anonymous()
-    kept = [RWKV.mapped(tmp_path / name) for name in ("folder", "file.pth")]
+    kept = [RWKV.load_mmap(tmp_path / name) for name in ("folder", "file.pth")]
     assert anonymous() - before < kept[1].emb.weight.nbytes / 2
 
 

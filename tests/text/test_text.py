@@ -7,7 +7,14 @@ import tokenizers
 from rwkv.rwkv_tokenizer import TRIE_TOKENIZER
 
 from rwkv_rlhf.storage.model_folder import load_tokenizer
-from rwkv_rlhf.text import ByteTokenizer, Codec, ExtendedTokenizer, Message, WorldTokenizer, as_text
+from rwkv_rlhf.text import (
+    ByteTokenizer,
+    ChatFormat,
+    ExtendedTokenizer,
+    Message,
+    WorldTokenizer,
+    as_text,
+)
 
 SAMPLE = "Hello, 世界。\n\n  naïve 🙂\tx\0y 'quoted' \\"
 
@@ -40,7 +47,7 @@ def test_a_tokenizer_json_neither_cuts_nor_pads(tmp_path):
     inner.enable_padding(length=200)
     inner.save(str(tmp_path / "tokenizer.json"))
     tokenizer = load_tokenizer(str(tmp_path))
-    assert tokenizer.end == 1
+    assert tokenizer.eos_token_id == 1
     assert tokenizer.decode([*tokenizer.encode(SAMPLE), 99999]) == SAMPLE
 
 
@@ -49,7 +56,7 @@ def said(pieces):
 
 
 def test_the_chat_template():
-    codec = Codec(ByteTokenizer(), "chat")
+    chat_format = ChatFormat(ByteTokenizer(), "chat")
     turns = [
         ("system", "Be\n\n\nbrief."),
         ("user", " Hi\r\n\r\nyou "),
@@ -60,17 +67,20 @@ def test_the_chat_template():
     expected = (
         "\0System: Be\nbrief.\n\nUser: Hi\nyou\n\nAssistant: A\n\nB\n\nUser: More\n\nAssistant:"
     )
-    assert shown(codec.prompt(prompt, True)) == expected
-    assert shown(codec.prompt("Hi", True)) == "\0User: Hi\n\nAssistant:"
-    assert shown(said(codec.response("Yes.", True))) == " Yes.\0"
-    assert shown(said(codec.response("", True))) == "\0"
+    assert shown(chat_format.encode_prompt(prompt, True)) == expected
+    assert shown(chat_format.encode_prompt("Hi", True)) == "\0User: Hi\n\nAssistant:"
+    assert shown(said(chat_format.encode_response("Yes.", True))) == " Yes.\0"
+    assert shown(said(chat_format.encode_response("", True))) == "\0"
 
 
 def test_the_plain_template_changes_nothing():
-    codec = Codec(ByteTokenizer(), "plain")
-    assert not codec.is_chat("a", "b")
+    chat_format = ChatFormat(ByteTokenizer(), "plain")
+    assert not chat_format.is_chat("a", "b")
     assert (
-        shown(codec.prompt("The sky\n\n", False) + said(codec.response(" is", False)))
+        shown(
+            chat_format.encode_prompt("The sky\n\n", False)
+            + said(chat_format.encode_response(" is", False))
+        )
         == "\0The sky\n\n is\0"
     )
 
@@ -78,7 +88,10 @@ def test_the_plain_template_changes_nothing():
 def test_transcripts_become_messages():
     text = as_text("\n\nHuman: Hi\n\nthere\n\nAssistant:")
     assert text == (Message("user", "Hi\n\nthere"), Message("assistant", ""))
-    assert shown(Codec(ByteTokenizer()).prompt(text, True)) == "\0User: Hi\nthere\n\nAssistant:"
+    assert (
+        shown(ChatFormat(ByteTokenizer()).encode_prompt(text, True))
+        == "\0User: Hi\nthere\n\nAssistant:"
+    )
     for plain in ("User: is a label", "He wrote:\n\nHuman: a\n\nAssistant: b", "Assistant: yes"):
         assert as_text(plain) == plain
 

@@ -1,0 +1,88 @@
+"""Which examples each rank takes in each step.
+
+All of it follows from the seed and the step's number. So a resumed run needs no loader state, and
+every rank knows what the others hold without asking.
+"""
+
+import heapq
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import count
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class MicroBatch(NamedTuple):
+    """One rank's examples for one pass."""
+
+    indices: list[int]
+    # A rank with nothing to do repeats an example, since the others wait for its pass.
+    counts: bool
+
+
+@dataclass(frozen=True)
+class BatchSchedule:
+    batch_size: int
+    accumulation: int = 1
+    ranks: int = 1
+    seed: int = 0
+    max_tokens: int | None = None
+
+    @property
+    def global_batch_size(self) -> int:
+        return self.batch_size * self.accumulation * self.ranks
+
+    def steps_per_epoch(self, examples: int) -> int:
+        return math.ceil(examples / self.global_batch_size)
+
+    def step(self, step: int, examples: int) -> list[int]:
+        """The examples of all ranks. An epoch's last step takes what is left."""
+        epoch, within = divmod(step, self.steps_per_epoch(examples))
+        start = within * self.global_batch_size
+        return list(
+            map(int, _shuffled(examples, self.seed, epoch)[start : start + self.global_batch_size])
+        )
+
+    def stream(self, step: int, examples: int) -> list[int]:
+        """Always a whole step: it runs on into the next epoch."""
+        places = range(step * self.global_batch_size, (step + 1) * self.global_batch_size)
+        return [int(_shuffled(examples, self.seed, at // examples)[at % examples]) for at in places]
+
+    def sequential_batches(self, examples: int) -> Iterator[list[int]]:
+        """Every example once, in order, a step's worth at a time."""
+        for start in range(0, examples, self.global_batch_size):
+            yield list(range(start, min(start + self.global_batch_size, examples)))
+
+    def split_microbatches(
+        self, indices: Sequence[int], tokens: Sequence[int], rank: int
+    ) -> list[MicroBatch]:
+        """This rank's passes. All ranks get as many, with about as many tokens in each."""
+        budget = max(self.max_tokens or sum(tokens), *tokens)
+        fewest = max(len(indices) / self.batch_size, sum(tokens) / budget)
+        for passes in count(math.ceil(fewest / self.ranks)):
+            hands, fullest = _balanced(indices, tokens, passes * self.ranks)
+            if fullest <= budget:
+                break
+        return [MicroBatch(hand or [indices[0]], bool(hand)) for hand in hands[rank :: self.ranks]]
+
+
+def _balanced(
+    indices: Sequence[int], tokens: Sequence[int], size: int
+) -> tuple[list[list[int]], int]:
+    """Deals the longest first, each to the lightest hand. Also returns the heaviest's tokens."""
+    hands: list[list[int]] = [[] for _ in range(size)]
+    loads = [(0, hand) for hand in range(size)]
+    for length, index in sorted(zip(tokens, indices, strict=True), reverse=True):
+        load, hand = loads[0]
+        hands[hand].append(index)
+        heapq.heapreplace(loads, (load + length, hand))
+    return hands, max(loads)[0]
+
+
+@lru_cache(maxsize=4)
+def _shuffled(examples: int, seed: int, epoch: int) -> NDArray[np.int64]:
+    return np.random.default_rng([seed, epoch]).permutation(examples)

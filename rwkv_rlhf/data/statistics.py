@@ -1,0 +1,64 @@
+"""What is worth knowing of a data set before training on it."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from rwkv_rlhf.data.examples import Example, Truncation, encode, truncate_and_count
+from rwkv_rlhf.data.record import Record, comparisons
+from rwkv_rlhf.data.split import split_keys, text_key
+from rwkv_rlhf.text import ChatFormat
+
+
+def longer_wins(example: Example) -> float | None:
+    """How often the longer response is the better one. Equal lengths count a half."""
+    lengths = example.characters
+    strict = [(lengths[i], lengths[j]) for i, j, chance in example.comparisons() if chance > 0.5]
+    return sum((a > b) + (a == b) / 2 for a, b in strict) / len(strict) if strict else None
+
+
+@dataclass
+class DataStatistics:
+    first: Example | None = None
+    lengths: dict[str, list[int]] = field(default_factory=dict)  # in tokens, before cutting
+    cut: Counter[str] = field(default_factory=Counter)
+    records: int = 0
+    ties: int = 0
+    duplicates: int = 0  # records that repeat an earlier one
+    contradictions: int = 0  # pairs that an earlier record has the other way round
+    overlap: int = 0  # validation records whose prompt is here too
+    longer: list[float] = field(default_factory=list)
+
+
+def compute_statistics(
+    records: Iterable[Record],
+    val: Iterable[Record],
+    chat_format: ChatFormat,
+    truncation: Truncation,
+) -> DataStatistics:
+    found = DataStatistics(
+        lengths={"Prompt": [], "Response": [], "Prompt and longest response": []}
+    )
+    prompts, responses, together = found.lengths.values()
+    seen, preferred, keys = set[int](), set[int](), set[int]()
+    for record in records:
+        whole = encode(record, chat_format)
+        kept = truncate_and_count(whole, truncation, found.cut)
+        found.first, found.records = found.first or kept, found.records + 1
+        prompts.append(len(whole.prompt))
+        responses += map(len, whole.responses)
+        together.append(len(whole.prompt) + max(map(len, whole.responses), default=0))
+
+        prompt, *sides = map(text_key, (record.prompt, *record.responses))
+        found.duplicates += (key := hash((prompt, *sides))) in seen
+        seen.add(key)
+        for i, j, chance in comparisons(len(sides), record.ranks, record.probability):
+            found.ties += chance == 0.5
+            if chance > 0.5 and sides[i] != sides[j]:
+                found.contradictions += hash((prompt, sides[j], sides[i])) in preferred
+                preferred.add(hash((prompt, sides[i], sides[j])))
+        keys.update(split_keys(record))
+        if (rate := longer_wins(whole)) is not None:
+            found.longer.append(rate)
+    found.overlap = sum(not keys.isdisjoint(split_keys(record)) for record in val)
+    return found

@@ -1,0 +1,78 @@
+"""Compares a backend with the reference on a small batch."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from rwkv_rlhf.errors import first_line
+from rwkv_rlhf.kernels import reference
+from rwkv_rlhf.kernels.backend import Backend, Call
+from rwkv_rlhf.kernels.build import BuildError
+from rwkv_rlhf.packing import Fork, pack, span
+
+
+class MismatchError(BuildError):
+    """It was built, but does not compute what it should."""
+
+
+def check(
+    backend: Backend, version: int, size: int, dtype: torch.dtype, device: torch.device
+) -> float:
+    """The largest error in any value or gradient, as a share of that tensor's largest entry."""
+    # A new thread has autograd on and autocast off, whatever the caller is in the middle of.
+    with ThreadPoolExecutor(1) as thread:
+        try:
+            error = thread.submit(_error, backend, version, size, dtype, device).result()
+        except BuildError:
+            raise
+        except RuntimeError as failure:
+            raise MismatchError(f"it does not run: {first_line(failure)}") from failure
+    if not error <= max(torch.finfo(dtype).eps, 1e-4):
+        raise MismatchError(f"it differs from the reference by {error:.1e}")
+    return error
+
+
+def random_inputs(
+    version: int, tokens: int, stems: int, heads: int, size: int, rng: torch.Generator | None = None
+) -> list[Tensor]:
+    """In the ranges that a model gives them, and then the state."""
+
+    def normal(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=rng, dtype=torch.float32, device="cpu")
+
+    if version == 4:
+        width = heads * size
+        (w, u), (k, v) = normal(2, width), normal(2, tokens, width)
+        return [-(2 * w - 1).exp(), u, 3 * k, v, normal(stems, 2, width)]
+    r, w, k, v, key, rate = normal(6, tokens, heads, size)
+    key, state = F.normalize(key, dim=-1), normal(stems, heads, size, size)
+    if version == 6:
+        return [r, -(3 * w - 2).exp(), k, v, state]
+    return [r, -0.607 * (3 * w).sigmoid(), k, v, -key, key * rate.sigmoid(), state]
+
+
+def _error(
+    backend: Backend, version: int, size: int, dtype: torch.dtype, device: torch.device
+) -> float:
+    stem, long, short, empty = (span([0] * length, 0) for length in (19, 9, 1, 0))
+    batch, rng = pack([Fork(stem, [long, empty]), Fork(empty, [short])]), torch.Generator()
+    # Three heads, so that RWKV-4's width has the same head size.
+    *inputs, state = random_inputs(version, len(batch.tokens), batch.stems, 3, size, rng)
+    inputs = [x.to(dtype) for x in inputs]
+
+    leaves = [x.double().requires_grad_() for x in (*inputs, state)]
+    exact = getattr(reference, f"wkv{version}")(*leaves, batch.segments)
+    pulls = [torch.randint(-3, 4, x.shape, generator=rng).double() for x in exact]
+    expected = [*exact, *torch.autograd.grad(exact, leaves, pulls)]
+
+    call = Call(
+        version, [x.to(device) for x in inputs], state.to(device), batch.segments.to(device)
+    )
+    y, final = backend.forward(call)
+    found = [y, final, *backend.backward(call, final, pulls[0].to(y), pulls[1].to(final))]
+    errors = [
+        (a.cpu() - b).abs().max() / b.abs().max() for a, b in zip(found, expected, strict=True)
+    ]
+    return torch.stack(errors).max().item()

@@ -1,0 +1,148 @@
+"""The operators in plain PyTorch, for any device.
+
+Segments are cut into chunks. What a chunk does to a state is worked out for all chunks at once,
+so only the hand-over from one chunk to the next is a loop.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from einops import rearrange
+from torch import Tensor
+from torch.nn import functional as F
+
+from rwkv_rlhf.kernels.backend import Backend, Call
+
+# RWKV-7's decay is at least 0.545, so a chunk's inverse decay stays under 3e8: safe in fp32.
+CHUNK = 32
+_NO_WEIGHT = -1e30
+
+
+class _Chunks:
+    """Lays segments out as [chunks, size]: every segment's first chunk, then every second one.
+
+    Longer segments come first, so those that are still running are always a prefix.
+    """
+
+    def __init__(self, segments: Tensor) -> None:
+        lengths, self.order = segments[:, 1].sort(descending=True, stable=True)
+        starts, longest = segments[self.order, 0], int(lengths[0])
+        self.size = min(CHUNK, longest)
+        offsets = torch.arange(0, longest, self.size, device=segments.device)
+        running = offsets[:, None] < lengths
+        self.counts: list[int] = running.sum(1).tolist()
+        turn, segment = running.nonzero(as_tuple=True)
+        within = offsets[turn, None] + torch.arange(self.size, device=segments.device)
+        self.real = within < lengths[segment, None]
+        self.positions = torch.where(self.real, starts[segment, None] + within, 0)
+
+    def gather(self, x: Tensor, fill: float = 0.0) -> Tensor:
+        """[tokens, ...] -> [chunks, size, ...]"""
+        real = self.real.view(*self.real.shape, *[1] * (x.ndim - 1))
+        return torch.where(real, x[self.positions], fill)
+
+    def scatter(self, y: Tensor, chunks: Tensor) -> Tensor:
+        return y.index_put((self.positions[self.real],), chunks[self.real])
+
+    def scan(
+        self, advance: Callable[..., Tensor], state: Tensor, *effects: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The state at the start of each chunk, and at the end of each segment."""
+        state, entries, ended = state[self.order], [], []
+        for effect in zip(*(each.split(self.counts) for each in effects), strict=True):
+            running = len(effect[0])
+            ended.append(state[running:])
+            entries.append(state[:running])
+            state = advance(entries[-1], *effect)
+        return torch.cat(entries), torch.cat([state, *reversed(ended)])[self.order.argsort()]
+
+
+def _merge(old: Tensor, decay: Tensor, new: Tensor) -> Tensor:
+    """Joins two weighted means, each [..., 2, width] with the logarithm of its weight."""
+    (old_mean, old_weight), (new_mean, new_weight) = old.unbind(-2), new.unbind(-2)
+    old_weight = old_weight + decay
+    mean = torch.lerp(old_mean, new_mean, torch.sigmoid(new_weight - old_weight))
+    return torch.stack([mean, torch.logaddexp(old_weight, new_weight)], dim=-2)
+
+
+def _wkv4(chunks: _Chunks, inputs: Sequence[Tensor], state: Tensor) -> tuple[Tensor, Tensor]:
+    w, u, k, v = inputs
+    k, v, w = chunks.gather(k, _NO_WEIGHT), chunks.gather(v), w * chunks.real[..., None]
+    first, *later = torch.stack([v, k], dim=-2).unbind(1)
+    alone = [first]  # each chunk's states, had it started from nothing
+    for decay, token in zip(w.unbind(1)[1:], later, strict=True):
+        alone.append(_merge(alone[-1], decay, token))
+
+    decay = w.cumsum(1)
+    entry, final = chunks.scan(_merge, state, decay[:, -1], alone[-1])
+    after = _merge(entry[:, None], decay, torch.stack(alone, dim=1))
+    mean, weight = torch.cat([entry[:, None], after[:, :-1]], dim=1).unbind(-2)
+    return torch.lerp(mean, v, torch.sigmoid(u + k - weight)), final
+
+
+def _wkv6(chunks: _Chunks, inputs: Sequence[Tensor], state: Tensor) -> tuple[Tensor, Tensor]:
+    """The decay may be zero, so nothing is divided by it, and no running sums are subtracted."""
+    r, w, k, v = (rearrange(chunks.gather(x), "c t h n -> c h t n") for x in inputs)
+    within, decayed = torch.zeros_like(v), k
+    for gap in range(1, chunks.size):  # each token reads the one that lies so far before it
+        scores = (r[:, :, gap:] * decayed[:, :, :-1]).sum(-1, keepdim=True)
+        within = within + F.pad(scores * v[:, :, :-gap], (0, 0, gap, 0))
+        decayed = decayed[:, :, :-1] * w[:, :, gap:].exp()
+    before = F.pad(w.cumsum(-2), (0, 0, 1, -1))
+    after = F.pad(w.flip(-2).cumsum(-2).flip(-2), (0, 0, -1, 1))
+    kept, gain = w.sum(-2)[..., None].exp(), (k * after.exp()).mT @ v
+    entry, final = chunks.scan(lambda state, kept, gain: kept * state + gain, state, kept, gain)
+    return rearrange(within + (r * before.exp()) @ entry, "c h t n -> c t h n"), final
+
+
+def _wkv7(chunks: _Chunks, inputs: Sequence[Tensor], state: Tensor) -> tuple[Tensor, Tensor]:
+    r, w, k, v, a, b = (rearrange(chunks.gather(x), "c t h n -> c h t n") for x in inputs)
+    # Measured against the chunk's start, the state no longer decays: it only gains outer products.
+    decay = w.cumsum(-2)
+    r, a, k, b = r * decay.exp(), a * (decay - w).exp(), k * (-decay).exp(), b * (-decay).exp()
+    # Each token's a·S depends on those before it. Solved, it is `read @ entry + own`.
+    solve = partial(
+        torch.linalg.solve_triangular, -(a @ b.mT).tril(-1), upper=False, unitriangular=True
+    )
+    read, own = solve(a), solve((a @ k.mT).tril(-1) @ v)
+
+    def advance(state: Tensor, kept: Tensor, b: Tensor, read: Tensor, gain: Tensor) -> Tensor:
+        return kept * (state + b.mT @ (read @ state) + gain)
+
+    kept = decay[:, :, -1, :, None].exp()
+    entry, final = chunks.scan(advance, state, kept, b, read, b.mT @ own + k.mT @ v)
+    y = r @ entry + (r @ b.mT).tril() @ (read @ entry + own) + (r @ k.mT).tril() @ v
+    return rearrange(y, "c h t n -> c t h n"), final
+
+
+class Chunked(Backend):
+    description = "the PyTorch fallback"
+
+    def prepare(self, version: int, size: int, dtype: torch.dtype, device: torch.device) -> None:
+        """It needs nothing."""
+
+    def forward(self, call: Call) -> tuple[Tensor, Tensor]:
+        operator = {4: _wkv4, 6: _wkv6, 7: _wkv7}[call.version]
+        inputs, state = [x.float() for x in call.inputs], call.state
+
+        def run(y: Tensor, state: Tensor, segments: Tensor) -> tuple[Tensor, Tensor]:
+            if not segments[:, 1].any():
+                return y, state
+            chunks = _Chunks(segments)
+            outputs, final = operator(chunks, inputs, state)
+            return chunks.scatter(y, outputs), final
+
+        stems, branches = call.segments[: len(state)], call.segments[len(state) :]
+        with torch.autocast(state.device.type, enabled=False):
+            y, stem_states = run(torch.zeros_like(inputs[-1]), state, stems)
+            y, branch_states = run(y, stem_states[branches[:, 2]], branches)
+        return y, torch.cat([stem_states, branch_states])
+
+    def backward(self, call: Call, final: Tensor, d_y: Tensor, d_final: Tensor) -> list[Tensor]:
+        def again(*leaves: Tensor) -> tuple[Tensor, Tensor]:
+            return self.forward(call._replace(inputs=leaves[:-1], state=leaves[-1]))
+
+        with torch.autocast(final.device.type, enabled=False):
+            pull_back = torch.func.vjp(again, *call.inputs, call.state)[1]
+            return list(pull_back((d_y.float(), d_final)))

@@ -1,0 +1,85 @@
+"""The CUDA backend: binds the kernels in `cuda/`, and trusts none until it has checked it."""
+
+import ctypes
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rwkv_rlhf import bundled
+from rwkv_rlhf.kernels import build
+from rwkv_rlhf.kernels.backend import Backend, Call, pointer, source_and_flags
+from rwkv_rlhf.kernels.check import check
+
+_SCALARS = {torch.float32: "float", torch.bfloat16: "__nv_bfloat16", torch.float16: "__half"}
+_IN_FP32 = {4: (0, 1), 6: (1,), 7: (1,)}  # the exponents, which rounding would harm most
+
+
+class Cuda(Backend):
+    description = "the CUDA kernel"
+    advice = "install a CUDA toolkit that knows this GPU, with nvcc on the PATH or in CUDA_HOME"
+
+    def __init__(self) -> None:
+        self.sources = bundled.folder("cuda")
+        self._libraries: dict[tuple[object, ...], ctypes.CDLL] = {}
+
+    def compiler(self, device: torch.device) -> build.Compiler:
+        if torch.version.hip:
+            raise build.BuildError("it is written for NVIDIA GPUs")
+        return build.cuda_compiler(*torch.cuda.get_device_capability(device))
+
+    def using(self, device: torch.device) -> AbstractContextManager[Any]:
+        return torch.cuda.device(device)
+
+    def stream(self, device: torch.device) -> int:
+        return int(torch.cuda.current_stream(device).cuda_stream)
+
+    def prepare(
+        self, version: int, size: int, dtype: torch.dtype, device: torch.device
+    ) -> ctypes.CDLL:
+        key = (version, size, dtype, device)
+        if key not in self._libraries:
+            name, flags = source_and_flags(version, size)
+            compiler = self.compiler(device).using(*flags, f"-DSCALAR={_SCALARS[dtype]}")
+            library = build.load(self.sources / f"{name}.cu", compiler)
+            library.wkv_forward.restype = library.wkv_backward.restype = ctypes.c_char_p
+            self._libraries[key] = library
+            try:
+                check(self, *key)
+            except BaseException:
+                del self._libraries[key]
+                raise
+        return self._libraries[key]
+
+    def forward(self, call: Call) -> tuple[Tensor, Tensor]:
+        call = _laid_out(call)
+        y, final = torch.empty_like(call.values), call.empty_states()
+        self._run("forward", call, y, final)
+        return y, final
+
+    def backward(self, call: Call, final: Tensor, d_y: Tensor, d_final: Tensor) -> list[Tensor]:
+        call = _laid_out(call)
+        d_y = d_y.to(call.values.dtype).contiguous()
+        d_final = d_final.clone(memory_format=torch.contiguous_format)
+        gradients, d_entry = call.empty_gradients(), call.empty_states()
+        scratch = call.state.new_empty(3, *d_y.shape).unbind()
+        self._run("backward", call, final.contiguous(), d_y, d_final, d_entry, gradients, scratch)
+        return call.collect(gradients, d_entry)
+
+    def _run(self, direction: str, call: Call, *others: Tensor | Sequence[Tensor]) -> None:
+        device = call.state.device
+        library = self.prepare(call.version, call.head_size, call.values.dtype, device)
+        sizes = (len(call.segments), len(call.state), call.heads)
+        batch = (*sizes, call.segments.data_ptr(), device.index or 0, self.stream(device))
+        arguments = map(pointer, (batch, call.inputs, call.state, *others))
+        with self.using(device):
+            error = getattr(library, f"wkv_{direction}")(*arguments)
+        if error:
+            raise RuntimeError(f"The WKV-{call.version} kernel failed to launch: {error.decode()}.")
+
+
+def _laid_out(call: Call) -> Call:
+    exact = _IN_FP32[call.version]
+    return call.in_dtypes([torch.float32 if i in exact else call.values.dtype for i in range(6)])

@@ -1,0 +1,169 @@
+"""Registers the operators with `torch.library`, and chooses the backend that runs them.
+
+Inputs may be fp32, bf16 or fp16; states and all sums are fp32. Only the inputs and the final
+states are kept for the backward pass.
+"""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rwkv_rlhf.kernels.backend import Backend, Call, head_size
+from rwkv_rlhf.kernels.build import BuildError
+from rwkv_rlhf.kernels.check import MismatchError
+from rwkv_rlhf.kernels.chunked import Chunked
+from rwkv_rlhf.kernels.cpu import Cpu
+from rwkv_rlhf.kernels.cuda import Cuda
+
+# A native backend has the name of its device type.
+BACKENDS: dict[str, Backend] = {"cpu": Cpu(), "cuda": Cuda(), "chunked": Chunked()}
+
+_without_kernel: set[str] = set()  # device types that were warned about
+
+
+def wkv4(
+    w: Tensor,
+    u: Tensor,
+    k: Tensor,
+    v: Tensor,
+    state: Tensor,
+    segments: Tensor,
+    backend: str = "auto",
+) -> tuple[Tensor, Tensor]:
+    """`reference.wkv4`, for w <= 0."""
+    y, final = _forward(4, [w, u, k, v], state.float(), segments, backend)
+    return y, final
+
+
+def wkv6(
+    r: Tensor,
+    w: Tensor,
+    k: Tensor,
+    v: Tensor,
+    state: Tensor,
+    segments: Tensor,
+    backend: str = "auto",
+) -> tuple[Tensor, Tensor]:
+    """`reference.wkv6`, for w <= 0. The decay may reach zero."""
+    y, final = _forward(6, [r, w, k, v], state.float(), segments, backend)
+    return y, final
+
+
+def wkv7(
+    r: Tensor,
+    w: Tensor,
+    k: Tensor,
+    v: Tensor,
+    a: Tensor,
+    b: Tensor,
+    state: Tensor,
+    segments: Tensor,
+    backend: str = "auto",
+) -> tuple[Tensor, Tensor]:
+    """`reference.wkv7`, for w between -1 and 0."""
+    y, final = _forward(7, [r, w, k, v, a, b], state.float(), segments, backend)
+    return y, final
+
+
+def choose_backend(
+    version: int, channels: int, dtype: torch.dtype, device: torch.device
+) -> Backend:
+    """The fastest backend that works, for a state whose last axis has `channels` entries."""
+    if device.type in _without_kernel:
+        return BACKENDS["chunked"]
+    reason = f"There is no native WKV kernel for {device.type} devices."
+    if native := BACKENDS.get(device.type):
+        try:
+            native.prepare(version, head_size(version, channels), dtype, device)
+            return native
+        except MismatchError as error:
+            reason = (
+                f"The native WKV kernel failed its check: {error}. "
+                "Please report this, with the output of `rwkv-rlhf doctor`."
+            )
+        except BuildError as error:
+            reason = (
+                f"The native WKV kernel could not be built ({error}). To get it, {native.advice}."
+            )
+    _without_kernel.add(device.type)
+    warnings.warn(f"{reason} Using the slower PyTorch fallback.", stacklevel=2)
+    return BACKENDS["chunked"]
+
+
+def _backend(name: str, call: Call) -> Backend:
+    if name != "auto":
+        return BACKENDS[name]
+    return choose_backend(call.version, call.state.shape[-1], call.values.dtype, call.state.device)
+
+
+def _check(version: int, inputs: Sequence[Tensor], state: Tensor, segments: Tensor) -> None:
+    """The kernels trust these shapes."""
+    row, shapes = inputs[-1].shape, [x.shape for x in (*inputs, state)]
+    if version == 4:
+        expected = [row[1:], row[1:], row, row, (len(state), 2, row[-1])]
+    else:
+        expected = [*[row] * (6 if version == 7 else 4), (len(state), row[1], row[-1], row[-1])]
+    if shapes != expected:
+        raise ValueError(f"WKV-{version} needs shapes {expected}, and got {shapes}.")
+    if any(x.device != state.device for x in (*inputs, segments)):
+        raise ValueError("WKV needs all its arguments on one device.")
+    if segments.dtype != torch.int64 or segments.shape[1:] != (3,) or len(segments) < len(state):
+        raise ValueError("WKV needs the segment table of a PackedBatch, and a state for each stem.")
+
+
+@torch.library.custom_op("rwkv_rlhf::wkv", mutates_args=())
+def _forward(
+    version: int, inputs: list[Tensor], state: Tensor, segments: Tensor, backend: str
+) -> tuple[Tensor, Tensor]:
+    _check(version, inputs, state, segments)
+    call = Call(version, inputs, state, segments)
+    y, final = _backend(backend, call).forward(call)
+    return y.to(call.values.dtype).contiguous(), final
+
+
+@torch.library.custom_op("rwkv_rlhf::wkv_backward", mutates_args=())
+def _backward(
+    version: int,
+    inputs: list[Tensor],
+    state: Tensor,
+    segments: Tensor,
+    final: Tensor,
+    d_y: Tensor,
+    d_final: Tensor,
+    backend: str,
+) -> list[Tensor]:
+    call = Call(version, inputs, state, segments)
+    gradients = _backend(backend, call).backward(call, final, d_y, d_final)
+    return [d.to(x.dtype).contiguous() for d, x in zip(gradients, [*inputs, state], strict=True)]
+
+
+@_forward.register_fake
+def _forward_shapes(
+    version: int, inputs: list[Tensor], state: Tensor, segments: Tensor, backend: str
+) -> tuple[Tensor, Tensor]:
+    v = inputs[3]
+    return v.new_empty(v.shape), state.new_empty(segments.shape[0], *state.shape[1:])
+
+
+@_backward.register_fake
+def _backward_shapes(version: int, inputs: list[Tensor], state: Tensor, *_: Any) -> list[Tensor]:
+    return [x.new_empty(x.shape) for x in (*inputs, state)]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.version, tensors, state, segments, ctx.backend = inputs
+    ctx.save_for_backward(*tensors, state, segments, output[1])
+
+
+def _differentiate(ctx: Any, d_y: Tensor, d_final: Tensor) -> tuple[Any, ...]:
+    *inputs, state, segments, final = ctx.saved_tensors
+    *d_inputs, d_state = _backward(
+        ctx.version, inputs, state, segments, final, d_y, d_final, ctx.backend
+    )
+    return None, d_inputs, d_state, None, None
+
+
+_forward.register_autograd(_differentiate, setup_context=_save)

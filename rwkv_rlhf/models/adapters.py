@@ -1,0 +1,183 @@
+"""Adapters train a small change to a frozen model. A saved model has the change merged in."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import nn
+
+from rwkv_rlhf.errors import UserError, first_line, join_first
+from rwkv_rlhf.models.layers import MatrixMixer
+from rwkv_rlhf.models.layouts import REWARD_KEYS
+from rwkv_rlhf.models.parameters import clone_sharing_weights, fingerprint
+from rwkv_rlhf.storage import atomic
+from rwkv_rlhf.storage.model_folder import ADAPTER, check_format
+from rwkv_rlhf.storage.weights import Weights, read_json, read_weights
+
+ADAPTER_FORMAT = 1
+HEADS = "heads.safetensors"
+
+
+class Adapter(ABC):
+    kind: str
+
+    def __init__(self, model: nn.Module) -> None:
+        self.base = fingerprint(model)
+        model.requires_grad_(False)
+
+    @abstractmethod
+    def reference_mode(self) -> AbstractContextManager[None]:
+        """Within it, the model computes what it did before training."""
+
+    @abstractmethod
+    def merge_weights(self, weights: Weights) -> Weights: ...
+
+    @abstractmethod
+    def _write(self, folder: Path, weights: Weights) -> None: ...
+
+    def write(self, folder: Path, weights: Weights, template: str | None) -> None:
+        folder.mkdir()
+        self._write(folder, {name.removeprefix("rwkv."): x for name, x in weights.items()})
+        if heads := {name: weights[name] for name in REWARD_KEYS if name in weights}:
+            save_file(heads, folder / HEADS)
+        about = {"kind": self.kind, "base": self.base, "template": template}
+        atomic.write_json(folder / "adapter.json", {"format_version": ADAPTER_FORMAT} | about)
+
+
+class StateTuning(Adapter):
+    kind = "state"
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__(model)
+        self.mixers = [each for each in model.modules() if isinstance(each, MatrixMixer)]
+        if not self.mixers:
+            raise UserError("State tuning needs RWKV-5 or later. Set adapter.kind to lora.")
+        for mixer in self.mixers:
+            heads, size = mixer.head_shape
+            mixer.time_state_change = nn.Parameter(torch.zeros(heads, size, size))
+
+    def reference_mode(self) -> AbstractContextManager[None]:
+        return _setting(self.mixers, "changed", False)
+
+    def merge_weights(self, weights: Weights) -> Weights:
+        merged = {name: x for name, x in weights.items() if not name.endswith("_change")}
+        for name in weights.keys() - merged.keys():
+            state = name.removesuffix("_change")
+            merged[state] = weights[name] + merged.get(state, 0)
+        return merged
+
+    def _write(self, folder: Path, weights: Weights) -> None:
+        states = {
+            name: x for name, x in self.merge_weights(weights).items() if "time_state" in name
+        }
+        save_file(states, folder / "state.safetensors")
+
+
+class Lora(Adapter):
+    """Through peft, which also reads the saved adapter."""
+
+    kind = "lora"
+    _FILE, _PREFIX = "adapter_model.safetensors", "base_model.model."
+
+    def __init__(self, model: nn.Module, rank: int, alpha: int, targets: Sequence[str]) -> None:
+        try:
+            import peft
+        except ImportError as error:
+            raise UserError("LoRA needs peft: install the extra `hf`.") from error
+        super().__init__(model)
+        linear = [x for x, each in model.named_modules() if isinstance(each, nn.Linear)]
+        linear = [name for name in linear if re.search(r"\.\d+\.", name)]  # in the blocks
+        kinds = sorted({re.split(r"\.\d+\.", name)[-1] for name in linear})
+        for target in targets:
+            if not any(f".{name}".endswith(f".{target}") for name in linear):
+                raise UserError(
+                    f"adapter.targets has {target}, and there are: {join_first(kinds, 20)}."
+                )
+        self.config = peft.LoraConfig(r=rank, lora_alpha=alpha, target_modules=[*targets] or kinds)
+        peft.inject_adapter_in_model(self.config, model)
+        self.layers = {x: each for x, each in model.named_modules() if hasattr(each, "lora_A")}
+        self._start: list[str] = []  # the adapters that make the starting model
+        for layer in self.layers.values():  # peft took the dtype of the file
+            layer.lora_A.float(), layer.lora_B.float()
+
+    @classmethod
+    def from_pretrained(cls, model: nn.Module, folder: Path, reference: bool) -> "Lora":
+        """With `reference`, a frozen second copy lets the model run as it started."""
+        about, config = read_adapter_config(folder), read_json(folder / "adapter_config.json")
+        lora = cls(model, config["r"], config["lora_alpha"], config["target_modules"])
+        if about["base"] != lora.base:
+            raise UserError(
+                f"{folder} was trained on another model.base. Name that one; or to go on from "
+                "the merged model, leave adapter.path unset."
+            )
+        stored = read_weights(folder / cls._FILE)
+        lora._start = ["start"] * reference
+        for name, layer in lora.layers.items():
+            for part, modules in (("lora_A", layer.lora_A), ("lora_B", layer.lora_B)):
+                try:
+                    modules["default"].weight.data.copy_(
+                        stored[f"{cls._PREFIX}{name}.{part}.weight"]
+                    )
+                except (KeyError, RuntimeError) as error:
+                    raise UserError(f"{folder} is damaged: {first_line(error)}.") from error
+            for each in lora._start:
+                for table in (layer.lora_A, layer.lora_B, layer.lora_dropout):
+                    table[each] = clone_sharing_weights(table["default"]).requires_grad_(False)
+                layer.scaling[each] = layer.scaling["default"]
+        return lora
+
+    def reference_mode(self) -> AbstractContextManager[None]:
+        # peft's own switch also flips requires_grad, which a sharded model must not see.
+        return _setting([*self.layers.values()], "_active_adapter", self._start)
+
+    def merge_weights(self, weights: Weights) -> Weights:
+        merged, scale = {}, self.config.lora_alpha / self.config.r
+        for name, x in weights.items():
+            if name.endswith(".base_layer.weight"):
+                layer = name.removesuffix(".base_layer.weight")
+                a, b = (weights[f"{layer}.lora_{part}.default.weight"].float() for part in "AB")
+                x = torch.addmm(x.float(), b, a, alpha=scale).to(x.dtype)
+            if ".lora_" not in name:
+                merged[name.replace(".base_layer", "")] = x
+        return merged
+
+    def _write(self, folder: Path, weights: Weights) -> None:
+        own = {name: x for name, x in weights.items() if name.endswith(".default.weight")}
+        named = {self._PREFIX + name.replace(".default", ""): x for name, x in own.items()}
+        save_file(named, folder / self._FILE)
+        self.config.save_pretrained(str(folder))
+
+
+def adapter_folder(source: str) -> Path:
+    """The folder itself, or the one in a model folder."""
+    path = Path(source).expanduser()
+    return path / ADAPTER if (path / ADAPTER).is_dir() else path
+
+
+def read_adapter_config(folder: Path) -> dict[str, Any]:
+    if not (folder / "adapter.json").is_file():
+        raise UserError(f"{folder} is no adapter. Name one such as runs/sft/final/adapter.")
+    about = read_json(folder / "adapter.json")
+    check_format(folder, about.get("format_version"), ADAPTER_FORMAT)
+    if about["kind"] != Lora.kind:
+        raise UserError(
+            "To go on tuning a state, name its final/ as model.base, with no adapter.path."
+        )
+    return about
+
+
+@contextmanager
+def _setting(owners: Sequence[object], name: str, value: object) -> Iterator[None]:
+    before = [getattr(owner, name) for owner in owners]
+    try:
+        for owner in owners:
+            setattr(owner, name, value)
+        yield
+    finally:
+        for owner, each in zip(owners, before, strict=True):
+            setattr(owner, name, each)

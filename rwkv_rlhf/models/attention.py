@@ -1,0 +1,75 @@
+"""Attention on a packed batch: a branch sees its stem's keys, which are computed once."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from rwkv_rlhf.packing import PackedBatch
+
+
+class Cache(NamedTuple):
+    """Rows that were forked share their keys: each is a list of places in one pool."""
+
+    pools: dict[int, tuple[Tensor, Tensor]]  # each layer's keys and values, [pool, heads, size]
+    places: Tensor  # [rows, longest]
+    lengths: Tensor  # [rows]
+
+
+class AttentionLayout:
+    """Who sees whom in one pass. Each layer adds its keys and values to `cache`."""
+
+    def __init__(self, batch: PackedBatch, before: Cache | None) -> None:
+        starts, lengths, parents = batch.segments.T
+        nothing = Cache({}, starts.new_zeros(batch.stems, 0), starts.new_zeros(batch.stems))
+        self.before = before = before or nothing
+        pooled = next((len(keys) for keys, _ in before.pools.values()), 0)
+        self.positions = torch.empty_like(batch.tokens)
+        self.groups: list[tuple[Tensor, Tensor, Tensor, Tensor]] = []
+
+        def extend(rows: slice, places: Tensor, known: Tensor) -> tuple[Tensor, Tensor]:
+            total = known + lengths[rows]
+            width = int(total.max()) if len(total) else 0
+            at = torch.arange(width, device=starts.device) - known[:, None]
+            old = F.pad(places, (0, width - places.shape[1]))
+            new = torch.where(at < lengths[rows, None], pooled + starts[rows, None] + at, 0)
+            places = torch.where(at < 0, old, new)
+            if lengths[rows].any():
+                step = torch.arange(int(lengths[rows].max()), device=starts.device)
+                real = step < lengths[rows, None]
+                queries = torch.where(real, starts[rows, None] + step, 0)
+                positions = torch.where(real, known[:, None] + step, 0)
+                self.positions[queries[real]] = positions[real]
+                self.groups.append((queries, real, positions, places))
+            return places, total
+
+        stems, branches = slice(batch.stems), slice(batch.stems, None)
+        first, known = extend(stems, before.places, before.lengths)
+        second, total = extend(branches, first[parents[branches]], known[parents[branches]])
+        width = max(first.shape[1], second.shape[1])
+        places = torch.cat([F.pad(x, (0, width - x.shape[1])) for x in (first, second)])
+        self.cache = Cache({}, places, torch.cat([known, total]))
+
+
+def packed_attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: None, **options: Any
+) -> tuple[Tensor, None]:
+    """For transformers' registry: [1, heads, tokens, size] -> [1, tokens, heads, size]."""
+    attention_layout: AttentionLayout = options["walk"]
+    query, key, value = (x[0].transpose(0, 1) for x in (query, key, value))
+    if past := attention_layout.before.pools.get(module.layer_idx):
+        key, value = torch.cat([past[0], key]), torch.cat([past[1], value])
+    if not torch.is_grad_enabled():
+        attention_layout.cache.pools[module.layer_idx] = (key, value)
+
+    outputs = []
+    for queries, real, positions, places in attention_layout.groups:
+        distance = positions[:, None, :, None] - torch.arange(places.shape[1], device=key.device)
+        seen = (distance >= 0) & (distance < (options.get("sliding_window") or places.shape[1]))
+        q, k, v = (x.transpose(1, 2) for x in (query[queries], key[places], value[places]))
+        mixed = F.scaled_dot_product_attention(
+            q, k, v, seen, scale=options.get("scaling"), enable_gqa=True
+        )
+        outputs.append(mixed.transpose(1, 2)[real])
+    return torch.cat(outputs)[None], None

@@ -1,0 +1,155 @@
+"""What the tasks know of a language model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from beartype import beartype
+from torch import Tensor, nn
+
+from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.models.adapters import Adapter
+from rwkv_rlhf.models.architecture import Architecture
+from rwkv_rlhf.models.heads import LanguageHead
+from rwkv_rlhf.packing import PackedBatch, pack_rows
+from rwkv_rlhf.storage.model_folder import ADAPTER, writing_model
+from rwkv_rlhf.storage.weights import Weights
+from rwkv_rlhf.text import ChatFormat, ExtendedTokenizer, Tokenizer
+
+State = Any
+"""What a backbone remembers of some texts, a row for each. Only that backbone looks inside."""
+
+
+class Backbone(nn.Module, ABC):
+    emb: nn.Embedding
+    head: LanguageHead
+    blocks: nn.ModuleList
+
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        self.architecture = architecture
+        self._chat_format: ChatFormat | None = None
+        self.adapter: Adapter | None = None
+        self.activation_checkpointing = False
+        self.remote_code_files: dict[str, bytes] = {}  # that its folder needs, beside ours
+
+    @abstractmethod
+    def hidden_states(
+        self, batch: PackedBatch, state: State | None = None, extra: Tensor | None = None
+    ) -> tuple[Tensor, State]:
+        """Each token's last hidden vector, and each segment's final state.
+
+        `state` has a row for each stem. `extra`, [tokens, width], is added to the embeddings.
+        """
+
+    @abstractmethod
+    def select_states(self, state: State, rows: Tensor) -> State:
+        """Forks the rows that are named twice, and drops those that are not named."""
+
+    @abstractmethod
+    def prepare_kernel(self, dtype: torch.dtype, device: torch.device) -> str:
+        """Builds what mixes the tokens there, and describes it."""
+
+    def transformers_config(self) -> dict[str, Any]:
+        """What another library needs in `config.json` to read our model folder."""
+        return {}
+
+    def compile_blocks(self) -> None:
+        """Blocks of one kind share their graphs, and a graph serves batches of any size."""
+        # There is one for each kind of call: training, frozen, sampling, and a size of exactly 1.
+        torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
+        for block in self.blocks:
+            block.compile(dynamic=True)
+
+    @beartype
+    def save_pretrained(self, folder: str | Path) -> None:
+        """Writes a model folder. It may replace an earlier one, but nothing else."""
+        self.write(Path(folder), self.state_dict())
+
+    def write(self, folder: Path, weights: Weights, **config: object) -> None:
+        """`weights` are this model's, or those of one that holds it."""
+        merged = self.merge_weights(weights)
+        shape = replace(self.architecture, tuned_state=any("time_state" in x for x in merged))
+        config = self.transformers_config() | {"architecture": asdict(shape)} | config
+        with writing_model(folder, merged, self._chat_format, config) as at:
+            for name, data in self.remote_code_files.items():
+                (at / name).write_bytes(data)
+            if self.adapter:
+                self.adapter.write(
+                    at / ADAPTER, weights, self.chat_format.template if self.has_tokenizer else None
+                )
+
+    def merge_weights(self, weights: Weights) -> Weights:
+        return self.adapter.merge_weights(weights) if self.adapter else weights
+
+    def add_tokens(self, texts: Sequence[str]) -> None:
+        """New tokens start as the mean of the old, so they take almost no probability."""
+        old = self.chat_format.tokenizer
+        new = ExtendedTokenizer(old, texts)
+        size = max(new.size, self.architecture.vocab_size)  # spare rows are used first
+        for layer in (self.emb, self.head):
+            rows = layer.weight.detach()
+            fresh = rows[: old.size].mean(0).expand(new.size - old.size, -1)
+            layer.weight = nn.Parameter(torch.cat([rows[: old.size], fresh, rows[new.size :]]))
+        self.emb.num_embeddings = self.head.out_features = size
+        self.architecture = replace(self.architecture, vocab_size=size)
+        self.use_tokenizer(new)
+
+    def use_tokenizer(self, tokenizer: Tokenizer) -> None:
+        if tokenizer.size > self.architecture.vocab_size:
+            raise UserError(
+                f"The tokenizer ({tokenizer.name}) has {tokenizer.size:,} tokens, and the model "
+                f"only {self.architecture.vocab_size:,}. Name the one that it was trained with."
+            )
+        self.chat_format = (
+            replace(self.chat_format, tokenizer=tokenizer)
+            if self.has_tokenizer
+            else ChatFormat(tokenizer)
+        )
+
+    @property
+    def device(self) -> torch.device:
+        return self.emb.weight.device
+
+    @property
+    def has_tokenizer(self) -> bool:
+        """False for bare weights whose vocabulary does not tell which tokenizer they need."""
+        return self._chat_format is not None
+
+    @property
+    def chat_format(self) -> ChatFormat:
+        """The tokenizer and the template. Raises if the model has no tokenizer."""
+        if self._chat_format is None:
+            raise UserError(
+                f"The model came with no tokenizer, and its {self.architecture.vocab_size:,} "
+                "tokens do not tell which it is. Name it with --model.tokenizer, or tokenizer= in "
+                "Python. Pile models use EleutherAI/gpt-neox-20b."
+            )
+        return self._chat_format
+
+    @chat_format.setter
+    def chat_format(self, chat_format: ChatFormat) -> None:
+        self._chat_format = chat_format
+
+    @beartype
+    def forward(self, tokens: Tensor) -> Tensor:
+        """[batch, time] -> [batch, time, vocab]"""
+        self.check_tokens(tokens)
+        logits: Tensor = self.head(self.hidden_states(pack_rows(tokens))[0])
+        return logits.view(*tokens.shape, -1)
+
+    def check_tokens(self, tokens: Tensor) -> None:
+        if tokens.ndim != 2 or not tokens.numel() or tokens.is_floating_point():
+            raise UserError(
+                f"Expected token ids of shape [batch, time], and got {tokens.dtype} of shape "
+                f"{list(tokens.shape)}."
+            )
+        low, high = map(int, tokens.aminmax())
+        if low < 0 or high >= self.architecture.vocab_size:
+            raise UserError(
+                f"Token ids run from {low} to {high}, and the model has "
+                f"{self.architecture.vocab_size:,}. Is the tokenizer the right one?"
+            )

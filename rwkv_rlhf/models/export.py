@@ -1,0 +1,101 @@
+"""Writes a language model in another tool's layout, and checks it by reading it back."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+
+from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.models.layouts import Layout, to_layout
+from rwkv_rlhf.models.rwkv import RWKV
+from rwkv_rlhf.storage import atomic
+from rwkv_rlhf.storage.weights import Weights
+
+FILES = {"config.json", "model.safetensors", "tokenizer.json", "rwkv_vocab_v20230424.txt"}
+_VERSIONS = {"transformers": 4, "fla": 7}
+
+
+def state_file(model: RWKV, target: Path) -> Path | None:
+    """Where a tuned state also goes by itself, as BlinkDL's tools take it."""
+    return target.with_stem(f"{target.stem}-state") if model.architecture.tuned_state else None
+
+
+def export(model: RWKV, target: Path, layout: Layout, dtype: torch.dtype) -> None:
+    _check_fits(model, layout)
+    weights = {name: x.to(dtype, copy=True).contiguous() for name, x in model.state_dict().items()}
+    if lost := next((name for name, x in weights.items() if not x.isfinite().all()), None):
+        raise UserError(f"{lost} is not finite in {dtype}, so nothing was exported.")
+    with atomic.writing(target) as staged:
+        if layout == "blinkdl":
+            _save(weights | _first_layer_fillers(model, dtype), staged)
+        else:
+            staged.mkdir()
+            save_file(to_layout(weights, layout), staged / "model.safetensors", {"format": "pt"})
+            atomic.write_json(staged / "config.json", _config(model, dtype))
+            for name, data in (
+                model.chat_format.tokenizer.files() if model.has_tokenizer else {}
+            ).items():
+                (staged / name).write_bytes(data)
+        stored = RWKV.load_mmap(staged).state_dict()
+        if not all(torch.equal(stored[name], x) for name, x in weights.items()):
+            raise OSError(f"{target} did not read back as it was written.")
+    if states := state_file(model, target):
+        with atomic.writing(states) as staged:
+            _save({name: x for name, x in weights.items() if "time_state" in name}, staged)
+
+
+def _save(weights: Weights, path: Path) -> None:
+    with path.open("wb") as file:
+        torch.save(weights, file)
+
+
+def _check_fits(model: RWKV, layout: Layout) -> None:
+    shape = model.architecture
+    if _VERSIONS.get(layout, shape.version) != shape.version:
+        raise UserError(
+            f"The layout of {layout} is for RWKV-{_VERSIONS[layout]}, and this is {shape}."
+        )
+    if shape.tuned_state and layout != "blinkdl":
+        raise UserError(f"The layout of {layout} has no place for a tuned state. Export a .pth.")
+    eps = (shape.head_size or 64) / 1e5 if layout == "fla" else 64e-5
+    if shape.head_norm_eps != eps:
+        raise UserError(
+            f"With heads of {shape.head_size}, {layout} normalises with an epsilon of {eps:g} and "
+            f"this model with {shape.head_norm_eps:g}, so its outputs would change."
+        )
+
+
+def _config(model: RWKV, dtype: torch.dtype) -> dict[str, Any]:
+    shape, end = (
+        model.architecture,
+        model.chat_format.tokenizer.eos_token_id if model.has_tokenizer else 0,
+    )
+    config = {
+        "vocab_size": shape.vocab_size,
+        "hidden_size": shape.width,
+        "num_hidden_layers": shape.layers,
+        "intermediate_size": shape.ffn_width,
+        "tie_word_embeddings": False,
+        "bos_token_id": end,
+        "eos_token_id": end,
+        "dtype": str(dtype).removeprefix("torch."),
+    }
+    if shape.version == 4:
+        # Rescaling guards fp16 against overflow, and changes the logits a little.
+        own = {"model_type": "rwkv", "rescale_every": 6 * (dtype == torch.float16)}
+        return config | own | {"architectures": ["RwkvForCausalLM"]}
+    names = {"w": "decay", "a": "a", "v": "v", "g": "gate"}
+    ranks = {f"{names[name]}_low_rank_dim": rank for name, rank in shape.ranks.items()}
+    own = {"model_type": "rwkv7", "head_dim": shape.head_size, "num_heads": shape.heads}
+    return config | own | ranks | {"architectures": ["RWKV7ForCausalLM"]}
+
+
+def _first_layer_fillers(model: RWKV, dtype: torch.dtype) -> Weights:
+    """RWKV-7's first layer never reads these, but BlinkDL's training code expects them."""
+    shape = model.architecture
+    if shape.version != 7:
+        return {}
+    width, rank = shape.width, shape.ranks.get("v", 32)
+    shapes = {"v0": (1, 1, width), "v1": (width, rank), "v2": (rank, width)}
+    return {f"blocks.0.att.{name}": torch.zeros(size, dtype=dtype) for name, size in shapes.items()}

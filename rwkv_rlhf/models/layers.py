@@ -1,0 +1,142 @@
+"""What the versions share: the block around the two mixers, token shift, and small layers."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from rwkv_rlhf.packing import PackedBatch
+
+
+class LayerState(NamedTuple):
+    """A row for each stem on the way in, and for each segment on the way out."""
+
+    att_shift: Tensor
+    wkv: Tensor
+    ffn_shift: Tensor
+
+
+class Depth(NamedTuple):
+    """Where a layer lies. Initial values depend on it."""
+
+    layer: int
+    layers: int
+
+    @property
+    def rising(self) -> float:
+        """From 0 in the first layer to 1 in the last."""
+        return self.layer / max(self.layers - 1, 1)
+
+    @property
+    def falling(self) -> float:
+        """From 1 in the first layer to almost 0 in the last."""
+        return 1 - self.layer / self.layers
+
+    @property
+    def norm_scale(self) -> float:
+        return float(((self.layer + 1) / self.layers) ** 0.7)
+
+
+class MatrixMixer(nn.Module):
+    """A time mixer whose state is a matrix for each head, and may start from a learned one."""
+
+    def __init__(self, heads: int, size: int, tuned_state: bool) -> None:
+        super().__init__()
+        self.head_shape = (heads, size)
+        # Value by key, as BlinkDL's files have it. State tuning learns a change to it.
+        self.time_state = nn.Parameter(torch.zeros(heads, size, size)) if tuned_state else None
+        self.time_state_change: nn.Parameter | None = None
+        self.changed = True
+
+    def initial_state(self, state: Tensor, fresh: bool) -> Tensor:
+        for learned in (self.time_state, self.time_state_change if self.changed else None):
+            if fresh and learned is not None:
+                state = state + learned.mT
+        return state
+
+
+class Block(nn.Module):
+    def __init__(self, width: int, att: nn.Module, ffn: nn.Module, first: bool) -> None:
+        super().__init__()
+        self.ln0 = nn.LayerNorm(width) if first else nn.Identity()
+        self.ln1, self.ln2 = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.att, self.ffn = att, ffn
+
+    def forward(
+        self, x: Tensor, v_first: Tensor | None, batch: PackedBatch, state: LayerState, fresh: bool
+    ) -> tuple[Tensor, Tensor | None, LayerState]:
+        """x: [tokens, width]. RWKV-7 hands its first layer's values on in `v_first`.
+
+        A `fresh` state has read nothing yet.
+        """
+        x = self.ln0(x)
+        now = self.ln1(x)
+        before, att_shift = shift(now, state.att_shift, batch)
+        mixed, wkv, v_first = self.att(now, before, state.wkv, fresh, batch.segments, v_first)
+        x = x + mixed
+        now = self.ln2(x)
+        before, ffn_shift = shift(now, state.ffn_shift, batch)
+        return x + self.ffn(now, before), v_first, LayerState(att_shift, wkv, ffn_shift)
+
+
+def shift(x: Tensor, initial: Tensor, batch: PackedBatch) -> tuple[Tensor, Tensor]:
+    """Each token's predecessor, and each segment's last token."""
+    known = torch.cat([x, initial.to(x.dtype)])
+    return known.index_select(0, batch.previous), known.index_select(0, batch.last)
+
+
+def squared_relu(x: Tensor) -> Tensor:
+    y: Tensor = _SquaredReLU.apply(x)
+    return y
+
+
+class _SquaredReLU(torch.autograd.Function):
+    """Works in place, where autograd's own would allocate the block's widest tensor six times."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward(x)
+        return x.relu().square_()
+
+    @staticmethod
+    def backward(ctx: Any, d_y: Tensor) -> Tensor:
+        d_x: Tensor = ctx.saved_tensors[0].relu().mul_(d_y).mul_(2)
+        return d_x
+
+
+class HeadNorm(nn.Module):
+    """A group norm with one group a head: [tokens, heads, size] -> [tokens, width]."""
+
+    def __init__(self, width: int, scale: float, eps: float) -> None:
+        super().__init__()
+        self.eps = eps
+        self.weight = nn.Parameter(torch.full([width], scale))
+        self.bias = nn.Parameter(torch.zeros(width))
+
+    def forward(self, x: Tensor) -> Tensor:
+        normed = F.layer_norm(x, x.shape[-1:], eps=self.eps)
+        return torch.addcmul(self.bias, normed.flatten(1), self.weight)
+
+
+def ramp(width: int) -> Tensor:
+    """From 0 to almost 1 across the channels."""
+    return torch.arange(width, device="cpu") / width
+
+
+def vector(values: Tensor) -> nn.Parameter:
+    """A parameter with a value for each channel, in the shape that BlinkDL's files give it."""
+    return nn.Parameter(values.reshape(1, 1, -1).to(torch.get_default_device()))
+
+
+def orthogonal(rows: int, columns: int, gain: float) -> nn.Parameter:
+    matrix = torch.zeros(rows, columns)
+    return nn.Parameter(
+        nn.init.orthogonal_(matrix, gain) if gain and not matrix.is_meta else matrix
+    )
+
+
+def linear(inputs: int, outputs: int, gain: float) -> nn.Linear:
+    layer = nn.Linear(inputs, outputs, bias=False, device="meta")
+    layer.weight = orthogonal(outputs, inputs, gain)
+    return layer

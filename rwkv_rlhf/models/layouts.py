@@ -1,0 +1,105 @@
+"""Other tools' names for BlinkDL's parameters, and the check of weights against a model."""
+
+import re
+from collections.abc import Container
+from typing import Literal
+
+from torch import Tensor, nn
+
+from rwkv_rlhf.errors import UserError, join_first
+from rwkv_rlhf.storage.weights import Weights
+
+Layout = Literal["blinkdl", "transformers", "fla"]
+
+# BlinkDL's name for a run of a key's parts, and the layout's.
+_NAMES: dict[Layout, dict[str, str]] = {
+    "transformers": {
+        "emb": "embeddings",
+        "ln0": "pre_ln",
+        "att": "attention",
+        "ffn": "feed_forward",
+        **{f"time_mix_{x[0]}": f"time_mix_{x}" for x in ("key", "value", "receptance", "gate")},
+    },
+    "fla": {
+        "emb": "model.embeddings",
+        "ln_out": "model.norm",
+        "head": "lm_head",
+        "blocks": "model.layers",
+        "ln0": "pre_norm",
+        "ln1": "attn_norm",
+        "ln2": "ffn_norm",
+        "ln_x": "g_norm",
+        **{f"att.{x}": f"att.{x[0]}_proj" for x in ("receptance", "key", "value", "output")},
+        **{f"{x}0": f"{x}_lora.lora.2.bias" for x in "wav"},
+        **{f"{x}1": f"{x}_lora.lora.0.weight" for x in "wavg"},
+        **{f"{x}2": f"{x}_lora.lora.2.weight" for x in "wavg"},
+        "att": "attn",
+    },
+}
+_PREFIXES = re.compile(r"^(_forward_module\.)?(rwkv7?\.)*")
+_LOW_RANK = re.compile(r"\.[wavg][12]$")  # which fla holds transposed
+# The first layer has no earlier value to mix in. Released RWKV-7 files hold these all the same.
+_NEVER_READ = re.compile(r"blocks\.0\.att\.v[012]")
+REWARD_KEYS = ("prompt_embed", "response_embed", "padding_embed", "pred_reward.weight")
+
+
+def is_fla(weights: Weights) -> bool:
+    return any("_lora.lora." in name for name in weights)
+
+
+def backbone_weights(weights: Weights) -> Weights:
+    """The language model's tensors under BlinkDL's names, from a reward model's too."""
+    fla, renamed = is_fla(weights), Weights()
+    for name, tensor in weights.items():
+        name = _PREFIXES.sub("", name)
+        for ours, theirs in reversed(_NAMES["fla" if fla else "transformers"].items()):
+            name = _swapped(name, theirs, ours)
+        if fla and name.endswith(".att.x_x"):  # older fla stacks the six mixes
+            renamed |= {name[:-1] + x: row for x, row in zip("rwkvag", tensor, strict=False)}
+        elif name not in REWARD_KEYS and not _NEVER_READ.fullmatch(name):
+            renamed[name] = tensor.T if fla and _LOW_RANK.search(name) else tensor
+    return renamed
+
+
+def to_layout(weights: Weights, layout: Layout) -> Weights:
+    """From BlinkDL's."""
+
+    def converted(name: str, x: Tensor) -> tuple[str, Tensor]:
+        if layout == "fla" and _LOW_RANK.search(name):
+            x = x.T
+        elif layout == "fla" and x.ndim == 3 and "att.x_" not in name:
+            x = x.flatten()
+        elif layout == "transformers" and name != "head.weight":
+            name = f"rwkv.{name}"
+        for ours, theirs in _NAMES.get(layout, {}).items():
+            name = _swapped(name, ours, theirs)
+        return name, x.contiguous()
+
+    return dict(converted(*each) for each in weights.items())
+
+
+def _swapped(name: str, old: str, new: str) -> str:
+    return f".{name}.".replace(f".{old}.", f".{new}.")[1:-1]
+
+
+def match_weights(
+    weights: Weights, model: nn.Module, only: Container[str] | None = None
+) -> Weights:
+    """The weights in the model's shapes. Every key must be known, and none missing."""
+    shapes = {
+        name: x.shape for name, x in model.state_dict().items() if only is None or name in only
+    }
+    misfits = [
+        f"{name} is {list(x.shape)} and should be {list(shapes[name])}"
+        for name, x in weights.items()
+        if name in shapes and x.squeeze().shape != tuple(n for n in shapes[name] if n != 1)
+    ]
+    problems = {
+        "missing keys": [name for name in shapes if name not in weights],
+        "unknown keys": [name for name in weights if name not in shapes],
+        "wrong shapes": misfits,
+        "not floating point": [name for name, x in weights.items() if not x.is_floating_point()],
+    }
+    if found := [f"{kind}: {join_first(names)}" for kind, names in problems.items() if names]:
+        raise UserError("; ".join(found) + ".")
+    return {name: weights[name].reshape(shape) for name, shape in shapes.items()}

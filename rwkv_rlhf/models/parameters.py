@@ -1,0 +1,38 @@
+"""Where a model's weights live. Until `owned`, they may be views of a file or of another model."""
+
+import copy
+import hashlib
+from typing import TypeVar
+
+import torch
+from torch import nn
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def materialize(
+    model: Model, device: torch.device | None = None, dtype: torch.dtype = torch.float32
+) -> Model:
+    """Gives each parameter memory of its own."""
+    for each in model.parameters():
+        each.data = each.data.to(
+            device or each.device, dtype, copy=True, memory_format=torch.contiguous_format
+        )
+    for buffer in model.buffers():
+        buffer.data = buffer.data.to(device or buffer.device)
+    return model
+
+
+def clone_sharing_weights(model: Model) -> Model:
+    """A copy that shares the weights until either is `owned`."""
+    shared = {id(x): nn.Parameter(x.data, x.requires_grad) for x in model.parameters()}
+    return copy.deepcopy(model, shared)
+
+
+def fingerprint(model: nn.Module) -> str:
+    """Tells models apart by a sample of each tensor, so that a large file is not read whole."""
+    digest = hashlib.sha256()
+    for name, tensor in sorted(model.state_dict().items()):
+        flat = tensor.flatten()
+        digest.update(name.encode() + flat[:: len(flat) // 61 + 1].float().numpy().tobytes())
+    return digest.hexdigest()[:16]

@@ -1,0 +1,345 @@
+"""The reward model: a backbone, three learned embeddings and a scalar head."""
+
+import math
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import fields
+from itertools import groupby
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from beartype import beartype
+from pytorch_lightning import LightningModule
+from pytorch_lightning.utilities.types import OptimizerLRScheduler
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.optim.lr_scheduler import LambdaLR
+
+from rwkv_rlhf.data.examples import Example, Truncation, encode, truncate
+from rwkv_rlhf.data.record import Record
+from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.models import Backbone, State, load_backbone_mmap
+from rwkv_rlhf.models.heads import ScalarHead
+from rwkv_rlhf.models.layouts import REWARD_KEYS, backbone_weights, match_weights
+from rwkv_rlhf.models.masks import spans_from_masks
+from rwkv_rlhf.models.parameters import materialize
+from rwkv_rlhf.models.scoring import last_hidden_states
+from rwkv_rlhf.objectives.preference import loss_function, pairwise_accuracy
+from rwkv_rlhf.optim import lr_factor
+from rwkv_rlhf.options.reward import RewardConfig
+from rwkv_rlhf.options.run import OptimOptions
+from rwkv_rlhf.packing import PackedBatch, Span, TokenKind, fork, pack, span
+from rwkv_rlhf.storage.locate import locate
+from rwkv_rlhf.storage.model_folder import read_config
+from rwkv_rlhf.storage.weights import Weights, read_weights
+from rwkv_rlhf.tasks.updates import optimizer_for
+from rwkv_rlhf.text import as_text
+
+Messages = Sequence[Mapping[str, Any]]
+Responses = str | Sequence[str | Messages | Mapping[str, Any]]
+
+
+class RewardBatch(NamedTuple):
+    """A batch, and the positions at which to read the reward of all that came before."""
+
+    batch: PackedBatch
+    positions: Tensor
+    per_head: bool = False  # or their mean
+
+
+class Trace(NamedTuple):
+    tokens: list[str]  # of the response, as text; the end token is empty
+    scores: Tensor  # after each of them
+    start: float  # after the prompt alone
+
+
+class RewardModel(LightningModule):
+    """Scores a response to a prompt.
+
+    `args` is a `RewardConfig`, or any namespace with some of its fields. The backbone's language
+    head is kept but frozen: a reward never reads it.
+    """
+
+    @beartype
+    def __init__(self, args: object, rwkv: Backbone) -> None:
+        super().__init__()
+        given = args if isinstance(args, Mapping) else vars(args)
+        names = [each.name for each in fields(RewardConfig) if each.name in given]
+        self.args = RewardConfig(**{name: given[name] for name in names})
+        self.rwkv = rwkv
+        self.offset, self.scale = 0.0, 1.0  # the mean and deviation of held-out rewards
+        self.head_offsets = [0.0] * self.args.heads  # the loss leaves each head's level free
+
+        width, like = rwkv.architecture.width, rwkv.emb.weight
+        self.prompt_embed = nn.Parameter(like.new_zeros(width))
+        self.response_embed = nn.Parameter(like.new_zeros(width))
+        self.padding_embed = nn.Parameter(like.new_zeros(width), self.args.padding == "embed")
+        self.pred_reward = ScalarHead(width, self.args.heads).to(like.device)
+        rwkv.head.requires_grad_(False)
+
+    @beartype
+    def forward(
+        self,
+        x: Tensor | RewardBatch,
+        mask: Tensor | None = None,
+        prompt_mask: Tensor | None = None,
+        prompt_lengths: Tensor | Sequence[int] | None = None,
+    ) -> Tensor:
+        """[batch, time] -> [batch]
+
+        `mask` is true for real tokens. An integer `prompt_mask` is 0 for the prompt, 1 for the
+        response and 2 for padding; a boolean one is true for the prompt. `prompt_lengths` counts
+        real tokens. With neither, all is response.
+        """
+        if isinstance(x, Tensor):
+            x = self.pack([[row] for row in self._spans(x, mask, prompt_mask, prompt_lengths)])
+        rewards: Tensor = self.pred_reward(self.hidden_states(x.batch)[0][x.positions])
+        return rewards if x.per_head else rewards.mean(-1)
+
+    def hidden_states(self, batch: PackedBatch, state: State | None = None) -> tuple[Tensor, State]:
+        kinds = torch.stack([self.prompt_embed, self.response_embed, self.padding_embed])
+        return self.rwkv.hidden_states(batch, state, F.embedding(batch.kinds, kinds))
+
+    @beartype
+    def train_forward(
+        self, x_p: Tensor, x_a: Tensor, m_p: Tensor | None, m_a: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """Rewards of the preferred and the alternate rows. m_p and m_a are their `prompt_mask`s.
+
+        What the two sides of a pair share at their start is computed once.
+        """
+        if len(x_p) != len(x_a):
+            raise UserError(f"There are {len(x_p)} preferred rows and {len(x_a)} alternate ones.")
+        pairs = zip(self._spans(x_p, None, m_p), self._spans(x_a, None, m_a), strict=True)
+        rewards = self(self.pack(list(pairs)))
+        return rewards[0::2], rewards[1::2]
+
+    @beartype
+    def score(
+        self,
+        prompt: str | Messages,
+        responses: Responses,
+        *,
+        normalize: bool = False,
+    ) -> Tensor:
+        """A reward for each response. The difference of two is the log-odds of preferring one.
+
+        With `normalize`, the rewards have mean 0 and deviation 1 on the model's validation data.
+        """
+        return self.score_records([_record(prompt, responses)], normalize)[0]
+
+    @beartype
+    def spread(
+        self, prompt: str | Messages, responses: Responses, *, normalize: bool = False
+    ) -> Tensor:
+        """The deviation among the heads for each response, in the units of `score`."""
+        if self.args.heads == 1:
+            raise UserError("A spread needs an ensemble. Train with rm.heads above 1.")
+        return self.score_heads([_record(prompt, responses)], normalize).std(-1, correction=0)
+
+    @beartype
+    @torch.no_grad()
+    def trace(
+        self, prompt: str | Messages, response: str | Messages, *, normalize: bool = False
+    ) -> Trace:
+        """The score of each prefix of the response, from one pass. The last is `score`'s."""
+        if self.args.padding == "embed":
+            raise UserError(
+                "This model was trained to score after its padding, so it has no trace."
+            )
+        example = encode(_record(prompt, [response]), self.rwkv.chat_format)
+        batch = pack([example.fork()]).to(self.rwkv.device)
+        positions = torch.arange(len(example.prompt) - 1, len(batch.tokens))
+        rewards = self(RewardBatch(batch, positions)).cpu()
+        rewards = (rewards - self.offset) / self.scale if normalize else rewards
+        tokens = self.rwkv.chat_format.tokenizer.decode_each(example.responses[0][:, 0].tolist())
+        return Trace(tokens, rewards[1:], float(rewards[0]))
+
+    @beartype
+    def as_reward_function(self, *, normalize: bool = False) -> Callable[..., list[float]]:
+        """For trainers that call `f(prompts=, completions=, **columns)`, such as TRL's."""
+
+        def reward_model(
+            prompts: Sequence[Any], completions: Sequence[Any], **_: Any
+        ) -> list[float]:
+            pairs = groupby(zip(prompts, completions, strict=True), key=lambda pair: pair[0])
+            records = [_record(prompt, [reply for _, reply in run]) for prompt, run in pairs]
+            return self.score_heads(records, normalize).mean(-1).tolist()
+
+        return reward_model
+
+    def score_records(self, records: Sequence[Record], normalize: bool = False) -> list[Tensor]:
+        rewards = self.score_heads(records, normalize).mean(-1)
+        return list(rewards.split([len(record.responses) for record in records]))
+
+    @torch.no_grad()
+    def score_heads(self, records: Sequence[Record], normalize: bool = False) -> Tensor:
+        """[responses, heads], with the heads brought to one level."""
+        groups = (group for record in records for group in self._scored_sequences(record))
+        read = last_hidden_states(self.hidden_states, groups, self.rwkv.device)
+        rewards = torch.cat(
+            [torch.empty(0, self.args.heads), *(self.pred_reward(x).cpu() for x in read)]
+        )
+        rewards = rewards - torch.tensor(self.head_offsets)
+        return (rewards - self.offset) / self.scale if normalize else rewards
+
+    def pack(self, groups: Sequence[Sequence[Span]]) -> RewardBatch:
+        """A batch whose rewards come in the order of the sequences."""
+        batch = pack([fork(group) for group in groups]).to(self.rwkv.device)
+        return RewardBatch(batch, batch.last[batch.stems :])
+
+    def sequences(self, example: Example) -> list[Span]:
+        """The prompt with each response, padded if this model was trained so."""
+        if self.args.padding == "skip":
+            return example.sequences()
+        padding = span([0] * self._padded_length(), TokenKind.PADDING)
+        return [np.concatenate([each, padding[len(each) :]]) for each in example.sequences()]
+
+    def training_step(self, batch: Sequence[Tensor], batch_idx: int = 0) -> Tensor:
+        """For your own Trainer. A batch is `(x_p, x_a, m_p, m_a)`."""
+        return self._logged_loss("train", batch)
+
+    def validation_step(self, batch: Sequence[Tensor], batch_idx: int = 0) -> Tensor:
+        return self._logged_loss("val", batch)
+
+    def configure_optimizers(self) -> OptimizerLRScheduler:
+        args = self.args
+        shared = ("betas", "weight_decay", "layerwise_lr", "my_pile_stage", "schedule", "warmup")
+        options = OptimOptions(
+            lr=args.lr_init, eps=args.adam_eps, **{name: getattr(args, name) for name in shared}
+        )
+        optimizer = optimizer_for(self, options)
+        if args.schedule == "constant" and not args.warmup:
+            return optimizer
+        total = self.trainer.estimated_stepping_batches
+        if not 0 <= total < math.inf:
+            raise UserError("A schedule needs the length of the run. Set max_steps or max_epochs.")
+        schedule = LambdaLR(optimizer, lambda step: lr_factor(step, int(total), options))
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+
+    @classmethod
+    @beartype
+    def from_pretrained(
+        cls, source: str | Path, *, tokenizer: str | None = None, trust_remote_code: bool = False
+    ) -> "RewardModel":
+        """Loads a model folder, from disk or the hub, or a reward model's state dict."""
+        return materialize(cls.load_mmap(source, tokenizer, trust_remote_code))
+
+    @classmethod
+    def load_mmap(
+        cls, source: str | Path, tokenizer: str | None = None, trust_remote_code: bool = False
+    ) -> "RewardModel":
+        """As `RWKV.mapped`."""
+        path = locate(source)
+        stored = read_config(path).get("reward", {})
+        args = RewardConfig(
+            padding=stored.get("padding", "skip"),
+            max_length=stored.get("max_length"),
+            heads=count_reward_heads(path) or 1,
+        )
+        model = cls(args, load_backbone_mmap(path, tokenizer, trust_remote_code))
+        if not model.load_head(path):
+            raise UserError(f"{source} is a language model. Train a reward model from it first.")
+        return model.eval()
+
+    @beartype
+    def load(self, path: str | Path) -> None:
+        """Reads a whole state dict into this model."""
+        weights = read_weights(locate(path))
+        backbone = {f"rwkv.{name}": x for name, x in backbone_weights(weights).items()}
+        try:
+            self.load_state_dict(match_weights(backbone | _own(weights), self))
+        except UserError as error:
+            raise UserError(f"Cannot load {path}: {error}") from error
+
+    def load_head(self, path: Path) -> bool:
+        """Reads all but the backbone. False if `path` holds a language model alone."""
+        own = _own(read_weights(path))
+        if not own:
+            return False
+        try:
+            for name, x in match_weights(own, self, only=REWARD_KEYS).items():
+                self.get_parameter(name).data = x.float().clone()
+        except UserError as error:
+            raise UserError(f"Cannot load {path}: {error}") from error
+        stored = read_config(path).get("reward", {})
+        self.offset, self.scale = stored.get("offset", 0.0), stored.get("scale", 1.0)
+        self.head_offsets = stored.get("head_offsets", self.head_offsets)
+        return True
+
+    @beartype
+    def save_pretrained(self, folder: str | Path) -> None:
+        """Writes a model folder. It may replace an earlier one, but nothing else."""
+        self.write(Path(folder), self.state_dict())
+
+    def write(self, folder: Path, weights: Weights) -> None:
+        reward: dict[str, Any] = {"padding": self.args.padding, "max_length": self.args.max_length}
+        reward |= {"offset": self.offset, "scale": self.scale, "head_offsets": self.head_offsets}
+        self.rwkv.write(folder, weights, reward=reward)
+
+    def _spans(
+        self,
+        x: Tensor,
+        mask: Tensor | None,
+        prompt_mask: Tensor | None,
+        prompt_lengths: Tensor | Sequence[int] | None = None,
+    ) -> list[Span]:
+        keep_padding = self.args.padding == "embed"
+        rows = spans_from_masks(x, mask, prompt_mask, prompt_lengths, keep_padding)
+        self.rwkv.check_tokens(torch.from_numpy(np.concatenate(rows)[None, :, 0]))
+        return rows
+
+    def _scored_sequences(self, record: Record) -> list[list[Span]]:
+        chat_format = self.rwkv.chat_format
+        if chat_format.template == "plain" and chat_format.is_chat(
+            record.prompt, *record.responses
+        ):
+            warnings.warn("Scoring messages with a model trained on plain text.", stacklevel=2)
+        example = encode(record, chat_format)
+        if self.args.padding == "skip":
+            return [example.sequences()] if record.responses else []
+        length = self._padded_length()
+        if any(len(each) > length for each in example.sequences()):
+            warnings.warn(f"This model reads {length} tokens, so longer text is cut.", stacklevel=2)
+        # One by one, or a long response would shorten the prompt of its neighbours.
+        alone = [
+            truncate(example._replace(responses=(each,)), Truncation(length))
+            for each in example.responses
+        ]
+        return [[self.sequences(each)[0] for each in alone]] if alone else []
+
+    def _padded_length(self) -> int:
+        if self.args.max_length is None:
+            raise UserError('With padding="embed", set max_length to the length used in training.')
+        return self.args.max_length
+
+    def _logged_loss(self, stage: str, batch: Sequence[Tensor]) -> Tensor:
+        preferred, alternate = self.train_forward(*batch)
+        loss = loss_function(preferred, alternate, self.args.margin, self.args.centering)
+        if self._trainer is not None:
+            metrics = {
+                f"{stage}/loss": loss,
+                f"{stage}/accuracy": pairwise_accuracy(preferred, alternate).mean(),
+            }
+            self.log_dict(
+                metrics, prog_bar=True, batch_size=len(preferred), sync_dist=stage == "val"
+            )
+        return loss
+
+
+def _record(prompt: str | Messages, responses: Responses) -> Record:
+    responses = [responses] if isinstance(responses, str) else responses
+    return Record(as_text(prompt), tuple(map(as_text, responses)))
+
+
+def _own(weights: Weights) -> Weights:
+    named = {name.removeprefix("_forward_module."): x for name, x in weights.items()}
+    return {name: named[name] for name in REWARD_KEYS if name in named}
+
+
+def count_reward_heads(path: Path) -> int:
+    """0 for a language model."""
+    weight = _own(read_weights(path)).get("pred_reward.weight")
+    return 0 if weight is None else weight.numel() // weight.shape[-1]

@@ -1,0 +1,123 @@
+"""One RWKV model for every version."""
+
+import math
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from beartype import beartype
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.kernels import choose_backend
+from rwkv_rlhf.models import v4, v5, v6, v7
+from rwkv_rlhf.models.architecture import Architecture
+from rwkv_rlhf.models.base import Backbone
+from rwkv_rlhf.models.heads import LanguageHead
+from rwkv_rlhf.models.layers import Block, Depth, LayerState, orthogonal
+from rwkv_rlhf.models.layouts import backbone_weights, is_fla, match_weights
+from rwkv_rlhf.models.parameters import materialize
+from rwkv_rlhf.packing import PackedBatch
+from rwkv_rlhf.storage.locate import locate
+from rwkv_rlhf.storage.model_folder import load_tokenizer, read_chat_format, read_config
+from rwkv_rlhf.storage.weights import read_weights
+
+_VERSIONS = {4: v4, 5: v5, 6: v6, 7: v7}
+
+State = list[LayerState]
+
+
+class RWKV(Backbone):
+    """An RWKV language model, with BlinkDL's parameter names."""
+
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__(architecture)
+        vocab_size, width, layers = architecture.vocab_size, architecture.width, architecture.layers
+        mixers = _VERSIONS[architecture.version]
+        # Tiny, so that training soon outweighs the noise. `ln0` brings it back to scale.
+        table = torch.empty(vocab_size, width).uniform_(-1e-4, 1e-4)
+        self.emb = nn.Embedding.from_pretrained(table, freeze=False)
+        self.blocks = nn.ModuleList(
+            Block(
+                width,
+                mixers.TimeMix(architecture, Depth(layer, layers)),
+                mixers.ChannelMix(architecture, Depth(layer, layers)),
+                first=layer == 0,
+            )
+            for layer in range(layers)
+        )
+        self.ln_out = nn.LayerNorm(width)
+        self.head = LanguageHead(width, vocab_size, bias=False, device="meta")
+        gain = 0.5 * math.sqrt(max(vocab_size / width, 1))
+        self.head.weight = orthogonal(vocab_size, width, gain)
+
+    @classmethod
+    @beartype
+    def from_pretrained(cls, source: str | Path, *, tokenizer: str | None = None) -> "RWKV":
+        """Loads a file, a folder, a hub id, or a hub id and file, in fp32 on the CPU.
+
+        The version and sizes are inferred. So is the tokenizer, unless you name one: world,
+        bytes, or the path or hub id of a `tokenizer.json`.
+        """
+        return materialize(cls.load_mmap(source, tokenizer))
+
+    @classmethod
+    def load_mmap(cls, source: str | Path, tokenizer: str | None = None) -> "RWKV":
+        """The weights stay in their file, in its dtype, and take no memory until copied."""
+        path = locate(source)
+        stored = read_weights(path)
+        weights = backbone_weights(stored)
+        try:
+            shape = Architecture.infer(weights)
+            # The one setting that the weights do not show.
+            eps = (shape.head_size or 64) / 1e5 if is_fla(stored) else shape.head_norm_eps
+            eps = read_config(path).get("architecture", {}).get("head_norm_eps", eps)
+            with torch.device("meta"):
+                model = cls(replace(shape, head_norm_eps=eps))
+            weights = match_weights(weights, model)
+        except UserError as error:
+            raise UserError(f"Cannot load {source}: {error}") from error
+        model.load_state_dict(weights, assign=True)
+        if chat_format := read_chat_format(path, model.architecture.vocab_size):
+            model.chat_format = chat_format
+        if tokenizer or chat_format:
+            model.use_tokenizer(
+                load_tokenizer(tokenizer) if tokenizer else model.chat_format.tokenizer
+            )
+        return model
+
+    def hidden_states(
+        self, batch: PackedBatch, state: State | None = None, extra: Tensor | None = None
+    ) -> tuple[Tensor, State]:
+        x = self.emb(batch.tokens)
+        x = x if extra is None else x + extra.to(x.dtype)
+        v_first, finals = None, []
+        for block, initial in zip(self.blocks, state or self._empty(batch.stems, x), strict=True):
+            if self.activation_checkpointing and torch.is_grad_enabled():
+                # The reentrant kind loses gradients, in silence, when the embedding is frozen.
+                x, v_first, final = checkpoint(
+                    block, x, v_first, batch, initial, not state, use_reentrant=False
+                )
+            else:
+                x, v_first, final = block(x, v_first, batch, initial, not state)
+            finals.append(final)
+        return self.ln_out(x), finals
+
+    def select_states(self, state: State, rows: Tensor) -> State:
+        return [LayerState._make(x.index_select(0, rows) for x in layer) for layer in state]
+
+    def prepare_kernel(self, dtype: torch.dtype, device: torch.device) -> str:
+        shape = self.architecture
+        operator = 6 if shape.version == 5 else shape.version
+        return choose_backend(operator, shape.width // shape.heads, dtype, device).description
+
+    def _empty(self, stems: int, like: Tensor) -> State:
+        shape = self.architecture
+        if shape.head_size:
+            wkv = torch.zeros(shape.heads, shape.head_size, shape.head_size, device=like.device)
+        else:  # a mean of zero that has no weight
+            wkv = torch.zeros(2, shape.width, device=like.device)
+            wkv[1] = -1e30
+        shift = like.new_zeros(stems, shape.width)
+        return [LayerState(shift, wkv.expand(stems, *wkv.shape), shift)] * len(self.blocks)

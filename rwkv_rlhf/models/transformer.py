@@ -1,0 +1,156 @@
+"""A Hugging Face causal model behind the backbone's interface, under its own parameter names."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rwkv_rlhf.errors import UserError, first_line, join_first
+from rwkv_rlhf.models.architecture import Architecture
+from rwkv_rlhf.models.attention import AttentionLayout, Cache, packed_attention
+from rwkv_rlhf.models.base import Backbone
+from rwkv_rlhf.models.heads import LanguageHead
+from rwkv_rlhf.models.layouts import REWARD_KEYS
+from rwkv_rlhf.packing import PackedBatch, pack_rows
+from rwkv_rlhf.storage.model_folder import read_config, with_stored_settings
+from rwkv_rlhf.storage.weights import read_json, read_weights
+from rwkv_rlhf.text.pretrained import load_pretrained_chat_format
+
+_ATTENTION = "rwkv_rlhf_packed"
+
+
+def is_transformer(path: Path) -> bool:
+    config = read_json(path / "config.json") if (path / "config.json").is_file() else {}
+    return "rwkv" not in str(config.get("model_type", "rwkv")).lower()
+
+
+class Transformer(Backbone):
+    """A head that was tied to the embeddings becomes a matrix of its own."""
+
+    def __init__(self, causal: Any) -> None:
+        config, (vocab_size, width) = causal.config, causal.get_output_embeddings().weight.shape
+        ffn_width = getattr(config, "intermediate_size", None) or 4 * width
+        sizes = (vocab_size, config.num_hidden_layers, width, ffn_width)
+        super().__init__(Architecture(0, *sizes, family=config.model_type))
+        self.config, self._prefix = config, causal.base_model_prefix
+        self.add_module(self._prefix, causal.base_model)
+        self.lm_head = LanguageHead(width, vocab_size, bias=False, device="meta")
+        self.lm_head.weight = nn.Parameter(causal.get_output_embeddings().weight.data)
+        config.tie_word_embeddings, config._attn_implementation = False, _ATTENTION
+        for module in self.modules():
+            if isinstance(module, nn.Dropout):
+                module.p = 0.0
+            if "inv_freq" in module._buffers:  # as a buffer, half precision would round it
+                module.inv_freq = module._buffers.pop("inv_freq")  # type: ignore[assignment]
+
+    @classmethod
+    def load(cls, path: Path, trust_remote_code: bool) -> "Transformer":
+        causal = _causal_model(path, trust_remote_code)
+        if any("dynamic" in str(getattr(each, "rope_type", "")) for each in causal.modules()):
+            raise UserError("Dynamic RoPE is not supported: a score would depend on its batch.")
+        tokens = torch.arange(1, 7).view(2, 3)
+        with torch.no_grad():
+            expected = causal(tokens).logits.float()
+            model = cls(causal)
+            try:
+                error = (model(tokens) - expected).norm() / expected.norm()
+                whole = len(model.hidden_states(_one_token())[1].pools) == model.architecture.layers
+            except (KeyError, TypeError, AttributeError):
+                error, whole = 0, False
+        if not whole or error > max(16 * torch.finfo(causal.dtype).eps, 1e-3):
+            raise UserError(
+                f"{causal.config.model_type} models are not supported: they do more than attention "
+                "and a plain head, so a packed pass would compute something else."
+            )
+        if hasattr(causal.config, "auto_map"):
+            model.remote_code_files = {each.name: each.read_bytes() for each in path.glob("*.py")}
+        model.chat_format = with_stored_settings(
+            load_pretrained_chat_format(path, trust_remote_code), read_config(path)
+        )
+        model.use_tokenizer(model.chat_format.tokenizer)
+        return model
+
+    @property
+    def emb(self) -> Any:  # type: ignore[override]
+        return self._body.get_input_embeddings()
+
+    @property
+    def head(self) -> LanguageHead:  # type: ignore[override]
+        return self.lm_head
+
+    @property
+    def blocks(self) -> Any:  # type: ignore[override]
+        return next(x for x in self._body.modules() if isinstance(x, nn.ModuleList))
+
+    @property
+    def _body(self) -> Any:
+        return self.get_submodule(self._prefix)
+
+    def hidden_states(
+        self, batch: PackedBatch, state: Cache | None = None, extra: Tensor | None = None
+    ) -> tuple[Tensor, Cache]:
+        body, attention_layout = self._body, AttentionLayout(batch, state)
+        if self.activation_checkpointing and not body.is_gradient_checkpointing:
+            body.gradient_checkpointing_enable({"use_reentrant": False})
+        x = self.emb(batch.tokens)
+        x = x if extra is None else x + extra.to(x.dtype)
+        found = body(
+            inputs_embeds=x[None],
+            position_ids=attention_layout.positions[None],
+            use_cache=False,
+            attention_layout=attention_layout,
+        )
+        return found.last_hidden_state[0], attention_layout.cache
+
+    def select_states(self, state: Cache, rows: Tensor) -> Cache:
+        return Cache(state.pools, state.places[rows], state.lengths[rows])
+
+    def prepare_kernel(self, dtype: torch.dtype, device: torch.device) -> str:
+        return "torch's attention"
+
+    def transformers_config(self) -> dict[str, Any]:
+        ours = {"format_version", "tokenizer", "special_tokens", "template", "reward", "dtype"}
+        config = {key: x for key, x in self.config.to_dict().items() if key not in ours}
+        return config | {"vocab_size": self.architecture.vocab_size}
+
+
+def _one_token() -> PackedBatch:
+    return pack_rows(torch.ones(1, 1, dtype=torch.int64))
+
+
+def _causal_model(path: Path, trust_remote_code: bool) -> Any:
+    try:
+        import transformers
+    except ImportError as error:
+        raise UserError(
+            f"{path} is not RWKV, so it needs transformers: install the extra `hf`."
+        ) from error
+    transformers.AttentionInterface.register(_ATTENTION, packed_attention)
+    transformers.logging.disable_progress_bar()
+    stored = read_weights(path)
+    weights = {
+        name.removeprefix("rwkv."): x for name, x in stored.items() if name not in REWARD_KEYS
+    }
+    dtype = next(x.dtype for x in weights.values() if x.is_floating_point())
+    try:
+        config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=trust_remote_code)
+        with torch.device("meta"):
+            kind = type(
+                transformers.AutoModelForCausalLM.from_config(
+                    config, trust_remote_code=trust_remote_code
+                )
+            )
+        model, loading = kind.from_pretrained(
+            None, config=config, state_dict=weights, dtype=dtype, output_loading_info=True
+        )
+    except Exception as error:  # its errors are of many kinds
+        if "trust_remote_code" in str(error):
+            raise UserError(
+                f"{path} needs to run code of its own. If you trust it, set trust_remote_code."
+            ) from error
+        raise UserError(f"Cannot load {path} as a causal model: {first_line(error)}.") from error
+    for problem in ("missing", "unexpected"):
+        if keys := sorted(loading[f"{problem}_keys"]):
+            raise UserError(f"Cannot load {path}: {problem} keys: {join_first(keys)}.")
+    return model

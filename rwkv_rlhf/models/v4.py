@@ -1,0 +1,55 @@
+"""The mixers of RWKV-4 (Peng et al., 2023), with BlinkDL's names and initial values."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from rwkv_rlhf.kernels import wkv4
+from rwkv_rlhf.models.architecture import Architecture
+from rwkv_rlhf.models.layers import Depth, linear, ramp, squared_relu, vector
+
+
+class TimeMix(nn.Module):
+    def __init__(self, shape: Architecture, depth: Depth) -> None:
+        super().__init__()
+        width = shape.width
+        speed = torch.linspace(0, 1, width, device="cpu") ** (0.7 + 1.3 * depth.rising)
+        zigzag = (torch.arange(width, device="cpu") + 1) % 3 - 1
+        self.time_decay = nn.Parameter(-5 + 8 * speed)
+        self.time_first = nn.Parameter(math.log(0.3) + 0.5 * zigzag)
+        self.time_mix_k = vector(ramp(width) ** depth.falling)
+        self.time_mix_v = vector(ramp(width) ** depth.falling + 0.3 * depth.rising)
+        self.time_mix_r = vector(ramp(width) ** (0.5 * depth.falling))
+        self.key = linear(width, width, gain=0)
+        self.value = linear(width, width, gain=1)
+        self.receptance = linear(width, width, gain=0)
+        self.output = linear(width, width, gain=0)
+
+    def forward(
+        self, x: Tensor, before: Tensor, state: Tensor, fresh: bool, segments: Tensor, v_first: None
+    ) -> tuple[Tensor, Tensor, None]:
+        change = x - before
+        k = self.key(before.addcmul(change, self.time_mix_k[0]))
+        v = self.value(before.addcmul(change, self.time_mix_v[0]))
+        r = self.receptance(before.addcmul(change, self.time_mix_r[0]))
+        y, state = wkv4(-self.time_decay.float().exp(), self.time_first, k, v, state, segments)
+        return self.output(r.sigmoid() * y), state, None
+
+
+class ChannelMix(nn.Module):
+    def __init__(self, shape: Architecture, depth: Depth) -> None:
+        super().__init__()
+        width = shape.width
+        self.time_mix_k = vector(ramp(width) ** depth.falling)
+        self.time_mix_r = vector(ramp(width) ** depth.falling)
+        self.key = linear(width, shape.ffn_width, gain=math.sqrt(shape.ffn_width / width))
+        self.receptance = linear(width, width, gain=0)
+        self.value = linear(shape.ffn_width, width, gain=0)
+
+    def forward(self, x: Tensor, before: Tensor) -> Tensor:
+        change = x - before
+        k = self.key(before.addcmul(change, self.time_mix_k[0]))
+        r = self.receptance(before.addcmul(change, self.time_mix_r[0]))
+        y: Tensor = r.sigmoid() * self.value(squared_relu(k))
+        return y

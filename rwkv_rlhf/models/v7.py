@@ -1,0 +1,102 @@
+"""The mixers of RWKV-7 (Peng et al., 2025), with BlinkDL's names and initial values."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from rwkv_rlhf.kernels import wkv7
+from rwkv_rlhf.models.architecture import Architecture
+from rwkv_rlhf.models.layers import (
+    Depth,
+    HeadNorm,
+    MatrixMixer,
+    linear,
+    orthogonal,
+    ramp,
+    squared_relu,
+    vector,
+)
+
+
+class TimeMix(MatrixMixer):
+    def __init__(self, shape: Architecture, depth: Depth) -> None:
+        width, heads = shape.width, shape.heads
+        super().__init__(heads, width // heads, shape.tuned_state)
+
+        def mix(power: float) -> nn.Parameter:
+            return vector(1 - ramp(width) ** (power * depth.falling))
+
+        def low_rank(name: str) -> tuple[nn.Parameter, nn.Parameter]:
+            rank = shape.ranks[name]
+            gain = 0.1 * math.sqrt(max(rank / width, 1))
+            return orthogonal(width, rank, gain=0), orthogonal(rank, width, gain)
+
+        across = torch.linspace(0, 1, width, device="cpu")
+        within = torch.linspace(-1, 1, width // heads, device="cpu").repeat(heads)
+        zigzag, slope = within * within.abs(), across - 0.5
+
+        self.x_r, self.x_w, self.x_k = mix(0.2), mix(0.9), mix(0.7)
+        self.x_v, self.x_a, self.x_g = mix(0.7), mix(0.9), mix(0.2)
+        self.w0 = vector(-5.5 + 6 * across ** (1 + depth.rising**0.3) + 2.5 * zigzag)
+        self.w1, self.w2 = low_rank("w")
+        self.a0 = vector(-0.19 + 0.3 * zigzag + 0.4 * slope)
+        self.a1, self.a2 = low_rank("a")
+        if depth.layer > 0:
+            self.v0 = vector(0.73 - 0.4 * slope)
+            self.v1, self.v2 = low_rank("v")
+        self.g1, self.g2 = low_rank("g")
+        self.k_k = vector(0.71 - 0.1 * slope)
+        self.k_a = vector(torch.full([width], 1.02))
+        self.r_k = nn.Parameter(torch.full(self.head_shape, -0.04))
+        self.receptance = linear(width, width, gain=1)
+        self.key = linear(width, width, gain=0.1)
+        self.value = linear(width, width, gain=1)
+        self.output = linear(width, width, gain=0)
+        self.ln_x = HeadNorm(width, depth.norm_scale, shape.head_norm_eps)
+
+    def forward(
+        self,
+        x: Tensor,
+        before: Tensor,
+        state: Tensor,
+        fresh: bool,
+        segments: Tensor,
+        v_first: Tensor | None,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        change = before - x
+        mixes = (self.x_r, self.x_w, self.x_k, self.x_v, self.x_a, self.x_g)
+        xr, xw, xk, xv, xa, xg = (x.addcmul(change, mix[0]) for mix in mixes)
+
+        r, k, v = self.receptance(xr), self.key(xk), self.value(xv)
+        w = -math.exp(-0.5) * (self.w0[0] + (xw @ self.w1).tanh() @ self.w2).sigmoid()
+        rate = (self.a0[0] + xa @ self.a1 @ self.a2).sigmoid()
+        gate = (xg @ self.g1).sigmoid() @ self.g2
+        if v_first is None:
+            v_first = v
+        else:
+            v = v.addcmul(v_first - v, (self.v0[0] + xv @ self.v1 @ self.v2).sigmoid())
+        erased, k = k * self.k_k[0], k * (1 + (rate - 1) * self.k_a[0])
+
+        r, w, k, v, rate, erased = (
+            each.unflatten(1, self.head_shape) for each in (r, w, k, v, rate, erased)
+        )
+        erased = F.normalize(erased.float(), dim=-1).to(erased.dtype)  # its epsilon is 0 in fp16
+        y, state = wkv7(
+            r, w, k, v, -erased, erased * rate, self.initial_state(state, fresh), segments
+        )
+        bonus = (r * k * self.r_k).sum(-1, keepdim=True) * v
+        return self.output((self.ln_x(y) + bonus.flatten(1)) * gate), state, v_first
+
+
+class ChannelMix(nn.Module):
+    def __init__(self, shape: Architecture, depth: Depth) -> None:
+        super().__init__()
+        self.x_k = vector(1 - ramp(shape.width) ** depth.falling**4)
+        self.key = linear(shape.width, shape.ffn_width, gain=1)
+        self.value = linear(shape.ffn_width, shape.width, gain=0)
+
+    def forward(self, x: Tensor, before: Tensor) -> Tensor:
+        y: Tensor = self.value(squared_relu(self.key(x.addcmul(before - x, self.x_k[0]))))
+        return y

@@ -1,0 +1,112 @@
+import json
+
+import pytest
+import torch
+
+from rwkv_rlhf.data.examples import encode
+from rwkv_rlhf.data.record import Record
+from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.generation import Sampler
+from rwkv_rlhf.models import load_backbone_mmap
+from rwkv_rlhf.models.parameters import materialize
+from rwkv_rlhf.options.policy import SamplingOptions
+from rwkv_rlhf.packing import Fork, TokenKind, pack, span
+from rwkv_rlhf.text import Message
+from tests.helpers import tiny_transformer
+
+KINDS = [("qwen3", {}), ("llama", {}), ("mistral", {"sliding_window": 4})]
+
+
+def random(length):
+    return span(torch.randint(256, [length]), 0)
+
+
+@pytest.mark.parametrize(("kind", "changes"), KINDS)
+def test_a_packed_pass_equals_separate_ones_in_transformers(tmp_path, kind, changes):
+    theirs = tiny_transformer(tmp_path, kind, **changes, tie_word_embeddings=False)
+    ours = load_backbone_mmap(tmp_path)
+    ours.train().activation_checkpointing = True
+    forks = [Fork(random(9), [random(3), random(0), random(6)]), Fork(random(0), [random(2)])]
+    batch = pack(forks)
+    actual = ours.head(ours.hidden_states(batch)[0][batch.last[2:]])
+    rows = [torch.tensor([[*x.stem[:, 0], *branch[:, 0]]]) for x in forks for branch in x.branches]
+    expected = torch.cat([theirs(row).logits[:, -1] for row in rows])
+    torch.testing.assert_close(actual, expected, atol=1e-5, rtol=1e-4)
+    for logits in (actual, expected):
+        logits.square().sum().backward()
+    for name, parameter in ours.named_parameters():
+        torch.testing.assert_close(
+            parameter.grad, theirs.get_parameter(name).grad, atol=1e-3, rtol=1e-3
+        )
+
+
+@pytest.mark.parametrize(("kind", "changes"), KINDS)
+def test_sampling_from_forked_caches(tmp_path, kind, changes):
+    theirs, prompts = tiny_transformer(tmp_path, kind, **changes), [random(7), random(2)]
+    options = SamplingOptions(max_new_tokens=9, temperature=1, stop_tokens=list(range(40)))
+    groups = Sampler(load_backbone_mmap(tmp_path), options, True).sample(prompts, [[0], [1]], 3)
+    for prompt, group in zip(prompts, groups, strict=True):
+        for reply in group:
+            logits = theirs(torch.tensor([[*prompt[:, 0], *reply.tokens]])).logits[
+                0, len(prompt) - 1 :
+            ]
+            expected = logits.log_softmax(1)[range(len(reply.tokens)), reply.tokens]
+            assert reply.log_probs == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize(("eos", "stops"), [("<|im_end|>", []), ("<|im_start|>", ["<|im_end|>"])])
+def test_its_own_template_with_the_loss_on_the_assistant(tmp_path, eos, stops):
+    tiny_transformer(tmp_path)
+    config = tmp_path / "tokenizer_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"eos_token": eos}))
+    chat_format = load_backbone_mmap(tmp_path).chat_format
+    assert chat_format.stop_strings(chat=True) == stops
+    turns = tuple(map(Message, ["user", "assistant"] * 2, ["q", "a", "r", "r"]))
+    (sequence,) = encode(Record(turns[:1], (turns[1:],)), chat_format).sequences()
+    expected = chat_format.own.inner.apply_chat_template(
+        [x._asdict() for x in turns], return_dict=False
+    )
+    assert sequence[:, 0].tolist() == expected
+    loss_mask = sequence[sequence[:, 1] == TokenKind.RESPONSE, 0]
+    assert chat_format.tokenizer.decode(loss_mask.tolist()) == "a<|im_end|>r<|im_end|>"
+
+
+def test_a_model_that_would_be_computed_otherwise_is_refused(tmp_path):
+    tiny_transformer(tmp_path, "granite", logits_scaling=4.0)
+    with pytest.raises(UserError, match="granite models are not supported"):
+        load_backbone_mmap(tmp_path)
+    tiny_transformer(tmp_path, "llama", rope_scaling={"rope_type": "dynamic", "factor": 2.0})
+    with pytest.raises(UserError, match="Dynamic RoPE"):
+        load_backbone_mmap(tmp_path)
+    with pytest.raises(UserError, match="its own tokenizer"):
+        load_backbone_mmap(tmp_path, "bytes")
+
+
+def test_remote_code_runs_only_when_asked(tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        "transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "cache")
+    )
+    folder = tmp_path / "model"
+    tiny_transformer(folder, "llama")
+    code = f"""from transformers import LlamaConfig, LlamaForCausalLM
+open("{tmp_path}/ran", "w").close()
+class Config(LlamaConfig):
+    model_type = "own"
+class Model(LlamaForCausalLM):
+    config_class = Config
+"""
+    (folder / "own.py").write_text(code)
+    own = {
+        "model_type": "own",
+        "auto_map": {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"},
+    }
+    (folder / "config.json").write_text(
+        json.dumps(json.loads((folder / "config.json").read_text()) | own)
+    )
+    with pytest.raises(UserError, match="trust_remote_code"):
+        load_backbone_mmap(folder)
+    assert not (tmp_path / "ran").exists()
+    materialize(load_backbone_mmap(folder, trust_remote_code=True)).save_pretrained(
+        tmp_path / "saved"
+    )
+    assert (tmp_path / "ran").exists() and (tmp_path / "saved/own.py").exists()
