@@ -46,7 +46,7 @@ def interleaved(
 
 
 def large_product() -> tuple[Callable[[], object], float]:
-    """A contender that sets the floor's rate, and its floating-point operations."""
+    """A contender that sets the matmul bound's rate, and its floating-point operations."""
     a, b = torch.randn(2, 3072, 3072)
     return lambda: a @ b, 2 * 3072**3
 

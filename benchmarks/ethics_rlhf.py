@@ -23,7 +23,7 @@ from rwkv_rlhf import RWKV, RewardModel
 from rwkv_rlhf.data.kinds import PREFERENCE
 from rwkv_rlhf.data.records import read_records
 from rwkv_rlhf.evaluation.policies import Generations, kl_from, sample
-from rwkv_rlhf.options.policy import SamplingOptions
+from rwkv_rlhf.options.online import SamplingOptions
 from rwkv_rlhf.rewards.classifier import ClassifierReward
 from tests.helpers import run, summary, write_rows
 

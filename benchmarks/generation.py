@@ -14,13 +14,13 @@ import torch
 from benchmarks.common import interleaved, large_product, report
 from benchmarks.reward_step import build, matrix_operations
 from rwkv_rlhf import RWKV
+from rwkv_rlhf.engine.logger import RunFolderLogger
 from rwkv_rlhf.generation import Sampler
+from rwkv_rlhf.methods.ppo.module import PPOModule
 from rwkv_rlhf.models.heads import LanguageHead
-from rwkv_rlhf.options.policy import SamplingOptions
+from rwkv_rlhf.options.online import SamplingOptions
 from rwkv_rlhf.packing import TokenKind, span
-from rwkv_rlhf.run.reporting import Reporter
-from rwkv_rlhf.tasks.ppo import PPOTask
-from rwkv_rlhf.text import WorldTokenizer
+from rwkv_rlhf.text import ChatFormat, WorldTokenizer
 from tests import oracles
 from tests.helpers import run, write_rows
 
@@ -33,8 +33,8 @@ def rollout() -> None:
     models = {version: build(version, VOCAB).rwkv for version in (7, 4)}
 
     def ours(model: RWKV) -> Callable[[], int]:
-        model.use_tokenizer(WorldTokenizer())
-        sampler = Sampler(model, SamplingOptions(max_new_tokens=NEW_TOKENS), chat=True)
+        model.chat_format = ChatFormat(WorldTokenizer(), "chat")
+        sampler = Sampler(model, SamplingOptions(max_new_tokens=NEW_TOKENS))
         prompts, seeds = (
             [span(row, TokenKind.PROMPT) for row in tokens],
             [[i] for i in range(PROMPTS)],
@@ -57,9 +57,9 @@ def rollout() -> None:
     assert all(each() == sampled for each in contenders.values())
     product, operations = large_product()
     once = {"rwkv7-hf, v7": theirs(oracles.rwkv7_hf(models[7])[0])}
-    seconds = interleaved(contenders | {"floor": product}, 5) | interleaved(once, 1)
+    seconds = interleaved(contenders | {"matmul bound": product}, 5) | interleaved(once, 1)
     work = (tokens.numel() + sampled) * matrix_operations(models[7])
-    seconds["floor"] *= (work + 2 * sampled * models[7].head.weight.numel()) / operations
+    seconds["matmul bound"] *= (work + 2 * sampled * models[7].head.weight.numel()) / operations
     rows = [(name, each, each / seconds["ours, v7"]) for name, each in seconds.items()]
     title = f"{PROMPTS} prompts of {PROMPT_TOKENS}, {SAMPLES} samples of {NEW_TOKENS}"
     report(f"Rollout: {title}, vocabulary {VOCAB:,}", ("", "Seconds", "Times ours, v7"), rows)
@@ -95,12 +95,14 @@ def ppo_iteration() -> None:
                 (torch.optim.AdamW, "step"),
                 (torch.nn.utils, "clip_grad_norm_"),
             ],
-            "all": [(PPOTask, "training_step"), (Reporter, "on_train_batch_end")],
+            "all": [(PPOModule, "training_step"), (RunFolderLogger, "log_metrics")],
         }
         for part, functions in parts.items():
             for owner, function in functions:
                 patches.enter_context(timed(owner, function, part))
-        closing = patch.object(PPOTask, "verify", lambda _: totals.append(seconds.copy()))
+        closing = patch.object(
+            PPOModule, "check_final_model", lambda _: totals.append(seconds.copy())
+        )
         patches.enter_context(closing)
         options = {"model.base": folder / "policy", "reward.model": folder / "rm"}
         options |= {
@@ -114,4 +116,4 @@ def ppo_iteration() -> None:
     total = spent.pop("all")
     spent["All else"] = total - spent.total()
     rows = [(part, each / 2, each / total) for part, each in spent.items()]
-    report("A PPO iteration", ("", "Seconds", "Share"), rows)
+    report("A PPO iteration", ("", "Seconds", "Fraction"), rows)

@@ -15,7 +15,8 @@ from typing import NamedTuple
 import torch
 
 from benchmarks.common import report
-from tests.helpers import final_weights, launched, on_ranks, run, tiny_reward_model, tiny_rwkv
+from tests.helpers import final_weights, run, tiny_reward_model, tiny_rwkv
+from tests.ranks import Ranks, on_new_ranks
 
 
 class Trial(NamedTuple):
@@ -41,18 +42,19 @@ def trials(folder: Path, strategy: str, count: int) -> Iterator[Trial]:
     options |= {"trainer.accelerator": "cpu", "trainer.log_every_n_steps": 1}
 
     unbroken = folder / "unbroken"
-    on_ranks(run, "ppo", options | {"output_dir": unbroken}, ranks=ranks)
+    on_new_ranks(run, "ppo", options | {"output_dir": unbroken}, ranks=ranks)
     length = (unbroken / "final").stat().st_mtime - (unbroken / "config.yaml").stat().st_mtime
     expected, rng = final_weights(unbroken), random.Random(0)
     for number in range(count):
         out, moment = folder / str(number), rng.uniform(0, length)
-        with launched(run, "ppo", options | {"output_dir": out}, ranks=ranks) as (processes, _):
-            while not (out / "config.yaml").exists() and processes[0].is_alive():
+        with Ranks(ranks) as doomed:
+            doomed.start(run, "ppo", options | {"output_dir": out})
+            while not (out / "config.yaml").exists() and not doomed.pipes[0].poll():
                 time.sleep(0.002)
             time.sleep(moment)
         last = max((each.name for each in out.glob("checkpoints/step-*")), default="none")
         in_a_save = any(out.rglob(".*.partial"))
-        on_ranks(run, "ppo", options | {"output_dir": out}, ranks=ranks)
+        on_new_ranks(run, "ppo", options | {"output_dir": out}, ranks=ranks)
         equal = all(torch.equal(x, expected[name]) for name, x in final_weights(out).items())
         yield Trial(moment, last, in_a_save, equal)
 

@@ -8,13 +8,14 @@ import tempfile
 from pathlib import Path
 
 import torch
+from pytorch_lightning.callbacks import LambdaCallback
 
 from benchmarks.common import megabytes, report, reset_peak
-from rwkv_rlhf import RWKV
+from rwkv_rlhf import RWKV, train
+from rwkv_rlhf.engine.memory import MemoryLayout, model_state_bytes
 from rwkv_rlhf.models import Architecture
-from rwkv_rlhf.run.memory import Layout, weight_bytes
-from rwkv_rlhf.tasks.task import Task
-from tests.helpers import on_ranks, run, write_rows
+from tests.helpers import write_rows
+from tests.ranks import on_new_ranks
 
 CASES = {
     "AdamW": (1, {}),
@@ -29,21 +30,20 @@ SIZES = {"1.5B": (24, 2048), "2.9B": (32, 2560), "7.2B": (32, 4096), "13B": (61,
 
 
 def peak(options: dict[str, object]) -> float:
-    before, update = reset_peak(), Task.update
+    before = reset_peak()
 
     class Measured(BaseException):
         pass
 
-    def watched(task: Task, passes: list) -> None:
-        if task.done == 0:
-            reset_peak()
-        update(task, passes)
-        if task.done == STEPS - 1:
+    def stop_after_the_steps(trainer: object, *_: object) -> None:
+        if trainer.global_step == STEPS:
             raise Measured(megabytes("VmHWM") - before)
 
-    Task.update = watched
+    watcher = LambdaCallback(
+        on_train_start=lambda *_: reset_peak(), on_train_batch_end=stop_after_the_steps
+    )
     try:
-        run("sft", options)
+        train("sft", options=options, callbacks=[watcher])
     except Measured as measured:
         return measured.args[0]
 
@@ -60,7 +60,7 @@ def measure() -> None:
         options |= {"data.train": write_rows(folder / "text.jsonl", rows), "data.batch_size": 1}
         options |= {"trainer.accelerator": "cpu", "output_dir": folder / "run", "overwrite": True}
         peaks = {
-            name: max(on_ranks(peak, options | own | {"trainer.devices": ranks}, ranks=ranks))
+            name: max(on_new_ranks(peak, options | own | {"trainer.devices": ranks}, ranks=ranks))
             for name, (ranks, own) in CASES.items()
         }
     count = sum(x.numel() for x in weights.values())
@@ -84,12 +84,12 @@ def calculate() -> None:
     cases += [("LoRA, ZeRO-2", 2, 1), ("AdaLomo", 0, 1), ("AdaLomo, ZeRO-3", 3, 8)]
     rows = []
     for name, stage, ranks in cases:
-        layout = Layout(ranks, stage, "adalomo" if "Lomo" in name else "adamw", 2, True)
+        layout = MemoryLayout(ranks, stage, "adalomo" if "Lomo" in name else "adamw", 2, True)
         sizes = [(b, a, c) if "LoRA" in name else (a, 0, c) for a, b, c in counts.values()]
         rows.append(
-            (name, ranks, *(f"{weight_bytes(*each, layout) / 2**30:.1f}" for each in sizes))
+            (name, ranks, *(f"{model_state_bytes(*each, layout) / 2**30:.1f}" for each in sizes))
         )
-    report("Calculated: GiB for a rank in bf16, without a pass", ("", "GPUs", *SIZES), rows)
+    report("Calculated: GiB for a rank in bf16, without activations", ("", "GPUs", *SIZES), rows)
 
 
 if __name__ == "__main__":

@@ -115,17 +115,22 @@ def against_peers() -> None:
         product, operations = large_product()
         # The peers take many seconds, so they have fewer turns, among ours.
         turns = {name: step for name, step in steps.items() if name not in peers}
-        seconds = interleaved(turns | {"floor": product}, 9, {name: steps[name] for name in peers})
+        seconds = interleaved(
+            turns | {"matmul bound": product}, 9, {name: steps[name] for name in peers}
+        )
 
         pairs, vocab_size = hh_pairs(PAIRS)
         model = build(version, vocab_size)
-        tokens, rate = len(model.pack(pairs).batch.tokens), operations / seconds["floor"]
-        seconds["floor"] = 3 * tokens * matrix_operations(model.rwkv) / rate
-        rows = [(name, x, x / seconds["ours"], x / seconds["floor"]) for name, x in seconds.items()]
+        tokens, rate = len(model.pack(pairs).batch.tokens), operations / seconds["matmul bound"]
+        seconds["matmul bound"] = 3 * tokens * matrix_operations(model.rwkv) / rate
+        rows = [
+            (name, x, x / seconds["ours"], x / seconds["matmul bound"])
+            for name, x in seconds.items()
+        ]
         title = f"Reward step, {model.rwkv.architecture}, {PAIRS} HH pairs, {tokens:,} tokens"
         report(
             f"{title}, {rate / 1e9:.0f} GFLOPS",
-            ("", "Seconds", "Times ours", "Times the floor"),
+            ("", "Seconds", "Times ours", "Times the bound"),
             rows,
         )
 

@@ -4,19 +4,32 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from rwkv_rlhf.api import train
+    from rwkv_rlhf.errors import TrainingError, UserError
     from rwkv_rlhf.models import RWKV
     from rwkv_rlhf.models.reward_model import RewardModel
     from rwkv_rlhf.objectives.preference import loss_function
     from rwkv_rlhf.options.reward import RewardConfig
 
-__all__ = ["RWKV", "RewardConfig", "RewardModel", "loss_function"]
+__all__ = [
+    "RWKV",
+    "RewardConfig",
+    "RewardModel",
+    "TrainingError",
+    "UserError",
+    "loss_function",
+    "train",
+]
 
 # Imported on first use, so that `--help` does not wait for torch.
 _HOMES = {
     "RWKV": "models",
     "RewardConfig": "options.reward",
     "RewardModel": "models.reward_model",
+    "TrainingError": "errors",
+    "UserError": "errors",
     "loss_function": "objectives.preference",
+    "train": "api",
 }
 
 

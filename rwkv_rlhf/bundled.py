@@ -6,6 +6,7 @@ PREFIX = "bundled:"
 
 
 def folder(name: str) -> Path:
+    """Such as `configs` or `cuda`."""
     package = Path(__file__).parent
     return package / name if (package / name).is_dir() else package.parent / name
 

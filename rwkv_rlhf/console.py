@@ -26,15 +26,18 @@ def is_rank_zero() -> bool:
 
 
 def info(text: str, style: str | None = None) -> None:
+    """Prints to standard error, on rank 0 only."""
     if is_rank_zero():
         err.print(escape_controls(text), style=style, soft_wrap=True)
 
 
 def format_cell(value: object) -> str:
+    """Floats get three decimals."""
     return f"{value:.3f}" if isinstance(value, float) else str(value)
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], title: str = "") -> Table:
+    """Its cells are text, never markup."""
     made = Table(*map(escape_controls, header), title=escape_controls(title), title_justify="left")
     for row in rows:
         made.add_row(*(x if isinstance(x, Text) else escape_controls(format_cell(x)) for x in row))

@@ -66,6 +66,7 @@ def true_score(reply: str) -> int:
 
 
 def files() -> dict[str, str]:
+    """The content of each data file of the demo, by name."""
     rng = random.Random(0)
     made = {
         "pairs.jsonl": list(_pairs(rng, 1200)),
@@ -79,6 +80,7 @@ def files() -> dict[str, str]:
 
 
 def questions(count: int, seed: int) -> list[str]:
+    """Customers' prompts."""
     rng = random.Random(seed)
     return [_question(rng)[0] for _ in range(count)]
 

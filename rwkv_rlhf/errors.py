@@ -1,4 +1,4 @@
-"""The errors that a user can mend. The command line prints them without a traceback."""
+"""The errors that a user can fix. The command line prints them without a traceback."""
 
 import difflib
 import traceback
@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 class UserError(ValueError):
-    """A mistake in an option, a path, a file or an argument. Names the cause and the mend."""
+    """A mistake in an option, a path, a file or an argument. Names the cause and the fix."""
 
 
 class TrainingError(RuntimeError):
@@ -16,6 +16,14 @@ class TrainingError(RuntimeError):
 
 class RewardError(TrainingError):
     """A source of reward failed. The model is untouched, so the run can be resumed."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal stopped the run, and a checkpoint was saved."""
+
+    def __init__(self, message: str, signal_number: int) -> None:
+        super().__init__(message)
+        self.signal_number = signal_number
 
 
 def join_first(items: Sequence[str], limit: int = 5, separator: str = ", ") -> str:
@@ -43,5 +51,6 @@ def describe_exception(error: BaseException) -> str:
 
 
 def describe_missing_path(path: Path) -> str:
+    """A sentence that says so, and offers the nearest name in that folder."""
     neighbours = map(str, path.parent.iterdir()) if path.parent.is_dir() else []
     return f"{path} does not exist.{did_you_mean(str(path), neighbours)}"

@@ -17,6 +17,8 @@ from torch import Tensor
 
 
 class TokenKind(IntEnum):
+    """`RESPONSE` tokens carry loss. A reward model has an embedding for each kind."""
+
     PROMPT = 0
     RESPONSE = 1
     PADDING = 2
@@ -32,6 +34,8 @@ def span(tokens: ArrayLike, kinds: ArrayLike) -> Span:
 
 
 class Fork(NamedTuple):
+    """A shared prefix, and what follows it."""
+
     stem: Span
     branches: Sequence[Span] = ()
 
@@ -56,11 +60,13 @@ class PackedBatch(NamedTuple):
     stems: int
 
     def to(self, device: torch.device) -> "PackedBatch":
+        """A copy on that device."""
         *tensors, stems = self
         return PackedBatch._make([*(tensor.to(device) for tensor in tensors), stems])
 
 
 def pack(forks: Sequence[Fork]) -> PackedBatch:
+    """All stems come first, and then all branches, each in order."""
     stems = len(forks)
     spans = [each.stem for each in forks] + [branch for each in forks for branch in each.branches]
     parents = np.repeat(np.arange(stems), [len(each.branches) for each in forks])

@@ -5,6 +5,9 @@ import pytest
 import torch
 
 from rwkv_rlhf.cli import main
+from rwkv_rlhf.engine import plots
+
+pytest_plugins = ["tests.run_options"]
 
 os.environ.update(
     MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo", HF_HUB_OFFLINE="1", DS_ACCELERATOR="cpu"
@@ -29,6 +32,12 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def plots_only_where_asked(request, monkeypatch):
+    if not request.node.get_closest_marker("plots"):
+        monkeypatch.setattr(plots, "plot_curves", lambda *_: None)
 
 
 @pytest.fixture(scope="session")

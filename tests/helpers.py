@@ -1,25 +1,19 @@
 """Small models, data and runs that many tests share."""
 
 import csv
-import faulthandler
 import json
-import multiprocessing
-import os
-import socket
-import sys
-import time
-import traceback
-from contextlib import contextmanager
+from itertools import combinations
 from pathlib import Path
+from unittest import mock
 
 import torch
 from safetensors.torch import load_file
 
 from rwkv_rlhf import RWKV, RewardConfig, RewardModel, bundled
 from rwkv_rlhf.cli import main
-from rwkv_rlhf.cli.commands import COMMANDS
 from rwkv_rlhf.data.columns import Fields
 from rwkv_rlhf.data.schemas import SCHEMAS
+from rwkv_rlhf.engine import run as engine_run
 from rwkv_rlhf.models import Architecture
 from rwkv_rlhf.options.run import ReadOptions
 from rwkv_rlhf.text import ByteTokenizer
@@ -86,9 +80,10 @@ def metrics(folder, name):
 
 
 def trained(command, options):
-    """Runs a command, and returns its task."""
-    command = COMMANDS[command]
-    return command.call(command.parse(flags(options)))
+    """Runs a command, and returns its LightningModule."""
+    with mock.patch.object(engine_run, "fit", wraps=engine_run.fit) as fit:
+        run(command, options)
+    return fit.call_args.args[0]
 
 
 def summary(folder):
@@ -99,63 +94,18 @@ def assert_same_weights(actual, expected, atol=0.0):
     torch.testing.assert_close(final_weights(actual), final_weights(expected), atol=atol, rtol=0)
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+def all_pairs(cases):
+    """Few of the cases, yet every two values that meet in any case still meet in one."""
 
+    def pairs(case):
+        return set(combinations(enumerate(case), 2))
 
-@contextmanager
-def launched(function, *arguments, ranks=2):
-    """Calls the function in one process for each rank, and kills them all on leaving.
-
-    The processes fork from a server that has done the slow imports once.
-    """
-    os.environ.update(MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo", DS_ACCELERATOR="cpu")
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["tests.preload"])
-    results, port = context.SimpleQueue(), free_port()
-    processes = [
-        context.Process(target=_rank, args=(rank, ranks, port, results, function, arguments))
-        for rank in range(ranks)
-    ]
-    try:
-        for process in processes:
-            process.start()
-        yield processes, results
-    finally:
-        for process in processes:
-            process.kill()
-        for process in processes:
-            process.join()
-
-
-def on_ranks(function, *arguments, ranks=2):
-    """What each rank returned. The first failure ends them all."""
-    returned = {}
-    with launched(function, *arguments, ranks=ranks) as (processes, results):
-        while len(returned) < ranks:
-            died = any(process.exitcode for process in processes)
-            if results.empty():
-                assert not died, "a rank hung or died"
-                time.sleep(0.01)
-                continue
-            rank, failure, returned[rank] = results.get()
-            assert failure is None, f"rank {rank} failed:\n{failure}"
-    return [returned[rank] for rank in range(ranks)]
-
-
-def _rank(rank, ranks, port, results, function, arguments):
-    os.environ.update(RANK=f"{rank}", LOCAL_RANK=f"{rank}", WORLD_SIZE=f"{ranks}")
-    os.environ.update(MASTER_PORT=f"{port}")
-    torch.set_num_threads(1)
-    faulthandler.dump_traceback_later(int(os.environ.get("RANK_TIMEOUT", 900)), exit=True, file=2)
-    try:
-        results.put((rank, None, function(*arguments)))
-    except BaseException:
-        results.put((rank, traceback.format_exc()[-3000:], None))
-    sys.stderr.flush()
-    os._exit(0)
+    cases, chosen = list(cases), []
+    uncovered = set().union(*map(pairs, cases))
+    while uncovered:
+        chosen.append(max(cases, key=lambda case: len(pairs(case) & uncovered)))
+        uncovered -= pairs(chosen[-1])
+    return chosen
 
 
 CHAT_ML = (

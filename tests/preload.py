@@ -1,4 +1,4 @@
-"""What `on_ranks` imports once, before it forks."""
+"""What is imported once, before the ranks fork."""
 
 import gc
 
@@ -6,7 +6,8 @@ import deepspeed  # noqa: F401
 import peft  # noqa: F401
 import torch.distributed.fsdp  # noqa: F401
 
-import rwkv_rlhf.run.session  # noqa: F401
+import rwkv_rlhf.engine.plots
 import tests.helpers  # noqa: F401
 
+rwkv_rlhf.engine.plots.plot_curves = lambda *_: None  # they take as long as a short run
 gc.freeze()  # or every collection in a rank would copy all these pages

@@ -1,41 +1,113 @@
+import json
 import re
 import shlex
 
 import pytest
 
-from rwkv_rlhf.cli.commands import COMMANDS
-from rwkv_rlhf.cli.parsing import _types, with_files
-from tests.helpers import ROOT, tiny_reward_model, tiny_rwkv
+from rwkv_rlhf import methods, train
+from rwkv_rlhf.cli import main
+from rwkv_rlhf.cli.commands import _name_files, command_options
+from rwkv_rlhf.methods import METHODS
+from rwkv_rlhf.options.dotted import option_types
+from rwkv_rlhf.options.parsing import parse
+from rwkv_rlhf.options.trl import TRL_NAMES
+from tests.helpers import (
+    ROOT,
+    assert_same_weights,
+    record_of,
+    run,
+    summary,
+    tiny_reward_model,
+    tiny_rwkv,
+)
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
-OPTIONS = {name for command in COMMANDS.values() for name, _ in _types(command.options)}
-
-pytestmark = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+CONTRIBUTING = ROOT / "CONTRIBUTING.md"
+PAGES = [ROOT / "README.md", CONTRIBUTING, *sorted(ROOT.glob("docs/*.md"))]
+OPTIONS = {name for options in command_options().values() for name in option_types(options)}
+METHOD_PAGES = {"sft": "sft", "rm": "reward_models", "dpo": "dpo", "ppo": "ppo", "grpo": "grpo"}
 
 
 def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
 
+def commands(page):
+    text = "".join(blocks(page, "bash")).replace("\\\n", " ")
+    return re.findall(r"(?:rwkv-rlhf |train_)(\w+)(?:\.py)?(.*)", text)
+
+
+def for_pages(pages):
+    """Only the pages that have something to check, and there must be some."""
+    pages = list(pages)
+    assert pages
+    return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
+
+
+@for_pages(page for page in PAGES if blocks(page, "python") and page != CONTRIBUTING)
 def test_the_python_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     tiny_reward_model().save_pretrained("runs/rm/final")
     tiny_rwkv().save_pretrained("runs/sft/final")
-    exec("\n".join(blocks(page, "python")), {})
+    namespace = {"__name__": "__main__"}
+    exec("\n".join(blocks(page, "python")), namespace)
+    assert namespace.keys() - {"__name__", "__builtins__"}
 
 
+@for_pages(filter(commands, PAGES))
 def test_the_commands_parse(page, monkeypatch):
     monkeypatch.chdir(ROOT)
-    text = "".join(blocks(page, "bash")).replace("\\\n", " ")
-    for name, rest in re.findall(r"(?:rwkv-rlhf |train_)(\w+)(?:\.py)?(.*)", text):
+    for name, rest in commands(page):
         arguments = shlex.split(rest, comments=True)
-        COMMANDS[name].parse(with_files(arguments) if name == "data" else arguments)
+        arguments = _name_files(arguments) if name == "data" else arguments
+        assert parse(name, command_options()[name], arguments)
 
 
+@for_pages(page for page in PAGES if blocks(page, "yaml"))
+def test_the_configs_train(page, rm, tmp_path):
+    for number, text in enumerate(blocks(page, "yaml")):
+        (tmp_path / "config.yaml").write_text(text)
+        run(
+            "rm", {"config": tmp_path / "config.yaml"} | rm | {"output_dir": tmp_path / f"{number}"}
+        )
+        assert (tmp_path / f"{number}/final").is_dir()
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_each_methods_page_shows_records_that_it_reads(name):
+    lines = "".join(blocks(ROOT / f"docs/{METHOD_PAGES[name]}.md", "json")).splitlines()
+    kind = METHODS[name].module_class.dataset_kind
+    assert [record_of(kind, json.loads(line)) for line in lines]
+
+
+@for_pages(PAGES)
 def test_options_and_links_exist(page):
     text, groups = page.read_text(), "|".join({name.partition(".")[0] for name in OPTIONS})
     named = set(re.findall(rf"(?:`|--)((?:{groups})\.[a-z_]+)[` ]", text))
-    files = {"model.safetensors", "adapter.json", "checkpoint.json", "tokenizer.json", "rm.trace"}
-    assert named - OPTIONS - files == set()
+    others = {"model.safetensors", "adapter.json", "checkpoint.json", "tokenizer.json", "rm.trace"}
+    assert named - OPTIONS - others - {"trainer.global_step"} == set()
     links = re.findall(r"\]\(([^)#]+)", text)
-    assert [each for each in links if not (page.parent / each).exists()] == []
+    assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_page_for_trl_users_maps_every_name_that_the_command_line_knows():
+    rows = re.findall(r"^\|(.*?)\|(.*?)\|", (ROOT / "docs/trl.md").read_text(), re.MULTILINE)
+    for theirs, ours in TRL_NAMES.items():
+        (row,) = (right for left, right in rows if f"`{theirs}`" in left)
+        assert all(f"`{option}`" in row and option in OPTIONS for option in ours.split()), theirs
+
+
+def test_the_method_in_contributing_is_one_package_and_one_line(sft, tmp_path, monkeypatch, capsys):
+    *files, registry_line = blocks(CONTRIBUTING, "python")
+    (tmp_path / "focal").mkdir()
+    for text in files:
+        (tmp_path / re.match(r"# rwkv_rlhf/methods/(.*)", text)[1]).write_text(text)
+    monkeypatch.setattr(methods, "__path__", [*methods.__path__, str(tmp_path)])
+    monkeypatch.setitem(METHODS, *eval(f"{{\n{registry_line}}}", vars(methods)).popitem())
+
+    main(["--help"])
+    assert "focal" in capsys.readouterr().out
+    run("sft", sft | {"output_dir": tmp_path / "sft"})
+    run("focal", sft | {"focal.gamma": 0})
+    assert_same_weights(sft["output_dir"], tmp_path / "sft")
+    focused = train("focal", options=sft | {"overwrite": True})
+    assert focused.summary["train/loss"] < summary(tmp_path / "sft")["train/loss"]

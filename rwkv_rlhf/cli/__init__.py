@@ -9,33 +9,38 @@ from collections.abc import Sequence
 from typing import Any
 
 from rwkv_rlhf import console
-from rwkv_rlhf.cli.commands import COMMANDS
-from rwkv_rlhf.errors import TrainingError, UserError, did_you_mean, first_line
+from rwkv_rlhf.cli.commands import command_options, run_command
+from rwkv_rlhf.errors import Interrupted, TrainingError, UserError, did_you_mean, first_line
 
 _OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory|ALLOC_FAILED")
 _ADVICE = """Out of memory. These help:
-  with passes     --model.activation_checkpointing, --data.max_tokens, --data.max_length
-  with weights    --adapter.kind lora, --optim.name adalomo
+  activations     --model.activation_checkpointing, --data.max_tokens, --data.max_length
+  weights         --adapter.kind lora, --optim.name adalomo
   across devices  --trainer.strategy deepspeed_stage_2, _stage_3 or _stage_3_offload"""
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    """Exits with 2 for bad input, 1 for a run that failed, and 128 plus a signal's number."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # under a locale that lacks a character
         sys.stdout.reconfigure(errors="backslashreplace")
     name, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    commands = command_options()
     if name in ("-h", "--help"):
-        lines = [f"  {each:8}{command.summary}" for each, command in COMMANDS.items()]
+        summaries = {
+            command: options.__doc__.splitlines()[0] for command, options in commands.items()
+        }
+        lines = [f"  {command:8}{summary}" for command, summary in summaries.items()]
         print("usage: rwkv-rlhf COMMAND [--help] [options]", "", *lines, sep="\n")
         return
     try:
-        if name not in COMMANDS:
-            known = ", ".join(COMMANDS)
+        if name not in commands:
+            known = ", ".join(commands)
             raise UserError(
-                f"{name} is no command.{did_you_mean(name, COMMANDS)} There are: {known}."
+                f"{name} is no command.{did_you_mean(name, commands)} There are: {known}."
             )
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
-            COMMANDS[name].run(arguments)
+            run_command(name, arguments)
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (UserError, TrainingError, OSError) as error:
@@ -50,6 +55,9 @@ def main(argv: Sequence[str] | None = None) -> None:
             raise
         console.err.print(f"Error: {_ADVICE}\n({first_line(error)})", style="red", soft_wrap=True)
         sys.exit(1)
+    except Interrupted as stop:
+        console.info(str(stop))
+        sys.exit(128 + stop.signal_number)
     except KeyboardInterrupt:
         sys.exit(130)
 

@@ -5,12 +5,13 @@ from statistics import mean
 from rwkv_rlhf import console, demo
 from rwkv_rlhf.evaluation.policies import sample
 from rwkv_rlhf.models import RWKV
-from rwkv_rlhf.options.policy import SamplingOptions
+from rwkv_rlhf.options.online import SamplingOptions
 from rwkv_rlhf.options.run import RunOptions
 from rwkv_rlhf.text.messages import content
 
 
-def show(options: RunOptions) -> None:
+def print_before_and_after(options: RunOptions) -> None:
+    """Samples from the run's base and from its `final/`."""
     prompts = demo.questions(200, seed=1)
     models = {"Before": f"{options.model.base}", "After": f"{options.output_dir}/final"}
     replies = {name: _replies(source, prompts) for name, source in models.items()}

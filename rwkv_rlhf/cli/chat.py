@@ -20,22 +20,24 @@ from rwkv_rlhf.text import Text
 
 
 def chat(options: ChatOptions) -> None:
+    """`rwkv-rlhf chat`"""
     judge = _judge(options)
     refuse_reward_model(options.model)
     model = load_backbone_mmap(options.model, options.tokenizer, options.trust_remote_code)
     materialize(model, best_device(options.device))
-    is_chat, sampling = model.chat_format.template != "plain", options.sampling
-    sampler = Sampler(model, sampling, is_chat, sampling.top_p, sampling.top_k)
+    model.chat_format = model.chat_format.resolve(model.chat_format.template, has_roles=True)
+    sampling = options.sampling
+    sampler = Sampler(model, sampling, sampling.top_p, sampling.top_k)
 
     def begin() -> Conversation:
         seed = secrets.randbits(32) if options.seed is None else options.seed
-        return Conversation(sampler, is_chat, options.system, seed)
+        return Conversation(sampler, options.system, seed)
 
     if typed := sys.stdin.isatty():
         with suppress(ImportError):
             import readline  # noqa: F401  (gives `input` its editing keys)
         console.info("/reset forgets the conversation, Ctrl-C ends a reply, and Ctrl-D leaves.")
-    if not is_chat:
+    if not model.chat_format.is_chat:
         console.info("This model was trained on plain text, so it continues what you write.")
     conversation = begin()
     with suppress(EOFError):
@@ -45,10 +47,13 @@ def chat(options: ChatOptions) -> None:
                 conversation = begin()
             elif line.strip() and judge:
                 with suppress(KeyboardInterrupt):
-                    best = conversation.choose(line, options.best_of, judge)
+                    best = conversation.best_reply(line, options.best_of, judge)
                     print(console.escape_controls(best), flush=True)
             elif line.strip():
-                with suppress(KeyboardInterrupt), closing(conversation.say(line)) as pieces:
+                with (
+                    suppress(KeyboardInterrupt),
+                    closing(conversation.stream_reply(line)) as pieces,
+                ):
                     for piece in pieces:
                         print(console.escape_controls(piece), end="", flush=True)
                 print(flush=True)
@@ -60,7 +65,7 @@ def _judge(options: ChatOptions) -> Scorer | None:
             raise UserError("A reward picks among several replies. Say how many with --best_of N.")
         return None
     from rwkv_rlhf.rewards import WeightedReward  # which brings Lightning, and takes seconds
-    from rwkv_rlhf.tasks.rollout import Group
+    from rwkv_rlhf.rewards.source import Group
 
     reward = WeightedReward(options.reward, [], options.trust_remote_code)
     reward.to(best_device(options.device), torch.float32)

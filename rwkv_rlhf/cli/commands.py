@@ -1,81 +1,85 @@
 """The commands. Each parses its options before it imports anything heavy."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from rwkv_rlhf import console
-from rwkv_rlhf.cli.parsing import names, parse, with_files
-from rwkv_rlhf.options.policy import DPORunOptions, GRPORunOptions, PPORunOptions, SFTRunOptions
-from rwkv_rlhf.options.reward import RewardRunOptions
-from rwkv_rlhf.options.run import RunOptions
-from rwkv_rlhf.options.tools import (
-    ChatOptions,
-    DataCommandOptions,
-    DoctorOptions,
-    EvalOptions,
-    ExportOptions,
-    ScoreOptions,
-)
+from rwkv_rlhf import bundled, console
+from rwkv_rlhf.methods import METHODS
+from rwkv_rlhf.methods.launch import parse_run_options, run_method
+from rwkv_rlhf.options import tools
+from rwkv_rlhf.options.online import OnlineRunOptions
+from rwkv_rlhf.options.parsing import flag_names, parse
 
-
-@dataclass(frozen=True)
-class Command:
-    options: Any  # the dataclass
-    function: str  # as module:name
-
-    @property
-    def summary(self) -> str:
-        return str(self.options.__doc__).partition("\n")[0]
-
-    def run(self, arguments: list[str]) -> None:
-        if self.options is DataCommandOptions:
-            arguments = with_files(arguments)
-        trains = issubclass(self.options, RunOptions)
-        if not trains or names(arguments) & {"config", "data", "data.train", "help"}:
-            self.call(self.parse(arguments))
-            return
-        console.info(
-            "No --config or --data.train, so this is the demo, on synthetic data: "
-            f"bundled:{self.options.command}_demo.yaml"
-        )
-        self.demo(arguments)
-
-    def demo(self, arguments: list[str]) -> None:
-        """Trains what the demo builds on, if that is missing."""
-        options = self.parse(["--config", f"bundled:{self.options.command}_demo.yaml", *arguments])
-        needed = [options.model.base, *(options.reward.model if hasattr(options, "reward") else ())]
-        for name in ("sft", "rm"):
-            if (folder := f"runs/demo/{name}/final") in needed and not Path(folder).exists():
-                console.info(f"\n{folder} is missing, so it is trained first.", "bold")
-                COMMANDS[name].demo(["--resume=auto", "--trainer.devices=1"])
-                console.info("")
-        self.call(options)
-        if "runs/demo/sft/final" in needed and console.is_rank_zero():
-            import_module("rwkv_rlhf.cli.before_and_after").show(options)
-
-    def parse(self, arguments: list[str]) -> Any:
-        return parse(self.options.command, self.options, arguments)
-
-    def call(self, options: Any) -> object:
-        module, _, name = self.function.partition(":")
-        return getattr(import_module(f"rwkv_rlhf.{module}"), name)(options)
-
-
-COMMANDS = {
-    each.options.command: each
-    for each in (
-        Command(SFTRunOptions, "run.sft:train"),
-        Command(RewardRunOptions, "run.reward:train"),
-        Command(PPORunOptions, "run.ppo:train"),
-        Command(DPORunOptions, "run.dpo:train"),
-        Command(GRPORunOptions, "run.grpo:train"),
-        Command(ScoreOptions, "cli.score:score"),
-        Command(EvalOptions, "cli.evaluate:evaluate"),
-        Command(ChatOptions, "cli.chat:chat"),
-        Command(ExportOptions, "cli.export:export"),
-        Command(DataCommandOptions, "cli.data:data"),
-        Command(DoctorOptions, "cli.doctor:doctor"),
-    )
+# The commands that do not train: the options of each, and its module here with a function so named.
+_TOOLS: dict[str, tuple[Any, str]] = {
+    "score": (tools.ScoreOptions, "score"),
+    "eval": (tools.EvalOptions, "evaluate"),
+    "chat": (tools.ChatOptions, "chat"),
+    "export": (tools.ExportOptions, "export"),
+    "data": (tools.DataCommandOptions, "data"),
+    "doctor": (tools.DoctorOptions, "doctor"),
 }
+
+
+def command_options() -> dict[str, Any]:
+    """Each command's dataclass of options."""
+    methods = {name: method.options_class for name, method in METHODS.items()}
+    return methods | {name: options_class for name, (options_class, _) in _TOOLS.items()}
+
+
+def run_command(name: str, arguments: Sequence[str]) -> None:
+    """`name` is one of `command_options`."""
+    if name in METHODS:
+        _train(name, arguments)
+        return
+    options_class, module = _TOOLS[name]
+    options = parse(name, options_class, _name_files(arguments) if name == "data" else arguments)
+    getattr(import_module(f"rwkv_rlhf.cli.{module}"), module)(options)
+
+
+def _train(method_name: str, arguments: Sequence[str]) -> None:
+    demo, flags = _demo_config(method_name), flag_names(arguments)
+    if bundled.resolve(demo).exists() and not flags & {"config", "data", "data.train", "help"}:
+        # A stored run brings its own data.
+        may_be_stored = "resume" in flags and "print_config" not in flags
+        options = parse_run_options(method_name, arguments) if may_be_stored else None
+        if options and options.data.train:
+            run_method(method_name, options)
+        else:
+            console.info(
+                f"No --config or --data.train, so this is the demo, on synthetic data: {demo}"
+            )
+            _run_demo(method_name, arguments)
+    else:
+        run_method(method_name, parse_run_options(method_name, arguments))
+
+
+def _demo_config(method_name: str) -> str:
+    return f"{bundled.PREFIX}{method_name}_demo.yaml"
+
+
+def _run_demo(method_name: str, arguments: Sequence[str]) -> None:
+    """First trains what the demo builds on, if that is missing."""
+    options = parse_run_options(method_name, ["--config", _demo_config(method_name), *arguments])
+    reward_models = options.reward.model if isinstance(options, OnlineRunOptions) else []
+    needed = [options.model.base, *reward_models]
+    for name in ("sft", "rm"):
+        if (folder := f"runs/demo/{name}/final") in needed and not Path(folder).exists():
+            console.info(f"\n{folder} is missing, so it is trained first.", "bold")
+            _run_demo(name, ["--resume=auto", "--trainer.devices=1"])
+            console.info("")
+    run_method(method_name, options)
+    if "runs/demo/sft/final" in needed and console.is_rank_zero():
+        import_module("rwkv_rlhf.cli.before_and_after").print_before_and_after(options)
+
+
+def _name_files(arguments: Sequence[str]) -> list[str]:
+    """An argument that is no flag's value names training data."""
+    named, takes_value = [], False
+    for argument in arguments:
+        is_flag = argument.startswith("-")
+        named.append(argument if is_flag or takes_value else f"--data.train={argument}")
+        takes_value = is_flag and "=" not in argument and argument != "--json"
+    return named

@@ -16,14 +16,15 @@ from rwkv_rlhf.data.schemas import SCHEMAS
 from rwkv_rlhf.data.sources import Source, find_sources
 from rwkv_rlhf.data.statistics import DataStatistics, compute_statistics
 from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.models.factory import load_chat_format
 from rwkv_rlhf.options.tools import DataCommandOptions
 from rwkv_rlhf.packing import TokenKind
-from rwkv_rlhf.run.models import load_chat_format
 from rwkv_rlhf.text import ChatFormat
 from rwkv_rlhf.text.messages import as_messages
 
 
 def data(options: DataCommandOptions) -> None:
+    """`rwkv-rlhf data`"""
     given = options.data
     if not given.train:
         raise UserError("Name the data: rwkv-rlhf data FILE")

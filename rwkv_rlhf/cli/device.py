@@ -6,6 +6,7 @@ from rwkv_rlhf.errors import UserError, first_line
 
 
 def best_device(name: str) -> torch.device:
+    """The named device, checked; for `auto`, a GPU if there is one."""
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     try:

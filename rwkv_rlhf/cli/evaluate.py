@@ -1,6 +1,7 @@
 """`rwkv-rlhf eval`"""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from statistics import mean
 
@@ -23,6 +24,7 @@ from rwkv_rlhf.storage.model_folder import refuse_reward_model
 
 
 def evaluate(options: EvalOptions) -> None:
+    """`rwkv-rlhf eval`"""
     if not options.policy and (options.baseline or options.best_of > 1):
         raise UserError("--baseline and --best_of judge a policy. Name it with --policy.")
     if options.report:
@@ -58,9 +60,9 @@ def _policies(options: EvalOptions, reward: ModelReward) -> Report:
     def load(source: str) -> Backbone:
         refuse_reward_model(source)
         model = load_backbone_mmap(source, trust_remote_code=options.trust_remote_code)
-        model.chat_format = model.chat_format.resolve(
-            model.chat_format.template or reward.chat_formats[0].template, False
-        )
+        template = model.chat_format.template or reward.chat_formats[0].template
+        has_roles = any(record.has_roles for record in records)
+        model.chat_format = replace(model.chat_format, template=template).resolve(None, has_roles)
         return materialize(model, best_device(options.device))
 
     records = read_records(options.data, PROMPT_ONLY, options, held_out=True)

@@ -16,6 +16,7 @@ from rwkv_rlhf.storage.model_folder import read_config, refuse_reward_model
 
 
 def export(options: ExportOptions) -> None:
+    """`rwkv-rlhf export`"""
     target = Path(options.to).expanduser()
     if (options.layout == "blinkdl") != (target.suffix == ".pth" and not target.is_dir()):
         raise UserError(

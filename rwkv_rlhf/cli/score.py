@@ -19,6 +19,7 @@ from rwkv_rlhf.text.messages import as_json, content
 
 
 def score(options: ScoreOptions) -> None:
+    """`rwkv-rlhf score`"""
     if bool(options.data) == bool(options.response):
         raise UserError("Give --response TEXT (once for each response), or else --data FILE.")
     if options.data:

@@ -31,6 +31,7 @@ _job: tuple[ChatFormat, Truncation]  # which workers inherit, as a tokenizer may
 
 
 def cache_folder(options: DataOptions) -> Path:
+    """`data.cache_dir`, or the user's cache."""
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     folder = Path(options.cache_dir).expanduser() if options.cache_dir else home / "rwkv_rlhf/data"
     try:
@@ -104,16 +105,15 @@ def _build(
 
         waiting.seek(0)
         files = {part: stack.enter_context((folder / f"{part}.bin").open("wb")) for part in PARTS}
-        count, counts, digest = 0, Counter(reader.notes), hashlib.sha256()
+        count, counts = 0, Counter(reader.notes)
         work = (pickle.load(waiting) for _ in range(chunks))
         for made in _in_parallel(work, chunks, chat_format, truncation):
             for place, cause in made.problems:
                 reader.reject(place, cause)
             keys = made.keys + (count, 0)  # noqa: RUF005
-            written = (made.tokens, made.notes, made.sizes.tobytes(), keys.tobytes())
+            written = (made.tokens, made.notes, made.sizes.tobytes(), keys.tobytes(), made.digests)
             for part, data in zip(PARTS, written, strict=True):
                 files[part].write(data)
-                digest.update(data)
             count += len(made.sizes)
             counts.update(made.counts)
         sizes = {part: file.tell() for part, file in files.items()}
@@ -126,7 +126,6 @@ def _build(
         "unused": reader.unused,
         "left_out": reader.check_bad_records(),
         "sizes": sizes,
-        "digest": digest.hexdigest(),
     }
     (folder / "about.json").write_text(json.dumps(about))
 

@@ -48,6 +48,7 @@ _ROLE = re.compile(r"""['"]role['"]: ['"](system|user|assistant)""")
 
 
 def normalize_name(name: object) -> str:
+    """Case, spaces and underscores in a column's name do not count."""
     return _SOUND.sub("", str(name).lower())
 
 
@@ -63,6 +64,7 @@ def count_known_columns(cells: Iterable[str], options: ReadOptions) -> int:
 
 
 def check_roles(options: ReadOptions) -> None:
+    """Raises UserError if `data.columns` names a role that does not exist."""
     for role in options.columns.keys() - ROLES.keys():
         raise UserError(
             f"data.columns maps roles to columns, and {role} is no role."
@@ -95,6 +97,7 @@ def _resolve(columns: tuple[str, ...], given: tuple[tuple[str, Any], ...]) -> di
 
 
 def format_columns(columns: Iterable[str]) -> str:
+    """The first few names, for a message."""
     return join_first([f"{name!r:.30}" for name in columns], 12)
 
 
@@ -121,11 +124,13 @@ class Fields:
         return role in self.options.columns
 
     def value(self, role: str) -> Any:
+        """The cell of that role. Raises UserError if it is empty."""
         if (value := self.get(role)) is None:
             raise UserError(f"{self.names[role]} is empty")
         return value
 
     def text(self, role: str, value: Any = None) -> Text:
+        """The cell, or `value` from within it, as text or messages."""
         value = self.value(role) if value is None else value
         try:
             if isinstance(value, str) and value.startswith(("[{", "{")):
@@ -135,6 +140,7 @@ class Fields:
             raise UserError(f"in {self.names[role]}, {error}") from None
 
     def items(self, role: str) -> list[Any]:
+        """The cell as a list."""
         value = self.value(role)
         if not isinstance(held := _unquoted(value) if isinstance(value, str) else value, list):
             raise UserError(f"{self.names[role]} must be a list, and is {value!r:.40}")
@@ -143,6 +149,7 @@ class Fields:
         return held
 
     def number(self, role: str, value: Any = None) -> float:
+        """The cell, or `value` from within it, as a number."""
         value = self.value(role) if value is None else value
         value = unicodedata.normalize("NFKC", value) if isinstance(value, str) else value
         if isinstance(value, str) and re.fullmatch(r"\s*-?[1-9]\d{0,2},\d{3}\s*", value):

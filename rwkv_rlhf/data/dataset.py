@@ -1,7 +1,6 @@
 """The one path from the data options to training and validation examples."""
 
-import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -9,6 +8,7 @@ from rwkv_rlhf import console
 from rwkv_rlhf.data.cache import load_or_build_cache
 from rwkv_rlhf.data.columns import format_columns
 from rwkv_rlhf.data.examples import Example, Truncation
+from rwkv_rlhf.data.fingerprint import release_1_digest
 from rwkv_rlhf.data.kinds import DatasetKind
 from rwkv_rlhf.data.records import Reader
 from rwkv_rlhf.data.sources import find_sources
@@ -20,11 +20,14 @@ from rwkv_rlhf.text import ChatFormat
 
 
 class DatasetSplits(NamedTuple):
+    """A run's examples."""
+
     train: Sequence[Example]
     val: Sequence[Example]
-    chat_format: ChatFormat  # with its template settled
+    chat_format: ChatFormat  # with its template resolved
     digest: str  # of the training examples
     val_digest: str
+    release_1_digest: Callable[[], str]  # reads the data again
     columns: list[str]  # of prompts, for a reward function
 
 
@@ -35,6 +38,7 @@ def load_dataset(
     truncation: Truncation,
     seed: int,
 ) -> DatasetSplits:
+    """Checks and tokenises the data, or finds it in the cache, and splits off validation data."""
     if not options.train:
         raise UserError("Name the training data with --data.train FILE.")
     sources = find_sources(options.train), find_sources(options.val, held_out=True)
@@ -58,21 +62,24 @@ def load_dataset(
         return ExampleStore(folder), about
 
     train, about = load("Data", Reader(sources[0], kind, options), options)
-    val: Sequence[Example] = []
-    digest = val_digest = about["digest"]
+    val = held = None
     if options.val:
-        settled = replace(options, template=about["template"])
-        val, other = load("Validation", Reader(sources[1], kind, options), settled)
-        val_digest = other["digest"]
+        resolved = replace(options, template=about["template"])
+        val, _ = load("Validation", Reader(sources[1], kind, options), resolved)
     elif options.val_fraction:
         keys = train.keys()
         pairs = zip(keys[:, 0].tolist(), keys[:, 1].tolist(), strict=True)
         held = validation_mask(len(train), pairs, options.val_fraction, seed)
         train, val = ExampleStore(train.folder, ~held), ExampleStore(train.folder, held)
-        digest = val_digest = hashlib.sha256(digest.encode() + held.tobytes()).hexdigest()
         if val:
             console.info(f"Validation: {len(val):,} of those, with no prompt on both sides.")
         else:
             console.info("All records share one prompt, so none is held out to validate.", "yellow")
     chat_format = replace(chat_format, template=about["template"])
-    return DatasetSplits(train, val, chat_format, digest, val_digest, about["columns"])
+
+    def old_digest() -> str:
+        records = (record for _, record in Reader(sources[0], kind, options))
+        return release_1_digest(records, chat_format, truncation, held)
+
+    digests = train.digest(), val.digest() if val else ""
+    return DatasetSplits(train, val or [], chat_format, *digests, old_digest, about["columns"])

@@ -13,6 +13,8 @@ from rwkv_rlhf.text.messages import content
 
 
 class Example(NamedTuple):
+    """A record as tokens. Each token's kind says whether it carries loss."""
+
     prompt: Span
     responses: tuple[Span, ...]
     margin: float = 0.0
@@ -23,35 +25,47 @@ class Example(NamedTuple):
 
     @property
     def num_tokens(self) -> int:
+        """With the prompt counted once."""
         return len(self.prompt) + sum(map(len, self.responses))
 
+    @property
+    def response_lengths(self) -> list[int]:
+        """The tokens that carry loss, in each response."""
+        return [int((response[:, 1] == TokenKind.RESPONSE).sum()) for response in self.responses]
+
     def sequences(self) -> list[Span]:
+        """The prompt joined with each response."""
         return [np.concatenate([self.prompt, response]) for response in self.responses]
 
     def comparisons(self) -> list[tuple[int, int, float]]:
+        """For each two responses: their indices, and the probability that the first is preferred."""
         return comparisons(len(self.responses), self.ranks, self.probability)
 
     def fork(self) -> Fork:
+        """The prompt as a stem, and the responses as its branches."""
         return Fork(self.prompt, self.responses)
 
 
 class Truncation(NamedTuple):
+    """The most tokens in a prompt and one response."""
+
     max_length: int
     # A reward is always read at the end token. A language model must not learn to stop mid-word.
     keep_eos: bool = True
 
 
 def encode(record: Record, chat_format: ChatFormat) -> Example:
-    chat = not record.document and chat_format.is_chat(record.prompt, *record.responses)
+    """Tokenises a record, at its full length."""
+    with_roles = not record.document and chat_format.shows_roles(record.prompt, *record.responses)
 
     def encode_response(text: Text) -> Span:
-        pieces = chat_format.encode_response(text, chat, record.prompt)
+        pieces = chat_format.encode_response(text, with_roles, record.prompt)
         return np.concatenate(
             [span(x, TokenKind.RESPONSE if own else TokenKind.PROMPT) for x, own in pieces]
         )
 
     return Example(
-        span(chat_format.encode_prompt(record.prompt, chat), TokenKind.PROMPT),
+        span(chat_format.encode_prompt(record.prompt, with_roles), TokenKind.PROMPT),
         tuple(map(encode_response, record.responses)),
         record.margin,
         tuple(len(content(each)) for each in record.responses),
@@ -62,15 +76,15 @@ def encode(record: Record, chat_format: ChatFormat) -> Example:
 
 
 def truncate(example: Example, truncation: Truncation) -> Example:
-    """The prompt loses its start, but keeps a quarter of the room. Responses lose their end."""
+    """The prompt loses its start, but keeps a quarter of the length. Responses lose their end."""
     max_length = truncation.max_length
     longest = max(map(len, example.responses), default=0)
     kept = min(len(example.prompt), max(max_length - longest, max_length // 4))
     if kept == len(example.prompt) and kept + longest <= max_length:
         return example
     prompt = np.delete(example.prompt, slice(1, 1 + len(example.prompt) - kept), axis=0)
-    room = max_length - kept
-    tail = slice(room - 1, -1) if truncation.keep_eos else slice(room, None)
+    remaining = max_length - kept
+    tail = slice(remaining - 1, -1) if truncation.keep_eos else slice(remaining, None)
     responses = tuple(np.delete(each, tail, axis=0) for each in example.responses)
     return example._replace(prompt=prompt, responses=responses)
 

@@ -21,6 +21,7 @@ _TOO_DEEP = f"it is nested more than {MAX_NESTING} deep"
 
 
 def json_rows(file: TextIO, options: ReadOptions) -> Iterator[Row]:
+    """The rows of JSON Lines, or of one JSON value that holds them."""
     start = file.read(_PIECE).lstrip()
     file.seek(0)
     for row in _lines(file) if _is_lines(start) else _values(file, start.startswith("[")):

@@ -5,12 +5,9 @@ from typing import NamedTuple
 
 from rwkv_rlhf.data.columns import Fields, format_columns
 from rwkv_rlhf.data.record import Record
-from rwkv_rlhf.data.schemas import SCHEMAS
+from rwkv_rlhf.data.schemas import SCHEMAS, Content, schemas_with
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.text.messages import as_messages
-
-_NAMES = list(SCHEMAS)
-_COMPARING, _SINGLE, _ASKING = _NAMES[:9], _NAMES[9:13], _NAMES[13:]
 
 
 class DatasetKind(NamedTuple):
@@ -18,35 +15,36 @@ class DatasetKind(NamedTuple):
 
     name: str
     schemas: Sequence[str]  # the first that fits is taken
-    needs: str
+    example_roles: str
     finish: Callable[[Record, Fields], Record] = lambda record, _: record
 
     def schema(self, row: Fields) -> str:
+        """The name of the schema that fits the row. Raises UserError if none does."""
         fitting = [x for x in self.schemas if row.names.keys() >= set(SCHEMAS[x].roles.split())]
         if not fitting:
-            raise UserError(self._misfit(row))
+            raise UserError(self._explain_no_schema(row))
         given = row.options.columns.keys()  # what the user has named goes first
         return max(fitting, key=lambda name: len(given & SCHEMAS[name].roles.split()))
 
-    def _misfit(self, row: Fields) -> str:
+    def _explain_no_schema(self, row: Fields) -> str:
         if row.names.keys() >= {"first", "second"}:
             return (
                 "nothing says which response won. Name that column: --data.columns '{label: NAME}'"
             )
-        roles = self.needs.split()
+        roles = self.example_roles.split()
         named = ", ".join(f"{role}: NAME" for role in dict.fromkeys(["prompt", *roles]))
-        mend = f"Name yours: --data.columns '{{{named}}}'"
+        fix = f"Name yours: --data.columns '{{{named}}}'"
         if not row.names:
             numbers = ", ".join(f"{role}: {number}" for number, role in enumerate(roles, 1))
-            mend += f". If the file has no header, say where each is, such as '{{{numbers}}}'"
-        return f"no {self.name} are found in the columns {format_columns(row.row)}. {mend}"
+            fix += f". If the file has no header, say where each is, such as '{{{numbers}}}'"
+        return f"no {self.name} are found in the columns {format_columns(row.row)}. {fix}"
 
 
 def _is_marked_bad(row: Fields) -> bool:
     return "first" not in row.names and str(row.get("label")).lower() in ("false", "0")
 
 
-def _compared(record: Record, row: Fields) -> Record:
+def _as_preference(record: Record, row: Fields) -> Record:
     if len(record.responses) < 2 and "score" not in row.names:
         kind = "a reply that is labelled by itself" if "label" in row.names else "one response"
         raise UserError(f"it has {kind}, and a preference needs two to compare")
@@ -55,7 +53,7 @@ def _compared(record: Record, row: Fields) -> Record:
     return record
 
 
-def _demonstrated(record: Record, row: Fields) -> Record:
+def _as_supervised(record: Record, row: Fields) -> Record:
     best = as_messages(record.responses[0], "assistant")
     if not any(turn.role == "assistant" and turn.content.strip() for turn in best):
         raise UserError("the reply is empty, so there is nothing to learn")
@@ -64,14 +62,23 @@ def _demonstrated(record: Record, row: Fields) -> Record:
     return Record(record.prompt, record.responses[:1], document=record.document)
 
 
-def _asked(record: Record, row: Fields) -> Record:
+def _as_prompt(record: Record, row: Fields) -> Record:
     if not record.prompt:
         raise UserError("the prompt is empty")
     return Record(record.prompt, (), columns=row.row)
 
 
-PREFERENCE = DatasetKind("preferences", [*_COMPARING, *_SINGLE[1:3]], "chosen rejected", _compared)
-SUPERVISED = DatasetKind("replies", [*_SINGLE, *_COMPARING], "response", _demonstrated)
-PROMPT_ONLY = DatasetKind("prompts", [_SINGLE[0], *_ASKING], "prompt", _asked)
-ANY_KIND = DatasetKind("records", [*_COMPARING, *_SINGLE, *_ASKING], "chosen rejected")
+PREFERENCE = DatasetKind(
+    "preferences",
+    schemas_with(Content.COMPARISON, Content.REPLY_OR_RANKING),
+    "chosen rejected",
+    _as_preference,
+)
+SUPERVISED = DatasetKind(
+    "replies", schemas_with(Content.REPLY, Content.COMPARISON), "response", _as_supervised
+)
+PROMPT_ONLY = DatasetKind("prompts", schemas_with(Content.PROMPT), "prompt", _as_prompt)
+ANY_KIND = DatasetKind(
+    "records", schemas_with(Content.COMPARISON, Content.REPLY, Content.PROMPT), "chosen rejected"
+)
 BY_TASK = {"rm": PREFERENCE, "sft": SUPERVISED, "ppo": PROMPT_ONLY}

@@ -9,6 +9,8 @@ from rwkv_rlhf.text.messages import as_json
 
 
 class Record(NamedTuple):
+    """A row once it is read: a prompt and its responses, best first."""
+
     prompt: Text
     responses: tuple[Text, ...]  # best first
     margin: float = 0.0
@@ -19,9 +21,11 @@ class Record(NamedTuple):
 
     @property
     def has_roles(self) -> bool:
+        """Whether any of its texts is messages."""
         return not all(isinstance(text, str) for text in (self.prompt, *self.responses))
 
     def as_json(self) -> dict[str, Any]:
+        """With no field that is at its default."""
         names = ("margin", "ranks", "probability")
         unusual = {
             x: getattr(self, x) for x in names if getattr(self, x) != self._field_defaults[x]

@@ -18,6 +18,8 @@ Place = tuple[int, int]  # the source's number, and the line
 
 
 class Reader:
+    """Yields the records of some sources, and collects the problems of bad ones."""
+
     def __init__(
         self, sources: Sequence[Source], kind: DatasetKind, options: ReadOptions, keep: bool = False
     ) -> None:
@@ -71,6 +73,7 @@ class Reader:
         return [name for name in self._columns if name not in self._read]
 
     def reject(self, place: Place, cause: str) -> None:
+        """Notes a bad record, for the report."""
         self._problems.setdefault((place[0], cause), []).append(place[1])
 
     def check_bad_records(self, complete: bool = False) -> str:
@@ -93,7 +96,7 @@ class Reader:
             task = "".join(f" --task {x}" for x, each in BY_TASK.items() if each is self.kind)
             report += f"\n`rwkv-rlhf data FILE{task}` lists them all."
         if self.options.on_error == "stop":
-            raise UserError(f"{report}\nMend them, or leave them out with --data.on_error skip.")
+            raise UserError(f"{report}\nFix them, or leave them out with --data.on_error skip.")
         return f"{report}\nThey are left out."
 
 
@@ -104,6 +107,7 @@ def read_records(
     keep: bool = False,
     held_out: bool = False,
 ) -> list[Record]:
+    """All records of those sources, in memory."""
     sources = find_sources([names] if isinstance(names, str) else names, held_out)
     reader = Reader(sources, kind, options or ReadOptions(), keep)
     records = [record for _, record in reader]

@@ -23,12 +23,15 @@ _MARKS = {
 
 
 class Row(NamedTuple):
+    """A source's row, before any schema is applied."""
+
     line: int  # or its number, in a file that has no lines
     values: dict[str, Any]
     problem: str | None = None  # why it could not be read
 
 
 def open_bytes(path: Path) -> BinaryIO:
+    """Opens a file, which may be gzipped."""
     with path.open("rb") as file:
         opener: Any = gzip.open if file.read(2) == b"\x1f\x8b" else open
     opened: BinaryIO = opener(path, "rb")
@@ -36,6 +39,7 @@ def open_bytes(path: Path) -> BinaryIO:
 
 
 def open_text(path: Path, encoding: str | None) -> TextIO:
+    """As `open_bytes`, decoded."""
     with open_bytes(path) as file:
         start = file.read(4)
     marked = next((name for mark, name in _MARKS.items() if start.startswith(mark)), None)
@@ -49,6 +53,7 @@ def open_text(path: Path, encoding: str | None) -> TextIO:
 
 
 def bounded_lines(file: TextIO) -> Iterator[str]:
+    """Raises UserError at a line past `MAX_CHARACTERS`, without reading all of it."""
     for number, line in enumerate(iter(lambda: file.readline(MAX_CHARACTERS + 1), ""), 1):
         if len(line) > MAX_CHARACTERS:
             raise UserError(f"line {number}: {TOO_LARGE}")

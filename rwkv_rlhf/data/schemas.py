@@ -1,6 +1,7 @@
 """What a row means. `SCHEMAS` is the one table."""
 
 from collections.abc import Callable, Sequence
+from enum import Flag, auto
 from typing import Any, NamedTuple
 
 from rwkv_rlhf.data.columns import Fields, format_columns, normalize_name
@@ -74,6 +75,7 @@ def _ranked(row: Fields, sides: Sequence[Text], scores: Sequence[float] | None =
 
 
 def sort_by_score(record: Record, scores: Sequence[float]) -> Record:
+    """Puts the responses best first. Equal scores become a tie."""
     order = sorted(range(len(scores)), key=lambda index: -scores[index])
     levels = sorted(set(scores), reverse=True)
     ranks = tuple(levels.index(scores[i]) for i in order) if len(levels) < len(scores) else ()
@@ -225,33 +227,58 @@ def _conversation(row: Fields, role: str = "messages") -> Record:
     return Record(_with_system(row, turns[: own[0]]), (turns[own[0] : own[-1] + 1],))
 
 
+class Content(Flag):
+    """What a schema's rows can serve as."""
+
+    COMPARISON = auto()  # responses, and which is better
+    REPLY = auto()  # one response to imitate
+    REPLY_OR_RANKING = auto()  # only the cell tells whether it lists several, best first
+    PROMPT = auto()
+
+
 class Schema(NamedTuple):
+    """A layout of columns."""
+
+    content: Content
     roles: str  # that its row has
     read: Callable[[Fields], Record]
 
 
 RATED = "a response and its score"  # rows that share a prompt are joined into a ranking
+# Of those with the content that is wanted, the first that fits a row is taken.
 SCHEMAS = {
-    "chosen and rejected": Schema("chosen rejected", _pair),
-    "a conversation and a rejected reply": Schema("messages rejected", _against_the_conversation),
-    "two responses and a label": Schema("first second label", _labelled),
-    "two responses and a probability": Schema(
-        "first second probability", lambda row: _soft(row, "first", "second")
+    "chosen and rejected": Schema(Content.COMPARISON, "chosen rejected", _pair),
+    "a conversation and a rejected reply": Schema(
+        Content.COMPARISON, "messages rejected", _against_the_conversation
     ),
-    "two responses and their scores": Schema("first second first_score second_score", _two_scores),
-    "responses and their scores": Schema("responses scores", _scored),
-    "a ranking": Schema("ranking", _ranking),
-    "scored responses": Schema("responses", _self_scored),
-    RATED: Schema("response score", _completion),
-    "the chosen response alone": Schema("chosen", _chosen_alone),
-    "a conversation": Schema("messages", _conversation),
-    "a prompt and its output": Schema("response", _completion),
-    "text": Schema("text", lambda row: _conversation(row, "text")),
+    "two responses and a label": Schema(Content.COMPARISON, "first second label", _labelled),
+    "two responses and a probability": Schema(
+        Content.COMPARISON, "first second probability", lambda row: _soft(row, "first", "second")
+    ),
+    "two responses and their scores": Schema(
+        Content.COMPARISON, "first second first_score second_score", _two_scores
+    ),
+    "responses and their scores": Schema(Content.COMPARISON, "responses scores", _scored),
+    "a ranking": Schema(Content.COMPARISON, "ranking", _ranking),
+    "scored responses": Schema(Content.COMPARISON, "responses", _self_scored),
+    RATED: Schema(Content.COMPARISON, "response score", _completion),
+    "the chosen response alone": Schema(Content.REPLY | Content.PROMPT, "chosen", _chosen_alone),
+    "a conversation": Schema(Content.REPLY | Content.REPLY_OR_RANKING, "messages", _conversation),
+    "a prompt and its output": Schema(
+        Content.REPLY | Content.REPLY_OR_RANKING, "response", _completion
+    ),
+    "text": Schema(Content.REPLY, "text", lambda row: _conversation(row, "text")),
     **{
-        f"a prompt, in {role}": Schema(role, lambda row: Record(_prompt(row), ()))
+        f"a prompt, in {role}": Schema(Content.PROMPT, role, lambda row: Record(_prompt(row), ()))
         for role in ("prompt", "instruction", "input", "messages")
     },
     "a prompt, in text": Schema(
-        "text", lambda row: Record(_before_the_reply(row.text("text")), ())
+        Content.PROMPT, "text", lambda row: Record(_before_the_reply(row.text("text")), ())
     ),
 }
+
+
+def schemas_with(*contents: Content) -> list[str]:
+    """The names of the schemas that have the first content, then the second, and so on."""
+    names = (name for content in contents for name in SCHEMAS if content in SCHEMAS[name].content)
+    return list(dict.fromkeys(names))

@@ -1,11 +1,12 @@
-"""From what a user names (files, globs, saved data sets, hub ids) to rows."""
+"""From what a user names (files, globs, saved data sets, hub ids) or passes to rows."""
 
 import glob
 import hashlib
+import json
 import re
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,9 @@ from rwkv_rlhf import bundled
 from rwkv_rlhf.data.json_rows import json_rows
 from rwkv_rlhf.data.rows import Row, open_bytes, open_text
 from rwkv_rlhf.data.tables import csv_rows, sheet_rows
+from rwkv_rlhf.distributed import compat
 from rwkv_rlhf.errors import UserError, describe_missing_path, first_line
+from rwkv_rlhf.imports import PythonObject
 from rwkv_rlhf.options.run import ReadOptions
 
 _JSON, _DELIMITERS = (".jsonl", ".ndjson", ".json"), {".csv": ",", ".tsv": "\t", ".tab": "\t"}
@@ -23,11 +26,14 @@ _BATCH = 1000
 
 
 class Source(ABC):
+    """Where rows come from."""
+
     name: str
     unit = "row"  # what the number in a message counts
 
     @abstractmethod
-    def rows(self, options: ReadOptions) -> Iterator[Row]: ...
+    def rows(self, options: ReadOptions) -> Iterator[Row]:
+        """Each call starts from the first."""
 
     @abstractmethod
     def digest(self) -> str:
@@ -35,6 +41,8 @@ class Source(ABC):
 
 
 class File(Source):
+    """A data file, read as its suffix says."""
+
     def __init__(self, path: Path, part: str | None) -> None:
         self.path, self.part, self.name = path, part, str(path)
         self.suffix = Path(path.name.lower().removesuffix(".gz")).suffix
@@ -80,65 +88,112 @@ class File(Source):
 
 
 class HuggingFaceDataset(Source):
-    """Of the `datasets` library: saved to a folder, or on the hub. Its code is never run."""
+    """A `datasets.Dataset`."""
 
-    def __init__(self, name: str, part: str | None, splits: Sequence[str]) -> None:
-        import datasets
-
-        self.name = f"{name}#{part}" if part else name
-        subset, _, split = (part or "").rpartition("/")
-        saved = any(Path(name, each).is_file() for each in ("state.json", "dataset_dict.json"))
-        try:
-            found = (
-                datasets.load_from_disk(name)
-                if saved
-                else datasets.load_dataset(name, subset or None)
-            )
-        except Exception as error:  # its errors are of many kinds
-            where = "" if Path(name).exists() else f"{describe_missing_path(Path(name))} "
-            raise UserError(
-                f"{where}Cannot load the data set {name}: {first_line(error)}. "
-                "A subset and its split are named so: NAME#SUBSET/SPLIT"
-            ) from error
-        if isinstance(found, dict):
-            split = split or next((each for each in splits if each in found), "")
-            if split not in found:
-                raise UserError(f"Name a split of {name}, as in {name}#SPLIT: {', '.join(found)}.")
-            found = found[split]
-        elif part:
-            raise UserError(f"{name} has no parts. Leave out #{part}.")
-        self.found = found
+    def __init__(self, name: str, dataset: Any) -> None:
+        self.name, self.dataset = name, dataset
 
     def digest(self) -> str:
-        return str(self.found._fingerprint)
+        return compat.dataset_fingerprint(self.dataset)
 
     def rows(self, options: ReadOptions) -> Iterator[Row]:
-        return _arrow_rows(self.found.with_format("arrow").iter(_BATCH))
+        return _arrow_rows(self.dataset.with_format("arrow").iter(_BATCH))
+
+
+class DictList(Source):
+    """Rows from Python. They are read as their JSON would be."""
+
+    def __init__(self, name: str, rows: Iterable[Any]) -> None:
+        self.name, self._rows = name, list(rows)
+
+    def digest(self) -> str:
+        digest = hashlib.sha256()
+        for row in self._rows:
+            digest.update(_to_json(row).encode())
+        return digest.hexdigest()
+
+    def rows(self, options: ReadOptions) -> Iterator[Row]:
+        for number, row in enumerate(self._rows, 1):
+            if isinstance(row, Mapping):
+                yield Row(number, json.loads(_to_json(row)))
+            else:
+                yield Row(number, {}, "each record must be a dict")
+
+
+def _to_json(row: object) -> str:
+    def convert(value: Any) -> object:
+        if isinstance(value, Mapping):
+            return dict(value)
+        return value.tolist() if hasattr(value, "tolist") else str(value)
+
+    return json.dumps(row, default=convert)
+
+
+def _from_python(name: str, data: Any) -> Source:
+    if isinstance(data, Mapping) or hasattr(data, "to_records") or not isinstance(data, Iterable):
+        raise UserError(
+            f"The data is a {type(data).__name__}. Give a path, a list of dicts or one "
+            'datasets.Dataset, such as splits["train"] or frame.to_dict("records").'
+        )
+    # Arrow's rows would skip a transform that is applied on access.
+    if hasattr(data, "cache_files") and getattr(data, "format", {}).get("type") != "custom":
+        return HuggingFaceDataset(name, data)
+    return DictList(name, data)
+
+
+def _load_dataset(name: str, part: str | None, splits: Sequence[str]) -> Source:
+    """One that `datasets` saved to a folder, or one on the hub. Its code is never run."""
+    import datasets
+
+    subset, _, split = (part or "").rpartition("/")
+    saved = any(Path(name, each).is_file() for each in ("state.json", "dataset_dict.json"))
+    try:
+        found = (
+            datasets.load_from_disk(name) if saved else datasets.load_dataset(name, subset or None)
+        )
+    except Exception as error:  # its errors are of many kinds
+        where = "" if Path(name).exists() else f"{describe_missing_path(Path(name))} "
+        raise UserError(
+            f"{where}Cannot load the data set {name}: {first_line(error)}. "
+            "A subset and its split are named so: NAME#SUBSET/SPLIT"
+        ) from error
+    if isinstance(found, dict):
+        split = split or next((each for each in splits if each in found), "")
+        if split not in found:
+            raise UserError(f"Name a split of {name}, as in {name}#SPLIT: {', '.join(found)}.")
+        found = found[split]
+    elif part:
+        raise UserError(f"{name} has no parts. Leave out #{part}.")
+    return HuggingFaceDataset(f"{name}#{part}" if part else name, found)
 
 
 def find_sources(names: Sequence[str], held_out: bool = False) -> list[Source]:
+    """With `held_out`, a data set's default split is its validation one."""
     splits = ("validation", "val", "test") if held_out else ("train",)
     return [source for name in names for source in _found(name, splits)]
 
 
 def split_part(name: str) -> tuple[str, str | None]:
+    """`NAME#PART` as its name and its part, unless a file is so named."""
     whole = bundled.resolve(name).exists() or "#" not in name
     return (name, None) if whole else (name.rpartition("#")[0], name.rpartition("#")[2])
 
 
 def _found(name: str, splits: Sequence[str]) -> list[Source]:
+    if isinstance(name, PythonObject):
+        return [_from_python(name, name.value)]
     name, part = split_part(name)
     path = bundled.resolve(name)
     if path.is_dir():
         if not any((path / x).is_file() for x in ("state.json", "dataset_dict.json", "README.md")):
             raise UserError(f"{path} is a folder. Name its files, as in '{path}/*.jsonl'.")
-        return [HuggingFaceDataset(str(path), part, splits)]
+        return [_load_dataset(str(path), part, splits)]
     if path.is_file():
         return [File(path, part)]
     if matches := sorted(filter(Path.is_file, map(Path, glob.glob(str(path), recursive=True)))):  # noqa: PTH207
         return [File(each, part) for each in matches]
     if _HUB.fullmatch(name) and not name.lower().endswith((*_SUFFIXES, ".gz")):
-        return [HuggingFaceDataset(name, part, splits)]
+        return [_load_dataset(name, part, splits)]
     raise UserError(describe_missing_path(path))
 
 

@@ -12,6 +12,7 @@ from rwkv_rlhf.text.messages import content
 
 
 def text_key(text: Text) -> int:
+    """A hash that ignores white space."""
     words = " ".join(content(text).split()).encode()
     return int.from_bytes(hashlib.blake2b(words, digest_size=7).digest())
 
@@ -44,10 +45,10 @@ def validation_mask(
     )
 
     wanted, chosen = max(1, round(fraction * count)), np.zeros(len(sizes), dtype=bool)
-    room = wanted
+    remaining = wanted
     for each in np.random.default_rng(seed).permutation(len(sizes)):
-        if sizes[each] <= room:
-            chosen[each], room = True, room - sizes[each]
-    if room == wanted:
+        if sizes[each] <= remaining:
+            chosen[each], remaining = True, remaining - sizes[each]
+    if remaining == wanted:
         chosen[sizes.argmin()] = True
     return chosen[groups] & ~chosen.all()

@@ -19,6 +19,8 @@ def longer_wins(example: Example) -> float | None:
 
 @dataclass
 class DataStatistics:
+    """Lengths and counts over a data set."""
+
     first: Example | None = None
     lengths: dict[str, list[int]] = field(default_factory=dict)  # in tokens, before cutting
     cut: Counter[str] = field(default_factory=Counter)
@@ -36,6 +38,7 @@ def compute_statistics(
     chat_format: ChatFormat,
     truncation: Truncation,
 ) -> DataStatistics:
+    """What `rwkv-rlhf data` reports."""
     found = DataStatistics(
         lengths={"Prompt": [], "Response": [], "Prompt and longest response": []}
     )

@@ -4,10 +4,12 @@
     notes.bin     a JSON list for each example: the lengths of its parts, and its labels
     sizes.bin     int64: each example's count of tokens and of bytes of notes
     keys.bin      int64: pairs of an example's number and a key for splitting
+    digests.bin   each example's `example_digest`
 
 It is a cache, keyed by the code that wrote it too, and so has no version.
 """
 
+import hashlib
 import json
 from collections import Counter
 from collections.abc import Sequence
@@ -18,20 +20,24 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rwkv_rlhf.data.examples import Example, Truncation, encode, truncate_and_count
+from rwkv_rlhf.data.fingerprint import example_digest
 from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.data.records import Place
 from rwkv_rlhf.data.split import split_keys
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.text import ChatFormat, Message
 
-PARTS = ("tokens", "notes", "sizes", "keys")
+PARTS = ("tokens", "notes", "sizes", "keys", "digests")
 
 
 class Chunk(NamedTuple):
+    """Some tokenised records, and what was counted and refused among them."""
+
     tokens: bytes
     notes: bytes
     sizes: NDArray[np.int64]
     keys: NDArray[np.int64]  # numbered from the chunk's start
+    digests: bytes
     counts: Counter[str]
     problems: list[tuple[Place, str]]
 
@@ -39,8 +45,9 @@ class Chunk(NamedTuple):
 def tokenize_chunk(
     records: Sequence[tuple[Place, Record]], chat_format: ChatFormat, truncation: Truncation
 ) -> Chunk:
+    """A worker's job: some records, as the cache stores them."""
     spans, notes, sizes, keys = [np.empty((0, 2), np.int64)], list[bytes](), [], []
-    counts, problems = Counter[str](), []
+    digests, counts, problems = [], Counter[str](), []
     for place, record in records:
         try:
             example = truncate_and_count(encode(record, chat_format), truncation, counts)
@@ -54,13 +61,16 @@ def tokenize_chunk(
             keys += [(len(notes), key) for key in split_keys(record)]
             notes.append(json.dumps([list(map(len, parts)), *labels, asked], default=str).encode())
             sizes.append((example.num_tokens, len(notes[-1])))
+            digests.append(example_digest(example))
             spans += parts
     tokens = (np.concatenate(spans) @ [2, 1]).astype(np.uint32).tobytes()
     sized, keyed = (np.array(each, np.int64).reshape(-1, 2) for each in (sizes, keys))
-    return Chunk(tokens, b"".join(notes), sized, keyed, counts, problems)
+    return Chunk(tokens, b"".join(notes), sized, keyed, b"".join(digests), counts, problems)
 
 
 class ExampleStore(Sequence[Example]):
+    """The examples in a cache folder, or those that a mask selects."""
+
     def __init__(self, folder: Path, chosen: NDArray[Any] | None = None) -> None:
         self.folder = folder
         self._tokens = np.memmap(folder / "tokens.bin", np.uint32, "r").view(np.ndarray)
@@ -86,5 +96,11 @@ class ExampleStore(Sequence[Example]):
             prompt, tuple(responses), margin, tuple(characters), tuple(ranks), chance, asked
         )
 
+    def digest(self) -> str:
+        """Of the examples and their order."""
+        digests = np.fromfile(self.folder / "digests.bin", np.uint8).reshape(len(self._sizes), -1)
+        return hashlib.sha256(digests[self._chosen].tobytes()).hexdigest()
+
     def keys(self) -> NDArray[np.int64]:
+        """[keys, 2]: an example's index, and a key that the two splits must not share."""
         return np.fromfile(self.folder / "keys.bin", np.int64).reshape(-1, 2)

@@ -19,12 +19,15 @@ _MAX_UNPACKED_BYTES = 2**32  # bytes in a workbook
 
 
 class Line(NamedTuple):
+    """A table's line, as its cells."""
+
     number: int
     cells: Sequence[str]
     problem: str | None = None
 
 
 def csv_rows(file: TextIO, options: ReadOptions, likeliest: str) -> Iterator[Row]:
+    """The delimiter and the header are found from the first lines."""
     csv.field_size_limit(MAX_CHARACTERS)
 
     def fit(dialect: tuple[str, bool]) -> tuple[int, bool, int, int]:
@@ -44,6 +47,7 @@ def csv_rows(file: TextIO, options: ReadOptions, likeliest: str) -> Iterator[Row
 
 
 def sheet_rows(path: Path, sheet: str | None, options: ReadOptions) -> Iterator[Row]:
+    """The rows of an xlsx sheet, with each cell as text."""
     import openpyxl
     from openpyxl.utils.escape import unescape
 

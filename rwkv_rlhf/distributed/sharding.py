@@ -3,11 +3,12 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch import distributed as dist
 
 
 def is_sharded(x: Tensor) -> bool:
+    """By ZeRO-3 or by FSDP2."""
     return hasattr(x, "ds_id") or is_dtensor(x)
 
 
@@ -17,6 +18,7 @@ def is_dtensor(x: object) -> bool:
 
 
 def full_shape(parameter: Tensor) -> torch.Size:
+    """Also of a parameter that ZeRO-3 has emptied."""
     return getattr(parameter, "ds_shape", parameter.shape)  # ZeRO-3 empties the parameter
 
 
@@ -41,7 +43,7 @@ def matching_shards(parameter: Tensor, full: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def full_tensor(x: Any) -> Tensor:
-    """All ranks must ask together."""
+    """The whole of a tensor that may be sharded. All ranks must ask together."""
     if hasattr(x, "ds_id"):
         from deepspeed import zero
 
@@ -51,8 +53,16 @@ def full_tensor(x: Any) -> Tensor:
     return value.detach()
 
 
-def all_reduce_sum(values: Tensor) -> Tensor:
-    """Over the ranks, in place."""
-    if dist.is_initialized():
-        dist.all_reduce(values)
-    return values
+def full_state_dict(model: nn.Module, include_frozen: bool = True) -> dict[str, Tensor]:
+    """The state dict on rank 0's CPU. Other ranks get nothing.
+
+    What lies whole on the CPU already is not copied.
+    """
+    is_rank_zero = not dist.is_initialized() or dist.get_rank() == 0
+    weights = {}
+    for name, parameter in model.state_dict(keep_vars=True).items():
+        if include_frozen or parameter.requires_grad:
+            value = full_tensor(parameter)
+            if is_rank_zero:
+                weights[name] = value.cpu()
+    return weights

@@ -24,22 +24,29 @@ _MISTAKES = 20
 
 
 class Pair(NamedTuple):
+    """Two responses of a record, once scored."""
+
     record: int
-    better: str
-    worse: str
-    lead: float  # of the better side's score
+    chosen: str
+    rejected: str
+    margin: float  # the chosen side's score less the rejected side's
     probability: float
 
     @property
     def right(self) -> float:
-        return (self.lead > 0) + (self.lead == 0) / 2
+        """1 if the chosen response scored higher, and a half for equal scores."""
+        return (self.margin > 0) + (self.margin == 0) / 2
 
     @property
     def longer(self) -> float:
-        return (len(self.better) > len(self.worse)) + (len(self.better) == len(self.worse)) / 2
+        """1 if the chosen response is longer, and a half for equal lengths."""
+        return (len(self.chosen) > len(self.rejected)) + (
+            len(self.chosen) == len(self.rejected)
+        ) / 2
 
 
 def categories(records: Sequence[Record], by: str | None) -> list[str] | None:
+    """The column to group the report by, with each record's value."""
     tables = [
         {normalize_name(name): x for name, x in (each.columns or {}).items()} for each in records
     ]
@@ -71,15 +78,15 @@ def accuracy_report(
     if groups:
         kinds = [groups[pair.record] for pair in decided]
         _breakdown(report, "category", sorted(set(kinds)), kinds, decided)
-    ratios = [(len(pair.better) + 1) / (len(pair.worse) + 1) for pair in decided]
+    ratios = [(len(pair.chosen) + 1) / (len(pair.rejected) + 1) for pair in decided]
     lengths = [_LENGTHS[index] for index in np.digitize(ratios, _RATIOS)]
     _breakdown(report, "length", _LENGTHS, lengths, decided)
     _calibration(report, pairs)
 
-    wrong = [pair for pair in decided if pair.lead < 0]
-    worst = sorted(wrong, key=lambda pair: pair.lead)[:_MISTAKES]
-    rows = [(x.lead, content(records[x.record].prompt), x.better, x.worse) for x in worst]
-    header = ("Lead", "Prompt", "Preferred", "Scored higher")
+    wrong = [pair for pair in decided if pair.margin < 0]
+    worst = sorted(wrong, key=lambda pair: pair.margin)[:_MISTAKES]
+    rows = [(x.margin, content(records[x.record].prompt), x.chosen, x.rejected) for x in worst]
+    header = ("Margin", "Prompt", "Preferred", "Scored higher")
     report.figures["mistakes"] = [
         dict(zip(("lead", "prompt", "chosen", "rejected"), x, strict=True)) for x in rows
     ]
@@ -139,7 +146,7 @@ def _bars(rates: dict[str, Proportion]) -> Figure:
 
 
 def _calibration(report: Report, pairs: Sequence[Pair]) -> None:
-    sure = np.array([1 / (1 + math.exp(-abs(pair.lead))) for pair in pairs])
+    sure = np.array([1 / (1 + math.exp(-abs(pair.margin))) for pair in pairs])
     right = np.array([0.5 + (2 * pair.right - 1) * (pair.probability - 0.5) for pair in pairs])
     bins = np.digitize(sure, [0.6, 0.7, 0.8, 0.9])
     rows = [
@@ -154,7 +161,7 @@ def _calibration(report: Report, pairs: Sequence[Pair]) -> None:
     ]
     error = sum(count * abs(said - found) for _, count, said, found in rows) / len(pairs)
     report.figures["calibration_error"] = error
-    figure, axes = new_axes("the model's confidence", "share that it gets right")
+    figure, axes = new_axes("the model's confidence", "fraction that it gets right")
     axes.plot([0.5, 1], [0.5, 1], color="grey", linestyle="--")
     axes.plot([row[2] for row in rows], [row[3] for row in rows], color=ORANGE, marker="o")
     note = f"Confidence is the sigmoid of the gap in score. It is off by {error:.3f} on average."

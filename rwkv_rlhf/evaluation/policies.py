@@ -11,10 +11,10 @@ from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.evaluation.report import BLUE, ORANGE, Proportion, Report, Section, new_axes
 from rwkv_rlhf.generation import Reply, Sampler
 from rwkv_rlhf.models import Backbone
+from rwkv_rlhf.models.log_probs import compute_log_probs
 from rwkv_rlhf.objectives.preference import best_of_n_weights, pairwise_accuracy
-from rwkv_rlhf.options.policy import SamplingOptions
+from rwkv_rlhf.options.online import SamplingOptions
 from rwkv_rlhf.packing import Fork, Span, TokenKind, pack, span
-from rwkv_rlhf.tasks.language import compute_log_probs
 from rwkv_rlhf.text import Text
 from rwkv_rlhf.text.messages import content
 
@@ -25,6 +25,8 @@ Scorer = Callable[[Sequence[Record]], Tensor]
 
 
 class Generations(NamedTuple):
+    """A policy's replies to some prompts."""
+
     records: list[Record]  # each prompt, with the texts of its replies
     replies: list[list[Reply]]
 
@@ -36,18 +38,15 @@ def sample(
     seed: Sequence[int],
     count: int = 1,
 ) -> Generations:
-    chat = model.chat_format.is_chat(*prompts)
-    sampler, found = Sampler(model, options, chat), Generations([], [])
+    """`count` replies to each prompt."""
+    sampler, found = Sampler(model, options), Generations([], [])
     step = max(_ROWS // count, 1)
     for start in range(0, len(prompts), step):
         some = prompts[start : start + step]
         spans = [_prompt(model, each) for each in some]
         seeds = [(*seed, start + row) for row in range(len(some))]
         for prompt, replies in zip(some, sampler.sample(spans, seeds, count), strict=True):
-            texts = [
-                x.strip() if model.chat_format.is_chat(prompt) else x
-                for x in map(sampler.decode, replies)
-            ]
+            texts = [sampler.reply_text(prompt, reply) for reply in replies]
             found.records.append(Record(prompt, tuple(texts)))
             found.replies.append(replies)
     return found
@@ -71,7 +70,7 @@ def kl_from(
 
 def _prompt(model: Backbone, text: Text) -> Span:
     return span(
-        model.chat_format.encode_prompt(text, model.chat_format.is_chat(text)), TokenKind.PROMPT
+        model.chat_format.encode_prompt(text, model.chat_format.shows_roles(text)), TokenKind.PROMPT
     )
 
 
@@ -90,6 +89,7 @@ def best_of_n_kl(n: int) -> float:
 def policy_report(
     judge: Scorer, policy: Generations, baseline: Generations | None, kl: float | None
 ) -> Report:
+    """Rewards and replies; with a baseline, also the win rate and the KL."""
     report, prompts = Report(), len(policy.records)
     sides = {"policy": policy} | ({"baseline": baseline} if baseline else {})
     scores = {name: judge(each.records).view(prompts, -1) for name, each in sides.items()}
@@ -107,7 +107,7 @@ def policy_report(
     firsts = [values[:, 0].tolist() for values in scores.values()]
     axes.hist(firsts, 15, color=[BLUE, ORANGE][: len(scores)], label=list(scores))
     axes.legend(frameon=False)
-    header, note = ("", "Reward", "Tokens", "Share that stops"), f"On {prompts:,} prompts."
+    header, note = ("", "Reward", "Tokens", "Fraction that stops"), f"On {prompts:,} prompts."
     report.sections.append(Section("Replies", header, rows, note, figure))
 
     if baseline:

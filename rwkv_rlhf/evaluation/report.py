@@ -35,6 +35,8 @@ td.number { text-align: right; font-variant-numeric: tabular-nums; white-space: 
 
 
 class Section(NamedTuple):
+    """One titled part of a report."""
+
     title: str
     header: Sequence[str]
     rows: Sequence[Sequence[object]]
@@ -45,12 +47,14 @@ class Section(NamedTuple):
 
 @dataclass
 class Report:
+    """Sections to show, and the figures for `--json`."""
+
     figures: dict[str, Any] = field(default_factory=dict)  # for --json
     sections: list[Section] = field(default_factory=list)
 
 
 class Proportion(NamedTuple):
-    """A share of successes, with Wilson's 95% interval."""
+    """A fraction of successes, with Wilson's 95% interval."""
 
     value: float
     low: float
@@ -59,6 +63,7 @@ class Proportion(NamedTuple):
 
     @classmethod
     def of(cls, outcomes: Sequence[float]) -> "Proportion":
+        """From outcomes between 0 and 1."""
         n, z = len(outcomes), 1.959964
         p = sum(outcomes) / n
         centre, reach = p + z * z / (2 * n), z * math.sqrt(p * (1 - p) / n + z * z / (4 * n * n))
@@ -67,10 +72,12 @@ class Proportion(NamedTuple):
 
     @property
     def interval(self) -> str:
+        """As text."""
         return f"{self.low:.3f} to {self.high:.3f}"
 
 
 def new_axes(x: str, y: str) -> tuple[Figure, Axes]:
+    """A small figure, with those axis labels."""
     figure = Figure(figsize=(5, 3.2), layout="constrained")
     axes = figure.add_subplot(xlabel=x, ylabel=y)
     axes.grid(alpha=0.25)
@@ -80,11 +87,13 @@ def new_axes(x: str, y: str) -> tuple[Figure, Axes]:
 
 
 def check_target(path: Path) -> None:
+    """Raises UserError if the path holds anything but an earlier report."""
     if path.is_dir() or (path.exists() and not path.read_bytes().startswith(_OPENING.encode())):
         raise UserError(f"{path} exists, and is no earlier report. Name another with --report.")
 
 
 def write_page(report: Report, title: str, path: Path) -> None:
+    """One HTML file that needs no network."""
     parts = [_OPENING, f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">']
     parts += [f"<title>{_text(title)}</title><style>{_STYLE}</style><h1>{_text(title)}</h1>"]
     for section in report.sections:

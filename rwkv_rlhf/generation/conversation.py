@@ -14,24 +14,25 @@ Scorer = Callable[[Text, list[str], list[Reply]], list[float]]
 class Conversation:
     """A model that was trained on plain text is given each line to continue."""
 
-    def __init__(self, sampler: Sampler, chat: bool, system: str, seed: int) -> None:
-        self.sampler, self.chat, self.seed = sampler, chat, seed
+    def __init__(self, sampler: Sampler, system: str, seed: int) -> None:
+        self.sampler, self.seed = sampler, seed
+        self.is_chat = sampler.model.chat_format.is_chat
         self.turns = [Message("system", system)] if system else []
-        self._read: list[int] = []
+        self._prefilled: list[int] = []
         self._context: Prefill | None = None
 
-    def say(self, words: str) -> Generator[str, None, None]:
+    def stream_reply(self, words: str) -> Generator[str, None, None]:
         """Yields the reply in pieces. If it is broken off, what was yielded counts as said."""
         self.turns.append(Message("user", words))
-        steps = self.sampler.stream(self._catch_up(), [(self.seed, len(self.turns))])
+        steps = self.sampler.stream(self._prefill_new_tokens(), [(self.seed, len(self.turns))])
         said = text = ""
         try:
             for (reply,) in steps:
                 if math.isnan(reply.log_probs[-1]):
                     raise UserError("The model's outputs are not finite: its weights are ruined.")
                 text = self.sampler.decode(reply)
-                text = text.lstrip() if self.chat else text
-                if piece := self._settled(text)[len(said) :]:
+                text = text.lstrip() if self.is_chat else text
+                if piece := self._without_partial_end(text)[len(said) :]:
                     said += piece
                     yield piece
             rest, said = text[len(said) :], text
@@ -39,15 +40,15 @@ class Conversation:
         finally:
             self.turns.append(Message("assistant", said))
 
-    def choose(self, words: str, samples: int, judge: Scorer) -> str:
+    def best_reply(self, words: str, samples: int, judge: Scorer) -> str:
         """The reply that the judge scores highest."""
         self.turns.append(Message("user", words))
         said = ""
         try:
             *_, replies = self.sampler.stream(
-                self._catch_up(), [(self.seed, len(self.turns))], samples
+                self._prefill_new_tokens(), [(self.seed, len(self.turns))], samples
             )
-            texts = [x.strip() if self.chat else x for x in map(self.sampler.decode, replies)]
+            texts = [self.sampler.reply_text(self._prompt(), reply) for reply in replies]
             scores = judge(self._prompt(), texts, replies)
             said = texts[scores.index(max(scores))]
         finally:
@@ -55,17 +56,17 @@ class Conversation:
         return said
 
     def _prompt(self) -> Text:
-        return tuple(self.turns) if self.chat else "".join(each.content for each in self.turns)
+        return tuple(self.turns) if self.is_chat else "".join(each.content for each in self.turns)
 
-    def _catch_up(self) -> Prefill:
+    def _prefill_new_tokens(self) -> Prefill:
         """Reads only what is new: the last reply as the template shows it, and the user's turn."""
-        tokens = self.sampler.model.chat_format.encode_prompt(self._prompt(), self.chat)
-        known = self._context if tokens[:-1][: len(self._read)] == self._read else None
-        new = span(tokens[len(self._read) if known else 0 :], TokenKind.PROMPT)
-        self._context, self._read = self.sampler.prefill([new], known and known.state), tokens
+        tokens = self.sampler.model.chat_format.encode_prompt(self._prompt(), self.is_chat)
+        known = self._context if tokens[:-1][: len(self._prefilled)] == self._prefilled else None
+        new = span(tokens[len(self._prefilled) if known else 0 :], TokenKind.PROMPT)
+        self._context, self._prefilled = self.sampler.prefill([new], known and known.state), tokens
         return self._context
 
-    def _settled(self, text: str) -> str:
+    def _without_partial_end(self, text: str) -> str:
         """Without an end that may yet turn out to be a whole character, or a stop."""
         text = text.rstrip("\ufffd")
         starts = [stop[:length] for stop in self.sampler.stops for length in range(len(stop))]

@@ -12,8 +12,9 @@ from torch import Tensor
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.generation.sampling import sample_token
 from rwkv_rlhf.models import Backbone, State
-from rwkv_rlhf.options.policy import SamplingOptions
+from rwkv_rlhf.options.online import SamplingOptions
 from rwkv_rlhf.packing import Fork, PackedBatch, Span, pack, pack_rows
+from rwkv_rlhf.text import Text
 
 
 class Prefill(NamedTuple):
@@ -25,22 +26,25 @@ class Prefill(NamedTuple):
 
 @dataclass
 class Reply:
+    """One sampled completion."""
+
     tokens: list[int] = field(default_factory=list)  # the stop included
     log_probs: list[float] = field(default_factory=list)
     stopped: bool = False
 
 
 class Sampler:
+    """Generates replies from a model, with its chat format's stops and the options'."""
+
     def __init__(
         self,
         model: Backbone,
         options: SamplingOptions,
-        chat: bool,
         top_p: float = 1.0,
         top_k: int | None = None,
     ) -> None:
         self.model, self.options, self.top_p, self.top_k = model, options, top_p, top_k
-        self.stops = [*model.chat_format.stop_strings(chat), *options.stop]
+        self.stops = [*model.chat_format.stop_strings, *options.stop]
         self.stop_tokens = {model.chat_format.tokenizer.eos_token_id, *options.stop_tokens}
         if not all(self.stops):
             raise UserError("sampling.stop cannot hold an empty text.")
@@ -48,7 +52,7 @@ class Sampler:
             raise UserError(
                 f"sampling.stop_tokens must be ids below {model.architecture.vocab_size:,}."
             )
-        # A stop is at most a token a byte. The rest is room for ids that decode to nothing.
+        # A stop is at most a token a byte. The rest allows for ids that decode to nothing.
         self._tail = 2 * max((len(each.encode()) for each in self.stops), default=0)
 
     def sample(
@@ -64,6 +68,7 @@ class Sampler:
 
     @torch.no_grad()
     def prefill(self, prompts: Sequence[Span], state: State | None = None) -> Prefill:
+        """Computes the prompts in one packed batch, going on from `state` if given."""
         return self._advance(pack([Fork(each) for each in prompts]).to(self.model.device), state)
 
     @torch.no_grad()
@@ -76,7 +81,7 @@ class Sampler:
     ) -> Iterator[list[Reply]]:
         """Yields the replies after each token.
 
-        Ranks that share a sharded model must call it equally often. They pass an `anyone` that
+        Ranks that share a sharded model must call it equally often. They pass an `any_rank` that
         tells whether its argument is true on any rank.
         """
         options, device = self.options, self.model.device
@@ -115,6 +120,11 @@ class Sampler:
         ended = bool(reply.tokens) and reply.tokens[-1] in self.stop_tokens
         text = self.model.chat_format.tokenizer.decode(reply.tokens[: -1 if ended else None])
         return text[: min((text.index(each) for each in self.stops if each in text), default=None)]
+
+    def reply_text(self, prompt: Text, reply: Reply) -> str:
+        """As a reward or a user is shown it: a turn has no spaces around it."""
+        text = self.decode(reply)
+        return text.strip() if self.model.chat_format.shows_roles(prompt) else text
 
     def _advance(self, batch: PackedBatch, state: State | None) -> Prefill:
         hidden, state = self.model.hidden_states(batch, state)

@@ -20,14 +20,17 @@ class Call(NamedTuple):
 
     @property
     def values(self) -> Tensor:
+        """The input `v`, whose shape the output has."""
         return self.inputs[3]
 
     @property
     def head_size(self) -> int:
+        """The channels that one kernel instance handles."""
         return head_size(self.version, self.state.shape[-1])
 
     @property
     def heads(self) -> int:
+        """Their number, for each token."""
         return self.values.shape[1:].numel() // self.head_size
 
     def in_dtypes(self, dtypes: Sequence[torch.dtype]) -> "Call":
@@ -36,6 +39,7 @@ class Call(NamedTuple):
         return Call(self.version, inputs, self.state.contiguous(), self.segments.contiguous())
 
     def empty_states(self) -> Tensor:
+        """A row for each segment."""
         return self.state.new_empty(len(self.segments), *self.state.shape[1:])
 
     def empty_gradients(self) -> list[Tensor]:
@@ -44,6 +48,7 @@ class Call(NamedTuple):
         return [x.new_empty((rows, len(x)) if x.ndim == 1 else x.shape) for x in self.inputs]
 
     def collect(self, gradients: Sequence[Tensor], d_entry: Tensor) -> list[Tensor]:
+        """The gradients as autograd wants them: shared inputs summed, and the stems' states last."""
         summed = [
             d.sum(0) if x.ndim == 1 else d for x, d in zip(self.inputs, gradients, strict=True)
         ]
@@ -51,6 +56,8 @@ class Call(NamedTuple):
 
 
 class Backend(ABC):
+    """One implementation of the WKV operators."""
+
     description: str
     advice = ""  # on how to make it work
 

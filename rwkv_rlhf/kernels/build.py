@@ -21,15 +21,18 @@ import ninja
 
 
 class BuildError(RuntimeError):
-    pass
+    """A kernel could not be compiled."""
 
 
 class Compiler(NamedTuple):
+    """A compiler's command, with its flags."""
+
     command: tuple[str, ...]
     # Arguments that make it print all that a build depends on, beside the command and the source.
     identify: tuple[str, ...] = ("-dM", "-E", "-x", "c++", os.devnull)  # version and processor
 
     def using(self, *flags: str) -> "Compiler":
+        """A copy with more flags."""
         return self._replace(command=(*self.command, *flags))
 
 
@@ -51,11 +54,13 @@ def cuda_compiler(major: int, minor: int) -> Compiler:
 
 
 def version(compiler: Compiler) -> str:
+    """The compiler's own line about its version."""
     lines = _run([*compiler.command, "--version"]).splitlines()
     return next((line for line in lines if "release" in line), lines[0])
 
 
 def load(source: Path, compiler: Compiler) -> ctypes.CDLL:
+    """The source as a shared library, from the cache or built now. Raises BuildError."""
     name = f"{source.stem}-{_fingerprint(source, compiler)}.so"
     cache = _cache()
     if cache:

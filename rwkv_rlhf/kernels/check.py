@@ -20,7 +20,7 @@ class MismatchError(BuildError):
 def check(
     backend: Backend, version: int, size: int, dtype: torch.dtype, device: torch.device
 ) -> float:
-    """The largest error in any value or gradient, as a share of that tensor's largest entry."""
+    """The largest error in any value or gradient, as a fraction of that tensor's largest entry."""
     # A new thread has autograd on and autocast off, whatever the caller is in the middle of.
     with ThreadPoolExecutor(1) as thread:
         try:

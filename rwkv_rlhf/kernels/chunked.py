@@ -117,6 +117,8 @@ def _wkv7(chunks: _Chunks, inputs: Sequence[Tensor], state: Tensor) -> tuple[Ten
 
 
 class Chunked(Backend):
+    """The fallback, in PyTorch alone."""
+
     description = "the PyTorch fallback"
 
     def prepare(self, version: int, size: int, dtype: torch.dtype, device: torch.device) -> None:

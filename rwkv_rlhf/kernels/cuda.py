@@ -18,6 +18,8 @@ _IN_FP32 = {4: (0, 1), 6: (1,), 7: (1,)}  # the exponents, which rounding would 
 
 
 class Cuda(Backend):
+    """The CUDA kernels."""
+
     description = "the CUDA kernel"
     advice = "install a CUDA toolkit that knows this GPU, with nvcc on the PATH or in CUDA_HOME"
 
@@ -26,14 +28,17 @@ class Cuda(Backend):
         self._libraries: dict[tuple[object, ...], ctypes.CDLL] = {}
 
     def compiler(self, device: torch.device) -> build.Compiler:
+        """nvcc, for that GPU's architecture."""
         if torch.version.hip:
             raise build.BuildError("it is written for NVIDIA GPUs")
         return build.cuda_compiler(*torch.cuda.get_device_capability(device))
 
     def using(self, device: torch.device) -> AbstractContextManager[Any]:
+        """A context in which that GPU is the current one."""
         return torch.cuda.device(device)
 
     def stream(self, device: torch.device) -> int:
+        """The handle of torch's current stream there."""
         return int(torch.cuda.current_stream(device).cuda_stream)
 
     def prepare(

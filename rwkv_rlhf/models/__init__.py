@@ -9,13 +9,13 @@ from rwkv_rlhf.models.rwkv import RWKV
 from rwkv_rlhf.models.transformer import Transformer, is_transformer
 from rwkv_rlhf.storage.locate import locate
 
-__all__ = ["RWKV", "Architecture", "Backbone", "State", "mapped_backbone"]
+__all__ = ["RWKV", "Architecture", "Backbone", "State", "load_backbone_mmap"]
 
 
 def load_backbone_mmap(
     source: str | Path, tokenizer: str | None = None, trust_remote_code: bool = False
 ) -> Backbone:
-    """Whatever kind the source holds, as `RWKV.mapped` loads it."""
+    """Whatever kind the source holds, as `RWKV.load_mmap` loads it."""
     if not is_transformer(path := locate(source)):
         return RWKV.load_mmap(source, tokenizer)
     if tokenizer:

@@ -11,19 +11,23 @@ import torch
 from safetensors.torch import save_file
 from torch import nn
 
+from rwkv_rlhf.distributed import compat
 from rwkv_rlhf.errors import UserError, first_line, join_first
+from rwkv_rlhf.json_files import read_json
 from rwkv_rlhf.models.layers import MatrixMixer
 from rwkv_rlhf.models.layouts import REWARD_KEYS
 from rwkv_rlhf.models.parameters import clone_sharing_weights, fingerprint
 from rwkv_rlhf.storage import atomic
 from rwkv_rlhf.storage.model_folder import ADAPTER, check_format
-from rwkv_rlhf.storage.weights import Weights, read_json, read_weights
+from rwkv_rlhf.storage.weights import Weights, read_weights
 
 ADAPTER_FORMAT = 1
 HEADS = "heads.safetensors"
 
 
 class Adapter(ABC):
+    """A small trainable part, attached to a frozen model."""
+
     kind: str
 
     def __init__(self, model: nn.Module) -> None:
@@ -35,12 +39,14 @@ class Adapter(ABC):
         """Within it, the model computes what it did before training."""
 
     @abstractmethod
-    def merge_weights(self, weights: Weights) -> Weights: ...
+    def merge_weights(self, weights: Weights) -> Weights:
+        """The state dict of a plain model that computes the same."""
 
     @abstractmethod
     def _write(self, folder: Path, weights: Weights) -> None: ...
 
     def write(self, folder: Path, weights: Weights, template: str | None) -> None:
+        """Saves the adapter alone, with a reward model's own weights."""
         folder.mkdir()
         self._write(folder, {name.removeprefix("rwkv."): x for name, x in weights.items()})
         if heads := {name: weights[name] for name in REWARD_KEYS if name in weights}:
@@ -50,6 +56,8 @@ class Adapter(ABC):
 
 
 class StateTuning(Adapter):
+    """Trains the initial state of each layer."""
+
     kind = "state"
 
     def __init__(self, model: nn.Module) -> None:
@@ -132,8 +140,7 @@ class Lora(Adapter):
         return lora
 
     def reference_mode(self) -> AbstractContextManager[None]:
-        # peft's own switch also flips requires_grad, which a sharded model must not see.
-        return _setting([*self.layers.values()], "_active_adapter", self._start)
+        return _setting([*self.layers.values()], compat.PEFT_ACTIVE_ADAPTERS, self._start)
 
     def merge_weights(self, weights: Weights) -> Weights:
         merged, scale = {}, self.config.lora_alpha / self.config.r
@@ -160,6 +167,7 @@ def adapter_folder(source: str) -> Path:
 
 
 def read_adapter_config(folder: Path) -> dict[str, Any]:
+    """Its `adapter.json`. Raises UserError if the folder is no adapter."""
     if not (folder / "adapter.json").is_file():
         raise UserError(f"{folder} is no adapter. Name one such as runs/sft/final/adapter.")
     about = read_json(folder / "adapter.json")

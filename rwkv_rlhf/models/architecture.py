@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Any, Self
 
 from rwkv_rlhf.errors import UserError, join_first
 from rwkv_rlhf.storage.weights import Weights
@@ -21,6 +21,8 @@ _MARKS = {
 
 @dataclass(frozen=True)
 class Architecture:
+    """A model's version and sizes."""
+
     version: int
     vocab_size: int
     layers: int
@@ -36,11 +38,29 @@ class Architecture:
 
     def __str__(self) -> str:
         version = f"-{self.version}" + ("" if self.revision is None else f".{self.revision}")
-        name = self.family + version * bool(self.version)
+        name = self.family + version if self.version else self.family
         return f"{name}, {self.layers} layers of width {self.width}"
+
+    def as_stored(self) -> dict[str, Any]:
+        """As model folders and checkpoints hold it. A resume compares these keys: never rename."""
+        return {
+            "version": self.version,
+            "vocab_size": self.vocab_size,
+            "layers": self.layers,
+            "width": self.width,
+            "ffn_width": self.ffn_width,
+            "head_size": self.head_size,
+            "ranks": self.ranks,
+            "tuned_state": self.tuned_state,
+            "revision": self.revision,
+            "log_bonus": self.log_bonus,
+            "head_norm_eps": self.head_norm_eps,
+            "family": self.family,
+        }
 
     @property
     def heads(self) -> int:
+        """1 where a version has none."""
         return self.width // (self.head_size or self.width)
 
     @classmethod

@@ -18,7 +18,7 @@ class Cache(NamedTuple):
 
 
 class AttentionLayout:
-    """Who sees whom in one pass. Each layer adds its keys and values to `cache`."""
+    """Who sees whom in one forward pass. Each layer adds its keys and values to `cache`."""
 
     def __init__(self, batch: PackedBatch, before: Cache | None) -> None:
         starts, lengths, parents = batch.segments.T
@@ -56,7 +56,7 @@ def packed_attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: None, **options: Any
 ) -> tuple[Tensor, None]:
     """For transformers' registry: [1, heads, tokens, size] -> [1, tokens, heads, size]."""
-    attention_layout: AttentionLayout = options["walk"]
+    attention_layout: AttentionLayout = options["attention_layout"]
     query, key, value = (x[0].transpose(0, 1) for x in (query, key, value))
     if past := attention_layout.before.pools.get(module.layer_idx):
         key, value = torch.cat([past[0], key]), torch.cat([past[1], value])

@@ -1,8 +1,8 @@
-"""What the tasks know of a language model."""
+"""What the methods know of a language model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import asdict, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +10,13 @@ import torch
 from beartype import beartype
 from torch import Tensor, nn
 
+from rwkv_rlhf.distributed import compat
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.models.adapters import Adapter
 from rwkv_rlhf.models.architecture import Architecture
 from rwkv_rlhf.models.heads import LanguageHead
 from rwkv_rlhf.packing import PackedBatch, pack_rows
-from rwkv_rlhf.storage.model_folder import ADAPTER, writing_model
+from rwkv_rlhf.storage.model_folder import ADAPTER, model_files, writing_model
 from rwkv_rlhf.storage.weights import Weights
 from rwkv_rlhf.text import ChatFormat, ExtendedTokenizer, Tokenizer
 
@@ -24,6 +25,8 @@ State = Any
 
 
 class Backbone(nn.Module, ABC):
+    """A language model that computes a `PackedBatch`, with its chat format."""
+
     emb: nn.Embedding
     head: LanguageHead
     blocks: nn.ModuleList
@@ -60,7 +63,7 @@ class Backbone(nn.Module, ABC):
     def compile_blocks(self) -> None:
         """Blocks of one kind share their graphs, and a graph serves batches of any size."""
         # There is one for each kind of call: training, frozen, sampling, and a size of exactly 1.
-        torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
+        compat.raise_recompile_limit(64)
         for block in self.blocks:
             block.compile(dynamic=True)
 
@@ -72,17 +75,23 @@ class Backbone(nn.Module, ABC):
     def write(self, folder: Path, weights: Weights, **config: object) -> None:
         """`weights` are this model's, or those of one that holds it."""
         merged = self.merge_weights(weights)
-        shape = replace(self.architecture, tuned_state=any("time_state" in x for x in merged))
-        config = self.transformers_config() | {"architecture": asdict(shape)} | config
-        with writing_model(folder, merged, self._chat_format, config) as at:
-            for name, data in self.remote_code_files.items():
-                (at / name).write_bytes(data)
+        with writing_model(folder, merged, self.model_files(merged, **config)) as staged:
             if self.adapter:
                 self.adapter.write(
-                    at / ADAPTER, weights, self.chat_format.template if self.has_tokenizer else None
+                    staged / ADAPTER,
+                    weights,
+                    self.chat_format.template if self.has_tokenizer else None,
                 )
 
+    def model_files(self, weight_names: Iterable[str], **config: object) -> dict[str, bytes]:
+        """The files of a model folder with those weights, all but the weights themselves."""
+        tuned_state = any("time_state" in name for name in weight_names)
+        architecture = replace(self.architecture, tuned_state=tuned_state).as_stored()
+        config = self.transformers_config() | {"architecture": architecture} | config
+        return model_files(self._chat_format, config) | self.remote_code_files
+
     def merge_weights(self, weights: Weights) -> Weights:
+        """With any adapter merged in."""
         return self.adapter.merge_weights(weights) if self.adapter else weights
 
     def add_tokens(self, texts: Sequence[str]) -> None:
@@ -99,6 +108,7 @@ class Backbone(nn.Module, ABC):
         self.use_tokenizer(new)
 
     def use_tokenizer(self, tokenizer: Tokenizer) -> None:
+        """Keeps the template. Raises UserError if the tokenizer is larger than the model."""
         if tokenizer.size > self.architecture.vocab_size:
             raise UserError(
                 f"The tokenizer ({tokenizer.name}) has {tokenizer.size:,} tokens, and the model "
@@ -112,6 +122,7 @@ class Backbone(nn.Module, ABC):
 
     @property
     def device(self) -> torch.device:
+        """Of the weights."""
         return self.emb.weight.device
 
     @property
@@ -142,6 +153,7 @@ class Backbone(nn.Module, ABC):
         return logits.view(*tokens.shape, -1)
 
     def check_tokens(self, tokens: Tensor) -> None:
+        """Raises UserError unless they are [batch, time] ids within the vocabulary."""
         if tokens.ndim != 2 or not tokens.numel() or tokens.is_floating_point():
             raise UserError(
                 f"Expected token ids of shape [batch, time], and got {tokens.dtype} of shape "

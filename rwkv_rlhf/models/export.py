@@ -22,6 +22,7 @@ def state_file(model: RWKV, target: Path) -> Path | None:
 
 
 def export(model: RWKV, target: Path, layout: Layout, dtype: torch.dtype) -> None:
+    """Writes the model in another tool's layout, and reads it back."""
     _check_fits(model, layout)
     weights = {name: x.to(dtype, copy=True).contiguous() for name, x in model.state_dict().items()}
     if lost := next((name for name, x in weights.items() if not x.isfinite().all()), None):

@@ -19,10 +19,13 @@ class ScalarHead(nn.Linear):
         nn.init.normal_(self.weight, std=1 / math.sqrt(width + 1))
 
     def forward(self, hidden: Tensor) -> Tensor:
+        """[..., width] -> [..., outputs], in fp32 under any precision."""
         return (hidden.float()[..., None, :] * self.weight.float()).sum(-1)
 
 
 class LanguageHead(nn.Linear):
+    """Gives logits; or, a few rows at a time, only the log-probabilities of given tokens."""
+
     def forward(self, hidden: Tensor, targets: Tensor | None = None, entropy: bool = False) -> Any:
         """[rows, width] -> logits, [rows, vocab].
 

@@ -35,6 +35,7 @@ class Depth(NamedTuple):
 
     @property
     def norm_scale(self) -> float:
+        """The initial weight of the layer's head norm."""
         return float(((self.layer + 1) / self.layers) ** 0.7)
 
 
@@ -50,6 +51,7 @@ class MatrixMixer(nn.Module):
         self.changed = True
 
     def initial_state(self, state: Tensor, fresh: bool) -> Tensor:
+        """Adds any tuned state, where a text starts afresh."""
         for learned in (self.time_state, self.time_state_change if self.changed else None):
             if fresh and learned is not None:
                 state = state + learned.mT
@@ -57,6 +59,8 @@ class MatrixMixer(nn.Module):
 
 
 class Block(nn.Module):
+    """Time mixing and then channel mixing, each on a residual branch."""
+
     def __init__(self, width: int, att: nn.Module, ffn: nn.Module, first: bool) -> None:
         super().__init__()
         self.ln0 = nn.LayerNorm(width) if first else nn.Identity()
@@ -87,6 +91,7 @@ def shift(x: Tensor, initial: Tensor, batch: PackedBatch) -> tuple[Tensor, Tenso
 
 
 def squared_relu(x: Tensor) -> Tensor:
+    """relu(x) squared, which keeps less for the backward pass."""
     y: Tensor = _SquaredReLU.apply(x)
     return y
 
@@ -115,6 +120,7 @@ class HeadNorm(nn.Module):
         self.bias = nn.Parameter(torch.zeros(width))
 
     def forward(self, x: Tensor) -> Tensor:
+        """[tokens, heads, head size] -> [tokens, width]"""
         normed = F.layer_norm(x, x.shape[-1:], eps=self.eps)
         return torch.addcmul(self.bias, normed.flatten(1), self.weight)
 
@@ -130,6 +136,7 @@ def vector(values: Tensor) -> nn.Parameter:
 
 
 def orthogonal(rows: int, columns: int, gain: float) -> nn.Parameter:
+    """An orthogonal matrix; zeros at a gain of 0."""
     matrix = torch.zeros(rows, columns)
     return nn.Parameter(
         nn.init.orthogonal_(matrix, gain) if gain and not matrix.is_meta else matrix
@@ -137,6 +144,7 @@ def orthogonal(rows: int, columns: int, gain: float) -> nn.Parameter:
 
 
 def linear(inputs: int, outputs: int, gain: float) -> nn.Linear:
+    """With no bias, and `orthogonal` weights."""
     layer = nn.Linear(inputs, outputs, bias=False, device="meta")
     layer.weight = orthogonal(outputs, inputs, gain)
     return layer

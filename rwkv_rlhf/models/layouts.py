@@ -44,6 +44,7 @@ REWARD_KEYS = ("prompt_embed", "response_embed", "padding_embed", "pred_reward.w
 
 
 def is_fla(weights: Weights) -> bool:
+    """Whether they are in flash-linear-attention's layout."""
     return any("_lora.lora." in name for name in weights)
 
 

@@ -16,6 +16,7 @@ def spans_from_masks(
     prompt_lengths: Tensor | Sequence[int] | None,
     keep_padding: bool,
 ) -> list[Span]:
+    """[batch, time] rows and their masks, as `RewardModel.forward` takes them, to a span each."""
     if x.ndim != 2 or not x.numel() or x.is_floating_point():
         raise UserError(f"x must be token ids, [batch, time], and is {x.dtype} {list(x.shape)}.")
     if prompt_mask is not None and prompt_lengths is not None:

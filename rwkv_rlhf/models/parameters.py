@@ -1,4 +1,4 @@
-"""Where a model's weights live. Until `owned`, they may be views of a file or of another model."""
+"""Where weights live. Until `materialize`, they may be views of a file or of another model."""
 
 import copy
 import hashlib
@@ -24,7 +24,7 @@ def materialize(
 
 
 def clone_sharing_weights(model: Model) -> Model:
-    """A copy that shares the weights until either is `owned`."""
+    """A copy that shares the weights until either is materialized."""
     shared = {id(x): nn.Parameter(x.data, x.requires_grad) for x in model.parameters()}
     return copy.deepcopy(model, shared)
 

@@ -1,9 +1,8 @@
 """The reward model: a backbone, three learned embeddings and a scalar head."""
 
-import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import fields
+from dataclasses import asdict
 from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,26 +14,23 @@ from pytorch_lightning import LightningModule
 from pytorch_lightning.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.optim.lr_scheduler import LambdaLR
 
 from rwkv_rlhf.data.examples import Example, Truncation, encode, truncate
 from rwkv_rlhf.data.record import Record
+from rwkv_rlhf.distributed import compat
 from rwkv_rlhf.errors import UserError
-from rwkv_rlhf.models import Backbone, State, load_backbone_mmap
+from rwkv_rlhf.models import Backbone, State, load_backbone_mmap, reward_settings
 from rwkv_rlhf.models.heads import ScalarHead
 from rwkv_rlhf.models.layouts import REWARD_KEYS, backbone_weights, match_weights
 from rwkv_rlhf.models.masks import spans_from_masks
 from rwkv_rlhf.models.parameters import materialize
 from rwkv_rlhf.models.scoring import last_hidden_states
 from rwkv_rlhf.objectives.preference import loss_function, pairwise_accuracy
-from rwkv_rlhf.optim import lr_factor
-from rwkv_rlhf.options.reward import RewardConfig
-from rwkv_rlhf.options.run import OptimOptions
 from rwkv_rlhf.packing import PackedBatch, Span, TokenKind, fork, pack, span
+from rwkv_rlhf.storage.lightning_checkpoint import embed_model_files
 from rwkv_rlhf.storage.locate import locate
 from rwkv_rlhf.storage.model_folder import read_config
 from rwkv_rlhf.storage.weights import Weights, read_weights
-from rwkv_rlhf.tasks.updates import optimizer_for
 from rwkv_rlhf.text import as_text
 
 Messages = Sequence[Mapping[str, Any]]
@@ -50,26 +46,29 @@ class RewardBatch(NamedTuple):
 
 
 class Trace(NamedTuple):
+    """The score of each prefix of a response."""
+
     tokens: list[str]  # of the response, as text; the end token is empty
     scores: Tensor  # after each of them
     start: float  # after the prompt alone
 
 
-class RewardModel(LightningModule):
+class RewardModel(compat.NeedsPytorchLightning, LightningModule):
     """Scores a response to a prompt.
 
-    `args` is a `RewardConfig`, or any namespace with some of its fields. The backbone's language
-    head is kept but frozen: a reward never reads it.
+    `args` is a `RewardConfig`, or any namespace with some of its fields or of RWKV-LM's
+    `warmup_steps`, `grad_cp` and `ctx_len`. The backbone's language head is kept but frozen: a
+    reward never reads it.
     """
 
     @beartype
     def __init__(self, args: object, rwkv: Backbone) -> None:
         super().__init__()
         given = args if isinstance(args, Mapping) else vars(args)
-        names = [each.name for each in fields(RewardConfig) if each.name in given]
-        self.args = RewardConfig(**{name: given[name] for name in names})
+        self.args = reward_settings.as_reward_config(given)
+        rwkv.activation_checkpointing |= bool(given.get("grad_cp"))
         self.rwkv = rwkv
-        self.offset, self.scale = 0.0, 1.0  # the mean and deviation of held-out rewards
+        self.offset, self.scale = 0.0, 1.0  # the mean and std of held-out rewards
         self.head_offsets = [0.0] * self.args.heads  # the loss leaves each head's level free
 
         width, like = rwkv.architecture.width, rwkv.emb.weight
@@ -99,6 +98,7 @@ class RewardModel(LightningModule):
         return rewards if x.per_head else rewards.mean(-1)
 
     def hidden_states(self, batch: PackedBatch, state: State | None = None) -> tuple[Tensor, State]:
+        """The backbone's, with each token's kind embedded too."""
         kinds = torch.stack([self.prompt_embed, self.response_embed, self.padding_embed])
         return self.rwkv.hidden_states(batch, state, F.embedding(batch.kinds, kinds))
 
@@ -126,7 +126,7 @@ class RewardModel(LightningModule):
     ) -> Tensor:
         """A reward for each response. The difference of two is the log-odds of preferring one.
 
-        With `normalize`, the rewards have mean 0 and deviation 1 on the model's validation data.
+        With `normalize`, the rewards have mean 0 and standard deviation 1 on the validation data.
         """
         return self.score_records([_record(prompt, responses)], normalize)[0]
 
@@ -134,7 +134,7 @@ class RewardModel(LightningModule):
     def spread(
         self, prompt: str | Messages, responses: Responses, *, normalize: bool = False
     ) -> Tensor:
-        """The deviation among the heads for each response, in the units of `score`."""
+        """The standard deviation among the heads for each response, in the units of `score`."""
         if self.args.heads == 1:
             raise UserError("A spread needs an ensemble. Train with rm.heads above 1.")
         return self.score_heads([_record(prompt, responses)], normalize).std(-1, correction=0)
@@ -144,7 +144,7 @@ class RewardModel(LightningModule):
     def trace(
         self, prompt: str | Messages, response: str | Messages, *, normalize: bool = False
     ) -> Trace:
-        """The score of each prefix of the response, from one pass. The last is `score`'s."""
+        """The score of each prefix of the response, from one forward pass. The last is `score`'s."""
         if self.args.padding == "embed":
             raise UserError(
                 "This model was trained to score after its padding, so it has no trace."
@@ -171,6 +171,7 @@ class RewardModel(LightningModule):
         return reward_model
 
     def score_records(self, records: Sequence[Record], normalize: bool = False) -> list[Tensor]:
+        """[responses] for each record."""
         rewards = self.score_heads(records, normalize).mean(-1)
         return list(rewards.split([len(record.responses) for record in records]))
 
@@ -202,43 +203,56 @@ class RewardModel(LightningModule):
         return self._logged_loss("train", batch)
 
     def validation_step(self, batch: Sequence[Tensor], batch_idx: int = 0) -> Tensor:
+        """For your own Trainer. Logs `val/loss` and `val/accuracy`."""
         return self._logged_loss("val", batch)
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
-        args = self.args
-        shared = ("betas", "weight_decay", "layerwise_lr", "my_pile_stage", "schedule", "warmup")
-        options = OptimOptions(
-            lr=args.lr_init, eps=args.adam_eps, **{name: getattr(args, name) for name in shared}
-        )
-        optimizer = optimizer_for(self, options)
-        if args.schedule == "constant" and not args.warmup:
-            return optimizer
-        total = self.trainer.estimated_stepping_batches
-        if not 0 <= total < math.inf:
-            raise UserError("A schedule needs the length of the run. Set max_steps or max_epochs.")
-        schedule = LambdaLR(optimizer, lambda step: lr_factor(step, int(total), options))
-        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+        """For your own Trainer: AdamW and its schedule, from `args`."""
+        return reward_settings.configure_optimizers(self, self.args)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Adds the tokenizer and the settings, so that the checkpoint loads by itself."""
+        reward = self._stored_settings() | {"config": asdict(self.args)}
+        names = (name for name, _ in self.named_parameters())
+        embed_model_files(checkpoint, self.rwkv.model_files(names, reward=reward))
+
+    @classmethod
+    def load_from_checkpoint(  # type: ignore[override]
+        cls, checkpoint_path: str | Path, map_location: Any = None, *others: Any, **keywords: Any
+    ) -> "RewardModel":
+        """Loads what your own Trainer saved. `args=` replaces the settings stored there.
+
+        With `args=` and `rwkv=` both, it is Lightning's own method.
+        """
+        if "rwkv" in keywords:
+            return super().load_from_checkpoint(checkpoint_path, map_location, *others, **keywords)
+        model = materialize(cls.load_mmap(checkpoint_path, args=keywords.get("args"))).train()
+        return model.to(map_location) if isinstance(map_location, str | torch.device) else model
 
     @classmethod
     @beartype
     def from_pretrained(
         cls, source: str | Path, *, tokenizer: str | None = None, trust_remote_code: bool = False
     ) -> "RewardModel":
-        """Loads a model folder, from disk or the hub, or a reward model's state dict."""
+        """Loads a model folder from disk or the hub, a state dict, or a Trainer's checkpoint."""
         return materialize(cls.load_mmap(source, tokenizer, trust_remote_code))
 
     @classmethod
     def load_mmap(
-        cls, source: str | Path, tokenizer: str | None = None, trust_remote_code: bool = False
+        cls,
+        source: str | Path,
+        tokenizer: str | None = None,
+        trust_remote_code: bool = False,
+        args: object = None,
     ) -> "RewardModel":
-        """As `RWKV.mapped`."""
+        """As `RWKV.load_mmap`."""
         path = locate(source)
         stored = read_config(path).get("reward", {})
-        args = RewardConfig(
-            padding=stored.get("padding", "skip"),
-            max_length=stored.get("max_length"),
-            heads=count_reward_heads(path) or 1,
-        )
+        args = args or stored.get("config", {}) | {
+            "padding": stored.get("padding", "skip"),
+            "max_length": stored.get("max_length"),
+            "heads": count_reward_heads(path) or 1,
+        }
         model = cls(args, load_backbone_mmap(path, tokenizer, trust_remote_code))
         if not model.load_head(path):
             raise UserError(f"{source} is a language model. Train a reward model from it first.")
@@ -275,9 +289,16 @@ class RewardModel(LightningModule):
         self.write(Path(folder), self.state_dict())
 
     def write(self, folder: Path, weights: Weights) -> None:
-        reward: dict[str, Any] = {"padding": self.args.padding, "max_length": self.args.max_length}
-        reward |= {"offset": self.offset, "scale": self.scale, "head_offsets": self.head_offsets}
-        self.rwkv.write(folder, weights, reward=reward)
+        """As `save_pretrained`, with weights that were gathered from shards."""
+        self.rwkv.write(folder, weights, reward=self._stored_settings())
+
+    def _stored_settings(self) -> dict[str, Any]:
+        padding = {"padding": self.args.padding, "max_length": self.args.max_length}
+        return padding | {
+            "offset": self.offset,
+            "scale": self.scale,
+            "head_offsets": self.head_offsets,
+        }
 
     def _spans(
         self,
@@ -293,7 +314,7 @@ class RewardModel(LightningModule):
 
     def _scored_sequences(self, record: Record) -> list[list[Span]]:
         chat_format = self.rwkv.chat_format
-        if chat_format.template == "plain" and chat_format.is_chat(
+        if chat_format.template == "plain" and chat_format.shows_roles(
             record.prompt, *record.responses
         ):
             warnings.warn("Scoring messages with a model trained on plain text.", stacklevel=2)
@@ -318,7 +339,7 @@ class RewardModel(LightningModule):
     def _logged_loss(self, stage: str, batch: Sequence[Tensor]) -> Tensor:
         preferred, alternate = self.train_forward(*batch)
         loss = loss_function(preferred, alternate, self.args.margin, self.args.centering)
-        if self._trainer is not None:
+        if compat.attached_trainer(self):
             metrics = {
                 f"{stage}/loss": loss,
                 f"{stage}/accuracy": pairwise_accuracy(preferred, alternate).mean(),

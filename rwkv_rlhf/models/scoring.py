@@ -1,4 +1,4 @@
-"""Reads any number of texts, of any length, in the memory of one pass."""
+"""Reads any number of texts, of any length, in the memory of one batch."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
@@ -8,7 +8,7 @@ from torch import Tensor
 from rwkv_rlhf.models import State
 from rwkv_rlhf.packing import Fork, PackedBatch, Span, fork, pack
 
-TOKENS = 4096  # in one pass
+TOKENS = 4096  # in one batch
 
 Network = Callable[[PackedBatch, State | None], tuple[Tensor, State]]
 
@@ -18,7 +18,7 @@ def last_hidden_states(
 ) -> Iterator[Tensor]:
     """The last hidden vector of each sequence, in order, some at a time.
 
-    Small groups share a pass. A large one is read piece by piece, and its state is carried along.
+    Small groups share a batch. A large one is read piece by piece, and its state is carried along.
     """
 
     def together(forks: list[Fork]) -> Iterator[Tensor]:
@@ -33,16 +33,16 @@ def last_hidden_states(
         return last, state
 
     waiting: list[Fork] = []
-    room = TOKENS
+    free = TOKENS
     for each in map(fork, groups):
         size = len(each.stem) + sum(map(len, each.branches))
-        if size > room:
+        if size > free:
             yield from together(waiting)
-            waiting, room = [], TOKENS
+            waiting, free = [], TOKENS
         if size > TOKENS:
             stem = carried(each.stem, torch.empty(0), None)
             yield from (carried(branch, *stem)[0] for branch in each.branches)
         else:
             waiting.append(each)
-            room -= size
+            free -= size
     yield from together(waiting)

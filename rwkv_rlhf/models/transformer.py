@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rwkv_rlhf.distributed import compat
 from rwkv_rlhf.errors import UserError, first_line, join_first
+from rwkv_rlhf.json_files import read_json
 from rwkv_rlhf.models.architecture import Architecture
 from rwkv_rlhf.models.attention import AttentionLayout, Cache, packed_attention
 from rwkv_rlhf.models.base import Backbone
@@ -14,13 +16,14 @@ from rwkv_rlhf.models.heads import LanguageHead
 from rwkv_rlhf.models.layouts import REWARD_KEYS
 from rwkv_rlhf.packing import PackedBatch, pack_rows
 from rwkv_rlhf.storage.model_folder import read_config, with_stored_settings
-from rwkv_rlhf.storage.weights import read_json, read_weights
+from rwkv_rlhf.storage.weights import read_weights
 from rwkv_rlhf.text.pretrained import load_pretrained_chat_format
 
 _ATTENTION = "rwkv_rlhf_packed"
 
 
 def is_transformer(path: Path) -> bool:
+    """Whether it is the folder of a Hugging Face model that is not RWKV."""
     config = read_json(path / "config.json") if (path / "config.json").is_file() else {}
     return "rwkv" not in str(config.get("model_type", "rwkv")).lower()
 
@@ -37,15 +40,19 @@ class Transformer(Backbone):
         self.add_module(self._prefix, causal.base_model)
         self.lm_head = LanguageHead(width, vocab_size, bias=False, device="meta")
         self.lm_head.weight = nn.Parameter(causal.get_output_embeddings().weight.data)
-        config.tie_word_embeddings, config._attn_implementation = False, _ATTENTION
+        config.tie_word_embeddings = False
+        compat.set_attention_implementation(config, _ATTENTION)
         for module in self.modules():
             if isinstance(module, nn.Dropout):
                 module.p = 0.0
-            if "inv_freq" in module._buffers:  # as a buffer, half precision would round it
-                module.inv_freq = module._buffers.pop("inv_freq")  # type: ignore[assignment]
+            frequencies = dict(module.named_buffers(recurse=False)).get("inv_freq")
+            if frequencies is not None:  # as a buffer, half precision would round it
+                del module.inv_freq
+                module.inv_freq = frequencies
 
     @classmethod
     def load(cls, path: Path, trust_remote_code: bool) -> "Transformer":
+        """Raises UserError for a model that a packed batch would compute differently."""
         causal = _causal_model(path, trust_remote_code)
         if any("dynamic" in str(getattr(each, "rope_type", "")) for each in causal.modules()):
             raise UserError("Dynamic RoPE is not supported: a score would depend on its batch.")
@@ -73,14 +80,17 @@ class Transformer(Backbone):
 
     @property
     def emb(self) -> Any:  # type: ignore[override]
+        """The input embeddings."""
         return self._body.get_input_embeddings()
 
     @property
     def head(self) -> LanguageHead:  # type: ignore[override]
+        """The language head."""
         return self.lm_head
 
     @property
     def blocks(self) -> Any:  # type: ignore[override]
+        """The decoder layers."""
         return next(x for x in self._body.modules() if isinstance(x, nn.ModuleList))
 
     @property

@@ -11,6 +11,8 @@ from rwkv_rlhf.models.layers import Depth, linear, ramp, squared_relu, vector
 
 
 class TimeMix(nn.Module):
+    """RWKV-4's time mixing."""
+
     def __init__(self, shape: Architecture, depth: Depth) -> None:
         super().__init__()
         width = shape.width
@@ -38,6 +40,8 @@ class TimeMix(nn.Module):
 
 
 class ChannelMix(nn.Module):
+    """The feed-forward layer of RWKV-4 and 5."""
+
     def __init__(self, shape: Architecture, depth: Depth) -> None:
         super().__init__()
         width = shape.width

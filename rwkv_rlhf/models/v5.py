@@ -50,6 +50,8 @@ class GatedMixer(MatrixMixer):
 
 
 class TimeMix(GatedMixer):
+    """RWKV-5's time mixing."""
+
     def __init__(self, shape: Architecture, depth: Depth) -> None:
         super().__init__(shape, depth)
         mix = ramp(shape.width) ** depth.falling

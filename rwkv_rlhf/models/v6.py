@@ -12,6 +12,8 @@ from rwkv_rlhf.models.v5 import GatedMixer
 
 
 class TimeMix(GatedMixer):
+    """RWKV-6's time mixing."""
+
     def __init__(self, shape: Architecture, depth: Depth) -> None:
         super().__init__(shape, depth)
         width, mix_rank, decay_rank = shape.width, shape.ranks["mix"], shape.ranks["decay"]
@@ -41,6 +43,8 @@ class TimeMix(GatedMixer):
 
 
 class ChannelMix(nn.Module):
+    """RWKV-6's feed-forward layer."""
+
     def __init__(self, shape: Architecture, depth: Depth) -> None:
         super().__init__()
         width = shape.width

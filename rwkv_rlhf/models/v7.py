@@ -21,6 +21,8 @@ from rwkv_rlhf.models.layers import (
 
 
 class TimeMix(MatrixMixer):
+    """RWKV-7's time mixing."""
+
     def __init__(self, shape: Architecture, depth: Depth) -> None:
         width, heads = shape.width, shape.heads
         super().__init__(heads, width // heads, shape.tuned_state)
@@ -91,6 +93,8 @@ class TimeMix(MatrixMixer):
 
 
 class ChannelMix(nn.Module):
+    """RWKV-7's feed-forward layer."""
+
     def __init__(self, shape: Architecture, depth: Depth) -> None:
         super().__init__()
         self.x_k = vector(1 - ramp(shape.width) ** depth.falling**4)

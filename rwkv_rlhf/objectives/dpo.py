@@ -19,11 +19,11 @@ def implicit_reward(kind: str, log_prob: Tensor, reference: Tensor, length: Tens
 
 
 def preference_loss(
-    kind: str, lead: Tensor, chosen_loss: Tensor, beta: float, margin: Tensor | float = 0.0
+    kind: str, difference: Tensor, chosen_loss: Tensor, beta: float, margin: Tensor | float = 0.0
 ) -> Tensor:
-    """`lead` is the difference of the two rewards, and `chosen_loss` the winner's mean SFT loss."""
+    """`difference` is the chosen reward less the rejected; `chosen_loss` its mean SFT loss."""
     if kind == "ipo":
-        return (lead - (0.5 + margin) / beta).square()
+        return (difference - (0.5 + margin) / beta).square()
     if kind == "orpo":
-        return chosen_loss - beta * F.logsigmoid(lead - margin)
-    return -F.logsigmoid(beta * lead - margin)
+        return chosen_loss - beta * F.logsigmoid(difference - margin)
+    return -F.logsigmoid(beta * difference - margin)

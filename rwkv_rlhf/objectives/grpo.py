@@ -6,12 +6,12 @@ from rwkv_rlhf.objectives.ppo import ClippedLoss, policy_loss
 
 
 def group_advantages(scores: Tensor) -> Tensor:
-    """[prompts, samples] -> the same: in deviations from the prompt's mean."""
+    """[prompts, samples] -> the same: in standard deviations from the prompt's mean."""
     return (scores - scores.mean(-1, keepdim=True)) / (scores.std(-1, keepdim=True) + 1e-4)
 
 
 def leave_one_out_advantages(scores: Tensor) -> Tensor:
-    """[prompts, samples] -> the same: the lead over the mean of the prompt's other replies."""
+    """[prompts, samples] -> the same: the score less the mean of the prompt's other replies."""
     return scores - (scores.sum(-1, keepdim=True) - scores) / (scores.shape[-1] - 1)
 
 

@@ -20,8 +20,8 @@ def bradley_terry_loss(
     `probability` is that of the preferred side really winning: a half is a tie.
     """
     preferred, alternate = preferred.float(), alternate.float()
-    lead = preferred - alternate - margin
-    loss = -F.logsigmoid(lead) + (1 - probability) * lead
+    difference = preferred - alternate - margin
+    loss = -F.logsigmoid(difference) + (1 - probability) * difference
     return loss + centering * (preferred + alternate).square() if centering else loss
 
 
@@ -65,5 +65,5 @@ def loss_function(
 
 
 def pairwise_accuracy(preferred: Tensor, alternate: Tensor) -> Tensor:
-    """[pairs]: 1 where the preferred side leads, 0 where it trails, and a half for a tie."""
+    """[pairs]: 1 where the preferred side scores higher, 0 where lower, and a half for a tie."""
     return ((preferred > alternate).float() + (preferred >= alternate).float()) / 2

@@ -10,9 +10,10 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from rwkv_rlhf.distributed.compat import extension_build_lock
 from rwkv_rlhf.distributed.sharding import full_shape
 from rwkv_rlhf.errors import UserError, did_you_mean, first_line
-from rwkv_rlhf.optim.extensions import extension_build_lock
+from rwkv_rlhf.imports import import_object
 from rwkv_rlhf.optim.lomo import AdaLomo, Lomo
 from rwkv_rlhf.optim.schedule import peak_lr
 from rwkv_rlhf.options.run import OptimOptions
@@ -49,9 +50,10 @@ def parameter_groups(
 
 
 def optimizer_class(name: str) -> type[Optimizer]:
+    """For a short name or a class path. Raises UserError."""
     try:
-        found = _NAMED.get(name) or resolve_name(name)
-    except (ImportError, AttributeError, ValueError) as error:
+        found = _NAMED.get(name) or import_object(name)
+    except UserError as error:
         raise UserError(
             f"optim.name takes {', '.join(_NAMED)} or a class path such as torch.optim.Adafactor, "
             f"and {name} is none: {first_line(error)}.{did_you_mean(name, _NAMED)}"

@@ -14,7 +14,8 @@ from torch import Tensor
 from torch.linalg import vector_norm
 from torch.optim import Optimizer
 
-from rwkv_rlhf.distributed.sharding import all_reduce_sum, is_sharded, matching_shards
+from rwkv_rlhf.distributed.collectives import all_reduce_sum
+from rwkv_rlhf.distributed.sharding import is_sharded, matching_shards
 
 
 class Lomo(Optimizer):

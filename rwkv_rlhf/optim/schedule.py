@@ -6,12 +6,13 @@ from rwkv_rlhf.options.run import OptimOptions
 
 
 def peak_lr(options: OptimOptions) -> float:
-    assert options.lr is not None, "a run settles the rate before it starts"
+    """Of resolved options."""
+    assert options.lr is not None, "a run resolves the learning rate before it starts"
     return options.lr
 
 
 def lr_factor(step: int, total: int, options: OptimOptions) -> float:
-    """The share of the peak rate for update `step` of `total`, counted from 0."""
+    """The fraction of the peak learning rate for update `step` of `total`, counted from 0."""
     warmup = int(options.warmup) if options.warmup >= 1 else round(options.warmup * total)
     if step < warmup:
         return (step + 1) / warmup

@@ -13,6 +13,7 @@ def ranged(default: Any, low: float, high: float = math.inf, *, exclusive: bool 
 
 
 def check_ranges(options: Any, prefix: str = "") -> None:
+    """Raises UserError for the first option that is out of its range."""
     for each in fields(options):
         name, value = prefix + each.name, getattr(options, each.name)
         if is_dataclass(value):

@@ -1,40 +1,13 @@
-"""The options of reward models."""
+"""The settings of a `RewardModel`. Users' pickles name this module, so it cannot move."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal
 
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.options.ranges import check_ranges, ranged
-from rwkv_rlhf.options.run import RunOptions, Schedule
+from rwkv_rlhf.options.run import Schedule
 
 Padding = Literal["skip", "embed"]
-
-
-@dataclass(kw_only=True)
-class RewardLossOptions:
-    """The reward model."""
-
-    padding: Padding | None = None
-    """skip never computes padding; embed pads to data.max_length. Unset: as the base, or skip."""
-    margin: float = ranged(0.0, 0)
-    """The lead that the chosen response should have, added to any margin in the data."""
-    centering: float = ranged(0.0, 0)
-    """Weight of a penalty that keeps rewards around zero. 0.01 is usual."""
-    ranking: Literal["pairs", "plackett_luce"] = "pairs"
-    """The loss on more than two responses. A record with a tie or a margin uses its pairs."""
-    length_penalty: float = ranged(0.0, 0)
-    """Weight of the squared correlation of reward and length, within a pass."""
-    heads: int | None = ranged(None, 1)
-    """Heads that each learn from their own half of the data. Unset: as the base, or 1."""
-
-
-@dataclass(kw_only=True)
-class RewardRunOptions(RunOptions):
-    """Train a reward model on preferences."""
-
-    command = "rm"
-
-    rm: RewardLossOptions = field(default_factory=RewardLossOptions)
 
 
 @dataclass(kw_only=True)
@@ -50,6 +23,8 @@ class RewardConfig:
     margin: float = ranged(0.0, 0)
     centering: float = ranged(0.0, 0)
     lr_init: float = ranged(1e-5, 0)
+    lr_final: float | None = ranged(None, 0)
+    """Where the schedule ends, which is then cosine unless set to linear. Unset: 0."""
     betas: tuple[float, float] = ranged((0.9, 0.99), 0, 0.999999)
     adam_eps: float = ranged(1e-8, 0, exclusive=True)
     weight_decay: float = ranged(0.0, 0)
@@ -57,7 +32,7 @@ class RewardConfig:
     my_pile_stage: int = 0
     schedule: Schedule = "constant"
     warmup: float = ranged(0.0, 0)
-    """Below 1, a share of the run. From 1 up, a number of steps."""
+    """Below 1, a fraction of the run. From 1 up, a number of steps."""
 
     def __post_init__(self) -> None:
         check_ranges(self)

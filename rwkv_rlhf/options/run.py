@@ -1,15 +1,17 @@
 """The options that every training command has."""
 
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 from rwkv_rlhf.options.ranges import ranged
 
 Schedule = Literal["cosine", "linear", "constant"]
 Template = Literal["chat", "plain"]
+# A Lightning object: its name, or {class_path: ..., init_args: {...}}.
+Component = dict[str, Any] | str
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class ModelOptions:
     """The model to start from."""
 
@@ -35,8 +37,10 @@ class ModelOptions:
     """Compile the blocks with torch.compile. The first steps are slow."""
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class ReadOptions:
+    """How files are read."""
+
     columns: dict[str, str | int] = field(default_factory=dict)
     """The column for a role, as {chosen: best}. Numbers count from 1 in a file with no header."""
     labels: dict[Any, Literal["first", "second", "tie"]] = field(default_factory=dict)
@@ -47,7 +51,7 @@ class ReadOptions:
     """What a bad record does: stop all before it starts, or get listed and left out."""
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class DataOptions(ReadOptions):
     """The data."""
 
@@ -56,20 +60,20 @@ class DataOptions(ReadOptions):
     val: list[str] = field(default_factory=list)
     """Held-out data. Unset: split off the training data, with no prompt on both sides."""
     val_fraction: float = ranged(0.05, 0, 0.5)
-    """The share to split off when val is unset. 0 trains without validation."""
+    """The fraction to split off when val is unset. 0 trains without validation."""
     template: Template | None = None
     """How text with no roles is shown: as chat turns, or plain. Unset: as the base, or the data."""
     max_length: int = ranged(1024, 4)
     """Tokens in a prompt and one response. Prompts are cut from the left."""
     batch_size: int = ranged(16, 1)
-    """Records for one device in one pass."""
+    """Records in a micro-batch, on each device."""
     max_tokens: int | None = ranged(None, 1)
-    """The most tokens in one pass. A fuller batch is split, and the step stays the same."""
+    """The most tokens in a micro-batch. A fuller one is split, and the step stays the same."""
     cache_dir: str | None = None
     """Where tokenised data is kept. Unset: ~/.cache/rwkv_rlhf/data."""
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class OptimOptions:
     """The optimizer and its schedule."""
 
@@ -92,19 +96,19 @@ class OptimOptions:
     schedule: Schedule = "cosine"
     """How the rate falls after the warm-up."""
     warmup: float = ranged(0.1, 0)
-    """Below 1, a share of the run. From 1 up, a number of steps."""
+    """Below 1, a fraction of the run. From 1 up, a number of steps."""
     final_lr_ratio: float = ranged(0.0, 0, 1)
-    """Where the schedule ends, as a share of the peak."""
+    """Where the schedule ends, as a fraction of the peak."""
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class TrainerOptions:
     """Lightning's options. A step is one optimizer update, or one of PPO's iterations."""
 
     max_steps: int | None = ranged(None, -1)
     """Stop after this many steps."""
     max_epochs: int | None = ranged(None, -1)
-    """Stop after this many passes over the data. With neither limit: 1."""
+    """Stop after this many epochs. With neither limit: 1."""
     accelerator: str = "auto"
     """auto, cpu, cuda or mps."""
     devices: int | list[int] | Literal["auto"] = "auto"
@@ -116,20 +120,24 @@ class TrainerOptions:
     precision: Literal["32-true", "bf16-mixed", "bf16-true", "16-mixed", "bf16", 32, 16] = "32-true"
     """The number format."""
     accumulate_grad_batches: int = ranged(1, 1)
-    """Passes in one step."""
+    """Gradient accumulation: micro-batches in one step, on each device."""
     gradient_clip_val: float | None = ranged(1.0, 0)
     """The largest gradient norm. 0 turns clipping off."""
     val_check_interval: int | float = ranged(1.0, 0, exclusive=True)
-    """Validate after this many steps (an integer), or this share of an epoch (a float)."""
+    """Validate after this many steps (an integer), or this fraction of an epoch (a float)."""
     log_every_n_steps: int = ranged(10, 1)
     """Steps that one row of metrics.csv averages. The first step has a row of its own."""
-    logger: str | list[str] | None = None
-    """Also log to tensorboard, wandb, mlflow, comet or csv."""
+    logger: list[Component] | Component | None = None
+    """Also log to tensorboard, wandb, mlflow, comet or csv; or a class_path with init_args."""
+    callbacks: list[Component] | Component | None = None
+    """Lightning callbacks, each a class_path with init_args, such as EarlyStopping."""
+    profiler: Component | None = None
+    """simple, advanced or pytorch; or a class_path with init_args."""
     enable_progress_bar: bool = True
     """Show progress."""
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class CheckpointOptions:
     """Checkpoints to resume from. One is also written at the end, and on Ctrl-C."""
 
@@ -141,7 +149,7 @@ class CheckpointOptions:
     """Also save and keep the one that validates best."""
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class AdapterOptions:
     """Train a small part, and freeze the rest."""
 
@@ -157,10 +165,21 @@ class AdapterOptions:
     """A LoRA adapter to go on training, with its own settings. model.base is then its base."""
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class RunOptions:
-    command: ClassVar[str]
-    pretrained_lr: ClassVar[float] = 1e-5
+    """A training run. A method adds its own group of options."""
+
+    # The options that may name a file to read.
+    input_options: ClassVar[tuple[str, ...]] = (
+        "model.base",
+        "model.tokenizer",
+        "adapter.path",
+        "data.train",
+        "data.val",
+        "trainer.strategy",
+        "loss",
+    )
+    pretrained_lr: ClassVar[float] = 1e-5  # the default when all weights of a base are trained
 
     model: ModelOptions = field(default_factory=ModelOptions)
     adapter: AdapterOptions = field(default_factory=AdapterOptions)
@@ -168,6 +187,8 @@ class RunOptions:
     optim: OptimOptions = field(default_factory=OptimOptions)
     trainer: TrainerOptions = field(default_factory=TrainerOptions)
     checkpoint: CheckpointOptions = field(default_factory=CheckpointOptions)
+    loss: str | None = None
+    """file.py:name or module:name of a function that replaces the method's objective."""
     output_dir: str | None = None
     """The run folder. Unset: runs/ and the command's name."""
     overwrite: bool = False
@@ -181,5 +202,17 @@ class RunOptions:
 
     @property
     def minibatches(self) -> int:
-        """The updates that share a step's records."""
+        """The optimizer updates that share a step's records."""
         return 1
+
+    @property
+    def step_limit(self) -> int | None:
+        """The method's own limit on the steps, beside the trainer's."""
+        return None
+
+    def check(self) -> None:
+        """Raises UserError if the method's options cannot go together."""
+
+    def with_method_defaults(self) -> Self:
+        """Fills in those of the method's options whose defaults depend on others."""
+        return self

@@ -1,26 +1,26 @@
 """The options of the commands that do not train."""
 
 from dataclasses import dataclass, field
-from typing import ClassVar, Literal
+from typing import Literal
 
-from rwkv_rlhf.options.policy import RewardOptions, SamplingOptions
+from rwkv_rlhf.options.online import RewardOptions, SamplingOptions
 from rwkv_rlhf.options.ranges import ranged
 from rwkv_rlhf.options.run import DataOptions, ModelOptions, ReadOptions
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class LoadOptions:
+    """How a command that does not train loads its model."""
+
     trust_remote_code: bool = False
     """Let a Hugging Face model run the code in its repository."""
     device: str = "auto"
     """auto, cpu, cuda, cuda:1 and so on."""
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class ScoreOptions(LoadOptions, ReadOptions):
     """Score responses with a reward model."""
-
-    command: ClassVar[str] = "score"
 
     model: list[str]
     """A reward model's folder or hub id. Several make an ensemble, and are normalised."""
@@ -31,16 +31,16 @@ class ScoreOptions(LoadOptions, ReadOptions):
     data: list[str] = field(default_factory=list)
     """Score these files instead."""
     normalize: bool = False
-    """Shift and scale to mean 0 and deviation 1 on the model's validation data."""
+    """Shift and scale to mean 0 and standard deviation 1 on the model's validation data."""
     spread: bool = False
-    """Also give the deviation among an ensemble's members."""
+    """Also give the standard deviation among an ensemble's members."""
     explain: bool = False
     """Colour each response by where the score of its prefix rose and fell."""
     json: bool = False
     """Print one JSON object for each record."""
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class ChatSamplingOptions(SamplingOptions):
     """How replies are sampled."""
 
@@ -52,11 +52,9 @@ class ChatSamplingOptions(SamplingOptions):
     """Sample among this many of the likeliest tokens."""
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class ChatOptions(LoadOptions):
     """Talk to a language model."""
-
-    command: ClassVar[str] = "chat"
 
     model: str
     """A file, a folder or a hub id."""
@@ -72,11 +70,9 @@ class ChatOptions(LoadOptions):
     reward: RewardOptions = field(default_factory=RewardOptions)
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class ExportOptions:
     """Write a language model for other tools."""
-
-    command: ClassVar[str] = "export"
 
     model: str
     """A file, a folder or a hub id."""
@@ -90,21 +86,17 @@ class ExportOptions:
     """Replace an earlier export."""
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class DoctorOptions:
     """Show versions, devices and compilers, and check the kernels."""
-
-    command: ClassVar[str] = "doctor"
 
     json: bool = False
     """Print one JSON object."""
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class DataCommandOptions:
     """Check a data file, and show it as the model will see it."""
-
-    command: ClassVar[str] = "data"
 
     data: DataOptions = field(default_factory=DataOptions)
     model: ModelOptions = field(default_factory=ModelOptions)
@@ -114,11 +106,9 @@ class DataCommandOptions:
     """Print one normalised record a line."""
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class EvalOptions(LoadOptions, ReadOptions):
-    """Report on a reward model, or by its light on policies."""
-
-    command: ClassVar[str] = "eval"
+    """Evaluate a reward model, or use one to evaluate policies."""
 
     model: list[str]
     """A reward model's folder or hub id. Several make an ensemble."""

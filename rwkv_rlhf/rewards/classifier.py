@@ -7,8 +7,7 @@ from typing import Any
 import torch
 
 from rwkv_rlhf.errors import UserError, first_line, join_first
-from rwkv_rlhf.rewards.source import RewardSource
-from rwkv_rlhf.tasks.rollout import Group
+from rwkv_rlhf.rewards.source import Group, RewardSource
 from rwkv_rlhf.text import Message, Text
 from rwkv_rlhf.text.messages import as_json, content
 
@@ -50,6 +49,7 @@ class ClassifierReward(RewardSource):
 
     @torch.no_grad()
     def score(self, exchanges: Sequence[tuple[Text, str]]) -> list[float]:
+        """A reward for each prompt and reply."""
         scores = []
         for start in range(0, len(exchanges), self.batch):
             inputs = self.tokenizer(

@@ -1,25 +1,16 @@
 """A user's Python function, called as TRL calls one."""
 
 import asyncio
-import importlib.util
 import inspect
-import sys
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Coroutine, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 
 from rwkv_rlhf.data.record import Record
-from rwkv_rlhf.errors import (
-    UserError,
-    describe_exception,
-    describe_missing_path,
-    did_you_mean,
-    join_first,
-)
-from rwkv_rlhf.rewards.source import RewardSource
-from rwkv_rlhf.tasks.rollout import Group
+from rwkv_rlhf.imports import import_function, wanted_arguments
+from rwkv_rlhf.rewards.source import Group, RewardSource
 from rwkv_rlhf.text.messages import as_json
 
 _OWN = ("prompts", "completions", "completion_ids")
@@ -29,18 +20,9 @@ class FunctionReward(RewardSource):
     """It is given those of its arguments that it names, and all if it takes `**kwargs`."""
 
     def __init__(self, spec: str, columns: Sequence[str]) -> None:
-        self.name, self.function = spec, _load(spec)
-        parameters = inspect.signature(self.function).parameters.values()
-        takes_all = any(each.kind == each.VAR_KEYWORD for each in parameters)
-        named = {x.name: x for x in parameters if x.kind not in (x.VAR_KEYWORD, x.VAR_POSITIONAL)}
-        offered = list(dict.fromkeys([*_OWN, *(each for each in columns if each != "prompt")]))
-        self.wanted = [name for name in offered if takes_all or name in named]
-        for name, parameter in named.items():
-            if name not in offered and parameter.default is parameter.empty:
-                raise UserError(
-                    f"The reward {spec} needs {name}, and the data has no such column."
-                    f"{did_you_mean(name, offered)} It can be given: {join_first(offered, 20)}."
-                )
+        self.name, self.function = spec, import_function(spec)
+        offered = [*_OWN, *(column for column in columns if column != "prompt")]
+        self.wanted = wanted_arguments(self.function, offered, f"The reward {spec}")
 
     def __call__(self, groups: Sequence[Group]) -> Any:
         rows = []
@@ -51,7 +33,7 @@ class FunctionReward(RewardSource):
                 own = zip(_OWN, (prompt, said, list(reply.tokens)), strict=True)
                 rows.append({**(group.record.columns or {}), **dict(own)})
         result = self.function(**{name: [row.get(name) for row in rows] for name in self.wanted})
-        return asyncio.run(result) if inspect.iscoroutine(result) else result
+        return _run_coroutine(result) if inspect.iscoroutine(result) else result
 
     def to(self, device: torch.device, dtype: torch.dtype) -> None:
         """A function chooses its own."""
@@ -63,22 +45,12 @@ def _as_given(record: Record) -> str | list[dict[str, str]]:
     return given if isinstance(given, str) else as_json(record.prompt)
 
 
-def _load(spec: str) -> Callable[..., Any]:
-    file, _, name = spec.rpartition(":")
-    path = Path(file).expanduser()
-    if path.suffix != ".py" or not name:
-        raise UserError(f"reward.function must look like file.py:name, and is {spec}.")
-    if not path.is_file():
-        raise UserError(describe_missing_path(path))
-    found = importlib.util.spec_from_file_location(f"reward_{path.stem}", path)
-    assert found and found.loader
-    module = sys.modules[found.name] = importlib.util.module_from_spec(found)
-    sys.path.append(str(path.parent.absolute()))  # it may import its neighbours, as a script does
+def _run_coroutine(coroutine: Coroutine[Any, Any, Any]) -> Any:
     try:
-        found.loader.exec_module(module)
-    except Exception as error:
-        raise UserError(f"Importing {path} raised {describe_exception(error)}.") from error
-    function: Callable[..., Any] | None = getattr(module, name, None)
-    if not callable(function):
-        raise UserError(f"{path} has no function {name}.{did_you_mean(name, vars(module))}")
-    return function
+        asyncio.get_running_loop()
+    except RuntimeError:
+        pass
+    else:  # a notebook's loop has this thread
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(asyncio.run, coroutine).result()
+    return asyncio.run(coroutine)

@@ -9,8 +9,7 @@ from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.models.parameters import materialize
 from rwkv_rlhf.models.reward_model import RewardModel
 from rwkv_rlhf.objectives.preference import reduce_ensemble
-from rwkv_rlhf.rewards.source import RewardSource
-from rwkv_rlhf.tasks.rollout import Group
+from rwkv_rlhf.rewards.source import Group, RewardSource
 
 
 class ModelReward(RewardSource):

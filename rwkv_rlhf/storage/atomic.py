@@ -15,6 +15,7 @@ def staging_path(target: Path) -> Path:
 
 
 def remove(path: Path) -> None:
+    """A file or a folder, if it exists. A link is not followed."""
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:
@@ -64,9 +65,11 @@ def write_shared(target: Path, write: Callable[[Path], None]) -> None:
 
 
 def write_text(target: Path, text: str) -> None:
+    """As UTF-8."""
     with writing(target) as path:
         path.write_text(text, encoding="utf-8", newline="")
 
 
 def write_json(target: Path, value: object) -> None:
+    """Indented."""
     write_text(target, json.dumps(value, indent=2) + "\n")

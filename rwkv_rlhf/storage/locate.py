@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rwkv_rlhf.errors import UserError, describe_missing_path, first_line
+from rwkv_rlhf.storage.lightning_checkpoint import as_model_folder
 
 _SUFFIXES = (".pth", ".pt", ".bin", ".ckpt", ".safetensors", ".json", ".txt")
 _HUB = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?:[/:](?P<file>.+\.\w+))?")
@@ -17,11 +18,12 @@ TOKENIZER_FILES = (["tokenizer.json"],)
 
 
 def locate(source: str | Path, wanted: Sequence[list[str]] = MODEL_FILES) -> Path:
+    """Downloads what is on the hub. A checkpoint gives its model folder."""
     path = Path(source).expanduser()
     if str(source) and path.exists():
         if path.name == "model.safetensors" and path.with_name("config.json").is_file():
             return path.parent  # the config holds the template and the normalisation
-        return path / "model" if (path / "checkpoint.json").is_file() else path
+        return path / "model" if (path / "checkpoint.json").is_file() else as_model_folder(path)
     hub = _HUB.fullmatch(source) if isinstance(source, str) else None
     if not hub or hub["repo"].endswith(_SUFFIXES):
         raise UserError(describe_missing_path(path))

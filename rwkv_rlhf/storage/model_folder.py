@@ -1,6 +1,7 @@
 """The model folder: `model.safetensors`, the tokenizer, and `config.json`."""
 
-from collections.abc import Iterator
+import json
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -9,9 +10,10 @@ from typing import Any
 from safetensors.torch import save_file
 
 from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.json_files import read_json
 from rwkv_rlhf.storage import atomic
 from rwkv_rlhf.storage.locate import TOKENIZER_FILES, locate
-from rwkv_rlhf.storage.weights import Weights, read_json, read_weights
+from rwkv_rlhf.storage.weights import Weights, read_weights
 from rwkv_rlhf.text import (
     ByteTokenizer,
     ChatFormat,
@@ -27,27 +29,31 @@ _OUR_FILES = {"config.json", "model.safetensors", JsonTokenizer.name, WorldToken
 _OUR_FILES |= {"tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"}
 
 
-@contextmanager
-def writing_model(
-    folder: Path, weights: Weights, chat_format: ChatFormat | None, config: dict[str, Any]
-) -> Iterator[Path]:
-    """Yields the folder before it is moved into place, for more to be added."""
-    if not _is_replaceable(folder):
-        raise UserError(f"{folder} holds something other than a model folder. Name another.")
+def model_files(chat_format: ChatFormat | None, config: dict[str, Any]) -> dict[str, bytes]:
+    """`config.json` and the tokenizer's files, by name."""
     text = {
         "tokenizer": chat_format and chat_format.tokenizer.name,
         "special_tokens": chat_format.tokenizer.special_tokens if chat_format else (),
         "template": chat_format and chat_format.template,
     }
+    stored = json.dumps({"format_version": FORMAT_VERSION, **text, **config}, indent=2) + "\n"
+    return {
+        **(chat_format.tokenizer.files() if chat_format else {}),
+        "config.json": stored.encode(),
+    }
+
+
+@contextmanager
+def writing_model(folder: Path, weights: Weights, files: Mapping[str, bytes]) -> Iterator[Path]:
+    """Yields the folder before it is moved into place, for more to be added."""
+    if not _is_replaceable(folder):
+        raise UserError(f"{folder} holds something other than a model folder. Name another.")
     with atomic.writing(folder) as staged:
         staged.mkdir()
-        tensors = {name: x.detach().cpu().contiguous() for name, x in weights.items()}
+        tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in weights.items()}
         save_file(tensors, staged / "model.safetensors", metadata={"format": "pt"})
-        for name, data in (chat_format.tokenizer.files() if chat_format else {}).items():
+        for name, data in files.items():
             (staged / name).write_bytes(data)
-        atomic.write_json(
-            staged / "config.json", {"format_version": FORMAT_VERSION, **text, **config}
-        )
         yield staged
 
 
@@ -68,6 +74,7 @@ def read_config(path: Path) -> dict[str, Any]:
 
 
 def check_format(path: Path, found: object, newest: int) -> None:
+    """Raises UserError for a version that this release cannot read."""
     if found not in range(1, newest + 1):
         raise UserError(
             f"{path} has format version {found}, and this release reads up to {newest}. "
@@ -90,6 +97,7 @@ def read_chat_format(path: Path, vocab_size: int) -> ChatFormat | None:
 
 
 def with_stored_settings(chat_format: ChatFormat, config: dict[str, Any]) -> ChatFormat:
+    """Adds the special tokens and the template that a `config.json` holds."""
     if special_tokens := config.get("special_tokens"):
         chat_format = replace(
             chat_format, tokenizer=ExtendedTokenizer(chat_format.tokenizer, special_tokens)
@@ -98,6 +106,7 @@ def with_stored_settings(chat_format: ChatFormat, config: dict[str, Any]) -> Cha
 
 
 def load_tokenizer(source: str) -> Tokenizer:
+    """`world`, `bytes`, a path or a hub id."""
     for kind in (WorldTokenizer, ByteTokenizer):
         if source.lower() == kind.name:
             return kind()

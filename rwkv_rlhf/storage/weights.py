@@ -1,6 +1,5 @@
 """Reads tensors from a file or a folder, and never runs code from it."""
 
-import json
 import pickle
 import re
 import zipfile
@@ -11,7 +10,8 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from rwkv_rlhf.errors import UserError, first_line, join_first
+from rwkv_rlhf.errors import UserError, join_first
+from rwkv_rlhf.json_files import read_json
 
 Weights = dict[str, Tensor]
 
@@ -39,17 +39,8 @@ def read_weights(path: Path) -> Weights:
     raise UserError(f"{path} holds no model.safetensors, pytorch_model.bin or .pth file.{hint}")
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        value = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise UserError(f"Cannot read {path}: {first_line(error)}.") from error
-    if not isinstance(value, dict):
-        raise UserError(f"{path} should hold a JSON object.")
-    return value
-
-
-def _read_file(path: Path) -> Weights:
+def read_torch_file(path: Path) -> Any:
+    """What a safetensors file or `torch.save` holds, if that is only tensors and plain values."""
     try:
         with path.open("rb") as file:
             start = file.read(64)
@@ -60,7 +51,7 @@ def _read_file(path: Path) -> Weights:
     try:
         if start[8:9] == b"{":
             return load_file(path)
-        value = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        return torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except Exception as error:  # a damaged file can fail in any way
         code = re.search(r"GLOBAL (\S+)", str(error))
         if isinstance(error, pickle.UnpicklingError) and code:
@@ -71,6 +62,10 @@ def _read_file(path: Path) -> Weights:
         raise UserError(
             f"{path} is not a checkpoint, or is cut off or damaged. Download or copy it again."
         ) from error
+
+
+def _read_file(path: Path) -> Weights:
+    value = read_torch_file(path)
     if isinstance(value, dict):
         value = value.get("state_dict", value)  # Lightning's wrapper
     if not isinstance(value, dict) or not all(

@@ -19,27 +19,43 @@ from rwkv_rlhf.text.tokenizers import Tokenizer
 
 
 class Piece(NamedTuple):
+    """Some tokens of a response, and whether they carry loss."""
+
     tokens: list[int]
-    loss_mask: bool  # by the assistant
+    loss_mask: bool  # true for what the assistant says
 
 
 @dataclass(frozen=True)
 class ChatFormat:
+    """A tokenizer and a template: all that decides how text becomes tokens."""
+
     tokenizer: Tokenizer
-    template: Template | None = None  # None until a training run has settled it
+    template: Template | None = None  # None until a training run has resolved it
 
     def resolve(self, wanted: Template | None, has_roles: bool) -> "ChatFormat":
+        """Decides, once for a run, whether it is a chat.
+
+        The user's choice comes first. Then come messages in the input, and the model's own.
+        """
         return replace(self, template=wanted or ("chat" if has_roles else self.template) or "plain")
 
-    def is_chat(self, *texts: Text) -> bool:
-        return self.template == "chat" or not all(isinstance(text, str) for text in texts)
+    @property
+    def is_chat(self) -> bool:
+        """What `resolve` decided."""
+        return self.template == "chat"
 
-    def stop_strings(self, chat: bool) -> list[str]:
+    @property
+    def stop_strings(self) -> list[str]:
         """The texts that end a reply, as the end token does."""
-        return ["\n\nUser:"] if chat else []
+        return ["\n\nUser:"] if self.is_chat else []
 
-    def encode_prompt(self, prompt: Text, chat: bool) -> list[int]:
-        if isinstance(prompt, str) and not chat:
+    def shows_roles(self, *texts: Text) -> bool:
+        """Whether these are rendered as turns. Messages are, even outside a chat."""
+        return self.is_chat or not all(isinstance(text, str) for text in texts)
+
+    def encode_prompt(self, prompt: Text, with_roles: bool) -> list[int]:
+        """All that the model sees before its reply."""
+        if isinstance(prompt, str) and not with_roles:
             return [self.tokenizer.eos_token_id, *self.tokenizer.encode(prompt)]
         turns = as_messages(prompt, "user") if prompt else ()
         if turns[-1:] != (opening := (Message("assistant", ""),)):  # a transcript may end so
@@ -49,9 +65,9 @@ class ChatFormat:
             *(x for piece in self._pieces(turns) for x in piece.tokens),
         ]
 
-    def encode_response(self, response: Text, chat: bool, prompt: Text = "") -> list[Piece]:
+    def encode_response(self, response: Text, with_roles: bool, prompt: Text = "") -> list[Piece]:
         """A response may be several turns, and the user's are not the assistant's to say."""
-        if isinstance(response, str) and not chat:
+        if isinstance(response, str) and not with_roles:
             pieces = [Piece(self.tokenizer.encode(response), True)]
         else:
             turns = as_messages(response, "assistant")

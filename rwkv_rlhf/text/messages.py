@@ -8,6 +8,8 @@ from rwkv_rlhf.errors import UserError
 
 
 class Message(NamedTuple):
+    """One turn of a conversation."""
+
     role: str  # system, user or assistant
     content: str
 
@@ -35,16 +37,19 @@ def as_text(value: object) -> Text:
 
 
 def is_message(value: object) -> bool:
+    """Whether it is a dict with a role and content."""
     if not isinstance(value, Mapping) or not value.keys() & {"content", "value"}:
         return False
     return str(value.get("role", value.get("from"))).lower() in _ROLES
 
 
 def as_messages(text: Text, role: str) -> tuple[Message, ...]:
+    """Plain text becomes one turn in that role."""
     return (Message(role, text),) if isinstance(text, str) else text
 
 
 def as_json(text: Text) -> str | list[dict[str, str]]:
+    """Messages become dicts."""
     return text if isinstance(text, str) else [each._asdict() for each in text]
 
 

@@ -14,6 +14,8 @@ from rwkv_rlhf.text.tokenizers import Tokenizer
 
 
 class PretrainedTokenizer(Tokenizer):
+    """Wraps a tokenizer of transformers."""
+
     name = "transformers"
 
     def __init__(self, inner: Any) -> None:
@@ -38,6 +40,8 @@ class PretrainedTokenizer(Tokenizer):
 
 @dataclass(frozen=True, kw_only=True)
 class PretrainedChatFormat(ChatFormat):
+    """Shows messages through the tokenizer's own chat template."""
+
     own: PretrainedTokenizer  # which has the template
 
     @cached_property
@@ -47,18 +51,20 @@ class PretrainedChatFormat(ChatFormat):
         found = [x for x in self.own.inner.get_added_vocab() if x.strip() and x in after]
         return str(min(found, key=after.index, default=self.own.inner.eos_token))
 
-    def stop_strings(self, chat: bool) -> list[str]:
-        return [self.turn_end] if chat and self.turn_end != self.own.inner.eos_token else []
+    @property
+    def stop_strings(self) -> list[str]:
+        differs = self.is_chat and self.turn_end != self.own.inner.eos_token
+        return [self.turn_end] if differs else []
 
-    def encode_prompt(self, prompt: Text, chat: bool) -> list[int]:
-        if isinstance(prompt, str) and not chat:
+    def encode_prompt(self, prompt: Text, with_roles: bool) -> list[int]:
+        if isinstance(prompt, str) and not with_roles:
             opening: list[int] = self.own.inner.encode("")  # the model's own, if it has one
             return [*opening, *self.tokenizer.encode(prompt)] or [self.tokenizer.eos_token_id]
         return self.tokenizer.encode(self._shown(_asked(prompt), open_turn=True))
 
-    def encode_response(self, response: Text, chat: bool, prompt: Text = "") -> list[Piece]:
-        if isinstance(response, str) and not chat:
-            return super().encode_response(response, chat)
+    def encode_response(self, response: Text, with_roles: bool, prompt: Text = "") -> list[Piece]:
+        if isinstance(response, str) and not with_roles:
+            return super().encode_response(response, with_roles)
         asked, turns, end = _asked(prompt), as_messages(response, "assistant"), self.turn_end
         before, opening = self._shown(asked), self._shown(asked, open_turn=True)
         if not opening.startswith(before):  # some close a conversation with the end token
@@ -87,6 +93,7 @@ class PretrainedChatFormat(ChatFormat):
 
 
 def load_pretrained_chat_format(path: Path, trust_remote_code: bool) -> ChatFormat:
+    """A Hugging Face model's own tokenizer and chat template."""
     import transformers
 
     try:

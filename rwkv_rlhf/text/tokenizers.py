@@ -16,13 +16,16 @@ from rwkv_rlhf.errors import UserError, first_line
 
 
 class Tokenizer(ABC):
+    """Text to token ids and back."""
+
     name: str
     size: int  # one more than the largest id
     eos_token_id = 0  # the token between documents
     special_tokens: tuple[str, ...] = ()  # that a user added; they have the last ids
 
     @abstractmethod
-    def encode(self, text: str) -> list[int]: ...
+    def encode(self, text: str) -> list[int]:
+        """With no start or end token added."""
 
     @abstractmethod
     def decode(self, ids: Sequence[int]) -> str:
@@ -48,10 +51,13 @@ class Tokenizer(ABC):
         return self  # it never changes
 
     def equals(self, other: "Tokenizer") -> bool:
+        """Whether both give the same ids."""
         return (self.files(), self.special_tokens) == (other.files(), other.special_tokens)
 
 
 class ByteTokenizer(Tokenizer):
+    """A token for each byte of UTF-8."""
+
     name = "bytes"
     size = 256
 
@@ -66,6 +72,8 @@ class ByteTokenizer(Tokenizer):
 
 
 class WorldTokenizer(Tokenizer):
+    """The tokenizer of RWKV's World and G1 models."""
+
     name = "world"
     size = 65530
     FILE = "rwkv_vocab_v20230424.txt"
@@ -106,6 +114,8 @@ def _world_piece(token: int) -> bytes:
 
 
 class JsonTokenizer(Tokenizer):
+    """From a `tokenizer.json`."""
+
     name = "tokenizer.json"
     _ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
 

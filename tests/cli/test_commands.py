@@ -9,8 +9,8 @@ import yaml
 
 from rwkv_rlhf import bundled, demo
 from rwkv_rlhf.cli import main
-from rwkv_rlhf.cli.commands import COMMANDS
-from rwkv_rlhf.cli.parsing import parse
+from rwkv_rlhf.cli.commands import command_options
+from rwkv_rlhf.options.parsing import parse
 from tests.helpers import ROOT, tiny_reward_model, tiny_rwkv, write_rows
 
 
@@ -33,7 +33,7 @@ def test_the_demo_runs_only_without_config_and_data(capsys):
 )
 def test_every_config_parses(path):
     name = path.name.partition("_")[0]
-    assert parse(name, COMMANDS[name].options, ["--config", str(path)]).output_dir
+    assert parse(name, command_options()[name], ["--config", str(path)]).output_dir
 
 
 def test_the_demo_files_are_what_the_rule_makes():
@@ -47,6 +47,10 @@ def test_the_demo_files_are_what_the_rule_makes():
         (["mr"], "no command"),
         (["rm", "--optim.lrr", "1"], "Did you mean optim.lr?"),
         (["rm", "--batch_size", "1"], "Did you mean data.batch_size?"),
+        (["rm", "--learning_rate", "1"], "Did you mean optim.lr? That is what TRL calls"),
+        (["grpo", "--num-generations=4"], "Did you mean grpo.samples?"),
+        (["dpo", "--beta=1"], "Did you mean dpo.beta?"),
+        (["grpo", "--beta=1"], "Did you mean grpo.kl_coef?"),
         (["rm", "--optim.lr", "fast"], "optim.lr cannot be fast"),
         (["rm", "--optim.lr", "-1"], "optim.lr must be at least 0"),
         (["rm", "--optim.lr", ".nan"], "optim.lr must be at least 0"),

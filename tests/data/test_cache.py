@@ -10,7 +10,8 @@ from rwkv_rlhf.data.kinds import PREFERENCE
 from rwkv_rlhf.data.records import read_records
 from rwkv_rlhf.options.run import DataOptions
 from rwkv_rlhf.text import ByteTokenizer, ChatFormat, WorldTokenizer
-from tests.helpers import demo_rows, on_ranks, write_rows
+from tests.helpers import demo_rows, write_rows
+from tests.ranks import on_ranks
 
 BYTES, LIMIT = ChatFormat(ByteTokenizer()), Truncation(60)
 

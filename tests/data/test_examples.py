@@ -1,5 +1,6 @@
 import random
 from collections import Counter
+from itertools import chain
 
 import pytest
 
@@ -57,28 +58,30 @@ def test_one_prompt_cannot_be_split():
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_an_epoch_counts_each_example_once_with_equal_passes_on_all_ranks(seed):
+def test_an_epoch_counts_each_example_once_with_as_many_microbatches_on_all_ranks(seed):
     rng = random.Random(seed)
-    order = BatchSchedule(rng.randint(1, 4), rng.randint(1, 3), rng.randint(1, 4), seed)
+    schedule = BatchSchedule(rng.randint(1, 4), rng.randint(1, 3), rng.randint(1, 4), seed)
     tokens = [rng.randint(1, 50) for _ in range(rng.randint(1, 60))]
-    steps = order.steps_per_epoch(len(tokens))
-    training = [order.step(step, len(tokens)) for step in range(steps, 2 * steps)]
-    for epoch in (training, order.sequential_batches(len(tokens))):
+    steps = schedule.steps_per_epoch(len(tokens))
+    training = [schedule.step_indices(step, len(tokens)) for step in range(steps, 2 * steps)]
+    for epoch in (training, schedule.sequential_batches(len(tokens))):
         seen = Counter()
         for indices in epoch:
             sizes = [tokens[index] for index in indices]
-            dealt = [order.split_microbatches(indices, sizes, rank) for rank in range(order.ranks)]
-            assert len(set(map(len, dealt))) == 1
-            assert all(share.indices for shares in dealt for share in shares)
-            seen.update(
-                i for shares in dealt for each in shares if each.counts for i in each.indices
-            )
+            by_rank = [
+                schedule.split_microbatches(indices, sizes, rank)
+                for rank in range(schedule.world_size)
+            ]
+            assert len(set(map(len, by_rank))) == 1
+            for microbatch in chain(*by_rank):
+                assert microbatch.indices
+                seen.update([] if microbatch.is_padding else microbatch.indices)
         assert seen == dict.fromkeys(range(len(tokens)), 1)
 
 
 def test_each_epoch_has_its_own_order():
     assert (
-        BatchSchedule(50).step(0, 50)
-        != BatchSchedule(50).step(1, 50)
-        != BatchSchedule(50, seed=1).step(1, 50)
+        BatchSchedule(50).step_indices(0, 50)
+        != BatchSchedule(50).step_indices(1, 50)
+        != BatchSchedule(50, seed=1).step_indices(1, 50)
     )

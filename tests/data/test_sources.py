@@ -202,7 +202,7 @@ def test_a_repository_with_subsets_as_the_hub_has_them(tmp_path, monkeypatch):
 )
 def test_limits(tmp_path, monkeypatch, name, text, message):
     for module in (rows, json_rows):
-        monkeypatch.setattr(module, "MOST_CHARACTERS", 10**5)
+        monkeypatch.setattr(module, "MAX_CHARACTERS", 10**5)
     (tmp_path / name).write_text(text)
     with pytest.raises(UserError, match=message):
         read(tmp_path / name)

@@ -1,10 +1,12 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
 from rwkv_rlhf.generation import Sampler, sampler
 from rwkv_rlhf.generation.conversation import Conversation
 from rwkv_rlhf.generation.sampling import sample_token
-from rwkv_rlhf.options.policy import SamplingOptions
+from rwkv_rlhf.options.online import SamplingOptions
 from rwkv_rlhf.options.tools import ChatSamplingOptions
 from rwkv_rlhf.packing import span
 from rwkv_rlhf.text import Message, WorldTokenizer
@@ -16,6 +18,11 @@ UNEVEN = SamplingOptions(max_new_tokens=20, stop_tokens=list(range(30)))
 
 def tokens_of(groups):
     return [[reply.tokens for reply in group] for group in groups]
+
+
+def as_chat(model):
+    model.chat_format = replace(model.chat_format, template="chat")
+    return model
 
 
 def script(monkeypatch, tokens):
@@ -52,7 +59,7 @@ def test_tokens_are_drawn_by_their_probability(options, expected):
 @pytest.mark.parametrize("version", VERSIONS)
 def test_log_probabilities_are_those_of_a_whole_pass(version):
     model = tiny_rwkv(version)
-    groups = Sampler(model, UNEVEN, False).sample(PROMPTS, [[0], [1], [2]], samples=4)
+    groups = Sampler(model, UNEVEN).sample(PROMPTS, [[0], [1], [2]], samples=4)
     assert len({len(reply.tokens) for group in groups for reply in group}) > 4
     for prompt, group in zip(PROMPTS, groups, strict=True):
         for reply in group:
@@ -68,13 +75,13 @@ def test_log_probabilities_are_those_of_a_whole_pass(version):
 def test_each_token_is_computed_once():
     model, sizes = tiny_rwkv(), []
     model.emb.register_forward_hook(lambda _, given, __: sizes.append(len(given[0])))
-    groups = Sampler(model, UNEVEN, False).sample(PROMPTS, [[0], [1], [2]], samples=4)
+    groups = Sampler(model, UNEVEN).sample(PROMPTS, [[0], [1], [2]], samples=4)
     assert sizes[0] == sum(map(len, PROMPTS))
     assert sum(sizes[1:]) == sum(len(reply.tokens) - 1 for group in groups for reply in group)
 
 
 def test_replies_depend_on_their_seed_and_not_on_their_neighbours():
-    sample = Sampler(tiny_rwkv(), UNEVEN, False).sample
+    sample = Sampler(tiny_rwkv(), UNEVEN).sample
     together = tokens_of(sample(PROMPTS, [[0], [1], [2]], 2))
     assert together[2:] == tokens_of(sample(PROMPTS[2:], [[2]], 2))
     assert together[2:] != tokens_of(sample(PROMPTS[2:], [[3]], 2))
@@ -87,7 +94,7 @@ def test_a_stop_string_is_found_however_it_is_split(monkeypatch, said):
     model.use_tokenizer(WorldTokenizer())
     broken = [0xE5 + 1, 65535]  # the first byte of a character, and an unused id
     script(monkeypatch, [*broken, *WorldTokenizer().encode(f" {said}\n\nUser: more"), 0])
-    speaker = Sampler(model, SamplingOptions(), chat=True)
+    speaker = Sampler(as_chat(model), SamplingOptions())
     ((reply,),) = speaker.sample(PROMPTS[:1], [[0]])
     assert reply.stopped and speaker.decode(reply) == f"\ufffd {said}"
     assert WorldTokenizer().decode(reply.tokens).endswith("User:")
@@ -95,18 +102,18 @@ def test_a_stop_string_is_found_however_it_is_split(monkeypatch, said):
 
 def test_chat_never_shows_half_a_character_or_the_start_of_a_stop(monkeypatch):
     script(monkeypatch, " 好\n\nUs\n\nUser:".encode())
-    chat = Conversation(Sampler(tiny_rwkv(), SamplingOptions(), True), True, "", 0)
-    assert list(filter(None, chat.say("Hi"))) == ["好", "\n\nUs"]
+    chat = Conversation(Sampler(as_chat(tiny_rwkv()), SamplingOptions()), "", 0)
+    assert list(filter(None, chat.stream_reply("Hi"))) == ["好", "\n\nUs"]
 
 
 def test_chat_carries_the_state_and_answers_as_from_the_whole_history():
     model, sizes = tiny_rwkv(), []
     model.head.weight.data[128:] = model.head.weight.data[:33] = 0  # so that it says ASCII
-    speaker = Sampler(model, ChatSamplingOptions(temperature=0, max_new_tokens=8), True)
-    chat = Conversation(speaker, True, "Be brief.", 0)
-    first = "".join(chat.say("One"))
+    speaker = Sampler(as_chat(model), ChatSamplingOptions(temperature=0, max_new_tokens=8))
+    chat = Conversation(speaker, "Be brief.", 0)
+    first = "".join(chat.stream_reply("One"))
     model.emb.register_forward_hook(lambda _, given, __: sizes.append(len(given[0])))
-    second = "".join(chat.say("Two"))
+    second = "".join(chat.stream_reply("Two"))
     assert sizes[0] == len(f" {first}\n\nUser: Two\n\nAssistant:")
 
     turns = zip(

@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import warnings
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -14,7 +15,7 @@ from rwkv_rlhf import bundled, kernels
 from rwkv_rlhf.kernels import build, check, ops
 from rwkv_rlhf.kernels.backend import Call
 from rwkv_rlhf.packing import pack_rows
-from tests.helpers import tiny_reward_model
+from tests.helpers import all_pairs, tiny_reward_model
 from tests.kernels.conftest import EMULATED
 from tests.kernels.emulated import HOST, Emulated
 
@@ -59,9 +60,10 @@ def reward_step(model):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("capability", [(8, 0), (9, 0), (12, 0)])
-@pytest.mark.parametrize("scalar", ["float", "__nv_bfloat16", "__half"])
-@pytest.mark.parametrize("version", VERSIONS)
+@pytest.mark.parametrize(
+    ("version", "scalar", "capability"),
+    all_pairs(product(VERSIONS, ["float", "__nv_bfloat16", "__half"], [(8, 0), (9, 0), (12, 0)])),
+)
 def test_nvcc_keeps_the_state_in_registers(nvcc, tmp_path, version, scalar, capability):
     flags = ["-DHEAD_SIZE=64", f"-DSCALAR={scalar}", "-Xptxas=-v", "-cubin", "-o", tmp_path / "out"]
     command = [

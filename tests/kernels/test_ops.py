@@ -128,9 +128,7 @@ def test_is_a_well_formed_custom_op(version, backend):
     batch = random_batch(1)
     *inputs, state = [x.clone().requires_grad_() for x in random_inputs(version, batch)]
     arguments = (version, inputs, state, batch.segments, backend)
-    assert set(torch.library.opcheck(torch.ops.rwkv_rlhf.kernels, arguments).values()) == {
-        "SUCCESS"
-    }
+    assert set(torch.library.opcheck(torch.ops.rwkv_rlhf.wkv, arguments).values()) == {"SUCCESS"}
 
 
 def test_wrong_shapes_never_reach_a_kernel(version, backend):

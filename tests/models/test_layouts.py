@@ -3,13 +3,13 @@ import torch
 import transformers
 from rwkv7_hf import RWKV7ForCausalLM
 from safetensors.torch import save_file
-from tests.backbone.test_loading import assert_loads_as
-from tests.backbone.test_model import REAL
 
 from rwkv_rlhf import RWKV
 from rwkv_rlhf.cli import main
 from tests import oracles
 from tests.helpers import saved, tiny_rwkv
+from tests.models.test_loading import assert_loads_as
+from tests.models.test_model import REAL
 
 TOKENS = torch.arange(1, 30)[None] * 5
 LOADERS = {"transformers": transformers.RwkvForCausalLM, "fla": RWKV7ForCausalLM}

@@ -9,7 +9,7 @@ from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.generation import Sampler
 from rwkv_rlhf.models import load_backbone_mmap
 from rwkv_rlhf.models.parameters import materialize
-from rwkv_rlhf.options.policy import SamplingOptions
+from rwkv_rlhf.options.online import SamplingOptions
 from rwkv_rlhf.packing import Fork, TokenKind, pack, span
 from rwkv_rlhf.text import Message
 from tests.helpers import tiny_transformer
@@ -44,7 +44,7 @@ def test_a_packed_pass_equals_separate_ones_in_transformers(tmp_path, kind, chan
 def test_sampling_from_forked_caches(tmp_path, kind, changes):
     theirs, prompts = tiny_transformer(tmp_path, kind, **changes), [random(7), random(2)]
     options = SamplingOptions(max_new_tokens=9, temperature=1, stop_tokens=list(range(40)))
-    groups = Sampler(load_backbone_mmap(tmp_path), options, True).sample(prompts, [[0], [1]], 3)
+    groups = Sampler(load_backbone_mmap(tmp_path), options).sample(prompts, [[0], [1]], 3)
     for prompt, group in zip(prompts, groups, strict=True):
         for reply in group:
             logits = theirs(torch.tensor([[*prompt[:, 0], *reply.tokens]])).logits[

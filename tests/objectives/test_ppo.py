@@ -32,6 +32,16 @@ def test_advantages_worked_out_on_paper(gamma, lam, expected):
     assert ppo.gae(rewards, VALUES, MASK, gamma, lam).tolist() == expected
 
 
+def test_holes_in_the_mask_take_no_time():
+    """The last row above, with text put in after its first and its second token."""
+    mask = tensor([[1, 0, 0, 1, 0, 1, 0]]).bool()
+    log_ratio, values = tensor([[1.0, 9, 9, 1, 9, 1, 9]]), tensor([[1.0, 9, 9, 0, 9, 1, 9]])
+    rewards = ppo.token_rewards(SCORES[2:], log_ratio, mask, kl_coef=0.5)
+    assert rewards.tolist() == [[-0.5, 0, 0, -0.5, 0, -1.5, 0]]
+    advantages = ppo.gae(rewards, values, mask, gamma=0.5, lam=0.5)
+    assert advantages.tolist() == [[-1.65625, 0, 0, -0.625, 0, -2.5, 0]]
+
+
 def test_whitening_ignores_what_is_masked():
     white = ppo.whiten(tensor([[1.0, 99], [5, 99]]), tensor([[True, False]] * 2))
     assert_close(white, tensor([[-1.0, 0], [1, 0]]))

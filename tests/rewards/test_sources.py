@@ -6,9 +6,9 @@ import transformers
 from rwkv_rlhf.data.kinds import PROMPT_ONLY
 from rwkv_rlhf.errors import RewardError, UserError
 from rwkv_rlhf.generation import Reply
-from rwkv_rlhf.options.policy import RewardOptions
+from rwkv_rlhf.options.online import RewardOptions
 from rwkv_rlhf.rewards import WeightedReward
-from rwkv_rlhf.tasks.rollout import Group
+from rwkv_rlhf.rewards.source import Group
 from tests.helpers import record_of, tiny_reward_model
 
 ASKED = [{"role": "user", "content": "b"}]
@@ -121,7 +121,7 @@ def test_a_failing_reward_is_named(function, result, message):
     ("code", "message"),
     [
         ("def f(truth): ...", "needs truth.*Did you mean Truth"),
-        ("def g(): ...", "no function f"),
+        ("def g(): ...", "no function or class f"),
         ("import absent", "ModuleNotFoundError"),
         ("def f(:", "SyntaxError"),
     ],

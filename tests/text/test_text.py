@@ -75,7 +75,7 @@ def test_the_chat_template():
 
 def test_the_plain_template_changes_nothing():
     chat_format = ChatFormat(ByteTokenizer(), "plain")
-    assert not chat_format.is_chat("a", "b")
+    assert not chat_format.shows_roles("a", "b")
     assert (
         shown(
             chat_format.encode_prompt("The sky\n\n", False)

@@ -15,6 +15,8 @@ _FLOATS = [torch.float32] * 6
 
 
 class Cpu(Backend):
+    """The C++ kernels."""
+
     description = "the native CPU kernel"
     advice = "install a C++ compiler with OpenMP, such as g++, or name one in CXX"
 
@@ -37,6 +39,7 @@ class Cpu(Backend):
 
 @cache
 def library(version: int, size: int) -> ctypes.CDLL:
+    """The C++ kernel of that version and head size."""
     name, flags = source_and_flags(version, size)
     return build.load(Path(__file__).with_name(f"{name}.cpp"), build.cpu_compiler().using(*flags))
 

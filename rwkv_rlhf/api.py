@@ -1,0 +1,138 @@
+"""`train()`: any training command, from Python."""
+
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from beartype import beartype
+
+from rwkv_rlhf.engine.run import Run
+from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.imports import PythonObject, is_label
+from rwkv_rlhf.methods.launch import find_method, parse_run_options, run_method
+from rwkv_rlhf.options.dotted import as_list, flatten, get_option, option_types, replace_options
+
+# Objects given for these are added to what the config names. All others replace it.
+_ADDITIVE_OPTIONS = ("trainer.callbacks", "trainer.logger")
+
+
+@beartype
+def train(
+    method: str,
+    config: str | Path | None = None,
+    options: Mapping[str, Any] | None = None,
+    *,
+    train_data: Any = None,
+    val_data: Any = None,
+    reward_functions: Any = None,
+    loss: Callable[..., Any] | str | None = None,
+    callbacks: Any = None,
+    logger: Any = None,
+) -> Run:
+    """Runs a training command, and returns its model's folder and its last metrics.
+
+    Args:
+        method: `sft`, `rm`, `dpo`, `ppo` or `grpo`.
+        config: A YAML file, as for `--config`.
+        options: Dotted or nested, as on the command line. They win over `config`.
+        train_data: A path or hub id, a list of those, a list of dicts, or a `datasets.Dataset`.
+        val_data: The same. Unset: split off the training data.
+        reward_functions: Callables, called as `f(prompts=, completions=, **columns)`.
+        loss: A pure function in place of the method's objective.
+        callbacks: Lightning callbacks.
+        logger: A Lightning logger, or several.
+
+    Raises:
+        UserError: For bad input.
+        TrainingError: When the run cannot go on. Its message says what was saved.
+        KeyboardInterrupt: On Ctrl-C, after a checkpoint has been saved.
+    """
+    options_class = find_method(method).options_class
+    types = option_types(options_class)
+    given = flatten(options or {}, types)
+    arguments = {
+        "data.train": ("train_data", train_data),
+        "data.val": ("val_data", val_data),
+        "reward.function": ("reward_functions", reward_functions),
+        "loss": ("loss", loss),
+        "trainer.callbacks": ("callbacks", callbacks or None),
+        "trainer.logger": ("logger", logger or None),
+    }
+    objects = {
+        name: given.pop(name)
+        for name in list(given)
+        if _holds_objects(name, given[name], options_class.input_options)
+    }
+    for name, (argument, value) in arguments.items():
+        if value is None:
+            continue
+        if name not in types:
+            raise UserError(f"{method} takes no {argument}.")
+        if name in objects or (name in given and name not in _ADDITIVE_OPTIONS):
+            raise UserError(f"Give {argument} or the option {name}, and not both.")
+        objects[name] = value
+
+    overrides = {name: _as_yaml_value(name, value) for name, value in given.items()}
+    flags = ["--config", os.fspath(config)] if config else []
+    parsed = parse_run_options(method, flags, overrides, also_given=list(objects))
+    changes: dict[str, Any] = {}
+    for name, value in objects.items():
+        specs = _as_specs(name, value)
+        if name in _ADDITIVE_OPTIONS:
+            changes[name] = [
+                spec for spec in as_list(get_option(parsed, name)) if not is_label(spec)
+            ] + specs
+        else:
+            changes[name] = specs if types[name] == list[str] else specs[0]
+    return run_method(method, replace_options(parsed, changes))
+
+
+def _is_data(name: str) -> bool:
+    return name.endswith(("data.train", "data.val", "_data"))
+
+
+def _holds_objects(name: str, value: Any, input_options: Sequence[str]) -> bool:
+    if _is_data(name) and name in input_options:
+        return not all(isinstance(item, str | Path) for item in as_list(value))
+    takes_objects = name in ("loss", "reward.function", "trainer.profiler", *_ADDITIVE_OPTIONS)
+    return takes_objects and not all(isinstance(item, str | dict) for item in as_list(value))
+
+
+def _as_specs(name: str, value: Any) -> list[Any]:
+    """The values for an option: text where that can stand for the object, and else the object."""
+    items = as_list(value)
+    if not _is_data(name):
+        return [_as_spec(item) for item in items]
+    if items and all(isinstance(item, str | Path) for item in items):
+        return list(map(os.fspath, items))
+    return [PythonObject(value)]
+
+
+def _as_spec(item: Any) -> Any:
+    if isinstance(item, str | dict):
+        return item
+    module, name = getattr(item, "__module__", "__main__"), getattr(item, "__qualname__", "")
+    imported = sys.modules.get(module)
+    is_importable = module != "__main__" and getattr(imported, "__spec__", None)
+    return (
+        f"{module}:{name}"
+        if is_importable and getattr(imported, name, None) is item
+        else PythonObject(item)
+    )
+
+
+def _as_yaml_value(name: str, value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _as_yaml_value(name, item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_as_yaml_value(name, item) for item in value]
+    if isinstance(value, Path):
+        return str(value)
+    if isinstance(value, np.generic):
+        return value.item()
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    raise UserError(f"{name} cannot be a {type(value).__name__}. Give it as a config file would.")

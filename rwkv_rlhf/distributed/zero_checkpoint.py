@@ -1,0 +1,60 @@
+"""Joins the shards of a checkpoint that Lightning's DeepSpeed strategy wrote."""
+
+import io
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rwkv_rlhf.errors import UserError, first_line
+
+
+def is_zero_checkpoint(path: Path) -> bool:
+    """Whether it is such a folder."""
+    return (path / "latest").is_file() and any(path.glob("*/*model_states.pt"))
+
+
+def read_zero_checkpoint(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The fp32 master weights, and all else that Lightning stored. It runs no code from there."""
+    if find_spec("deepspeed") is None:
+        raise UserError(f"{path} is a DeepSpeed checkpoint. To read it: pip install deepspeed")
+    from deepspeed.runtime.fp16 import loss_scaler
+    from deepspeed.runtime.zero.config import ZeroStageEnum
+    from deepspeed.utils import zero_to_fp32
+    from deepspeed.utils.tensor_fragment import fragment_address
+
+    known: list[Any] = [ZeroStageEnum, fragment_address]
+    known += [loss_scaler.LossScaler, loss_scaler.DynamicLossScaler]
+    known += [loss_scaler.LossScaleConfig, loss_scaler.LossScaleProfile]
+    try:
+        with (
+            _forcing_weights_only(),
+            torch.serialization.safe_globals(known),
+            redirect_stdout(io.StringIO()),
+            redirect_stderr(io.StringIO()),
+        ):
+            weights = zero_to_fp32.get_fp32_state_dict_from_zero_checkpoint(path)
+            tagged = path / (path / "latest").read_text().strip()
+            rest = torch.load(zero_to_fp32.get_model_state_files(tagged)[0], "cpu")
+    except Exception as error:  # a damaged shard can fail in any way
+        raise UserError(
+            f"Cannot read the DeepSpeed checkpoint {path}: {first_line(error)}."
+        ) from error
+    # ZeRO-1 keeps its frozen weights only in the module's own state dict.
+    return rest["module"] | weights, rest
+
+
+@contextmanager
+def _forcing_weights_only() -> Iterator[None]:
+    """DeepSpeed asks `torch.load` to run any code, and only this variable overrules it."""
+    name, before = "TORCH_FORCE_WEIGHTS_ONLY_LOAD", os.environ.get("TORCH_FORCE_WEIGHTS_ONLY_LOAD")
+    os.environ[name] = "1"
+    try:
+        yield
+    finally:
+        os.environ[name] = before or "0"

@@ -1,0 +1,1 @@
+"""Runs a method: its base LightningModule, the Trainer, checkpoints and the run folder."""

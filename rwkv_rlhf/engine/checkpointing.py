@@ -1,0 +1,139 @@
+"""When a run saves: at intervals, at its best, on a signal, after a failure, and at its end."""
+
+import math
+import signal
+import threading
+from typing import Any
+
+import torch
+from pytorch_lightning import Callback, LightningModule, Trainer
+
+from rwkv_rlhf import console
+from rwkv_rlhf.distributed.collectives import all_reduce_sum
+from rwkv_rlhf.engine.checkpoint import Checkpoint, CheckpointMetadata
+from rwkv_rlhf.engine.fingerprint import FINGERPRINT_VERSION
+from rwkv_rlhf.engine.module import TrainingModule
+from rwkv_rlhf.engine.run_folder import RunFolder
+from rwkv_rlhf.engine.saving import SaveError, save_checkpoint, save_final_model
+from rwkv_rlhf.errors import RewardError, TrainingError
+
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+
+
+class StoppedBySignalError(Exception):
+    """Leaves `Trainer.fit`, which would turn a KeyboardInterrupt into `sys.exit`."""
+
+    def __init__(self, signal_number: int) -> None:
+        self.signal_number = signal_number
+
+
+class CheckpointCallback(Callback):
+    """It saves before the next step starts, so after validation and all other callbacks."""
+
+    def __init__(
+        self,
+        module: TrainingModule,
+        folder: RunFolder,
+        fingerprint: dict[str, Any],
+        resume_from: Checkpoint | None,
+    ) -> None:
+        self.module, self.folder, self.fingerprint = module, folder, fingerprint
+        self.options = module.options.checkpoint
+        self.best_monitor_value = (
+            resume_from.read_metadata().best_monitor_value if resume_from else None
+        )
+        self.recovery_hint = ""  # after a failure, what was kept
+        self._first_step = module.completed_steps
+        self._received_signal = 0
+
+    def on_train_start(self, *_: Any) -> None:
+        # Lightning puts the earlier handlers back when it tears down.
+        if threading.current_thread() is threading.main_thread():
+            for number in _STOP_SIGNALS:
+                signal.signal(number, self._on_signal)
+
+    def on_train_batch_start(self, *_: Any) -> None:
+        step, stop_signal = self.module.completed_steps, self._signal_on_any_rank()
+        is_due = self._update_best() or step % self.options.every == 0
+        if stop_signal or (is_due and step > self._first_step):
+            self.module.check_finite()  # a ruined checkpoint must not push out a sound one
+            self._save_checkpoint()
+        if stop_signal:
+            raise StoppedBySignalError(stop_signal)
+
+    def on_train_end(self, trainer: Trainer, *_: Any) -> None:
+        self._update_best()
+        with torch.no_grad(), trainer.precision_plugin.val_step_context():
+            self.module.check_final_model()
+        self._save_checkpoint()
+        save_final_model(self.module, self.folder.final)
+
+    def on_exception(self, trainer: Trainer, _: LightningModule, error: BaseException) -> None:
+        # All ranks raise these errors together, so they can still save together.
+        if isinstance(error, RewardError) or is_unknown_monitor_error(error):
+            self._save_checkpoint()
+            saved = self.folder.checkpoint(self.module.completed_steps).path
+            culprit = "reward" if isinstance(error, RewardError) else "callback"
+            self.recovery_hint = (
+                f"\nThe run is saved in {saved}. "
+                f"Fix the {culprit}, and run the same command with --resume auto."
+            )
+        elif isinstance(error, TrainingError):
+            weights = None if isinstance(error, SaveError) else self.module.last_good_weights()
+            if weights is not None:
+                if trainer.is_global_zero:
+                    self.module.model.write(self.folder.last_good, weights)
+                self.recovery_hint = f"\nThe last good weights are in {self.folder.last_good}."
+            elif kept := self.folder.checkpoints():
+                self.recovery_hint = f"\nThe newest checkpoint is {kept[-1].path}."
+            trainer.strategy.barrier()
+
+    def _save_checkpoint(self) -> None:
+        module = self.module
+        target = self.folder.checkpoint(module.completed_steps).path
+        if module.trainer.strategy.broadcast(target.exists()):  # this run resumed from it
+            return
+        metadata = CheckpointMetadata(
+            step=module.completed_steps,
+            monitor_value=self._monitor_value(),
+            best_monitor_value=self.best_monitor_value,
+            training_state=module.training_state(),
+            fingerprint=self.fingerprint,
+            fingerprint_version=FINGERPRINT_VERSION,
+        )
+        save_checkpoint(module, target, metadata)
+        if module.global_rank == 0:
+            self.folder.prune_checkpoints(self.options.keep, self.options.keep_best)
+
+    def _monitor_value(self) -> float | None:
+        name, mode = self.module.monitor
+        value = self.module.validation_results.get(self.module.completed_steps, {}).get(name)
+        if value is None or not math.isfinite(value):
+            return None
+        return value if mode == "max" else -value
+
+    def _update_best(self) -> bool:
+        """Whether the step just validated is the best so far."""
+        value, best = self._monitor_value(), self.best_monitor_value
+        improved = self.options.keep_best and value is not None and (best is None or value > best)
+        if improved:
+            self.best_monitor_value = value
+        return improved
+
+    def _signal_on_any_rank(self) -> int:
+        received = [self._received_signal == number for number in _STOP_SIGNALS]
+        counts = all_reduce_sum(torch.tensor(received, device=self.module.device).int()).tolist()
+        return next(
+            (number for number, count in zip(_STOP_SIGNALS, counts, strict=True) if count), 0
+        )
+
+    def _on_signal(self, number: int, _: object) -> None:
+        if self._received_signal == number == signal.SIGINT:
+            raise KeyboardInterrupt
+        self._received_signal = number
+        console.info("Saving a checkpoint after this step. Ctrl-C twice stops at once.", "yellow")
+
+
+def is_unknown_monitor_error(error: BaseException) -> bool:
+    """Whether EarlyStopping has found that its metric is not logged."""
+    return type(error) is RuntimeError and str(error).startswith("Early stopping conditioned on")

@@ -1,0 +1,129 @@
+"""The Lightning logger that writes `metrics.csv`, `samples.jsonl`, the summary and the curves."""
+
+import csv
+import io
+import json
+import math
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext, suppress
+from pathlib import Path
+from typing import Any
+
+from pytorch_lightning import Trainer
+from pytorch_lightning.loggers import Logger
+
+from rwkv_rlhf.distributed import compat
+from rwkv_rlhf.engine import plots
+from rwkv_rlhf.engine.metrics import Metrics
+from rwkv_rlhf.engine.run_folder import RunFolder
+from rwkv_rlhf.storage import atomic
+
+_COUNTS = ("step", "train/skipped")
+
+
+class RunFolderLogger(Logger):
+    """One row for each logged step. Every rank keeps the rows, and rank 0 writes them."""
+
+    def __init__(self, folder: RunFolder, trainer: Trainer, total_steps: int) -> None:
+        self.folder, self.rows = folder, list[Metrics]()
+        self._trainer, self._total_steps = trainer, total_steps
+        self._columns: list[str] = []  # of the file
+        self._last_line_bytes = 0
+        self._earlier_samples: list[str] = []
+        self._writes = False
+
+    @property
+    def name(self) -> str:
+        return ""
+
+    @property
+    def version(self) -> str:
+        return ""
+
+    @property
+    def save_dir(self) -> str:
+        return str(self.folder.logs)
+
+    def load_history(self, earlier_run: RunFolder, step: int) -> None:
+        """Takes over what that run logged up to the step from which this one resumes."""
+        logged = csv.DictReader(_complete_lines(earlier_run.metrics))
+        rows = [_as_row({name: value for name, value in row.items() if value}) for row in logged]
+        self.rows = [row for row in rows if row["step"] <= step]
+        lines = _complete_lines(earlier_run.samples)
+        self._earlier_samples = [line for line in lines if json.loads(line)["step"] <= step]
+
+    def start_writing(self) -> None:
+        """On rank 0, once the folder is this run's."""
+        self._writes = True
+        if self._earlier_samples or self.folder.samples.exists():
+            atomic.write_text(self.folder.samples, "".join(self._earlier_samples))
+
+    def last_values(self) -> Metrics:
+        """The last value of each metric."""
+        return {name: value for row in self.rows for name, value in row.items()}
+
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        # Callbacks count steps from 0, so what they log would else land in the row before.
+        step = min(compat.step_in_progress(self._trainer), self._total_steps)
+        row = _as_row({"step": step, **metrics})
+        extends_last_row = bool(self.rows) and self.rows[-1]["step"] == step
+        if extends_last_row:
+            row = self.rows.pop() | row
+        self.rows.append(row)
+        if self._writes:
+            self._write_last_row(replaces_last_line=extends_last_row)
+
+    def log_samples(self, samples: Sequence[Mapping[str, Any]], step: int) -> None:
+        """Appends sampled replies to `samples.jsonl`."""
+        lines = [
+            json.dumps({"step": step, **sample}, ensure_ascii=False) + "\n" for sample in samples
+        ]
+        if lines and self._writes:
+            with self.folder.samples.open("a", encoding="utf-8") as file:
+                file.writelines(lines)
+
+    def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
+        """`config.yaml` holds them."""
+
+    def finalize(self, status: str) -> None:
+        if not (self._writes and self.rows):
+            return
+        summary = {
+            name: value if math.isfinite(value) else None
+            for name, value in self.last_values().items()
+        }
+        # After a failure, such as a full disk, a second one must not hide the first.
+        with suppress(OSError) if status == "failed" else nullcontext():
+            atomic.write_json(self.folder.summary, summary)
+            plots.plot_curves(self.rows, self.folder.curves)
+
+    def _write_last_row(self, replaces_last_line: bool) -> None:
+        if not self.rows[-1].keys() <= set(self._columns):
+            self._columns = list(dict.fromkeys(name for row in self.rows for name in row))
+            header = dict(zip(self._columns, self._columns, strict=True))
+            atomic.write_text(self.folder.metrics, self._as_csv([header, *self.rows]))
+        else:
+            with self.folder.metrics.open("r+b") as file:
+                file.seek(-self._last_line_bytes if replaces_last_line else 0, os.SEEK_END)
+                file.truncate()
+                file.write(self._as_csv(self.rows[-1:]).encode())
+        self._last_line_bytes = len(self._as_csv(self.rows[-1:]).encode())
+
+    def _as_csv(self, rows: Sequence[Mapping[str, Any]]) -> str:
+        text = io.StringIO()
+        csv.DictWriter(text, self._columns, lineterminator="\n").writerows(rows)
+        return text.getvalue()
+
+
+def _as_row(values: Mapping[str, Any]) -> Metrics:
+    return {
+        name: int(float(value)) if name in _COUNTS else float(value)
+        for name, value in values.items()
+    }
+
+
+def _complete_lines(path: Path) -> list[str]:
+    """A kill may have left half of the last one."""
+    lines = path.read_bytes().split(b"\n")[:-1] if path.is_file() else []
+    return [line.decode() + "\n" for line in lines]

@@ -1,0 +1,122 @@
+"""Checks a run's options, and resolves them into what `config.yaml` holds."""
+
+import glob
+import re
+from dataclasses import is_dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.imports import is_label
+from rwkv_rlhf.models import Architecture
+from rwkv_rlhf.models.factory import SIZES
+from rwkv_rlhf.optim import FUSED_BACKWARD_OPTIMIZERS, optimizer_class
+from rwkv_rlhf.options.dotted import as_list, get_option, option_types, replace_options
+from rwkv_rlhf.options.run import RunOptions
+
+Options = TypeVar("Options", bound=RunOptions)
+
+_LR_FROM_SCRATCH = {"adalomo": 1e-3, "lomo": 5e-2}
+_LR_FACTOR_BY_ADAPTER = {None: 1, "lora": 10, "state": 1000}
+_KEYWORDS = ("world", "bytes", "auto", "ddp", "fsdp", "deepspeed")  # even if a file has that name
+
+
+def check_options(options: RunOptions) -> None:
+    """Raises UserError for options that cannot go together. It reads no model and no data."""
+    _check_python_objects_are_present(options)
+    options.check()
+    optimizer_class(options.optim.name)
+    if options.adapter.path and options.adapter.kind == "state":
+        raise UserError("adapter.path continues LoRA. To go on with a state, use model.base.")
+    if _adapter_kind(options) and not options.model.base:
+        raise UserError("An adapter needs a trained model to adapt. Name one in model.base.")
+    if _adapter_kind(options) and options.model.special_tokens:
+        raise UserError(
+            "model.special_tokens need their embeddings trained, and an adapter freezes those. "
+            "Add them in a run without an adapter first."
+        )
+    if options.optim.name in FUSED_BACKWARD_OPTIMIZERS:
+        _check_fused_backward(options)
+
+
+def resolve_options(
+    options: Options, run_folder: Path, architecture: Architecture, template: str | None
+) -> Options:
+    """Fills in each default that depends on other options, the model or the data.
+
+    Local paths become absolute, so that the result runs from any folder.
+    """
+    changes = {name: _absolute(get_option(options, name)) for name in options.input_options}
+    changes |= {f"model.{name}": getattr(architecture, name) or None for name in SIZES}
+    changes |= {
+        "adapter.kind": _adapter_kind(options),
+        "data.template": template,
+        "optim.lr": _default_lr(options) if options.optim.lr is None else options.optim.lr,
+        "output_dir": str(run_folder.absolute()),
+        "overwrite": False,
+        "resume": None,
+    }
+    return replace_options(options, changes).with_method_defaults()
+
+
+def local_input_paths(options: RunOptions) -> list[Path]:
+    """The files and folders on this machine that the run will read."""
+    values = [
+        value for name in options.input_options for value in as_list(get_option(options, name))
+    ]
+    return [found[0] for value in values if (found := _split_local_path(value))]
+
+
+def _adapter_kind(options: RunOptions) -> str | None:
+    return "lora" if options.adapter.path else options.adapter.kind
+
+
+def _default_lr(options: RunOptions) -> float:
+    if not options.model.base:
+        return _LR_FROM_SCRATCH.get(options.optim.name, 5e-4)
+    if options.optim.name in FUSED_BACKWARD_OPTIMIZERS:
+        return 1e-3
+    return float(f"{options.pretrained_lr * _LR_FACTOR_BY_ADAPTER[_adapter_kind(options)]:.3g}")
+
+
+def _absolute(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_absolute, value))
+    found = _split_local_path(value)
+    return f"{found[0].absolute()}{found[1]}" if found else value
+
+
+def _split_local_path(value: str | None) -> tuple[Path, str] | None:
+    """The path in `file.py:name`, `file#part` or a glob, and the rest. None if it names no file."""
+    if not value or value in _KEYWORDS:
+        return None
+    match = re.fullmatch(r"(.*?)((?<=\.py):[\w.]+|#[^#]*)?", value, re.DOTALL)
+    assert match
+    path = Path(match[1]).expanduser()
+    return (path, match[2] or "") if path.exists() or glob.glob(str(path)) else None  # noqa: PTH207
+
+
+def _check_python_objects_are_present(options: RunOptions) -> None:
+    missing = [
+        f"{name} was {value}"
+        for name, kind in option_types(type(options)).items()
+        if not is_dataclass(kind)
+        for value in as_list(get_option(options, name))
+        if is_label(value)
+    ]
+    if missing:
+        raise UserError(
+            f"The run had Python objects that config.yaml cannot hold: {'; '.join(missing)}. "
+            "Pass each to train() again, or give its option another value."
+        )
+
+
+def _check_fused_backward(options: RunOptions) -> None:
+    why = f"{options.optim.name} updates during the backward pass and keeps no gradient, so it"
+    if options.trainer.accumulate_grad_batches > options.minibatches or options.data.max_tokens:
+        raise UserError(
+            f"{why} cannot do gradient accumulation. Set trainer.accumulate_grad_batches to "
+            f"{options.minibatches}, and leave data.max_tokens unset."
+        )
+    if options.trainer.precision in ("16-mixed", 16):
+        raise UserError(f"{why} cannot undo an overflow of fp16. Use bf16-mixed or bf16-true.")

@@ -1,0 +1,150 @@
+"""One training run, from its options to its closing summary. The same for every method.
+
+All that can be checked is checked before `fit`, and the run folder is untouched until then.
+"""
+
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+
+import torch
+
+from rwkv_rlhf import console
+from rwkv_rlhf.data.dataset import load_dataset
+from rwkv_rlhf.data.schedule import BatchSchedule
+from rwkv_rlhf.engine import components
+from rwkv_rlhf.engine.checkpointing import CheckpointCallback
+from rwkv_rlhf.engine.fingerprint import check_resumable, compute_run_fingerprint
+from rwkv_rlhf.engine.fit import fit
+from rwkv_rlhf.engine.logger import RunFolderLogger
+from rwkv_rlhf.engine.module import RunContext, TrainingModule
+from rwkv_rlhf.engine.resolve import check_options, local_input_paths, resolve_options
+from rwkv_rlhf.engine.run_folder import RunFolder
+from rwkv_rlhf.engine.startup_report import print_startup_report
+from rwkv_rlhf.engine.trainer import TrainerSetup, build_trainer, quiet_libraries
+from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.models.factory import attach_adapter, build_backbone
+from rwkv_rlhf.models.parameters import fingerprint as fingerprint_weights
+from rwkv_rlhf.optim import FUSED_BACKWARD_OPTIMIZERS
+from rwkv_rlhf.options.run import RunOptions
+from rwkv_rlhf.storage.model_folder import refuse_reward_model
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run that has ended well."""
+
+    final: Path
+    """The trained model's folder."""
+    summary: dict[str, float]
+    """The last value of each metric."""
+
+
+@quiet_libraries()
+def run_training(method_name: str, module_class: type[TrainingModule], options: RunOptions) -> Run:
+    """Raises UserError for bad input, TrainingError if it fails, and Interrupted on a signal."""
+    check_options(options)
+    folder = RunFolder.from_options(options, method_name)
+    resume_from = folder.find_resume_checkpoint(options.resume)
+    folder.check_writable(options, resume_from, local_input_paths(options))
+    user_callbacks = components.build_callbacks(options.trainer)
+    user_loggers = components.build_loggers(options.trainer, folder.logs)
+    fused_backward = options.optim.name in FUSED_BACKWARD_OPTIMIZERS
+    setup = build_trainer(
+        options.trainer, fused_backward, components.build_profiler(options.trainer)
+    )
+
+    module, base_fingerprint = _build_module(method_name, module_class, options, folder, setup)
+    components.check_early_stopping(user_callbacks, bool(module.context.data.val))
+    _check_token_budget(module)
+    fingerprint = compute_run_fingerprint(module, base_fingerprint)
+    logger = RunFolderLogger(folder, setup.trainer, module.context.total_steps)
+    if resume_from:
+        check_resumable(resume_from, module, fingerprint)
+        try:
+            module.load_training_state(resume_from.read_metadata().training_state)
+        except KeyError as error:
+            raise resume_from.missing_key_error(error) from None
+        logger.load_history(RunFolder.containing(resume_from.path), module.completed_steps)
+        console.info(f"Going on from {resume_from.path}.")
+    elif options.resume:
+        console.info(f"{folder.path} has no checkpoint yet, so this run starts anew.")
+    print_startup_report(module)
+
+    checkpointing = CheckpointCallback(module, folder, fingerprint, resume_from)
+    fit(module, logger, checkpointing, resume_from, user_callbacks, user_loggers)
+    _print_summary(module, logger)
+    return Run(folder.final.absolute(), logger.last_values())
+
+
+def _build_module(
+    method_name: str,
+    module_class: type[TrainingModule],
+    options: RunOptions,
+    folder: RunFolder,
+    setup: TrainerSetup,
+) -> tuple[TrainingModule, str]:
+    """Also returns the fingerprint of the starting weights."""
+    if module_class.trains_policy:
+        refuse_reward_model(options.model.base)
+    torch.manual_seed(options.seed)
+    backbone = build_backbone(options.model)
+    base_fingerprint = fingerprint_weights(backbone) if options.model.base else "new"
+    attach_adapter(backbone, options.adapter, module_class.needs_reference_model)
+    truncation = module_class.truncation(options)
+    data = load_dataset(
+        options.data, module_class.dataset_kind, backbone.chat_format, truncation, options.seed
+    )
+    backbone.chat_format = data.chat_format
+
+    options = resolve_options(
+        options, folder.path, backbone.architecture, data.chat_format.template
+    )
+    schedule = BatchSchedule(
+        batch_size=options.data.batch_size,
+        accumulation_steps=options.trainer.accumulate_grad_batches,
+        world_size=setup.trainer.world_size,
+        seed=options.seed,
+        max_tokens=options.data.max_tokens,
+    )
+    total_steps = _count_steps(options, schedule.steps_per_epoch(len(data.train)))
+    context = RunContext(method_name, options, data, schedule, total_steps, setup)
+    return module_class(context, backbone), base_fingerprint
+
+
+def _count_steps(options: RunOptions, steps_per_epoch: int) -> int:
+    """The first limit that is reached. With none, one epoch."""
+    limits = [options.step_limit, options.trainer.max_steps]
+    if options.trainer.max_epochs is not None:
+        limits.append(options.trainer.max_epochs * steps_per_epoch)
+    return min(
+        (limit for limit in limits if limit is not None and limit >= 0), default=steps_per_epoch
+    )
+
+
+def _check_token_budget(module: TrainingModule) -> None:
+    budget, data = module.options.data.max_tokens, module.context.data
+    if not budget:
+        return
+    needed = max(map(module.max_microbatch_tokens, chain(data.train, data.val)))
+    if needed > budget:
+        raise UserError(
+            f"One record can take {needed:,} tokens, and data.max_tokens is {budget:,}. "
+            "Raise it, or lower data.max_length."
+        )
+
+
+def _print_summary(module: TrainingModule, logger: RunFolderLogger) -> None:
+    if not console.is_rank_zero():
+        return
+    folder, step = logger.folder, module.completed_steps
+    if step < module.context.total_steps:
+        console.info(f"A callback stopped the run at step {step} of {module.context.total_steps}.")
+    if module.skipped_updates:
+        console.info(
+            f"{module.skipped_updates} updates were skipped: they were not finite.", "yellow"
+        )
+    if (best := folder.best_checkpoint()) and best.path != folder.checkpoint(step).path:
+        console.info(f"{module.monitor.name} was best at {best.path}, which loads as a model too.")
+    console.out.print(console.table(("Result", "Value"), module.summary_table(logger.rows)))
+    console.info(f"The model is in {folder.final}, and the curves are beside it.")

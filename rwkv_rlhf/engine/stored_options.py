@@ -1,0 +1,39 @@
+"""A resumed run keeps the options that it started with, whatever the defaults are by now."""
+
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from rwkv_rlhf.engine.run_folder import RunFolder
+from rwkv_rlhf.options.dotted import flatten, option_types
+from rwkv_rlhf.options.parsing import read_config_file
+from rwkv_rlhf.options.run import RunOptions
+
+_NEVER_INHERITED = {"output_dir", "overwrite", "resume"}
+
+
+def find_stored_config(options: RunOptions, method_name: str) -> Path | None:
+    """The `config.yaml` of the run whose checkpoint `options.resume` names."""
+    if options.resume == "auto":
+        folder = RunFolder.from_options(options, method_name)
+        return folder.config if folder.checkpoints() and folder.config.is_file() else None
+    if not options.resume:
+        return None
+    config = RunFolder.containing(Path(options.resume).expanduser()).config
+    return config if config.is_file() else None
+
+
+def inherited_options(
+    config: Path, options_class: type[RunOptions], given: Collection[str]
+) -> dict[str, Any]:
+    """The stored values of the options that the user has not given this time."""
+    types, replaced = option_types(options_class), _NEVER_INHERITED.union(given)
+    # Each of these groups says one thing, and half of the old one would contradict the new.
+    lengths = {
+        name for name in types if name.endswith((".max_steps", ".max_epochs", ".iterations"))
+    }
+    for group in (lengths, {"reward.model", "reward.function"}):
+        if replaced & group:
+            replaced |= group
+    stored = flatten(read_config_file(str(config)), types)
+    return {name: value for name, value in stored.items() if name in types.keys() - replaced}

@@ -1,0 +1,218 @@
+"""How losses become one optimizer update under each strategy, and how its state is stored."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from pytorch_lightning import LightningModule
+from pytorch_lightning.strategies import DeepSpeedStrategy
+from torch import Tensor
+
+from rwkv_rlhf.distributed import compat
+from rwkv_rlhf.distributed.collectives import all_reduce_sum
+from rwkv_rlhf.distributed.sharding import full_tensor, is_dtensor, is_sharded, local_shard
+from rwkv_rlhf.errors import UserError, join_first
+from rwkv_rlhf.optim.lomo import Lomo
+
+LossClosure = Callable[[], Tensor]
+"""Runs a micro-batch, and returns its part of the loss. The parts of all ranks add up to it."""
+
+
+class WeightUpdater(ABC):
+    """Backward passes, clipping and the optimizer's step."""
+
+    def __init__(self, module: LightningModule, max_grad_norm: float) -> None:
+        self.module, self.max_grad_norm, self.trainer = module, max_grad_norm, module.trainer
+        self.optimizer = self.trainer.optimizers[0]
+        self.trainable = {
+            name: parameter
+            for name, parameter in module.named_parameters()
+            if parameter.requires_grad
+        }
+        self.profiler = self.trainer.profiler  # type: ignore[attr-defined]
+        plugin = self.trainer.precision_plugin
+        self.grad_scaler = getattr(plugin, "scaler", None) or torch.GradScaler(enabled=False)
+
+    @abstractmethod
+    def update(self, closures: Sequence[LossClosure]) -> float:
+        """Makes one update, and returns the gradient's norm before clipping.
+
+        If that is not finite, every rank has skipped the update.
+        """
+
+    def release_gathered_weights(self) -> None:
+        """Has ZeRO-3 let go of the weights that it holds whole, or has fetched ahead."""
+        zero_optimizer = getattr(self.trainer.strategy.model, "optimizer", None)
+        getattr(zero_optimizer, "empty_partition_cache", lambda: None)()
+
+    def save_state(self, folder: Path) -> None:
+        """The trainable weights and the optimizer. A resume reads frozen weights from the base."""
+        if self._shard_rank() != self.module.global_rank:
+            return
+        optimizer = self.optimizer.state_dict()
+        states = optimizer["state"] = {
+            index: dict(state) for index, state in optimizer["state"].items()
+        }
+        sharded_keys = [
+            (index, key)
+            for index in states
+            for key in states[index]
+            if is_dtensor(states[index][key])
+        ]
+        for index, key in sharded_keys:
+            states[index][key] = local_shard(states[index][key])
+        stored = {
+            "weights": {name: local_shard(parameter) for name, parameter in self.trainable.items()},
+            "optimizer": optimizer,
+            "spread": sharded_keys,
+            "scaler": self.grad_scaler.state_dict(),
+        }
+        with (folder / f"rank-{self._shard_rank()}.pt").open("wb") as file:
+            torch.save(stored, file)
+
+    def load_state(self, folder: Path) -> None:
+        """Reads what `save_state` wrote."""
+        stored = torch.load(folder / f"rank-{self._shard_rank()}.pt", "cpu", weights_only=True)
+        if unmatched := sorted(stored["weights"].keys() ^ self.trainable.keys()):
+            raise UserError(f"{folder} does not fit this run's weights: {join_first(unmatched)}.")
+        self.release_gathered_weights()
+        for name, parameter in self.trainable.items():
+            local_shard(parameter).copy_(stored["weights"][name])
+        parameters = [
+            parameter for group in self.optimizer.param_groups for parameter in group["params"]
+        ]
+        for index, key in stored["spread"]:
+            state, sharded = (
+                stored["optimizer"]["state"][index],
+                torch.zeros_like(parameters[index]),
+            )
+            local_shard(sharded).copy_(state[key])
+            state[key] = sharded
+        self.optimizer.load_state_dict(stored["optimizer"])
+        self.grad_scaler.load_state_dict(stored["scaler"])
+
+    def _shard_rank(self) -> int:
+        """The rank whose file holds this rank's state."""
+        return self.module.global_rank if any(map(is_sharded, self.trainable.values())) else 0
+
+    def _forward_backward(
+        self, closure: LossClosure, backward: Callable[[Tensor], None] | None = None
+    ) -> None:
+        with self.profiler.profile("forward"):
+            loss = closure()
+        # Strategies average over the ranks. And a loss that is not finite must spoil the gradient,
+        # since that is how the other ranks learn of it.
+        loss = loss * (self.trainer.world_size + 0 * loss.detach())
+        with torch.autocast(loss.device.type, enabled=False):
+            (backward or self.module.manual_backward)(loss)
+
+    def _call_before_optimizer_step_hooks(self) -> None:
+        for callback in self.trainer.callbacks:  # type: ignore[attr-defined]
+            callback.on_before_optimizer_step(self.trainer, self.module, self.optimizer)
+
+
+class TorchUpdater(WeightUpdater):
+    """For one device, DDP and FSDP2."""
+
+    def update(self, closures: Sequence[LossClosure]) -> float:
+        no_sync = getattr(self.trainer.strategy, "block_backward_sync", nullcontext)
+        for closure in closures[:-1]:
+            with no_sync():
+                self._forward_backward(closure)
+        self._forward_backward(closures[-1])
+
+        self.grad_scaler.unscale_(self.optimizer)
+        self._call_before_optimizer_step_hooks()
+        with self.profiler.profile("optimizer_step"):
+            norm = torch.nn.utils.clip_grad_norm_(
+                self.trainable.values(), self.max_grad_norm or math.inf
+            )
+            if (norm := full_tensor(norm)).isfinite():
+                self.grad_scaler.step(self.optimizer)
+        self.grad_scaler.update()
+        self.optimizer.zero_grad()
+        return float(norm)
+
+
+class DeepSpeedUpdater(WeightUpdater):
+    """DeepSpeed clips by itself, as its config says."""
+
+    def update(self, closures: Sequence[LossClosure]) -> float:
+        engine: Any = self.trainer.strategy.model
+        compat.skip_deepspeed_steps_that_overflow(engine)
+        for number, closure in enumerate(closures, 1):
+            engine.set_gradient_accumulation_boundary(number == len(closures))
+            self._forward_backward(closure)
+        self._call_before_optimizer_step_hooks()
+        with self.profiler.profile("optimizer_step"):
+            engine.step()
+        return float(engine.get_global_grad_norm()) if engine.was_step_applied() else math.inf
+
+    def save_state(self, folder: Path) -> None:
+        engine: Any = self.trainer.strategy.model
+        self.release_gathered_weights()
+        engine.save_checkpoint(
+            folder, "deepspeed", save_latest=False, exclude_frozen_parameters=True
+        )
+
+    def load_state(self, folder: Path) -> None:
+        engine: Any = self.trainer.strategy.model
+        if not engine.load_checkpoint(folder, "deepspeed", load_module_strict=False)[0]:
+            raise OSError(f"DeepSpeed could not read {folder}.")
+        compat.restore_cpu_adam_betas(engine.basic_optimizer)
+
+
+class FusedBackwardUpdater(WeightUpdater):
+    """For LOMO: updates each parameter as its gradient arrives, and lets the gradient go.
+
+    The norm is known only when all have arrived, so clipping takes a first backward pass for it.
+    Without that, a gradient that is not finite can only hold back its own parameter.
+    """
+
+    optimizer: Lomo
+
+    def __init__(self, module: LightningModule, max_grad_norm: float) -> None:
+        super().__init__(module, max_grad_norm)
+        self._grad_norms: list[float] = []
+        self._clip_factor: float | None = None  # None while only the norm is wanted
+        for group in self.optimizer.param_groups:
+            for parameter in group["params"]:
+                parameter.register_post_accumulate_grad_hook(partial(self._on_gradient, group))
+
+    def update(self, closures: Sequence[LossClosure]) -> float:
+        (closure,) = closures
+        if not self.max_grad_norm:
+            return self._run_with_hooks(closure, 1.0)
+        norm = self._run_with_hooks(closure, None)
+        if not math.isfinite(norm):
+            return norm
+        return self._run_with_hooks(closure, min(self.max_grad_norm / (norm + 1e-6), 1))
+
+    def _run_with_hooks(self, closure: LossClosure, clip_factor: float | None) -> float:
+        self._grad_norms, self._clip_factor = [], clip_factor
+        self._forward_backward(closure, Tensor.backward)
+        self.release_gathered_weights()
+        return math.hypot(*self._grad_norms)
+
+    @torch.no_grad()
+    def _on_gradient(self, group: dict[str, Any], parameter: Tensor) -> None:
+        gradient, parameter.grad = full_tensor(parameter.grad).float(), None
+        if not is_dtensor(parameter):  # FSDP2 has averaged its own
+            gradient = all_reduce_sum(gradient.contiguous()).div_(self.trainer.world_size)
+        self._grad_norms.append(float(torch.linalg.vector_norm(gradient)))
+        if self._clip_factor is not None and math.isfinite(self._grad_norms[-1]):
+            self.optimizer.apply(parameter, gradient.mul_(self._clip_factor), group)
+
+
+def build_weight_updater(module: LightningModule, max_grad_norm: float) -> WeightUpdater:
+    """The one for the module's strategy and optimizer. A `max_grad_norm` of 0 clips nothing."""
+    if isinstance(module.trainer.optimizers[0], Lomo):
+        return FusedBackwardUpdater(module, max_grad_norm)
+    if isinstance(module.trainer.strategy, DeepSpeedStrategy):
+        return DeepSpeedUpdater(module, max_grad_norm)
+    return TorchUpdater(module, max_grad_norm)

@@ -1,0 +1,1 @@
+"""DPO, IPO, SimPO and ORPO."""

@@ -1,0 +1,148 @@
+"""DPO and its kin. The reference model is the policy before its first step, so it needs no copy."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from rwkv_rlhf import console
+from rwkv_rlhf.data.cache import cache_folder
+from rwkv_rlhf.data.examples import Example
+from rwkv_rlhf.data.kinds import PREFERENCE
+from rwkv_rlhf.data.pairs import Pairs
+from rwkv_rlhf.distributed.collectives import all_reduce_sum, any_rank
+from rwkv_rlhf.engine.module import MonitoredMetric, RunContext
+from rwkv_rlhf.engine.offline import OfflineModule
+from rwkv_rlhf.methods.dpo.options import DPORunOptions
+from rwkv_rlhf.models import Backbone
+from rwkv_rlhf.models.log_probs import compute_log_probs, pack_examples
+from rwkv_rlhf.models.parameters import fingerprint
+from rwkv_rlhf.objectives.dpo import implicit_reward, preference_loss
+from rwkv_rlhf.storage import atomic
+
+
+class DPOModule(OfflineModule):
+    """The reference model's log-probabilities are computed once, and cached beside the data."""
+
+    options: DPORunOptions
+    dataset_kind = PREFERENCE
+    monitor = MonitoredMetric("val/loss", "min")
+    progress_bar_metrics = ("train/loss", "train/accuracy", "val/accuracy")
+    summary_labels: ClassVar[Mapping[str, str]] = {
+        "val/accuracy": "Validation accuracy of the implicit reward",
+        "val/loss": "Validation loss",
+        "train/loss": "Training loss",
+    }
+    custom_loss_arguments = (
+        "chosen_log_probs",
+        "rejected_log_probs",
+        "ref_chosen_log_probs",
+        "ref_rejected_log_probs",
+        "chosen_lengths",
+        "rejected_lengths",
+    )
+
+    def __init__(self, context: RunContext, backbone: Backbone) -> None:
+        super().__init__(context, backbone)
+        self.ref_log_probs: dict[str, Tensor] = {}  # of each split: [examples, most responses]
+        self._ref_cache_file = _ref_cache_file(context, backbone)
+
+    def prepare_reference(self) -> None:
+        wanted = self.custom_loss.argument_names if self.custom_loss else ()
+        if self.options.dpo.loss not in ("dpo", "ipo") and not any(
+            "ref_" in name for name in wanted
+        ):
+            return
+        if not any_rank(not self._ref_cache_file.exists(), self.device):
+            self.ref_log_probs = load_file(self._ref_cache_file)
+            return
+        console.info("Computing the reference model's log-probabilities, once.")
+        splits = {"train": self.context.data.train, "val": self.context.data.val}
+        self.ref_log_probs = {
+            name: self._log_probs_of_split(split) for name, split in splits.items()
+        }
+        if self.local_rank == 0:
+            atomic.write_shared(
+                self._ref_cache_file, lambda path: save_file(self.ref_log_probs, path)
+            )
+
+    def compute_loss(
+        self, examples: Sequence[Example], indices: Sequence[int]
+    ) -> dict[str, Tensor]:
+        options = self.options.dpo
+        beta, margin = options.beta, options.margin
+        assert beta is not None and margin is not None, "resolved"
+        log_probs, lengths = self._response_log_probs(examples)
+        ref_log_probs = torch.zeros_like(log_probs)
+        if self.ref_log_probs:
+            table = self.ref_log_probs["train" if self.training else "val"]
+            rows = [
+                table[index, : len(example.responses)]
+                for index, example in zip(indices, examples, strict=True)
+            ]
+            ref_log_probs = torch.cat(rows).to(log_probs)
+        rewards = implicit_reward(options.loss, log_probs, ref_log_probs, lengths)
+        pairs = Pairs(examples, margin, self.device)
+
+        def pair_losses(winner: Tensor, loser: Tensor) -> Tensor:
+            if self.custom_loss:
+                return self.custom_loss(
+                    chosen_log_probs=log_probs[winner],
+                    rejected_log_probs=log_probs[loser],
+                    ref_chosen_log_probs=ref_log_probs[winner],
+                    ref_rejected_log_probs=ref_log_probs[loser],
+                    chosen_lengths=lengths[winner],
+                    rejected_lengths=lengths[loser],
+                )
+            sft_loss = -(log_probs / lengths)[winner]
+            return preference_loss(
+                options.loss, rewards[winner] - rewards[loser], sft_loss, beta, pairs.margin
+            )
+
+        return {
+            "loss": pairs.mean_per_example(pairs.expected_loss(pair_losses)),
+            **pairs.accuracy_and_margin(rewards),
+            "chosen_log_prob": log_probs[pairs.chosen],
+            "rejected_log_prob": log_probs[pairs.rejected],
+        }
+
+    def fixed_on_resume(self) -> dict[str, Any]:
+        return {"dpo.loss": self.options.dpo.loss}
+
+    def _response_log_probs(self, examples: Sequence[Example]) -> tuple[Tensor, Tensor]:
+        """[responses] twice: the sum over each one's tokens, and their count."""
+        lengths = [length for example in examples for length in example.response_lengths]
+        per_token = compute_log_probs(self.model, pack_examples(examples, self.device)).log_probs
+        sums = torch.stack([response.sum() for response in per_token.split(lengths)])
+        return sums, per_token.new_tensor(lengths)
+
+    def _log_probs_of_split(self, split: Sequence[Example]) -> Tensor:
+        most_responses = max((len(example.responses) for example in split), default=1)
+        table = torch.zeros(len(split), most_responses, device=self.device)
+        for indices in self.context.batch_schedule.sequential_batches(len(split)):
+            for microbatch in self.microbatches_of(split, indices):
+                examples = [split[index] for index in microbatch.indices]
+                log_probs, _ = self._response_log_probs(examples)
+                if microbatch.is_padding:
+                    continue
+                rows = log_probs.split([len(example.responses) for example in examples])
+                for index, row in zip(microbatch.indices, rows, strict=True):
+                    table[index, : len(row)] = row
+        return all_reduce_sum(table).cpu()
+
+
+def _ref_cache_file(context: RunContext, reference_model: Backbone) -> Path:
+    """Named for all that decides the log-probabilities, down to their rounding."""
+    data, setup = context.data, context.trainer_setup
+    inputs = [fingerprint(reference_model), data.digest, data.val_digest, context.batch_schedule]
+    arithmetic = [
+        setup.trainer.precision,
+        setup.sharding_description,
+        setup.trainer.strategy.root_device.type,
+    ]
+    digest = hashlib.sha256(repr([inputs, arithmetic]).encode()).hexdigest()
+    return cache_folder(context.options.data) / f"reference-{digest[:32]}.safetensors"

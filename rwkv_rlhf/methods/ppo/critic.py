@@ -1,0 +1,49 @@
+"""PPO's critic: a copy of the reward model where that can read the policy's tokens, or a head."""
+
+from dataclasses import replace
+
+from torch import nn
+
+from rwkv_rlhf import console
+from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.methods.ppo.options import PPORunOptions
+from rwkv_rlhf.models import Backbone
+from rwkv_rlhf.models.factory import attach_adapter
+from rwkv_rlhf.models.heads import ScalarHead
+from rwkv_rlhf.models.parameters import clone_sharing_weights
+from rwkv_rlhf.models.reward_model import RewardModel
+from rwkv_rlhf.rewards import WeightedReward
+from rwkv_rlhf.rewards.model import ModelReward
+
+
+def build_critic(
+    options: PPORunOptions, reward: WeightedReward, policy: Backbone
+) -> RewardModel | ScalarHead:
+    """A copy predicts in the units of the weighted reward. A head starts at zero."""
+    for weight, source in zip(reward.weights, reward.sources, strict=True):
+        if options.ppo.critic == "head" or not weight or not isinstance(source, ModelReward):
+            continue
+        if _can_read_tokens_of(source.models[0], policy):
+            critic = clone_sharing_weights(source.models[0])
+            critic.rwkv.activation_checkpointing = options.model.activation_checkpointing
+            if not source.normalize:
+                critic.offset, critic.scale = 0.0, 1.0
+            critic.scale /= weight
+            attach_adapter(critic.rwkv, replace(options.adapter, path=None))
+            console.info(f"The critic starts as a copy of {source.name.partition(' and ')[0]}.")
+            return critic
+    if options.ppo.critic == "reward":
+        raise UserError(
+            "ppo.critic is reward, which needs one of our reward models with the policy's "
+            "tokenizer, trained without padding. Name one, or set ppo.critic to head."
+        )
+    console.info("The critic is a new head on the policy.")
+    value_head = ScalarHead(policy.architecture.width)
+    nn.init.zeros_(value_head.weight)
+    return value_head
+
+
+def _can_read_tokens_of(model: RewardModel, policy: Backbone) -> bool:
+    knows_all_ids = model.rwkv.architecture.vocab_size >= policy.architecture.vocab_size
+    same_tokenizer = model.rwkv.chat_format.tokenizer.equals(policy.chat_format.tokenizer)
+    return knows_all_ids and same_tokenizer and model.args.padding == "skip"

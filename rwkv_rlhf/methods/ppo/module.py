@@ -1,0 +1,185 @@
+"""PPO. It departs from the paper as is usual for language models: the KL from the reference model
+is charged as a reward at each token, and the critic's loss is clipped like the policy's."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from rwkv_rlhf import console
+from rwkv_rlhf.data.dataset import load_dataset
+from rwkv_rlhf.data.examples import Example, Truncation
+from rwkv_rlhf.data.kinds import SUPERVISED
+from rwkv_rlhf.data.schedule import MicroBatch
+from rwkv_rlhf.engine.module import RunContext
+from rwkv_rlhf.methods.ppo.critic import build_critic
+from rwkv_rlhf.methods.ppo.options import PPORunOptions
+from rwkv_rlhf.models import Backbone
+from rwkv_rlhf.models.heads import ScalarHead
+from rwkv_rlhf.models.log_probs import compute_log_probs, pack_examples
+from rwkv_rlhf.models.parameters import fingerprint
+from rwkv_rlhf.models.reward_model import RewardBatch
+from rwkv_rlhf.objectives import ppo
+from rwkv_rlhf.packing import PackedBatch, TokenKind
+from rwkv_rlhf.rl.module import AdvantageEstimates, Minibatch, OnlineModule
+from rwkv_rlhf.rl.rollout import Rollout
+
+
+class PPOModule(OnlineModule):
+    """The policy and the critic share one optimizer, and one backward pass."""
+
+    options: PPORunOptions
+
+    def __init__(self, context: RunContext, backbone: Backbone) -> None:
+        super().__init__(context, backbone)
+        self.critic = build_critic(self.options, self.reward, backbone)
+        self.kl_coef = self.options.ppo.kl_coef
+        self.sft_examples = _load_sft_examples(self.options, backbone)
+        self._max_sft_tokens = max((example.num_tokens for example in self.sft_examples), default=0)
+
+    def compute_values(self, batch: PackedBatch, hidden_states: Tensor) -> Tensor:
+        if isinstance(self.critic, ScalarHead):
+            values: Tensor = self.critic(hidden_states)[:, 0]
+        else:
+            positions = batch.previous[batch.kinds == TokenKind.RESPONSE]
+            values = (
+                self.critic(RewardBatch(batch, positions)) - self.critic.offset
+            ) / self.critic.scale
+        return values
+
+    def compute_advantages(self, rollout: Rollout, scores: Tensor) -> AdvantageEstimates:
+        options, mask, values = self.options.ppo, rollout.loss_mask, rollout.values
+        assert values is not None
+        rewards = ppo.token_rewards(scores, rollout.log_ratio, mask, self.kl_coef)
+        advantages = ppo.gae(rewards, values, mask, options.gamma, options.lam)
+        returns = advantages + values
+
+        self.train_metrics.add(
+            "train/explained_variance", ppo.explained_variance(values[mask], returns[mask])
+        )
+        self.train_metrics.add("train/kl_coef", self.kl_coef)
+        if options.kl_target:
+            kl, horizon_fraction = float(rollout.kl.mean()), scores.numel() / options.kl_horizon
+            self.kl_coef = ppo.adapt_kl_coef(self.kl_coef, kl, options.kl_target, horizon_fraction)
+        return AdvantageEstimates(
+            ppo.whiten(advantages, mask) if options.whiten else advantages, returns
+        )
+
+    def compute_loss(
+        self,
+        rollout: Rollout,
+        estimates: AdvantageEstimates,
+        minibatch: Minibatch,
+        microbatch: MicroBatch,
+    ) -> Tensor:
+        options, prompts = self.options.ppo, microbatch.indices
+
+        def select(per_token: Tensor | None) -> Tensor:
+            assert per_token is not None
+            return rollout.select_tokens(per_token, prompts).to(self.device)
+
+        # SFT examples ride in the same batch, after the replies, at a temperature of 1.
+        examples = [rollout.examples[index] for index in prompts]
+        sft_examples = self._sft_examples_for(prompts, minibatch.epoch)
+        old_log_probs, advantages = select(rollout.log_probs), select(estimates.advantages)
+        reply_batch, reply_tokens = pack_examples(examples, self.device), len(old_log_probs)
+        batch = (
+            pack_examples([*examples, *sft_examples], self.device) if sft_examples else reply_batch
+        )
+        temperature = old_log_probs.new_ones(reply_tokens + _count_loss_tokens(sft_examples), 1)
+        temperature[:reply_tokens] = self.options.sampling.temperature
+        current = compute_log_probs(
+            self.model, batch, temperature, entropy=options.entropy_coef > 0
+        )
+        log_probs, sft_losses = current.log_probs[:reply_tokens], -current.log_probs[reply_tokens:]
+        values = self.compute_values(reply_batch, current.hidden_states[:reply_tokens])
+
+        policy_losses, policy_clipped = ppo.policy_loss(
+            log_probs, old_log_probs, advantages, options.clip
+        )
+        if self.custom_loss:
+            policy_losses = self.custom_loss(
+                log_probs=log_probs,
+                old_log_probs=old_log_probs,
+                ref_log_probs=select(rollout.ref_log_probs),
+                advantages=advantages,
+            )
+        value_losses, value_clipped = ppo.value_loss(
+            values, select(rollout.values), select(estimates.returns), options.value_clip
+        )
+        self.add_microbatch_metrics(
+            microbatch,
+            policy_loss=policy_losses,
+            value_loss=value_losses,
+            policy_clip_fraction=policy_clipped,
+            value_clip_fraction=value_clipped,
+            ratio_gap=(log_probs - old_log_probs).expm1().abs(),
+            sft_loss=sft_losses,
+        )
+        losses = policy_losses + options.value_coef * value_losses
+        if options.entropy_coef:
+            losses = losses - options.entropy_coef * current.entropy[:reply_tokens]
+        loss = losses.sum() / rollout.count_tokens(minibatch.prompts)
+        if sft_examples:
+            sft_tokens = _count_loss_tokens(self._sft_examples_for(*minibatch))
+            loss = loss + options.sft_coef * sft_losses.sum() / sft_tokens
+        return loss
+
+    def tokens_per_prompt(self, rollout: Rollout, minibatch: Minibatch) -> list[int]:
+        sft_tokens = (example.num_tokens for example in self._sft_examples_for(*minibatch))
+        return [
+            tokens + next(sft_tokens, 0) for tokens in super().tokens_per_prompt(rollout, minibatch)
+        ]
+
+    def max_microbatch_tokens(self, example: Example) -> int:
+        return super().max_microbatch_tokens(example) + self._max_sft_tokens
+
+    def group_peak_lr(self, group: Mapping[str, Any]) -> float:
+        policy_lr = super().group_peak_lr(group)
+        if not group["critic"]:
+            return policy_lr
+        if self.options.ppo.critic_lr is not None:
+            return self.options.ppo.critic_lr
+        if isinstance(self.critic, ScalarHead):  # at a pretrained policy's rate it would stay at 0
+            return max(policy_lr, 0.1 / self.backbone.architecture.width)
+        return policy_lr
+
+    def fixed_on_resume(self) -> dict[str, Any]:
+        critic = self.critic
+        return {
+            "the critic": "a head"
+            if isinstance(critic, ScalarHead)
+            else fingerprint(critic.pred_reward)
+        }
+
+    def training_state(self) -> dict[str, Any]:
+        return super().training_state() | {
+            "kl_coef": self.kl_coef if self.options.ppo.kl_target else None
+        }
+
+    def load_training_state(self, state: Mapping[str, Any]) -> None:
+        super().load_training_state(state)
+        if state["kl_coef"] is not None and self.options.ppo.kl_target:
+            self.kl_coef = state["kl_coef"]
+
+    def _sft_examples_for(self, prompts: list[int], epoch: int) -> list[Example]:
+        """The one that goes with each of those prompts."""
+        if not self.sft_examples:
+            return []
+        turn = self.completed_steps * self.options.ppo.epochs + epoch
+        indices = self.context.batch_schedule.full_step_indices(turn, len(self.sft_examples))
+        return [self.sft_examples[indices[prompt]] for prompt in prompts]
+
+
+def _count_loss_tokens(examples: Sequence[Example]) -> int:
+    return sum(sum(example.response_lengths) for example in examples)
+
+
+def _load_sft_examples(options: PPORunOptions, policy: Backbone) -> Sequence[Example]:
+    if not options.ppo.sft_data:
+        return ()
+    console.info(f"Mixing in the SFT loss on {options.ppo.sft_data}.")
+    data = replace(options.data, train=[options.ppo.sft_data], val=[], val_fraction=0, columns={})
+    truncation = Truncation(data.max_length, keep_eos=False)
+    return load_dataset(data, SUPERVISED, policy.chat_format, truncation, options.seed).train

@@ -1,0 +1,35 @@
+"""The log-probabilities that a language model gives to the responses in a batch."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rwkv_rlhf.data.examples import Example
+from rwkv_rlhf.models.base import Backbone
+from rwkv_rlhf.packing import PackedBatch, TokenKind, pack
+
+
+class TokenLogProbs(NamedTuple):
+    """A row for each response token of a batch, in the order of the responses."""
+
+    log_probs: Tensor
+    entropy: Tensor
+    hidden_states: Tensor  # from which the token was predicted
+
+
+def compute_log_probs(
+    model: Backbone, batch: PackedBatch, temperature: Tensor | float = 1.0, entropy: bool = False
+) -> TokenLogProbs:
+    """`temperature` is a number or [response tokens, 1]. The entropy is 0 unless asked for."""
+    loss_mask = batch.kinds == TokenKind.RESPONSE
+    hidden = model.hidden_states(batch)[0].index_select(0, batch.previous[loss_mask])
+    # The head is linear, so its input can be divided in place of its far larger output.
+    log_probs, entropies = model.head(hidden / temperature, batch.tokens[loss_mask], entropy)
+    return TokenLogProbs(log_probs, entropies, hidden)
+
+
+def pack_examples(examples: Sequence[Example], device: torch.device) -> PackedBatch:
+    """Each prompt once, with its responses forking from it."""
+    return pack([example.fork() for example in examples]).to(device)

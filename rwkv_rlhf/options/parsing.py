@@ -1,0 +1,162 @@
+"""Reads a command's options from flags and config files."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import pairwise
+from typing import Any, TypeVar
+
+import yaml
+from jsonargparse import ArgumentError, ArgumentParser, set_parsing_settings
+
+from rwkv_rlhf import bundled
+from rwkv_rlhf.errors import UserError, did_you_mean, first_line
+from rwkv_rlhf.options.dotted import flatten, option_types
+from rwkv_rlhf.options.ranges import check_ranges
+from rwkv_rlhf.options.trl import trl_hint
+
+Options = TypeVar("Options")
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML's own would let a repeated key replace the first."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        keys = [key.value for key, _ in node.value]
+        for index, (key, _) in enumerate(node.value):
+            if key.value in keys[:index]:
+                problem = f"{key.value} is there twice"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+        return super().construct_mapping(node, deep)
+
+
+def flag_names(arguments: Sequence[str]) -> set[str]:
+    """The options that the arguments name as flags."""
+    flags = ["--help" if argument == "-h" else argument for argument in arguments]
+    return {match[1] for flag in flags if (match := re.match(r"--([\w.-]+)\+?(=|$)", flag))}
+
+
+def given_names(options_class: type, arguments: Sequence[str]) -> set[str]:
+    """The options that the arguments set, as flags or in config files."""
+    types, names = option_types(options_class), flag_names(arguments)
+    words = [word for argument in arguments for word in argument.split("=", 1)]
+    for flag, source in pairwise(words):
+        if flag == "--config":
+            names |= flatten(read_config_file(source), types).keys()
+    return names
+
+
+def parse(
+    command: str,
+    options_class: type[Options],
+    arguments: Sequence[str],
+    defaults: Mapping[str, Any] | None = None,
+    overrides: Mapping[str, Any] | None = None,
+) -> Options:
+    """`arguments` win over `defaults`, and `overrides` over both. Those two are as in a config."""
+    set_parsing_settings(docstring_parse_attribute_docstrings=True)
+    parser = ArgumentParser(
+        prog=f"rwkv-rlhf {command}",
+        usage="%(prog)s [--config FILE] [options]",
+        description=options_class.__doc__,
+        exit_on_error=False,
+    )
+    parser.add_argument("--config", action="config", help="A YAML file. Later flags win over it.")
+    parser.add_class_arguments(options_class, as_group=False)
+    types = option_types(options_class)
+    if types.get("data") == list[str]:  # so that a message about data.columns holds here too
+        arguments = [re.sub(r"^--data\.", "--", argument) for argument in arguments]
+    _refuse_unknown(flag_names(arguments) - {"config", "print_config", "help"}, types, "")
+    before, after = (
+        ["--config", _to_yaml(layer, types, "")] if layer else [] for layer in (defaults, overrides)
+    )
+    try:
+        parsed = parser.parse_args([*before, *_prepared(arguments, types), *after])
+        values = parser.instantiate(parsed).as_dict()
+    except ArgumentError as error:
+        raise UserError(_short_message(str(error), types)) from error
+    values.pop("config", None)
+    options = options_class(**values)
+    check_ranges(options)
+    return options
+
+
+def _prepared(arguments: Sequence[str], types: Mapping[str, Any]) -> Iterator[str]:
+    """Checks each config file, lets a bare boolean mean true, and gathers repeated text flags."""
+    rest = list(arguments)
+    lists: dict[str, list[str]] = {}
+    while rest:
+        flag, equals, value = rest.pop(0).partition("=")
+        kind = types.get(flag[2:])
+        if flag == "--config" and (equals or rest):
+            source = value if equals else rest.pop(0)
+            yield from (flag, _to_yaml(read_config_file(source), types, f" in {source}"))
+        elif kind == list[str] and (equals or rest):  # kept from YAML, where 007 is a number
+            lists.setdefault(flag, []).extend(_texts(flag, value if equals else rest.pop(0)))
+        elif kind is bool and not equals and (not rest or rest[0].startswith("--")):
+            yield f"{flag}=true"
+        else:
+            yield flag + equals + value
+    for flag, values in lists.items():
+        yield f"{flag}={json.dumps(values, ensure_ascii=False)}"
+
+
+def _texts(flag: str, value: str) -> list[str]:
+    """One text, or a JSON list of them. A response is always taken as it is."""
+    if flag != "--response":
+        with suppress(ValueError):
+            parsed = json.loads(value)
+            if parsed is None or (isinstance(parsed, list) and all(type(x) is str for x in parsed)):
+                return parsed or []
+    return [value]
+
+
+def read_config_file(source: str) -> dict[str, Any]:
+    """A YAML file, or `bundled:NAME`, as it is written."""
+    path = bundled.resolve(source)
+    if not path.is_file():
+        shipped = sorted(bundled.PREFIX + x.name for x in bundled.folder("configs").glob("*.yaml"))
+        raise UserError(f"There is no config file {source}. These ship: {', '.join(shipped)}.")
+    try:
+        config = yaml.load(path.read_bytes(), _Loader)  # as bytes, so a byte-order mark counts
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        cause = (
+            f"line {mark.line + 1}: {getattr(error, 'problem', '')}" if mark else first_line(error)
+        )
+        raise UserError(f"{source} is not valid YAML: {cause}.") from error
+    if not isinstance(config, dict):
+        raise UserError(f"{source} must hold options, such as `data: {{train: pairs.jsonl}}`.")
+    return config
+
+
+def _to_yaml(config: Mapping[str, Any], types: Mapping[str, Any], where: str) -> str:
+    flat = flatten(config, types)
+    _refuse_unknown(set(flat), types, where)
+    for name, value in flat.items():
+        # One text may stand for a list of them, and null for none.
+        if types[name] == list[str] and not isinstance(value, list):
+            flat[name] = [] if value is None else [value]
+    return yaml.safe_dump(flat)
+
+
+def _refuse_unknown(given: set[str], types: Mapping[str, Any], where: str) -> None:
+    for name in sorted(given - types.keys()):
+        last = name.rpartition(".")[2]
+        same_end = [option for option in types if option.rpartition(".")[2] == last]
+        hint = trl_hint(last, types) or (
+            f" Did you mean {' or '.join(same_end)}?" if same_end else did_you_mean(name, types)
+        )
+        raise UserError(f"There is no option {name}{where}.{hint} --help lists them all.")
+
+
+def _short_message(message: str, types: Mapping[str, Any]) -> str:
+    """The parser's account of a value of the wrong type runs to many lines."""
+    named = [name for name in re.findall(r'key "([\w.]+)"', message) if name in types]
+    value = re.search(r"(?:Given|Got) value: (.*)", message)
+    if not (named and value):
+        return " ".join(message.split())
+    kind = types[named[-1]]
+    expected = re.sub(r"typing\.", "", kind.__name__ if type(kind) is type else str(kind))
+    return f"{named[-1]} cannot be {value[1]}. It takes: {expected}."

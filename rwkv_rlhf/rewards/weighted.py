@@ -1,0 +1,94 @@
+"""The weighted sum of the sources, with every value checked."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from rwkv_rlhf.errors import RewardError, UserError, describe_exception
+from rwkv_rlhf.options.online import RewardOptions
+from rwkv_rlhf.rewards.classifier import ClassifierReward
+from rwkv_rlhf.rewards.function import FunctionReward
+from rwkv_rlhf.rewards.model import ModelReward
+from rwkv_rlhf.rewards.source import Group, RewardSource
+from rwkv_rlhf.storage.locate import locate
+from rwkv_rlhf.storage.model_folder import read_config
+
+
+class WeightedReward:
+    """Gives `score`, and with several sources each one's part, for each reply. Raises RewardError."""
+
+    def __init__(
+        self, options: RewardOptions, columns: Sequence[str], trusted: bool = False
+    ) -> None:
+        if not (options.model or options.function):
+            raise UserError("Name a reward: --reward.model DIR, or --reward.function file.py:name.")
+        functions = [FunctionReward(each, columns) for each in options.function]
+        self.sources: list[RewardSource] = [*_models(options, trusted), *functions]
+        self.weights = options.weights or [1.0] * len(self.sources)
+        if len(self.weights) != len(self.sources) or not all(map(math.isfinite, self.weights)):
+            raise UserError(
+                f"reward.weights must be {len(self.sources)} number(s), one for each source."
+            )
+
+    def __call__(self, groups: Sequence[Group]) -> dict[str, list[float]]:
+        texts = [text for group in groups for text in group.texts]
+        opinions = [_checked(source, groups, texts) for source in self.sources]
+        for text, values in zip(texts, zip(*opinions, strict=True), strict=True):
+            if all(value is None for value in values):
+                names = " and ".join(source.name for source in self.sources)
+                raise RewardError(f"The reward {names} gave only None for the reply {text!r:.80}.")
+        parts = torch.tensor([[value or 0.0 for value in each] for each in opinions])
+        scores = {"score": (torch.tensor(self.weights)[:, None] * parts).sum(0).tolist()}
+        for number, part in enumerate(parts if len(parts) > 1 else (), 1):
+            scores[f"score_{number}"] = part.tolist()
+        return scores
+
+    def to(self, device: torch.device, dtype: torch.dtype) -> None:
+        """Moves the sources' models."""
+        for source in self.sources:
+            source.to(device, dtype)
+
+
+def _models(options: RewardOptions, trusted: bool) -> list[RewardSource]:
+    """An ensemble comes first."""
+    paths = {name: locate(name) for name in options.model}
+    ours = [
+        x for x, path in paths.items() if read_config(path) or not (path / "config.json").is_file()
+    ]
+    sources: list[RewardSource] = []
+    if options.ensemble:
+        sources.append(ensemble := ModelReward(ours, options.normalize, options.ensemble, trusted))
+        if ensemble.size < 2:
+            raise UserError(
+                "reward.ensemble needs several of our reward models, or one with rm.heads."
+            )
+    for name, path in paths.items():
+        if name not in ours:
+            sources.append(ClassifierReward(str(path), options.label, name))
+        elif not options.ensemble:
+            sources.append(ModelReward([name], options.normalize, trusted=trusted))
+    return sources
+
+
+def _checked(source: RewardSource, groups: Sequence[Group], texts: list[str]) -> list[float | None]:
+    try:
+        result = source(groups)
+    except Exception as error:
+        raise RewardError(
+            f"The reward {source.name} raised {describe_exception(error)}."
+        ) from error
+    try:
+        values = [None if value is None else float(value) for value in result]
+    except (TypeError, ValueError):
+        raise RewardError(
+            f"The reward {source.name} must return a list of numbers, and returned {result!r:.80}."
+        ) from None
+    if len(values) != len(texts):
+        raise RewardError(
+            f"The reward {source.name} returned {len(values)} values for {len(texts)} replies."
+        )
+    for value, text in zip(values, texts, strict=True):
+        if value is not None and not abs(value) <= torch.finfo(torch.float32).max:
+            raise RewardError(f"The reward {source.name} gave {value} for the reply {text!r:.80}.")
+    return values

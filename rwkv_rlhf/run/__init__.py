@@ -1,1 +1,0 @@
-"""Turns options into a run: the Trainer, its callbacks, and the run folder."""

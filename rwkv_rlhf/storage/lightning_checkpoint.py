@@ -1,0 +1,49 @@
+"""Reads what a user's own Lightning Trainer saved of a model, with or without DeepSpeed."""
+
+import tempfile
+from collections.abc import Mapping
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import save_file
+
+from rwkv_rlhf.distributed.zero_checkpoint import is_zero_checkpoint, read_zero_checkpoint
+from rwkv_rlhf.storage.weights import read_torch_file
+
+_KEY = "rwkv_rlhf_files"
+
+
+def embed_model_files(checkpoint: dict[str, Any], files: Mapping[str, bytes]) -> None:
+    """Adds a model folder's files, all but the weights, in a form that `weights_only` loads."""
+    checkpoint[_KEY] = {name: data.decode("latin-1") for name, data in files.items()}
+
+
+def as_model_folder(path: Path) -> Path:
+    """A temporary model folder for a Lightning checkpoint. Any other path is returned as it is."""
+    if not (is_zero_checkpoint(path) or (path.is_file() and path.suffix == ".ckpt")):
+        return path
+    written = (path / "latest" if path.is_dir() else path).stat().st_mtime_ns
+    folder = _unpack(path.resolve(), written)
+    return Path(folder.name) if folder else path
+
+
+@lru_cache(maxsize=8)  # it also keeps the folders alive
+def _unpack(path: Path, written: int) -> tempfile.TemporaryDirectory[str] | None:
+    weights, checkpoint = (
+        read_zero_checkpoint(path) if path.is_dir() else (None, read_torch_file(path))
+    )
+    files = checkpoint.get(_KEY, {}) if isinstance(checkpoint, dict) else {}
+    if weights is None and not files:
+        return None
+    temporary = tempfile.TemporaryDirectory(prefix="rwkv_rlhf-")
+    folder = Path(temporary.name)
+    for name, text in files.items():
+        (folder / Path(name).name).write_bytes(text.encode("latin-1"))
+    if weights is None:
+        (folder / "pytorch_model.bin").symlink_to(path)
+    else:
+        save_file(
+            {name: tensor.clone() for name, tensor in weights.items()}, folder / "model.safetensors"
+        )
+    return temporary

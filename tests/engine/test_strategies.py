@@ -1,0 +1,256 @@
+import json
+import os
+import subprocess
+import sys
+from itertools import product
+from unittest import mock
+
+import pytest
+import torch
+
+from rwkv_rlhf import RWKV
+from rwkv_rlhf.cli import main
+from rwkv_rlhf.distributed.cluster import devices_and_nodes
+from rwkv_rlhf.distributed.sharding import is_sharded, local_shard
+from rwkv_rlhf.engine import fit, memory, placement
+from rwkv_rlhf.models import Architecture
+from rwkv_rlhf.options.run import TrainerOptions
+from tests.helpers import (
+    ROOT,
+    VERSIONS,
+    all_pairs,
+    assert_same_weights,
+    demo_rows,
+    final_weights,
+    flags,
+    run,
+    summary,
+    tiny_rwkv,
+    trained,
+    write_rows,
+)
+from tests.ranks import free_port, on_new_ranks, on_ranks
+
+OFFLOADED = ["deepspeed_stage_2_offload", "deepspeed_stage_3_offload"]
+STRATEGIES = ["ddp", *(f"deepspeed_stage_{n}" for n in (1, 2, 3)), *OFFLOADED, "json", "fsdp"]
+METHODS = ["rm", "sft", "ppo", "dpo", "grpo"]
+QUICK = {("rm", "deepspeed_stage_2"), ("sft", "fsdp"), ("ppo", "ddp")}
+CASES = [
+    pytest.param(*case, marks=pytest.mark.quick if case[:2] in QUICK else ())
+    for case in all_pairs(product(METHODS, STRATEGIES, ["sgd", "adamw"]))
+]
+
+
+@pytest.mark.parametrize(("method", "strategy", "optimizer"), CASES, indirect=["method"])
+def test_two_ranks_equal_one_process(method, two_ranks, equal_and_resumable, strategy, optimizer):
+    """With accumulation, clipping and decay. The last step and validation leave a rank idle.
+
+    PPO's replies are live and uneven. They follow from the seed, so both runs learn from the same.
+    """
+    command, options = method
+    options |= {
+        "optim.name": optimizer,
+        "optim.weight_decay": 0.1,
+        "trainer.gradient_clip_val": 0.7,
+    }
+    options |= {"optim.lr": 0.05} if optimizer == "sgd" else {}
+    val = options["data.val"]
+    val.write_text("".join(val.read_text().splitlines(keepends=True)[:5]))
+    accumulating = {"data.batch_size": 1, "trainer.accumulate_grad_batches": 2}
+    equal_and_resumable(command, options, two_ranks(strategy) | accumulating, atol=2e-5)
+
+
+@pytest.mark.parametrize(
+    ("method", "strategy", "precision"),
+    all_pairs(
+        [
+            *product(["rm", "ppo"], ["ddp", "deepspeed_stage_2", "json", "fsdp"], ["bf16-mixed"]),
+            *product(["rm", "ppo"], ["ddp", "fsdp"], ["bf16-true", "16-mixed"]),
+        ]
+    ),
+    indirect=["method"],
+)
+def test_half_precision_resumes_exactly(method, two_ranks, tmp_path, strategy, precision):
+    command, options = method
+    options |= two_ranks(strategy) | {"trainer.precision": precision, "checkpoint.every": 2}
+    options |= {"checkpoint.keep": 9, "model.activation_checkpointing": True}
+    on_ranks(run, command, options)
+    start = options["output_dir"] / "checkpoints/step-000002"
+    on_ranks(run, command, options | {"resume": start, "output_dir": tmp_path / "resumed"})
+    assert_same_weights(tmp_path / "resumed", options["output_dir"])
+    before, after = (
+        RWKV.from_pretrained(x).emb.weight for x in (start, tmp_path / "resumed/final")
+    )
+    assert not torch.equal(before, after)
+
+
+def most_held_whole(options):
+    """The most elements that this rank held whole in its own memory, and those at the end."""
+    most, materialize = [0], placement.materialize
+
+    def place_and_count(module, setup):
+        mapped = {x.data_ptr() for x in module.parameters()}
+
+        def counted(*arguments):
+            result = materialize(*arguments)
+            held = [x for x in module.parameters() if not (is_sharded(x) or x.data_ptr() in mapped)]
+            most.append(sum(x.numel() for x in held))
+            return result
+
+        with mock.patch.object(placement, "materialize", counted):
+            placement.place_models(module, setup)
+
+    with mock.patch.object(fit, "place_models", place_and_count):
+        module = trained("ppo", options)
+    return max(most), sum(local_shard(x).numel() for x in module.model.parameters())
+
+
+@pytest.mark.parametrize("strategy", ["json", "fsdp"])
+def test_the_model_is_sharded_as_it_loads(ppo, two_ranks, strategy):
+    base = RWKV.from_pretrained(ppo["model.base"])
+    block, total = (sum(x.numel() for x in each.parameters()) for each in (base.blocks[1], base))
+    (most, first), (_, second) = on_ranks(
+        most_held_whole, ppo | two_ranks(strategy) | {"trainer.max_steps": 0}
+    )
+    assert most == block and first + second == total and first < 0.52 * total
+
+
+def test_a_mapped_model_takes_no_memory(tmp_path):
+    def anonymous():
+        with open("/proc/self/status") as status:  # noqa: PTH123
+            return next(int(line.split()[1]) for line in status if "RssAnon" in line) * 1024
+
+    model = tiny_rwkv(vocab_size=500_000)
+    model.save_pretrained(tmp_path / "folder")
+    torch.save(model.bfloat16().state_dict(), tmp_path / "file.pth")
+    before = anonymous()
+    kept = [RWKV.load_mmap(tmp_path / name) for name in ("folder", "file.pth")]
+    assert anonymous() - before < kept[1].emb.weight.nbytes / 2
+
+
+@pytest.mark.parametrize("strategy", ["json", "fsdp"])
+def test_a_sharded_checkpoint_exports_and_says_how_to_go_on(
+    sft, two_ranks, tmp_path, error_of, strategy
+):
+    on_ranks(run, "sft", sft | two_ranks(strategy))
+    checkpoint = sft["output_dir"] / "checkpoints/step-000008"
+    main(["export", f"--model={checkpoint}", f"--to={tmp_path}/out.pth"])
+    exported = RWKV.from_pretrained(tmp_path / "out.pth").state_dict()
+    torch.testing.assert_close(exported, final_weights(sft["output_dir"]), atol=0, rtol=0)
+
+    message = error_of("sft", *flags(sft | {"resume": "auto"}))
+    assert "on 2 rank(s), is unsharded" in message and f"--model.base {checkpoint}" in message
+    run(
+        "sft",
+        sft | {"model.base": checkpoint, "trainer.max_steps": 0, "output_dir": tmp_path / "on"},
+    )
+    assert_same_weights(tmp_path / "on", sft["output_dir"])
+
+
+def test_an_unsharded_checkpoint_resumes_on_another_world_size(sft, two_ranks, tmp_path):
+    on_ranks(run, "sft", sft | two_ranks("ddp") | {"checkpoint.every": 4, "checkpoint.keep": 9})
+    start = sft["output_dir"] / "checkpoints/step-000004"
+    run("sft", sft | {"resume": start, "output_dir": tmp_path / "alone"})
+    assert_same_weights(tmp_path / "alone", sft["output_dir"], atol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("strategy", ["auto", "deepspeed_stage_3"])
+def test_two_nodes_under_torchrun(rm, tmp_path, strategy):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc_per_node=1"]
+    launcher += [
+        "--master_addr=127.0.0.1",
+        "--local_addr=127.0.0.1",
+        f"--master_port={free_port()}",
+    ]
+    options = flags(rm | {"trainer.strategy": strategy, "data.batch_size": 2})
+    nodes = [
+        subprocess.Popen([*launcher, f"--node_rank={node}", ROOT / "train_rm.py", *options])
+        for node in range(2)
+    ]
+    run("rm", rm | {"output_dir": tmp_path / "alone"})
+    assert [node.wait(300) for node in nodes] == [0, 0]
+    assert_same_weights(rm["output_dir"], tmp_path / "alone", atol=1e-5)
+
+
+def as_a_slurm_task(options):
+    rank = os.environ.pop("RANK")
+    del os.environ["LOCAL_RANK"], os.environ["WORLD_SIZE"]
+    slurm = {"PROCID": rank, "NODEID": rank, "LOCALID": "0", "JOB_ID": "1", "JOB_NAME": "train"}
+    slurm |= {"NTASKS": "2", "STEP_NUM_TASKS": "2", "NNODES": "2", "NTASKS_PER_NODE": "1"}
+    os.environ.update({f"SLURM_{name}": value for name, value in slurm.items()})
+    run("rm", options)
+
+
+@pytest.mark.slow
+def test_two_nodes_with_the_variables_that_srun_sets(rm, tmp_path):
+    on_new_ranks(as_a_slurm_task, rm | {"data.batch_size": 2})
+    run("rm", rm | {"output_dir": tmp_path / "alone"})
+    assert_same_weights(rm["output_dir"], tmp_path / "alone", atol=1e-5)
+
+
+def test_options_that_disagree_with_the_launcher(monkeypatch):
+    for name, value in {
+        "TORCHELASTIC_RUN_ID": "x",
+        "WORLD_SIZE": "8",
+        "LOCAL_WORLD_SIZE": "4",
+    }.items():
+        monkeypatch.setenv(name, value)
+    assert devices_and_nodes(TrainerOptions()) == (4, 2)
+    with pytest.raises(ValueError, match=r"4 process.* 2 node"):
+        devices_and_nodes(TrainerOptions(devices=8))
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"optimizer": {"type": "Adam"}}, "optim.name decides"),
+        ({"gradient_accumulation_steps": 4}, "trainer.accumulate_grad_batches"),
+        ({"bf16": {"enabled": True}}, "disagrees with trainer.precision"),
+        ({"zero_optimization": {"stage": 9}}, "stage"),
+        ({"gradient_clipping": 1}, "no ZeRO stage"),
+    ],
+)
+def test_a_deepspeed_config_is_never_overruled_in_silence(rm, tmp_path, error_of, config, message):
+    (tmp_path / "zero.json").write_text(json.dumps(config))
+    assert message in error_of("rm", *flags(rm | {"trainer.strategy": tmp_path / "zero.json"}))
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_the_estimate_is_near_what_autograd_keeps(version):
+    model, kept = RWKV(Architecture.new(256, version, 4, 256)), {}
+    weights = {x.data_ptr() for x in model.parameters()}
+
+    def keep(x):
+        kept[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()
+        return x
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda x: x):
+        logits = model(torch.zeros(1, 300).long())
+    actual = sum(size for address, size in kept.items() if address not in weights)
+    estimate = memory.activation_bytes(model.architecture, logits.shape[1], 4, False)
+    assert estimate == pytest.approx(actual, rel=0.15)
+
+
+def test_the_estimate_of_the_weights_follows_the_zero_paper():
+    """Its Figure 1: 7.5 billion parameters on 64 devices, here with an fp32 gradient more."""
+    layouts = [
+        memory.MemoryLayout(64, stage, bytes_per_weight=2, master_weights=True)
+        for stage in (1, 2, 3)
+    ]
+    found = [
+        memory.model_state_bytes(int(7.5e9), 0, 0, each) / 1e9 - 4 * 7.5 / 64 for each in layouts
+    ]
+    assert found == pytest.approx([31.4, 16.6, 1.9], abs=0.05)
+
+
+def test_sizes_come_first_and_running_out_names_what_helps(sft, tmp_path, capsys, error_of):
+    rows = write_rows(tmp_path / "few.jsonl", demo_rows("replies", 2))
+    run("sft", sft | {"trainer.max_steps": 0, "data.train": rows})
+    count = sum(x.numel() for x in final_weights(sft["output_dir"]).values())
+    said = capsys.readouterr().err
+    assert f"{count:,} trainable of {count:,}" in said and "Memory for a rank" in said
+    assert "val/loss" in summary(sft["output_dir"])
+
+    huge = {"model.base": None, "model.width": 2**40, "overwrite": True}
+    assert "activation_checkpointing" in error_of("sft", *flags(sft | huge), code=1)
