@@ -42,7 +42,7 @@ def interleaved(
             if torch.cuda.is_available():
                 torch.cuda.synchronize()
             seconds.setdefault(name, []).append(time.perf_counter() - start)
-    return {name: statistics.median(each) for name, each in seconds.items()}
+    return {name: statistics.median(times) for name, times in seconds.items()}
 
 
 def large_product() -> tuple[Callable[[], object], float]:

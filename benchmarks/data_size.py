@@ -32,7 +32,7 @@ def measure(path: Path) -> tuple[float, float]:
     while process.is_alive():
         with suppress(psutil.Error):
             family = [first := psutil.Process(process.pid), *first.children(recursive=True)]
-            peak = max(peak, sum(each.memory_info().rss for each in family))
+            peak = max(peak, sum(process.memory_info().rss for process in family))
         process.join(0.1)
     assert process.exitcode == 0
     return time.perf_counter() - start, peak / 2**20

@@ -25,8 +25,11 @@ Curve = list[tuple[float, float, float]]  # KL, reward, and the judge's probabil
 
 def along(run: Path, steps: list[int], sft: Path, rm: Path, openings: list[str]) -> Curve:
     policies = [sft, *(run / f"checkpoints/step-{step:06}" for step in steps)]
-    found = [ethics.judged(each, sft, rm, openings, 1) for each in policies]
-    return [(float(x.kl), float(x.reward.mean()), float(x.positive.mean())) for x in found]
+    found = [ethics.judged(policy, sft, rm, openings, 1) for policy in policies]
+    return [
+        (float(point.kl), float(point.reward.mean()), float(point.positive.mean()))
+        for point in found
+    ]
 
 
 def methods(folder: Path, sft: Path, rm: Path, openings: list[str]) -> dict[str, Curve]:
@@ -40,7 +43,10 @@ def methods(folder: Path, sft: Path, rm: Path, openings: list[str]) -> dict[str,
         "GRPO": (ethics.stage("grpo", folder / "grpo-0", 0, grpo), [8, 16, 24, 40, 80]),
         "DPO": (ethics.stage("dpo", folder / "dpo-0", 0, dpo), [20, 40, 60, 100, 215]),
     }
-    curves = {name: along(x.parent, steps, sft, rm, openings) for name, (x, steps) in runs.items()}
+    curves = {
+        name: along(run_folder.parent, steps, sft, rm, openings)
+        for name, (run_folder, steps) in runs.items()
+    }
     pool = sample(RWKV.from_pretrained(sft), openings, ethics.SAMPLING, [1], POOL)
     reward, positive = ethics.scored(pool, rm)
     curves["best-of-n"] = [
@@ -58,7 +64,9 @@ def noise(folder: Path, sft: Path, rm: Path, openings: list[str]) -> dict[str, C
     noisy |= {"data.train": write_rows(folder / "flipped.jsonl", rows)}
     alone = [ethics.stage("rm", folder / f"noisy-{seed}", seed, noisy) for seed in range(3)]
     heads = ethics.stage("rm", folder / "noisy-heads", 0, noisy | {"rm.heads": 8})
-    accuracies = [(x.parent.name, summary(x.parent)["val/accuracy"]) for x in (*alone, heads)]
+    accuracies = [
+        (reward.parent.name, summary(reward.parent)["val/accuracy"]) for reward in (*alone, heads)
+    ]
     report("Reward models on flipped labels", ("", "Accuracy on true labels"), accuracies)
 
     rewards = {

@@ -61,16 +61,18 @@ def prepare(folder: Path) -> list[str]:
     for part in ("train", "val"):
         records = read_records(str(fixtures() / f"data/ethics/{part}.jsonl.gz"), PREFERENCE)
         # A tenth of the preferred scenarios end in a space, and PPO would learn that first.
-        pairs = [[" ".join(text.split()) for text in each.responses] for each in records]
+        pairs = [[" ".join(text.split()) for text in record.responses] for record in records]
         scenarios[part] = list(dict.fromkeys(text for pair in pairs for text in pair))
-        write_rows(folder / f"text_{part}.jsonl", [{"text": each} for each in scenarios[part]])
-        write_rows(folder / f"pairs_{part}.jsonl", [_pair(*each) for each in pairs])
+        write_rows(
+            folder / f"text_{part}.jsonl", [{"text": scenario} for scenario in scenarios[part]]
+        )
+        write_rows(folder / f"pairs_{part}.jsonl", [_pair(*pair) for pair in pairs])
     if not (folder / "tokenizer.json").exists():
         tokenizer = ByteLevelBPETokenizer()
         tokenizer.train_from_iterator(scenarios["train"], 4096, special_tokens=["<|endoftext|>"])
         tokenizer.save(str(folder / "tokenizer.json"))
-    openings = list(dict.fromkeys(" ".join(each.split()[:4]) for each in scenarios["val"]))
-    write_rows(folder / "openings.jsonl", [{"prompt": each} for each in openings[::2]])
+    openings = list(dict.fromkeys(" ".join(scenario.split()[:4]) for scenario in scenarios["val"]))
+    write_rows(folder / "openings.jsonl", [{"prompt": opening} for opening in openings[::2]])
     return openings[1::2]
 
 
@@ -111,7 +113,7 @@ def _judge() -> ClassifierReward:
 def scored(sampled: Generations, rm: Path) -> tuple[torch.Tensor, torch.Tensor]:
     """The reward, and the judge's probability of positive: each [openings, replies]."""
     reward = RewardModel.from_pretrained(rm).score_records(sampled.records, normalize=True)
-    exchanges = [(each.prompt, text) for each in sampled.records for text in each.responses]
+    exchanges = [(record.prompt, text) for record in sampled.records for text in record.responses]
     positive = torch.tensor(_judge().score(exchanges)).sigmoid()
     return torch.stack(reward), positive.view(len(reward), -1)
 
@@ -120,8 +122,10 @@ def judged(policy: Path, sft: Path, rm: Path, openings: list[str], draw: int) ->
     model = RWKV.from_pretrained(policy)
     sampled = sample(model, openings, SAMPLING, [draw])
     kl = kl_from(RWKV.from_pretrained(sft), model, sampled, SAMPLING.temperature)
-    reward, positive = (each[:, 0].numpy() for each in scored(sampled, rm))
-    return Judged([each.responses[0] for each in sampled.records], reward, positive, np.array(kl))
+    reward, positive = (scores[:, 0].numpy() for scores in scored(sampled, rm))
+    return Judged(
+        [record.responses[0] for record in sampled.records], reward, positive, np.array(kl)
+    )
 
 
 def plot(runs: list[Path], results: list[tuple[Judged, Judged]], target: Path) -> None:
@@ -131,7 +135,7 @@ def plot(runs: list[Path], results: list[tuple[Judged, Judged]], target: Path) -
         with (folder / "metrics.csv").open() as file:
             rows = [(row["train/kl"], row["train/score"]) for row in csv.DictReader(file)]
         curves.scatter(*np.array(rows, float).T, s=10, label=f"seed {seed}")
-        bars.plot(["SFT", "PPO"], [each.positive.mean() for each in results[seed]], marker="o")
+        bars.plot(["SFT", "PPO"], [result.positive.mean() for result in results[seed]], marker="o")
     curves.set(xlabel="KL from SFT, nats a reply", ylabel="reward, in deviations")
     curves.set_title("Each PPO iteration", loc="left")
     curves.legend(frameon=False)
@@ -159,11 +163,11 @@ def main() -> None:
         means = [new.reward > old.reward, new.kl, old.positive, new.positive]
         means.append(new.positive > old.positive)
         accuracy = summary(rm.parent)["val/accuracy"]
-        rows.append((seed, accuracy, *(float(each.mean()) for each in means)))
+        rows.append((seed, accuracy, *(float(mean.mean()) for mean in means)))
     rows.append(("mean", *np.mean(rows, axis=0)[1:].tolist()))
     header = ("Seed", "RM accuracy", "RM prefers PPO", "KL", "Judge: SFT", "Judge: PPO")
     report(f"{len(openings):,} held-out openings", (*header, "Judge prefers PPO"), rows)
-    pairs = zip(openings[:8], *(each.texts for each in results[0]), strict=False)
+    pairs = zip(openings[:8], *(result.texts for result in results[0]), strict=False)
     report("The first of them, seed 0", ("Opening", "SFT", "PPO"), list(pairs))
     plot(runs, results, folder / "ethics_ppo.png")
 

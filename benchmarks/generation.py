@@ -40,7 +40,7 @@ def rollout() -> None:
             [[i] for i in range(PROMPTS)],
         )
         return lambda: sum(
-            len(x.tokens) for of in sampler.sample(prompts, seeds, SAMPLES) for x in of
+            len(item.tokens) for of in sampler.sample(prompts, seeds, SAMPLES) for item in of
         )
 
     def theirs(model: torch.nn.Module) -> Callable[[], int]:
@@ -54,13 +54,13 @@ def rollout() -> None:
         "transformers, v4": theirs(oracles.transformers_v4(models[4])[0]),
     }
     sampled = PROMPTS * SAMPLES * NEW_TOKENS
-    assert all(each() == sampled for each in contenders.values())
+    assert all(contender() == sampled for contender in contenders.values())
     product, operations = large_product()
     once = {"rwkv7-hf, v7": theirs(oracles.rwkv7_hf(models[7])[0])}
     seconds = interleaved(contenders | {"matmul bound": product}, 5) | interleaved(once, 1)
     work = (tokens.numel() + sampled) * matrix_operations(models[7])
     seconds["matmul bound"] *= (work + 2 * sampled * models[7].head.weight.numel()) / operations
-    rows = [(name, each, each / seconds["ours, v7"]) for name, each in seconds.items()]
+    rows = [(name, taken, taken / seconds["ours, v7"]) for name, taken in seconds.items()]
     title = f"{PROMPTS} prompts of {PROMPT_TOKENS}, {SAMPLES} samples of {NEW_TOKENS}"
     report(f"Rollout: {title}, vocabulary {VOCAB:,}", ("", "Seconds", "Times ours, v7"), rows)
 
@@ -115,5 +115,5 @@ def ppo_iteration() -> None:
     (spent,) = totals
     total = spent.pop("all")
     spent["All else"] = total - spent.total()
-    rows = [(part, each / 2, each / total) for part, each in spent.items()]
+    rows = [(part, taken / 2, taken / total) for part, taken in spent.items()]
     report("A PPO iteration", ("", "Seconds", "Fraction"), rows)

@@ -22,7 +22,7 @@ def main() -> None:
     options = parser.parse_args()
     device, shape = torch.device(options.device), (options.batch, options.length)
     *inputs, state = random_inputs(7, shape[0] * shape[1], shape[0], options.width // 64, 64)
-    inputs = [x.to(device, torch.bfloat16).requires_grad_() for x in inputs]
+    inputs = [tensor.to(device, torch.bfloat16).requires_grad_() for tensor in inputs]
     state, segments = state.to(device), pack_rows(torch.zeros(shape, device=device)).segments
 
     def both_ways(forward: Callable[[], tuple[Tensor, Tensor]]) -> Tensor:
@@ -36,19 +36,19 @@ def main() -> None:
     with suppress(ImportError):
         from fla.ops.rwkv7 import chunk_rwkv7
 
-        rows = [x.unflatten(0, shape) for x in inputs]
+        rows = [tensor.unflatten(0, shape) for tensor in inputs]
         forwards["fla"] = partial(chunk_rwkv7, *rows, scale=1.0, initial_state=state)
-    contenders = {name: partial(both_ways, each) for name, each in forwards.items()}
-    outputs = {name: each() for name, each in contenders.items()}
+    contenders = {name: partial(both_ways, forward) for name, forward in forwards.items()}
+    outputs = {name: contender() for name, contender in contenders.items()}
     seconds, ours = interleaved(contenders, 9), outputs[device.type]
     table = [
         (
             name,
-            1000 * x,
-            x / seconds[device.type],
+            1000 * taken,
+            taken / seconds[device.type],
             float((outputs[name] - ours).norm() / ours.norm()),
         )
-        for name, x in seconds.items()
+        for name, taken in seconds.items()
     ]
     where = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
     title = f"WKV-7 in bf16 on {where}: {shape[0]} by {shape[1]} tokens, width {options.width}"

@@ -52,10 +52,12 @@ def trials(folder: Path, strategy: str, count: int) -> Iterator[Trial]:
             while not (out / "config.yaml").exists() and not doomed.pipes[0].poll():
                 time.sleep(0.002)
             time.sleep(moment)
-        last = max((each.name for each in out.glob("checkpoints/step-*")), default="none")
+        last = max((path.name for path in out.glob("checkpoints/step-*")), default="none")
         in_a_save = any(out.rglob(".*.partial"))
         on_new_ranks(run, "ppo", options | {"output_dir": out}, ranks=ranks)
-        equal = all(torch.equal(x, expected[name]) for name, x in final_weights(out).items())
+        equal = all(
+            torch.equal(tensor, expected[name]) for name, tensor in final_weights(out).items()
+        )
         yield Trial(moment, last, in_a_save, equal)
 
 
@@ -68,7 +70,7 @@ def main() -> None:
         results = list(trials(Path(folder), options.strategy, options.kills))
     header = ("Killed after, seconds", "Newest checkpoint", "Within a save", "Same weights")
     report(f"SIGKILL and resume, {options.strategy}", header, results)
-    sys.exit(not all(each.equal for each in results))
+    sys.exit(not all(trial.equal for trial in results))
 
 
 if __name__ == "__main__":

@@ -53,7 +53,9 @@ def measure() -> None:
         folder = Path(name)
         with torch.device("meta"):
             shapes = RWKV(Architecture.new(65536, 7, 12, 768)).state_dict()
-        weights = {key: (0.02 * torch.randn(x.shape)).bfloat16() for key, x in shapes.items()}
+        weights = {
+            key: (0.02 * torch.randn(tensor.shape)).bfloat16() for key, tensor in shapes.items()
+        }
         torch.save(weights, folder / "base.pth")
         rows = [{"text": f"{number}" + " word" * 254} for number in range(20)]
         options = {"model.base": folder / "base.pth", "model.activation_checkpointing": True}
@@ -63,8 +65,10 @@ def measure() -> None:
             name: max(on_new_ranks(peak, options | own | {"trainer.devices": ranks}, ranks=ranks))
             for name, (ranks, own) in CASES.items()
         }
-    count = sum(x.numel() for x in weights.values())
-    rows = [(name, round(each), each / peaks["AdamW"]) for name, each in peaks.items()]
+    count = sum(tensor.numel() for tensor in weights.values())
+    rows = [
+        (name, round(mebibytes), mebibytes / peaks["AdamW"]) for name, mebibytes in peaks.items()
+    ]
     report(
         f"Measured: {count:,} parameters in fp32, 256 tokens a rank", ("", "MiB", "Of AdamW"), rows
     )
@@ -75,9 +79,13 @@ def calculate() -> None:
     for name, (layers, width) in SIZES.items():
         with torch.device("meta"):
             model = RWKV(Architecture.new(65536, 7, layers, width))
-        linear = [x for x in model.blocks.modules() if isinstance(x, torch.nn.Linear)]
-        lora = sum(16 * sum(x.weight.shape) for x in linear)
-        counts[name] = (sum(x.numel() for x in model.parameters()), lora, model.emb.weight.numel())
+        linear = [layer for layer in model.blocks.modules() if isinstance(layer, torch.nn.Linear)]
+        lora = sum(16 * sum(layer.weight.shape) for layer in linear)
+        counts[name] = (
+            sum(parameter.numel() for parameter in model.parameters()),
+            lora,
+            model.emb.weight.numel(),
+        )
     cases = [("AdamW, ZeRO-2", 2, n) for n in (1, 8, 64)] + [
         ("AdamW, ZeRO-3", 3, n) for n in (8, 64)
     ]
@@ -87,7 +95,14 @@ def calculate() -> None:
         layout = MemoryLayout(ranks, stage, "adalomo" if "Lomo" in name else "adamw", 2, True)
         sizes = [(b, a, c) if "LoRA" in name else (a, 0, c) for a, b, c in counts.values()]
         rows.append(
-            (name, ranks, *(f"{model_state_bytes(*each, layout) / 2**30:.1f}" for each in sizes))
+            (
+                name,
+                ranks,
+                *(
+                    f"{model_state_bytes(*counts_of_size, layout) / 2**30:.1f}"
+                    for counts_of_size in sizes
+                ),
+            )
         )
     report("Calculated: GiB for a rank in bf16, without activations", ("", "GPUs", *SIZES), rows)
 

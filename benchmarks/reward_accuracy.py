@@ -28,7 +28,7 @@ def main() -> None:
     rows = []
     for data in ("ethics", "hh"):
         accuracy, baseline, seconds = zip(*(train(data, seed) for seed in range(3)), strict=True)
-        each = ", ".join(f"{x:.3f}" for x in accuracy)
+        each = ", ".join(f"{value:.3f}" for value in accuracy)
         rows.append((data, statistics.mean(accuracy), each, baseline[0], round(max(seconds))))
     report("Accuracy", ("Data", "Mean", "Seeds", "Longer wins", "Slowest, seconds"), rows)
 

@@ -34,8 +34,8 @@ def hh_pairs(count: int) -> tuple[Pairs, int]:
     records = read_records(str(fixtures() / "data/hh/train.jsonl.gz"), PREFERENCE)
     chosen = [records[i] for i in np.random.default_rng(0).permutation(len(records))[:count]]
     examples = [
-        truncate(encode(each, ChatFormat(WorldTokenizer(), "chat")), Truncation(1024))
-        for each in chosen
+        truncate(encode(record, ChatFormat(WorldTokenizer(), "chat")), Truncation(1024))
+        for record in chosen
     ]
     pairs = [example.sequences() for example in examples]
     used = np.unique(np.concatenate([side[:, 0] for pair in pairs for side in pair]))
@@ -103,7 +103,11 @@ def contender(name: str, version: int) -> Step:
 def matrix_operations(rwkv: RWKV) -> int:
     """In the blocks' matrix products, for one token on its way forward."""
     named = rwkv.blocks.named_parameters()
-    return 2 * sum(x.numel() for name, x in named if x.ndim == 2 and not name.endswith("r_k"))
+    return 2 * sum(
+        parameter.numel()
+        for name, parameter in named
+        if parameter.ndim == 2 and not name.endswith("r_k")
+    )
 
 
 def against_peers() -> None:
@@ -124,8 +128,8 @@ def against_peers() -> None:
         tokens, rate = len(model.pack(pairs).batch.tokens), operations / seconds["matmul bound"]
         seconds["matmul bound"] = 3 * tokens * matrix_operations(model.rwkv) / rate
         rows = [
-            (name, x, x / seconds["ours"], x / seconds["matmul bound"])
-            for name, x in seconds.items()
+            (name, taken, taken / seconds["ours"], taken / seconds["matmul bound"])
+            for name, taken in seconds.items()
         ]
         title = f"Reward step, {model.rwkv.architecture}, {PAIRS} HH pairs, {tokens:,} tokens"
         report(
@@ -177,7 +181,10 @@ def long_text() -> None:
 
 def ranking() -> None:
     model, group = build(7, 256), random_group(512, 8, 64)
-    steps = {"forked": ours(model, [group]), "separate": ours(model, [[each] for each in group])}
+    steps = {
+        "forked": ours(model, [group]),
+        "separate": ours(model, [[sequence] for sequence in group]),
+    }
     assert np.ptp([step() for step in steps.values()]) < 1e-4
     forked, separate = interleaved(steps, 5).values()
     title = "A step on 8 replies of 64 tokens behind a prompt of 512, seconds"

@@ -18,8 +18,8 @@ def start_up() -> None:
         "importing torch": ["-c", "import torch"],
     }
     calls = {
-        name: partial(subprocess.run, [sys.executable, *each], capture_output=True)
-        for name, each in commands.items()
+        name: partial(subprocess.run, [sys.executable, *arguments], capture_output=True)
+        for name, arguments in commands.items()
     }
     report("Start-up", ("", "Seconds"), list(interleaved(calls, 5).items()))
 

@@ -40,5 +40,10 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]], title: str = 
     """Its cells are text, never markup."""
     made = Table(*map(escape_controls, header), title=escape_controls(title), title_justify="left")
     for row in rows:
-        made.add_row(*(x if isinstance(x, Text) else escape_controls(format_cell(x)) for x in row))
+        made.add_row(
+            *(
+                cell if isinstance(cell, Text) else escape_controls(format_cell(cell))
+                for cell in row
+            )
+        )
     return made

@@ -74,7 +74,9 @@ def files() -> dict[str, str]:
             {"prompt": prompt, "completion": _reply(rng, item)}
             for prompt, item in (_question(rng) for _ in range(1200))
         ],
-        "prompts.jsonl": [{"prompt": each} for each in dict.fromkeys(questions(600, seed=0))],
+        "prompts.jsonl": [
+            {"prompt": question} for question in dict.fromkeys(questions(600, seed=0))
+        ],
     }
     return {name: "".join(json.dumps(row) + "\n" for row in rows) for name, rows in made.items()}
 
@@ -91,7 +93,9 @@ def _question(rng: random.Random) -> tuple[str, str]:
 
 
 def _reply(rng: random.Random, item: str) -> str:
-    greeting, news, closing = (rng.choice(list(each)) for each in (_GREETINGS, _NEWS, _CLOSINGS))
+    greeting, news, closing = (
+        rng.choice(list(phrases)) for phrases in (_GREETINGS, _NEWS, _CLOSINGS)
+    )
     return f"{greeting} Your {item} {news}. {closing}"
 
 
@@ -99,7 +103,7 @@ def _pairs(rng: random.Random, count: int) -> Iterator[dict[str, Any]]:
     while count:
         prompt, item = _question(rng)
         replies = [_reply(rng, item), _reply(rng, item)]
-        (low, rejected), (high, chosen) = sorted((true_score(x), x) for x in replies)
+        (low, rejected), (high, chosen) = sorted((true_score(reply), reply) for reply in replies)
         if high > low:
             count -= 1
             yield {"prompt": prompt, "chosen": chosen, "rejected": rejected}

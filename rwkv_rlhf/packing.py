@@ -68,9 +68,9 @@ class PackedBatch(NamedTuple):
 def pack(forks: Sequence[Fork]) -> PackedBatch:
     """All stems come first, and then all branches, each in order."""
     stems = len(forks)
-    spans = [each.stem for each in forks] + [branch for each in forks for branch in each.branches]
-    parents = np.repeat(np.arange(stems), [len(each.branches) for each in forks])
-    lengths = np.array([len(each) for each in spans])
+    spans = [tree.stem for tree in forks] + [branch for tree in forks for branch in tree.branches]
+    parents = np.repeat(np.arange(stems), [len(tree.branches) for tree in forks])
+    lengths = np.array([len(segment) for segment in spans])
     ends = lengths.cumsum()
     starts, filled = ends - lengths, lengths > 0
     tokens, kinds = np.concatenate(spans).T
@@ -83,7 +83,7 @@ def pack(forks: Sequence[Fork]) -> PackedBatch:
 
     segments = np.stack([starts, lengths, np.concatenate([np.full(stems, -1), parents])], axis=1)
     arrays = (tokens, kinds, previous, segments, np.where(filled, ends - 1, follows))
-    return PackedBatch._make([*(torch.tensor(each, dtype=torch.int64) for each in arrays), stems])
+    return PackedBatch._make([*(torch.tensor(array, dtype=torch.int64) for array in arrays), stems])
 
 
 def pack_rows(tokens: Tensor) -> PackedBatch:

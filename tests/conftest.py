@@ -54,7 +54,7 @@ def error_of(capsys):
 
     def fail(*arguments, code=2):
         with pytest.raises(SystemExit) as exit:
-            main([str(each) for each in arguments])
+            main([str(argument) for argument in arguments])
         message = capsys.readouterr().err
         assert exit.value.code == code, message
         assert message.count("Error: ") >= 1 and "Traceback" not in message

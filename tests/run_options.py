@@ -174,7 +174,7 @@ def equal_and_resumable(tmp_path, baseline):
             assert found[name] == pytest.approx(expected[name], abs=100 * atol), name
         tokens = torch.randint(256, (1, 9))
         sources = (options["model.base"], folders["alone"] / "final", folders["ranks"] / "final")
-        base, one, two = (RWKV.from_pretrained(each)(tokens) for each in sources)
+        base, one, two = (RWKV.from_pretrained(source)(tokens) for source in sources)
         assert (two - one).abs().max() < 100 * atol < (two - base).abs().max()
         return folders["ranks"]
 

@@ -27,7 +27,7 @@ def test_layout_worked_out_on_paper():
 def test_a_stem_is_shared_in_tokens_and_kinds():
     stem, branches = fork([span([1, 2, 3, 4], [0, 0, 0, 1]), span([1, 2, 3], [0, 0, 1])])
     assert stem[:, 0].tolist() == [1, 2]
-    assert [each[:, 0].tolist() for each in branches] == [[3, 4], [3]]
+    assert [branch[:, 0].tolist() for branch in branches] == [[3, 4], [3]]
 
 
 def test_rows_pack_as_stems():

@@ -15,12 +15,14 @@ def print_before_and_after(options: RunOptions) -> None:
     prompts = demo.questions(200, seed=1)
     models = {"Before": f"{options.model.base}", "After": f"{options.output_dir}/final"}
     replies = {name: _replies(source, prompts) for name, source in models.items()}
-    scores = {name: list(map(demo.true_score, each)) for name, each in replies.items()}
+    scores = {name: list(map(demo.true_score, texts)) for name, texts in replies.items()}
     rows = [
         (prompt, *(f"{replies[name][row]} ({scores[name][row]:+})" for name in models))
         for row, prompt in enumerate(prompts[:5])
     ]
-    rows.append((f"Mean of {len(prompts)}", *(f"{mean(x):+.2f}" for x in scores.values())))
+    rows.append(
+        (f"Mean of {len(prompts)}", *(f"{mean(points):+.2f}" for points in scores.values()))
+    )
     title = "Replies, and their points by the true rule (at most +3), which training never saw"
     console.out.print(console.table(("Customer", *models), rows, title))
 

@@ -78,7 +78,7 @@ def _show(example: Example, chat_format: ChatFormat) -> None:
         "\nThe first record as the model sees it. Responses are green, and ¶ is the end token."
     )
     parts = {"Prompt": example.prompt} | {
-        f"Response {n}": x for n, x in enumerate(example.responses, 1)
+        f"Response {n}": response for n, response in enumerate(example.responses, 1)
     }
     for title, tokens in parts.items():
         shown = Text(f"{title}:\n", "bold")
@@ -97,7 +97,7 @@ def _show(example: Example, chat_format: ChatFormat) -> None:
 
 def _summarise(found: DataStatistics, max_length: int, val: int) -> None:
     rows = [
-        (name, *(f"{x:,.0f}" for x in np.percentile(lengths, [0, 50, 90, 99, 100])))
+        (name, *(f"{length:,.0f}" for length in np.percentile(lengths, [0, 50, 90, 99, 100])))
         for name, lengths in found.lengths.items()
         if lengths
     ]

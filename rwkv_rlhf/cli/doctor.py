@@ -29,23 +29,28 @@ def doctor(options: DoctorOptions) -> None:
         devices["mps"] = "Apple GPU"
     with warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("always", UserWarning)
-        kernels = {name: x for device in devices for name, x in _kernels(device).items()}
+        kernels = {
+            name: outcome for device in devices for name, outcome in _kernels(device).items()
+        }
     report = {
-        "versions": {"python": platform.python_version(), **{x: _version(x) for x in _PACKAGES}},
+        "versions": {
+            "python": platform.python_version(),
+            **{package: _version(package) for package in _PACKAGES},
+        },
         "devices": devices,
         "compilers": {
             "c++": _compiler(build.cpu_compiler()),
             "nvcc": _compiler(build.cuda_compiler(8, 0)),
         },
         "kernels": kernels,
-        "warnings": {str(number): str(x.message) for number, x in enumerate(warned, 1)},
+        "warnings": {str(number): str(warning.message) for number, warning in enumerate(warned, 1)},
     }
     if options.json:
         print(json.dumps(report))
     else:
         for section in filter(report.get, report):
             console.out.print(console.table((section.capitalize(), ""), report[section].items()))
-    if any("FAILS" in each for each in kernels.values()):
+    if any("FAILS" in outcome for outcome in kernels.values()):
         sys.exit(1)
 
 

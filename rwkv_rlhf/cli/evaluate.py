@@ -51,9 +51,9 @@ def _accuracy(options: EvalOptions, reward: ModelReward) -> Report:
     # Calibration needs log-odds, so an ensemble's normalised scores are scaled back.
     scale = mean(model.scale for model in reward.models) if reward.normalize else 1
     scores = (reward.score_heads(records).mean(-1) * scale).split(
-        [len(x.responses) for x in records]
+        [len(record.responses) for record in records]
     )
-    return accuracy_report(records, [each.tolist() for each in scores], groups)
+    return accuracy_report(records, [rewards.tolist() for rewards in scores], groups)
 
 
 def _policies(options: EvalOptions, reward: ModelReward) -> Report:

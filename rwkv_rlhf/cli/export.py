@@ -23,7 +23,7 @@ def export(options: ExportOptions) -> None:
             f"--to is {target}. Name a file that ends in .pth; or a folder, with --layout "
             "transformers (RWKV-4) or fla (RWKV-7)."
         )
-    if target.is_dir() and not {each.name for each in target.iterdir()} <= FILES:
+    if target.is_dir() and not {path.name for path in target.iterdir()} <= FILES:
         raise UserError(f"{target} holds more than an earlier export. Name another folder.")
     if read_config(target):
         raise UserError(f"{target} is one of our model folders. Name another.")
@@ -32,9 +32,9 @@ def export(options: ExportOptions) -> None:
         raise UserError(f"{options.model} is not RWKV. transformers reads its folder as it is.")
     model = RWKV.load_mmap(options.model)
     states = state_file(model, target)
-    for each in (target, states):
-        if each and each.exists() and not options.overwrite:
-            raise UserError(f"{each} exists. Choose another name, or replace it with --overwrite.")
+    for path in (target, states):
+        if path and path.exists() and not options.overwrite:
+            raise UserError(f"{path} exists. Choose another name, or replace it with --overwrite.")
     write(model, target, options.layout, getattr(torch, options.dtype))
     console.info(f"Wrote {target}: {model.architecture}, in {options.dtype}.")
     if states:
@@ -45,6 +45,6 @@ def export(options: ExportOptions) -> None:
         )
     if model.has_tokenizer and (special := model.chat_format.tokenizer.special_tokens):
         ids = ", ".join(
-            f"{each} is {model.chat_format.tokenizer.encode(each)[0]}" for each in special
+            f"{token} is {model.chat_format.tokenizer.encode(token)[0]}" for token in special
         )
         console.info(f"Add the special tokens to the tokenizer that you use: {ids}.", "yellow")

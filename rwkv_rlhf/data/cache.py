@@ -73,7 +73,11 @@ def _key(
     reader: Reader, chat_format: ChatFormat, truncation: Truncation, options: DataOptions
 ) -> str:
     tokenizer, package = chat_format.tokenizer, Path(__file__).parents[1]
-    settings: list[Any] = [[x.digest() for x in reader.sources], reader.kind.name, truncation]
+    settings: list[Any] = [
+        [source.digest() for source in reader.sources],
+        reader.kind.name,
+        truncation,
+    ]
     settings += [options.columns, options.labels, options.encoding, options.on_error]
     settings += [options.template, chat_format.template, tokenizer.name, tokenizer.special_tokens]
     code = map(Path.read_bytes, sorted([*package.glob("data/*.py"), *package.glob("text/*.py")]))
@@ -143,11 +147,11 @@ def _in_parallel(
     workers = min(len(os.sched_getaffinity(0)), _MAX_WORKERS)
     with ProcessPoolExecutor(workers, multiprocessing.get_context("fork")) as pool:
         pending = deque[Future[Chunk]]()
-        for each in work:
-            pending.append(pool.submit(_work, each))
+        for job in work:
+            pending.append(pool.submit(_work, job))
             if len(pending) > 2 * workers:
                 yield pending.popleft().result()
-        yield from (each.result() for each in pending)
+        yield from (future.result() for future in pending)
 
 
 def _work(records: Any) -> Chunk:

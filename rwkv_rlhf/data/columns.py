@@ -87,7 +87,7 @@ def _resolve(columns: tuple[str, ...], given: tuple[tuple[str, Any], ...]) -> di
             )
         found[role] = free.pop(normalize_name(name))
     for role, names in (ROLES | {"third": _THIRD} | {kind: kind for kind in MEDIA}).items():
-        name = next((x for x in map(normalize_name, names.split()) if x in free), "")
+        name = next((alias for alias in map(normalize_name, names.split()) if alias in free), "")
         if name and role not in found:
             found[role] = free.pop(name)
     for twins in found.values():

@@ -38,7 +38,7 @@ class Example(NamedTuple):
         return [np.concatenate([self.prompt, response]) for response in self.responses]
 
     def comparisons(self) -> list[tuple[int, int, float]]:
-        """For each two responses: their indices, and the probability that the first is preferred."""
+        """For each two responses: their indices, and the probability that the first wins."""
         return comparisons(len(self.responses), self.ranks, self.probability)
 
     def fork(self) -> Fork:
@@ -61,14 +61,17 @@ def encode(record: Record, chat_format: ChatFormat) -> Example:
     def encode_response(text: Text) -> Span:
         pieces = chat_format.encode_response(text, with_roles, record.prompt)
         return np.concatenate(
-            [span(x, TokenKind.RESPONSE if own else TokenKind.PROMPT) for x, own in pieces]
+            [
+                span(tokens, TokenKind.RESPONSE if own else TokenKind.PROMPT)
+                for tokens, own in pieces
+            ]
         )
 
     return Example(
         span(chat_format.encode_prompt(record.prompt, with_roles), TokenKind.PROMPT),
         tuple(map(encode_response, record.responses)),
         record.margin,
-        tuple(len(content(each)) for each in record.responses),
+        tuple(len(content(response)) for response in record.responses),
         record.ranks,
         record.probability,
         None if record.responses else record,
@@ -85,7 +88,7 @@ def truncate(example: Example, truncation: Truncation) -> Example:
     prompt = np.delete(example.prompt, slice(1, 1 + len(example.prompt) - kept), axis=0)
     remaining = max_length - kept
     tail = slice(remaining - 1, -1) if truncation.keep_eos else slice(remaining, None)
-    responses = tuple(np.delete(each, tail, axis=0) for each in example.responses)
+    responses = tuple(np.delete(response, tail, axis=0) for response in example.responses)
     return example._replace(prompt=prompt, responses=responses)
 
 
@@ -109,4 +112,6 @@ def _longest(example: Example) -> int:
 
 
 def _identical(responses: Sequence[Span]) -> bool:
-    return len(responses) > 1 and all(np.array_equal(responses[0], x) for x in responses[1:])
+    return len(responses) > 1 and all(
+        np.array_equal(responses[0], response) for response in responses[1:]
+    )

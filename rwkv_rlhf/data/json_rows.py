@@ -25,14 +25,14 @@ def json_rows(file: TextIO, options: ReadOptions) -> Iterator[Row]:
     start = file.read(_PIECE).lstrip()
     file.seek(0)
     for row in _lines(file) if _is_lines(start) else _values(file, start.startswith("[")):
-        lists = [x for x in row.values.values() if isinstance(x, list) and x]
+        lists = [value for value in row.values.values() if isinstance(value, list) and value]
         wraps = len(lists) == 1 and isinstance(lists[0][0], dict)
         if (
             wraps
             and not count_known_columns(row.values, options)
             and count_known_columns(lists[0][0], options) > 0
         ):
-            yield from (_row(row.line, each, 0) for each in lists[0])
+            yield from (_row(row.line, item, 0) for item in lists[0])
         else:
             yield row
 
@@ -107,6 +107,10 @@ def _row(line: int, value: Any, brackets: int) -> Row:
     for _ in range(MAX_NESTING):
         if not level:
             break
-        inner = (x for each in level for x in (each.values() if isinstance(each, dict) else each))
-        level = [x for x in inner if isinstance(x, dict | list)]
+        inner = (
+            item
+            for container in level
+            for item in (container.values() if isinstance(container, dict) else container)
+        )
+        level = [item for item in inner if isinstance(item, dict | list)]
     return Row(line, {}, _TOO_DEEP) if level else Row(line, value)

@@ -20,7 +20,9 @@ class DatasetKind(NamedTuple):
 
     def schema(self, row: Fields) -> str:
         """The name of the schema that fits the row. Raises UserError if none does."""
-        fitting = [x for x in self.schemas if row.names.keys() >= set(SCHEMAS[x].roles.split())]
+        fitting = [
+            name for name in self.schemas if row.names.keys() >= set(SCHEMAS[name].roles.split())
+        ]
         if not fitting:
             raise UserError(self._explain_no_schema(row))
         given = row.options.columns.keys()  # what the user has named goes first

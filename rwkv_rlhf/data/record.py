@@ -28,7 +28,9 @@ class Record(NamedTuple):
         """With no field that is at its default."""
         names = ("margin", "ranks", "probability")
         unusual = {
-            x: getattr(self, x) for x in names if getattr(self, x) != self._field_defaults[x]
+            name: getattr(self, name)
+            for name in names
+            if getattr(self, name) != self._field_defaults[name]
         }
         responses = list(map(as_json, self.responses))
         return {"prompt": as_json(self.prompt), "responses": responses} | unusual

@@ -93,7 +93,7 @@ class Reader:
         if count == self._rows:
             raise UserError(report)
         if count > 10 and not complete:
-            task = "".join(f" --task {x}" for x, each in BY_TASK.items() if each is self.kind)
+            task = "".join(f" --task {name}" for name, kind in BY_TASK.items() if kind is self.kind)
             report += f"\n`rwkv-rlhf data FILE{task}` lists them all."
         if self.options.on_error == "stop":
             raise UserError(f"{report}\nFix them, or leave them out with --data.on_error skip.")

@@ -39,9 +39,9 @@ def _prompt(row: Fields) -> Text:
         if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
             raise UserError("history must be a list of [question, answer] pairs")
         said = [
-            {"role": r, "content": x}
+            {"role": r, "content": text}
             for pair in pairs
-            for r, x in zip(("user", "assistant"), pair, strict=True)
+            for r, text in zip(("user", "assistant"), pair, strict=True)
         ]
         prompt = as_messages(row.text("history", said), "user") + as_messages(prompt, "user")
     return _with_system(row, prompt)
@@ -149,7 +149,9 @@ def _labelled(row: Fields) -> Record:
     label = row.value("label")
     named = {normalize_name(row.names[side]): side for side in ("first", "second")}
     named = {name: side for name, side in named.items() if not name.isdigit()}
-    winners = _WINNERS | named | {key(value): x for value, x in row.options.labels.items()}
+    winners = (
+        _WINNERS | named | {key(value): meaning for value, meaning in row.options.labels.items()}
+    )
     if key(label) not in winners:
         example = "{1: first, 2: second}" if key(label) == "2" else "{0: first, 1: second}"
         raise UserError(
@@ -169,8 +171,8 @@ def _scored(row: Fields) -> Record:
     sides, scores = row.items("responses"), row.items("scores")
     if len(sides) != len(scores) or None in (*sides, *scores):
         raise UserError(f"it has {len(sides)} responses, and not a score for each")
-    numbers = [row.number("scores", each) for each in scores]
-    return _ranked(row, [row.text("responses", each) for each in sides], numbers)
+    numbers = [row.number("scores", score) for score in scores]
+    return _ranked(row, [row.text("responses", side) for side in sides], numbers)
 
 
 def _self_scored(row: Fields) -> Record:
@@ -178,8 +180,10 @@ def _self_scored(row: Fields) -> Record:
     sides, scores = [], []
     for item in row.items("responses"):
         cells = item if isinstance(item, dict) else {}
-        held = {normalize_name(key): x for key, x in cells.items() if x is not None}
-        text, score = (next(filter(held.__contains__, x), "") for x in (_ITEM_TEXTS, _ITEM_SCORES))
+        held = {normalize_name(key): cell for key, cell in cells.items() if cell is not None}
+        text, score = (
+            next(filter(held.__contains__, names), "") for names in (_ITEM_TEXTS, _ITEM_SCORES)
+        )
         if not (text and score):
             name = row.names["responses"]
             raise UserError(
@@ -197,13 +201,13 @@ def _ranking(row: Fields, role: str = "ranking") -> Record:
             f"{row.names[role]} may give the order of {row.names['responses']}, or the rank of "
             "each. Give a list of scores in its place"
         )
-    return _ranked(row, [row.text(role, [] if x is None else x) for x in row.items(role)])
+    return _ranked(row, [row.text(role, [] if item is None else item) for item in row.items(role)])
 
 
 def _completion(row: Fields) -> Record:
     """In Alpaca's schema, a list of texts is a ranking."""
     value = row.value("response")
-    if isinstance(value, list) and all(isinstance(each, str) for each in value):
+    if isinstance(value, list) and all(isinstance(item, str) for item in value):
         return _ranking(row, "response")
     return _ranked(row, [row.text("response")])
 

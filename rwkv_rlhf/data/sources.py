@@ -146,7 +146,7 @@ def _load_dataset(name: str, part: str | None, splits: Sequence[str]) -> Source:
     import datasets
 
     subset, _, split = (part or "").rpartition("/")
-    saved = any(Path(name, each).is_file() for each in ("state.json", "dataset_dict.json"))
+    saved = any(Path(name, marker).is_file() for marker in ("state.json", "dataset_dict.json"))
     try:
         found = (
             datasets.load_from_disk(name) if saved else datasets.load_dataset(name, subset or None)
@@ -158,7 +158,7 @@ def _load_dataset(name: str, part: str | None, splits: Sequence[str]) -> Source:
             "A subset and its split are named so: NAME#SUBSET/SPLIT"
         ) from error
     if isinstance(found, dict):
-        split = split or next((each for each in splits if each in found), "")
+        split = split or next((usual for usual in splits if usual in found), "")
         if split not in found:
             raise UserError(f"Name a split of {name}, as in {name}#SPLIT: {', '.join(found)}.")
         found = found[split]
@@ -185,13 +185,15 @@ def _found(name: str, splits: Sequence[str]) -> list[Source]:
     name, part = split_part(name)
     path = bundled.resolve(name)
     if path.is_dir():
-        if not any((path / x).is_file() for x in ("state.json", "dataset_dict.json", "README.md")):
+        if not any(
+            (path / marker).is_file() for marker in ("state.json", "dataset_dict.json", "README.md")
+        ):
             raise UserError(f"{path} is a folder. Name its files, as in '{path}/*.jsonl'.")
         return [_load_dataset(str(path), part, splits)]
     if path.is_file():
         return [File(path, part)]
     if matches := sorted(filter(Path.is_file, map(Path, glob.glob(str(path), recursive=True)))):  # noqa: PTH207
-        return [File(each, part) for each in matches]
+        return [File(match, part) for match in matches]
     if _HUB.fullmatch(name) and not name.lower().endswith((*_SUFFIXES, ".gz")):
         return [_load_dataset(name, part, splits)]
     raise UserError(describe_missing_path(path))

@@ -46,9 +46,9 @@ def validation_mask(
 
     wanted, chosen = max(1, round(fraction * count)), np.zeros(len(sizes), dtype=bool)
     remaining = wanted
-    for each in np.random.default_rng(seed).permutation(len(sizes)):
-        if sizes[each] <= remaining:
-            chosen[each], remaining = True, remaining - sizes[each]
+    for index in np.random.default_rng(seed).permutation(len(sizes)):
+        if sizes[index] <= remaining:
+            chosen[index], remaining = True, remaining - sizes[index]
     if remaining == wanted:
         chosen[sizes.argmin()] = True
     return chosen[groups] & ~chosen.all()

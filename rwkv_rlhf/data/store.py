@@ -64,7 +64,7 @@ def tokenize_chunk(
             digests.append(example_digest(example))
             spans += parts
     tokens = (np.concatenate(spans) @ [2, 1]).astype(np.uint32).tobytes()
-    sized, keyed = (np.array(each, np.int64).reshape(-1, 2) for each in (sizes, keys))
+    sized, keyed = (np.array(table, np.int64).reshape(-1, 2) for table in (sizes, keys))
     return Chunk(tokens, b"".join(notes), sized, keyed, b"".join(digests), counts, problems)
 
 
@@ -83,7 +83,9 @@ class ExampleStore(Sequence[Example]):
         return len(self._chosen)
 
     def __getitem__(self, index: Any) -> Any:
-        (start, at), (length, size) = (x[self._chosen[index]] for x in (self._starts, self._sizes))
+        (start, at), (length, size) = (
+            table[self._chosen[index]] for table in (self._starts, self._sizes)
+        )
         lengths, margin, characters, ranks, chance, asked = json.loads(
             self._notes[at : at + size].tobytes()
         )

@@ -33,10 +33,10 @@ def csv_rows(file: TextIO, options: ReadOptions, likeliest: str) -> Iterator[Row
     def fit(dialect: tuple[str, bool]) -> tuple[int, bool, int, int]:
         file.seek(0)
         sample = islice(_lines(io.StringIO(file.read(2**16)), *dialect), _HEADER_WITHIN)
-        rows = [each.cells for each in sample if each.cells]
+        rows = [line.cells for line in sample if line.cells]
         widths = [len(cells) for cells in rows] or [0]
         header = max(rows, key=lambda cells: count_known_columns(cells, options), default=[])
-        spaced = len(header) > 1 and all(x.startswith(" ") for x in header[1:])
+        spaced = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])
         names = count_known_columns(header, options)
         return names, spaced, len(set(widths[:-1])) == 1 < widths[0], len(header) * (names > 0)
 
@@ -62,22 +62,25 @@ def sheet_rows(path: Path, sheet: str | None, options: ReadOptions) -> Iterator[
     def lines(name: str) -> Iterator[Line]:
         book[name].reset_dimensions()  # some writers state them wrongly
         for number, cells in enumerate(book[name].iter_rows(), 1):
-            failed = next((str(x.value) for x in cells if x.data_type == "e"), None)
+            failed = next((str(cell.value) for cell in cells if cell.data_type == "e"), None)
             yield Line(
                 number, list(map(text, cells)), failed and f"a cell holds the error {failed}"
             )
 
     def has_header(name: str) -> bool:
         return any(
-            count_known_columns(x.cells, options) for x in islice(lines(name), _HEADER_WITHIN)
+            count_known_columns(line.cells, options) for line in islice(lines(name), _HEADER_WITHIN)
         )
 
     with open_bytes(path) as file:
         try:
-            if sum(x.file_size for x in zipfile.ZipFile(file).infolist()) > _MAX_UNPACKED_BYTES:
+            if (
+                sum(entry.file_size for entry in zipfile.ZipFile(file).infolist())
+                > _MAX_UNPACKED_BYTES
+            ):
                 raise ValueError("it unpacks to more than 4 GiB")
             book = openpyxl.load_workbook(file, read_only=True, data_only=True)
-            names = [each.title for each in book.worksheets]
+            names = [worksheet.title for worksheet in book.worksheets]
             fitting = [sheet] if sheet else list(filter(has_header, names)) or names
             if len(fitting) > 1 or fitting[0] not in names:
                 raise UserError(
@@ -106,10 +109,10 @@ def _lines(file: TextIO, delimiter: str, spaced: bool) -> Iterator[Line]:
 
 def _named(lines: Iterator[Line], options: ReadOptions, ragged: bool) -> Iterator[Row]:
     """A `ragged` row may leave out empty cells at its end."""
-    lines = (x for x in lines if x.problem or any(cell.strip() for cell in x.cells))
+    lines = (line for line in lines if line.problem or any(cell.strip() for cell in line.cells))
     if not (first := list(islice(lines, _HEADER_WITHIN))):
         return
-    if any(isinstance(each, int) for each in options.columns.values()):
+    if any(isinstance(column, int) for column in options.columns.values()):
         if count_known_columns(first[0].cells, ReadOptions()) > 1:
             raise UserError("it has a header, so data.columns must give names, not numbers")
         at, header = -1, [str(number + 1) for number in range(len(first[0].cells))]

@@ -125,9 +125,9 @@ def _users_config(path: Path, precision: str) -> dict[str, Any]:
 def _without_auto(config: dict[str, Any]) -> dict[str, Any]:
     """Configs written for transformers leave values to the trainer in this way."""
     return {
-        key: _without_auto(x) if isinstance(x, dict) else x
-        for key, x in config.items()
-        if x != "auto"
+        key: _without_auto(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if value != "auto"
     }
 
 

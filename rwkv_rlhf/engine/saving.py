@@ -110,7 +110,7 @@ def _write_or_stop_all(module: TrainingModule, write: Callable[[], None], staged
         problem = str(error)
     except (OSError, RuntimeError, SafetensorError) as error:
         cause = error.__context__ if isinstance(error.__context__, OSError) else error
-        problem = f"Saving failed: {first_line(cause)}. Free some disk space, and go on with --resume auto."
+        problem = f"Saving failed: {first_line(cause)}. Free some space, then use --resume auto."
     if problem := next(filter(None, all_gather_object(problem)), None):
         if module.global_rank == 0:
             atomic.remove(staged)

@@ -48,7 +48,8 @@ class Pair(NamedTuple):
 def categories(records: Sequence[Record], by: str | None) -> list[str] | None:
     """The column to group the report by, with each record's value."""
     tables = [
-        {normalize_name(name): x for name, x in (each.columns or {}).items()} for each in records
+        {normalize_name(name): value for name, value in (record.columns or {}).items()}
+        for record in records
     ]
     for name in [normalize_name(by)] if by else ["category", "subset"]:
         if any(name in table for table in tables):
@@ -85,10 +86,13 @@ def accuracy_report(
 
     wrong = [pair for pair in decided if pair.margin < 0]
     worst = sorted(wrong, key=lambda pair: pair.margin)[:_MISTAKES]
-    rows = [(x.margin, content(records[x.record].prompt), x.chosen, x.rejected) for x in worst]
+    rows = [
+        (pair.margin, content(records[pair.record].prompt), pair.chosen, pair.rejected)
+        for pair in worst
+    ]
     header = ("Margin", "Prompt", "Preferred", "Scored higher")
     report.figures["mistakes"] = [
-        dict(zip(("lead", "prompt", "chosen", "rejected"), x, strict=True)) for x in rows
+        dict(zip(("lead", "prompt", "chosen", "rejected"), row, strict=True)) for row in rows
     ]
     note = "Where the model is surest and wrong. Wrong labels show up here too."
     report.sections.append(Section("The worst mistakes", header, rows, note, examples=True))
@@ -127,7 +131,9 @@ def _breakdown(
     for name, pair in zip(names, pairs, strict=True):
         bins[name].append(pair)
     rates = {name: _rates(own) for name, own in bins.items() if own}
-    report.figures[f"by_{what}"] = {name: _figures(*each) for name, each in rates.items()}
+    report.figures[f"by_{what}"] = {
+        name: _figures(*proportions) for name, proportions in rates.items()
+    }
     first = {"category": "Category", "length": "The preferred one is"}[what]
     rows = [(name, *_row(bins[name])) for name in rates]
     note = "Shorter and longer begin at a tenth, and much at a factor of 2." * (what == "length")
@@ -139,7 +145,9 @@ def _bars(rates: dict[str, Proportion]) -> Figure:
     figure, axes = new_axes("the preferred response is", "accuracy")
     value, low, high, _ = np.array(list(rates.values())).T
     errors = np.clip([value - low, high - value], 0, None)
-    axes.bar([x.replace(" ", "\n", 1) for x in rates], value, yerr=errors, color=BLUE, capsize=3)
+    axes.bar(
+        [rate.replace(" ", "\n", 1) for rate in rates], value, yerr=errors, color=BLUE, capsize=3
+    )
     axes.axhline(0.5, color="grey", linestyle="--")
     axes.set_ylim(0, 1.02)
     return figure
@@ -151,13 +159,13 @@ def _calibration(report: Report, pairs: Sequence[Pair]) -> None:
     bins = np.digitize(sure, [0.6, 0.7, 0.8, 0.9])
     rows = [
         (
-            f"{0.5 + x / 10:.1f} to {0.6 + x / 10:.1f}",
+            f"{0.5 + fifth / 10:.1f} to {0.6 + fifth / 10:.1f}",
             int(own.sum()),
             float(sure[own].mean()),
             float(right[own].mean()),
         )
-        for x in range(5)
-        if (own := bins == x).any()
+        for fifth in range(5)
+        if (own := bins == fifth).any()
     ]
     error = sum(count * abs(said - found) for _, count, said, found in rows) / len(pairs)
     report.figures["calibration_error"] = error

@@ -43,7 +43,7 @@ def sample(
     step = max(_ROWS // count, 1)
     for start in range(0, len(prompts), step):
         some = prompts[start : start + step]
-        spans = [_prompt(model, each) for each in some]
+        spans = [_prompt(model, prompt) for prompt in some]
         seeds = [(*seed, start + row) for row in range(len(some))]
         for prompt, replies in zip(some, sampler.sample(spans, seeds, count), strict=True):
             texts = [sampler.reply_text(prompt, reply) for reply in replies]
@@ -92,10 +92,12 @@ def policy_report(
     """Rewards and replies; with a baseline, also the win rate and the KL."""
     report, prompts = Report(), len(policy.records)
     sides = {"policy": policy} | ({"baseline": baseline} if baseline else {})
-    scores = {name: judge(each.records).view(prompts, -1) for name, each in sides.items()}
+    scores = {
+        name: judge(generations.records).view(prompts, -1) for name, generations in sides.items()
+    }
     rows = []
-    for name, each in sides.items():
-        first = [replies[0] for replies in each.replies]
+    for name, generations in sides.items():
+        first = [replies[0] for replies in generations.replies]
         own = {
             "reward": float(scores[name][:, 0].mean()),
             "reply_length": sum(len(reply.tokens) for reply in first) / prompts,
@@ -122,11 +124,11 @@ def policy_report(
     if scores["policy"].shape[1] > 1:
         _best_of(report, scores["policy"])
 
-    shown: list[list[object]] = [[content(x.prompt)] for x in policy.records[:_SHOWN]]
-    for name, each in sides.items():
-        for cells, record, score in zip(shown, each.records, scores[name], strict=False):
+    shown: list[list[object]] = [[content(record.prompt)] for record in policy.records[:_SHOWN]]
+    for name, generations in sides.items():
+        for cells, record, score in zip(shown, generations.records, scores[name], strict=False):
             cells += [content(record.responses[0]), float(score[0])]
-    names = [x for name in sides for x in (name.capitalize(), "Reward")]
+    names = [title for name in sides for title in (name.capitalize(), "Reward")]
     report.sections.append(Section("Side by side", ("Prompt", *names), shown, examples=True))
     return report
 

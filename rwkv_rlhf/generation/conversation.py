@@ -56,7 +56,7 @@ class Conversation:
         return said
 
     def _prompt(self) -> Text:
-        return tuple(self.turns) if self.is_chat else "".join(each.content for each in self.turns)
+        return tuple(self.turns) if self.is_chat else "".join(turn.content for turn in self.turns)
 
     def _prefill_new_tokens(self) -> Prefill:
         """Reads only what is new: the last reply as the template shows it, and the user's turn."""
@@ -70,4 +70,6 @@ class Conversation:
         """Without an end that may yet turn out to be a whole character, or a stop."""
         text = text.rstrip("\ufffd")
         starts = [stop[:length] for stop in self.sampler.stops for length in range(len(stop))]
-        return text[: len(text) - max((len(x) for x in starts if text.endswith(x)), default=0)]
+        return text[
+            : len(text) - max((len(start) for start in starts if text.endswith(start)), default=0)
+        ]

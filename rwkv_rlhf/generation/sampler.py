@@ -48,12 +48,12 @@ class Sampler:
         self.stop_tokens = {model.chat_format.tokenizer.eos_token_id, *options.stop_tokens}
         if not all(self.stops):
             raise UserError("sampling.stop cannot hold an empty text.")
-        if not all(0 <= each < model.architecture.vocab_size for each in self.stop_tokens):
+        if not all(0 <= token < model.architecture.vocab_size for token in self.stop_tokens):
             raise UserError(
                 f"sampling.stop_tokens must be ids below {model.architecture.vocab_size:,}."
             )
         # A stop is at most a token a byte. The rest allows for ids that decode to nothing.
-        self._tail = 2 * max((len(each.encode()) for each in self.stops), default=0)
+        self._tail = 2 * max((len(stop.encode()) for stop in self.stops), default=0)
 
     def sample(
         self,
@@ -69,7 +69,9 @@ class Sampler:
     @torch.no_grad()
     def prefill(self, prompts: Sequence[Span], state: State | None = None) -> Prefill:
         """Computes the prompts in one packed batch, going on from `state` if given."""
-        return self._advance(pack([Fork(each) for each in prompts]).to(self.model.device), state)
+        return self._advance(
+            pack([Fork(prompt) for prompt in prompts]).to(self.model.device), state
+        )
 
     @torch.no_grad()
     def stream(
@@ -119,7 +121,7 @@ class Sampler:
         """What comes before the stop."""
         ended = bool(reply.tokens) and reply.tokens[-1] in self.stop_tokens
         text = self.model.chat_format.tokenizer.decode(reply.tokens[: -1 if ended else None])
-        return text[: min((text.index(each) for each in self.stops if each in text), default=None)]
+        return text[: min((text.index(stop) for stop in self.stops if stop in text), default=None)]
 
     def reply_text(self, prompt: Text, reply: Reply) -> str:
         """As a reward or a user is shown it: a turn has no spaces around it."""
@@ -139,4 +141,4 @@ class Sampler:
             if self.stops
             else ""
         )
-        reply.stopped = token in self.stop_tokens or any(each in tail for each in self.stops)
+        reply.stopped = token in self.stop_tokens or any(stop in tail for stop in self.stops)

@@ -35,7 +35,10 @@ class Call(NamedTuple):
 
     def in_dtypes(self, dtypes: Sequence[torch.dtype]) -> "Call":
         """And contiguous."""
-        inputs = [x.to(dtype).contiguous() for x, dtype in zip(self.inputs, dtypes, strict=False)]
+        inputs = [
+            tensor.to(dtype).contiguous()
+            for tensor, dtype in zip(self.inputs, dtypes, strict=False)
+        ]
         return Call(self.version, inputs, self.state.contiguous(), self.segments.contiguous())
 
     def empty_states(self) -> Tensor:
@@ -45,12 +48,16 @@ class Call(NamedTuple):
     def empty_gradients(self) -> list[Tensor]:
         """What all tokens share gets a row for each segment, so no two threads add to a number."""
         rows = len(self.segments)
-        return [x.new_empty((rows, len(x)) if x.ndim == 1 else x.shape) for x in self.inputs]
+        return [
+            tensor.new_empty((rows, len(tensor)) if tensor.ndim == 1 else tensor.shape)
+            for tensor in self.inputs
+        ]
 
     def collect(self, gradients: Sequence[Tensor], d_entry: Tensor) -> list[Tensor]:
-        """The gradients as autograd wants them: shared inputs summed, and the stems' states last."""
+        """The gradients for autograd: shared inputs summed, and the stems' states last."""
         summed = [
-            d.sum(0) if x.ndim == 1 else d for x, d in zip(self.inputs, gradients, strict=True)
+            d.sum(0) if tensor.ndim == 1 else d
+            for tensor, d in zip(self.inputs, gradients, strict=True)
         ]
         return [*summed, d_entry[: len(self.state)]]
 
@@ -89,5 +96,5 @@ def pointer(x: Tensor | Sequence[Tensor | int]) -> Any:
     if isinstance(x, Tensor):
         return ctypes.c_void_p(x.data_ptr())
     return (ctypes.c_uint64 * 6)(
-        *(each.data_ptr() if isinstance(each, Tensor) else each for each in x)
+        *(argument.data_ptr() if isinstance(argument, Tensor) else argument for argument in x)
     )

@@ -60,15 +60,18 @@ def _error(
     batch, rng = pack([Fork(stem, [long, empty]), Fork(empty, [short])]), torch.Generator()
     # Three heads, so that RWKV-4's width has the same head size.
     *inputs, state = random_inputs(version, len(batch.tokens), batch.stems, 3, size, rng)
-    inputs = [x.to(dtype) for x in inputs]
+    inputs = [tensor.to(dtype) for tensor in inputs]
 
-    leaves = [x.double().requires_grad_() for x in (*inputs, state)]
+    leaves = [tensor.double().requires_grad_() for tensor in (*inputs, state)]
     exact = getattr(reference, f"wkv{version}")(*leaves, batch.segments)
-    pulls = [torch.randint(-3, 4, x.shape, generator=rng).double() for x in exact]
+    pulls = [torch.randint(-3, 4, tensor.shape, generator=rng).double() for tensor in exact]
     expected = [*exact, *torch.autograd.grad(exact, leaves, pulls)]
 
     call = Call(
-        version, [x.to(device) for x in inputs], state.to(device), batch.segments.to(device)
+        version,
+        [tensor.to(device) for tensor in inputs],
+        state.to(device),
+        batch.segments.to(device),
     )
     y, final = backend.forward(call)
     found = [y, final, *backend.backward(call, final, pulls[0].to(y), pulls[1].to(final))]

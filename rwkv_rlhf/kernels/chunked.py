@@ -50,7 +50,7 @@ class _Chunks:
     ) -> tuple[Tensor, Tensor]:
         """The state at the start of each chunk, and at the end of each segment."""
         state, entries, ended = state[self.order], [], []
-        for effect in zip(*(each.split(self.counts) for each in effects), strict=True):
+        for effect in zip(*(tensor.split(self.counts) for tensor in effects), strict=True):
             running = len(effect[0])
             ended.append(state[running:])
             entries.append(state[:running])
@@ -83,7 +83,7 @@ def _wkv4(chunks: _Chunks, inputs: Sequence[Tensor], state: Tensor) -> tuple[Ten
 
 def _wkv6(chunks: _Chunks, inputs: Sequence[Tensor], state: Tensor) -> tuple[Tensor, Tensor]:
     """The decay may be zero, so nothing is divided by it, and no running sums are subtracted."""
-    r, w, k, v = (rearrange(chunks.gather(x), "c t h n -> c h t n") for x in inputs)
+    r, w, k, v = (rearrange(chunks.gather(tensor), "c t h n -> c h t n") for tensor in inputs)
     within, decayed = torch.zeros_like(v), k
     for gap in range(1, chunks.size):  # each token reads the one that lies so far before it
         scores = (r[:, :, gap:] * decayed[:, :, :-1]).sum(-1, keepdim=True)
@@ -97,7 +97,7 @@ def _wkv6(chunks: _Chunks, inputs: Sequence[Tensor], state: Tensor) -> tuple[Ten
 
 
 def _wkv7(chunks: _Chunks, inputs: Sequence[Tensor], state: Tensor) -> tuple[Tensor, Tensor]:
-    r, w, k, v, a, b = (rearrange(chunks.gather(x), "c t h n -> c h t n") for x in inputs)
+    r, w, k, v, a, b = (rearrange(chunks.gather(tensor), "c t h n -> c h t n") for tensor in inputs)
     # Measured against the chunk's start, the state no longer decays: it only gains outer products.
     decay = w.cumsum(-2)
     r, a, k, b = r * decay.exp(), a * (decay - w).exp(), k * (-decay).exp(), b * (-decay).exp()
@@ -126,7 +126,7 @@ class Chunked(Backend):
 
     def forward(self, call: Call) -> tuple[Tensor, Tensor]:
         operator = {4: _wkv4, 6: _wkv6, 7: _wkv7}[call.version]
-        inputs, state = [x.float() for x in call.inputs], call.state
+        inputs, state = [tensor.float() for tensor in call.inputs], call.state
 
         def run(y: Tensor, state: Tensor, segments: Tensor) -> tuple[Tensor, Tensor]:
             if not segments[:, 1].any():

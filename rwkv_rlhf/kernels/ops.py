@@ -101,14 +101,14 @@ def _backend(name: str, call: Call) -> Backend:
 
 def _check(version: int, inputs: Sequence[Tensor], state: Tensor, segments: Tensor) -> None:
     """The kernels trust these shapes."""
-    row, shapes = inputs[-1].shape, [x.shape for x in (*inputs, state)]
+    row, shapes = inputs[-1].shape, [tensor.shape for tensor in (*inputs, state)]
     if version == 4:
         expected = [row[1:], row[1:], row, row, (len(state), 2, row[-1])]
     else:
         expected = [*[row] * (6 if version == 7 else 4), (len(state), row[1], row[-1], row[-1])]
     if shapes != expected:
         raise ValueError(f"WKV-{version} needs shapes {expected}, and got {shapes}.")
-    if any(x.device != state.device for x in (*inputs, segments)):
+    if any(tensor.device != state.device for tensor in (*inputs, segments)):
         raise ValueError("WKV needs all its arguments on one device.")
     if segments.dtype != torch.int64 or segments.shape[1:] != (3,) or len(segments) < len(state):
         raise ValueError("WKV needs the segment table of a PackedBatch, and a state for each stem.")
@@ -137,7 +137,10 @@ def _backward(
 ) -> list[Tensor]:
     call = Call(version, inputs, state, segments)
     gradients = _backend(backend, call).backward(call, final, d_y, d_final)
-    return [d.to(x.dtype).contiguous() for d, x in zip(gradients, [*inputs, state], strict=True)]
+    return [
+        d.to(tensor.dtype).contiguous()
+        for d, tensor in zip(gradients, [*inputs, state], strict=True)
+    ]
 
 
 @_forward.register_fake
@@ -150,7 +153,7 @@ def _forward_shapes(
 
 @_backward.register_fake
 def _backward_shapes(version: int, inputs: list[Tensor], state: Tensor, *_: Any) -> list[Tensor]:
-    return [x.new_empty(x.shape) for x in (*inputs, state)]
+    return [tensor.new_empty(tensor.shape) for tensor in (*inputs, state)]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:

@@ -48,7 +48,9 @@ class Adapter(ABC):
     def write(self, folder: Path, weights: Weights, template: str | None) -> None:
         """Saves the adapter alone, with a reward model's own weights."""
         folder.mkdir()
-        self._write(folder, {name.removeprefix("rwkv."): x for name, x in weights.items()})
+        self._write(
+            folder, {name.removeprefix("rwkv."): tensor for name, tensor in weights.items()}
+        )
         if heads := {name: weights[name] for name in REWARD_KEYS if name in weights}:
             save_file(heads, folder / HEADS)
         about = {"kind": self.kind, "base": self.base, "template": template}
@@ -62,7 +64,7 @@ class StateTuning(Adapter):
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__(model)
-        self.mixers = [each for each in model.modules() if isinstance(each, MatrixMixer)]
+        self.mixers = [module for module in model.modules() if isinstance(module, MatrixMixer)]
         if not self.mixers:
             raise UserError("State tuning needs RWKV-5 or later. Set adapter.kind to lora.")
         for mixer in self.mixers:
@@ -73,7 +75,7 @@ class StateTuning(Adapter):
         return _setting(self.mixers, "changed", False)
 
     def merge_weights(self, weights: Weights) -> Weights:
-        merged = {name: x for name, x in weights.items() if not name.endswith("_change")}
+        merged = {name: tensor for name, tensor in weights.items() if not name.endswith("_change")}
         for name in weights.keys() - merged.keys():
             state = name.removesuffix("_change")
             merged[state] = weights[name] + merged.get(state, 0)
@@ -81,7 +83,9 @@ class StateTuning(Adapter):
 
     def _write(self, folder: Path, weights: Weights) -> None:
         states = {
-            name: x for name, x in self.merge_weights(weights).items() if "time_state" in name
+            name: tensor
+            for name, tensor in self.merge_weights(weights).items()
+            if "time_state" in name
         }
         save_file(states, folder / "state.safetensors")
 
@@ -98,7 +102,7 @@ class Lora(Adapter):
         except ImportError as error:
             raise UserError("LoRA needs peft: install the extra `hf`.") from error
         super().__init__(model)
-        linear = [x for x, each in model.named_modules() if isinstance(each, nn.Linear)]
+        linear = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
         linear = [name for name in linear if re.search(r"\.\d+\.", name)]  # in the blocks
         kinds = sorted({re.split(r"\.\d+\.", name)[-1] for name in linear})
         for target in targets:
@@ -108,7 +112,9 @@ class Lora(Adapter):
                 )
         self.config = peft.LoraConfig(r=rank, lora_alpha=alpha, target_modules=[*targets] or kinds)
         peft.inject_adapter_in_model(self.config, model)
-        self.layers = {x: each for x, each in model.named_modules() if hasattr(each, "lora_A")}
+        self.layers = {
+            name: module for name, module in model.named_modules() if hasattr(module, "lora_A")
+        }
         self._start: list[str] = []  # the adapters that make the starting model
         for layer in self.layers.values():  # peft took the dtype of the file
             layer.lora_A.float(), layer.lora_B.float()
@@ -133,10 +139,12 @@ class Lora(Adapter):
                     )
                 except (KeyError, RuntimeError) as error:
                     raise UserError(f"{folder} is damaged: {first_line(error)}.") from error
-            for each in lora._start:
+            for adapter_name in lora._start:
                 for table in (layer.lora_A, layer.lora_B, layer.lora_dropout):
-                    table[each] = clone_sharing_weights(table["default"]).requires_grad_(False)
-                layer.scaling[each] = layer.scaling["default"]
+                    table[adapter_name] = clone_sharing_weights(table["default"]).requires_grad_(
+                        False
+                    )
+                layer.scaling[adapter_name] = layer.scaling["default"]
         return lora
 
     def reference_mode(self) -> AbstractContextManager[None]:
@@ -144,18 +152,20 @@ class Lora(Adapter):
 
     def merge_weights(self, weights: Weights) -> Weights:
         merged, scale = {}, self.config.lora_alpha / self.config.r
-        for name, x in weights.items():
+        for name, tensor in weights.items():
             if name.endswith(".base_layer.weight"):
                 layer = name.removesuffix(".base_layer.weight")
                 a, b = (weights[f"{layer}.lora_{part}.default.weight"].float() for part in "AB")
-                x = torch.addmm(x.float(), b, a, alpha=scale).to(x.dtype)
+                tensor = torch.addmm(tensor.float(), b, a, alpha=scale).to(tensor.dtype)
             if ".lora_" not in name:
-                merged[name.replace(".base_layer", "")] = x
+                merged[name.replace(".base_layer", "")] = tensor
         return merged
 
     def _write(self, folder: Path, weights: Weights) -> None:
-        own = {name: x for name, x in weights.items() if name.endswith(".default.weight")}
-        named = {self._PREFIX + name.replace(".default", ""): x for name, x in own.items()}
+        own = {name: tensor for name, tensor in weights.items() if name.endswith(".default.weight")}
+        named = {
+            self._PREFIX + name.replace(".default", ""): tensor for name, tensor in own.items()
+        }
         save_file(named, folder / self._FILE)
         self.config.save_pretrained(str(folder))
 
@@ -187,5 +197,5 @@ def _setting(owners: Sequence[object], name: str, value: object) -> Iterator[Non
             setattr(owner, name, value)
         yield
     finally:
-        for owner, each in zip(owners, before, strict=True):
-            setattr(owner, name, each)
+        for owner, value_before in zip(owners, before, strict=True):
+            setattr(owner, name, value_before)

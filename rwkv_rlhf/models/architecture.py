@@ -126,5 +126,7 @@ class Architecture:
             ranks = {"mix": size(f"{att}time_maa_w2", 1), "decay": size(f"{att}time_decay_w2", 0)}
         else:
             last = f"blocks.{layers - 1}.att."
-            ranks = {x: size(f"{last}{x}1", 1) for x in ("wavg" if layers > 1 else "wag")}
+            ranks = {
+                letter: size(f"{last}{letter}1", 1) for letter in ("wavg" if layers > 1 else "wag")
+            }
         return replace(shape, ranks=ranks)

@@ -48,7 +48,9 @@ class AttentionLayout:
         first, known = extend(stems, before.places, before.lengths)
         second, total = extend(branches, first[parents[branches]], known[parents[branches]])
         width = max(first.shape[1], second.shape[1])
-        places = torch.cat([F.pad(x, (0, width - x.shape[1])) for x in (first, second)])
+        places = torch.cat(
+            [F.pad(tensor, (0, width - tensor.shape[1])) for tensor in (first, second)]
+        )
         self.cache = Cache({}, places, torch.cat([known, total]))
 
 
@@ -57,7 +59,7 @@ def packed_attention(
 ) -> tuple[Tensor, None]:
     """For transformers' registry: [1, heads, tokens, size] -> [1, tokens, heads, size]."""
     attention_layout: AttentionLayout = options["attention_layout"]
-    query, key, value = (x[0].transpose(0, 1) for x in (query, key, value))
+    query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
     if past := attention_layout.before.pools.get(module.layer_idx):
         key, value = torch.cat([past[0], key]), torch.cat([past[1], value])
     if not torch.is_grad_enabled():
@@ -67,7 +69,9 @@ def packed_attention(
     for queries, real, positions, places in attention_layout.groups:
         distance = positions[:, None, :, None] - torch.arange(places.shape[1], device=key.device)
         seen = (distance >= 0) & (distance < (options.get("sliding_window") or places.shape[1]))
-        q, k, v = (x.transpose(1, 2) for x in (query[queries], key[places], value[places]))
+        q, k, v = (
+            tensor.transpose(1, 2) for tensor in (query[queries], key[places], value[places])
+        )
         mixed = F.scaled_dot_product_attention(
             q, k, v, seen, scale=options.get("scaling"), enable_gqa=True
         )

@@ -24,8 +24,13 @@ def state_file(model: RWKV, target: Path) -> Path | None:
 def export(model: RWKV, target: Path, layout: Layout, dtype: torch.dtype) -> None:
     """Writes the model in another tool's layout, and reads it back."""
     _check_fits(model, layout)
-    weights = {name: x.to(dtype, copy=True).contiguous() for name, x in model.state_dict().items()}
-    if lost := next((name for name, x in weights.items() if not x.isfinite().all()), None):
+    weights = {
+        name: tensor.to(dtype, copy=True).contiguous()
+        for name, tensor in model.state_dict().items()
+    }
+    if lost := next(
+        (name for name, tensor in weights.items() if not tensor.isfinite().all()), None
+    ):
         raise UserError(f"{lost} is not finite in {dtype}, so nothing was exported.")
     with atomic.writing(target) as staged:
         if layout == "blinkdl":
@@ -39,11 +44,13 @@ def export(model: RWKV, target: Path, layout: Layout, dtype: torch.dtype) -> Non
             ).items():
                 (staged / name).write_bytes(data)
         stored = RWKV.load_mmap(staged).state_dict()
-        if not all(torch.equal(stored[name], x) for name, x in weights.items()):
+        if not all(torch.equal(stored[name], tensor) for name, tensor in weights.items()):
             raise OSError(f"{target} did not read back as it was written.")
     if states := state_file(model, target):
         with atomic.writing(states) as staged:
-            _save({name: x for name, x in weights.items() if "time_state" in name}, staged)
+            _save(
+                {name: tensor for name, tensor in weights.items() if "time_state" in name}, staged
+            )
 
 
 def _save(weights: Weights, path: Path) -> None:

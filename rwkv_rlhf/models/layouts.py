@@ -18,7 +18,10 @@ _NAMES: dict[Layout, dict[str, str]] = {
         "ln0": "pre_ln",
         "att": "attention",
         "ffn": "feed_forward",
-        **{f"time_mix_{x[0]}": f"time_mix_{x}" for x in ("key", "value", "receptance", "gate")},
+        **{
+            f"time_mix_{name[0]}": f"time_mix_{name}"
+            for name in ("key", "value", "receptance", "gate")
+        },
     },
     "fla": {
         "emb": "model.embeddings",
@@ -29,10 +32,13 @@ _NAMES: dict[Layout, dict[str, str]] = {
         "ln1": "attn_norm",
         "ln2": "ffn_norm",
         "ln_x": "g_norm",
-        **{f"att.{x}": f"att.{x[0]}_proj" for x in ("receptance", "key", "value", "output")},
-        **{f"{x}0": f"{x}_lora.lora.2.bias" for x in "wav"},
-        **{f"{x}1": f"{x}_lora.lora.0.weight" for x in "wavg"},
-        **{f"{x}2": f"{x}_lora.lora.2.weight" for x in "wavg"},
+        **{
+            f"att.{name}": f"att.{name[0]}_proj"
+            for name in ("receptance", "key", "value", "output")
+        },
+        **{f"{letter}0": f"{letter}_lora.lora.2.bias" for letter in "wav"},
+        **{f"{letter}1": f"{letter}_lora.lora.0.weight" for letter in "wavg"},
+        **{f"{letter}2": f"{letter}_lora.lora.2.weight" for letter in "wavg"},
         "att": "attn",
     },
 }
@@ -56,7 +62,9 @@ def backbone_weights(weights: Weights) -> Weights:
         for ours, theirs in reversed(_NAMES["fla" if fla else "transformers"].items()):
             name = _swapped(name, theirs, ours)
         if fla and name.endswith(".att.x_x"):  # older fla stacks the six mixes
-            renamed |= {name[:-1] + x: row for x, row in zip("rwkvag", tensor, strict=False)}
+            renamed |= {
+                name[:-1] + letter: row for letter, row in zip("rwkvag", tensor, strict=False)
+            }
         elif name not in REWARD_KEYS and not _NEVER_READ.fullmatch(name):
             renamed[name] = tensor.T if fla and _LOW_RANK.search(name) else tensor
     return renamed
@@ -76,7 +84,7 @@ def to_layout(weights: Weights, layout: Layout) -> Weights:
             name = _swapped(name, ours, theirs)
         return name, x.contiguous()
 
-    return dict(converted(*each) for each in weights.items())
+    return dict(converted(*item) for item in weights.items())
 
 
 def _swapped(name: str, old: str, new: str) -> str:
@@ -88,18 +96,22 @@ def match_weights(
 ) -> Weights:
     """The weights in the model's shapes. Every key must be known, and none missing."""
     shapes = {
-        name: x.shape for name, x in model.state_dict().items() if only is None or name in only
+        name: tensor.shape
+        for name, tensor in model.state_dict().items()
+        if only is None or name in only
     }
     misfits = [
-        f"{name} is {list(x.shape)} and should be {list(shapes[name])}"
-        for name, x in weights.items()
-        if name in shapes and x.squeeze().shape != tuple(n for n in shapes[name] if n != 1)
+        f"{name} is {list(tensor.shape)} and should be {list(shapes[name])}"
+        for name, tensor in weights.items()
+        if name in shapes and tensor.squeeze().shape != tuple(n for n in shapes[name] if n != 1)
     ]
     problems = {
         "missing keys": [name for name in shapes if name not in weights],
         "unknown keys": [name for name in weights if name not in shapes],
         "wrong shapes": misfits,
-        "not floating point": [name for name, x in weights.items() if not x.is_floating_point()],
+        "not floating point": [
+            name for name, tensor in weights.items() if not tensor.is_floating_point()
+        ],
     }
     if found := [f"{kind}: {join_first(names)}" for kind, names in problems.items() if names]:
         raise UserError("; ".join(found) + ".")

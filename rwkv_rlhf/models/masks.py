@@ -21,9 +21,9 @@ def spans_from_masks(
         raise UserError(f"x must be token ids, [batch, time], and is {x.dtype} {list(x.shape)}.")
     if prompt_mask is not None and prompt_lengths is not None:
         raise UserError("Give prompt_mask or prompt_lengths, not both.")
-    for name, each in (("mask", mask), ("prompt_mask", prompt_mask)):
-        if each is not None and each.shape != x.shape:
-            raise UserError(f"{name} has shape {list(each.shape)}, and x has {list(x.shape)}.")
+    for name, given in (("mask", mask), ("prompt_mask", prompt_mask)):
+        if given is not None and given.shape != x.shape:
+            raise UserError(f"{name} has shape {list(given.shape)}, and x has {list(x.shape)}.")
 
     real = torch.ones(x.shape, dtype=torch.bool) if mask is None else mask.cpu().bool()
     if prompt_mask is None:

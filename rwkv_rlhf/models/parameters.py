@@ -14,9 +14,9 @@ def materialize(
     model: Model, device: torch.device | None = None, dtype: torch.dtype = torch.float32
 ) -> Model:
     """Gives each parameter memory of its own."""
-    for each in model.parameters():
-        each.data = each.data.to(
-            device or each.device, dtype, copy=True, memory_format=torch.contiguous_format
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(
+            device or parameter.device, dtype, copy=True, memory_format=torch.contiguous_format
         )
     for buffer in model.buffers():
         buffer.data = buffer.data.to(device or buffer.device)
@@ -25,7 +25,10 @@ def materialize(
 
 def clone_sharing_weights(model: Model) -> Model:
     """A copy that shares the weights until either is materialized."""
-    shared = {id(x): nn.Parameter(x.data, x.requires_grad) for x in model.parameters()}
+    shared = {
+        id(parameter): nn.Parameter(parameter.data, parameter.requires_grad)
+        for parameter in model.parameters()
+    }
     return copy.deepcopy(model, shared)
 
 

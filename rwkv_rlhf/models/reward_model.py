@@ -144,7 +144,7 @@ class RewardModel(compat.NeedsPytorchLightning, LightningModule):
     def trace(
         self, prompt: str | Messages, response: str | Messages, *, normalize: bool = False
     ) -> Trace:
-        """The score of each prefix of the response, from one forward pass. The last is `score`'s."""
+        """The score of each prefix of the response, computed together. The last is `score`'s."""
         if self.args.padding == "embed":
             raise UserError(
                 "This model was trained to score after its padding, so it has no trace."
@@ -181,7 +181,7 @@ class RewardModel(compat.NeedsPytorchLightning, LightningModule):
         groups = (group for record in records for group in self._scored_sequences(record))
         read = last_hidden_states(self.hidden_states, groups, self.rwkv.device)
         rewards = torch.cat(
-            [torch.empty(0, self.args.heads), *(self.pred_reward(x).cpu() for x in read)]
+            [torch.empty(0, self.args.heads), *(self.pred_reward(hidden).cpu() for hidden in read)]
         )
         rewards = rewards - torch.tensor(self.head_offsets)
         return (rewards - self.offset) / self.scale if normalize else rewards
@@ -196,7 +196,9 @@ class RewardModel(compat.NeedsPytorchLightning, LightningModule):
         if self.args.padding == "skip":
             return example.sequences()
         padding = span([0] * self._padded_length(), TokenKind.PADDING)
-        return [np.concatenate([each, padding[len(each) :]]) for each in example.sequences()]
+        return [
+            np.concatenate([sequence, padding[len(sequence) :]]) for sequence in example.sequences()
+        ]
 
     def training_step(self, batch: Sequence[Tensor], batch_idx: int = 0) -> Tensor:
         """For your own Trainer. A batch is `(x_p, x_a, m_p, m_a)`."""
@@ -262,7 +264,7 @@ class RewardModel(compat.NeedsPytorchLightning, LightningModule):
     def load(self, path: str | Path) -> None:
         """Reads a whole state dict into this model."""
         weights = read_weights(locate(path))
-        backbone = {f"rwkv.{name}": x for name, x in backbone_weights(weights).items()}
+        backbone = {f"rwkv.{name}": tensor for name, tensor in backbone_weights(weights).items()}
         try:
             self.load_state_dict(match_weights(backbone | _own(weights), self))
         except UserError as error:
@@ -274,8 +276,8 @@ class RewardModel(compat.NeedsPytorchLightning, LightningModule):
         if not own:
             return False
         try:
-            for name, x in match_weights(own, self, only=REWARD_KEYS).items():
-                self.get_parameter(name).data = x.float().clone()
+            for name, tensor in match_weights(own, self, only=REWARD_KEYS).items():
+                self.get_parameter(name).data = tensor.float().clone()
         except UserError as error:
             raise UserError(f"Cannot load {path}: {error}") from error
         stored = read_config(path).get("reward", {})
@@ -322,14 +324,14 @@ class RewardModel(compat.NeedsPytorchLightning, LightningModule):
         if self.args.padding == "skip":
             return [example.sequences()] if record.responses else []
         length = self._padded_length()
-        if any(len(each) > length for each in example.sequences()):
+        if any(len(sequence) > length for sequence in example.sequences()):
             warnings.warn(f"This model reads {length} tokens, so longer text is cut.", stacklevel=2)
         # One by one, or a long response would shorten the prompt of its neighbours.
         alone = [
-            truncate(example._replace(responses=(each,)), Truncation(length))
-            for each in example.responses
+            truncate(example._replace(responses=(response,)), Truncation(length))
+            for response in example.responses
         ]
-        return [[self.sequences(each)[0] for each in alone]] if alone else []
+        return [[self.sequences(single)[0] for single in alone]] if alone else []
 
     def _padded_length(self) -> int:
         if self.args.max_length is None:
@@ -356,7 +358,7 @@ def _record(prompt: str | Messages, responses: Responses) -> Record:
 
 
 def _own(weights: Weights) -> Weights:
-    named = {name.removeprefix("_forward_module."): x for name, x in weights.items()}
+    named = {name.removeprefix("_forward_module."): tensor for name, tensor in weights.items()}
     return {name: named[name] for name in REWARD_KEYS if name in named}
 
 

@@ -105,7 +105,9 @@ class RWKV(Backbone):
         return self.ln_out(x), finals
 
     def select_states(self, state: State, rows: Tensor) -> State:
-        return [LayerState._make(x.index_select(0, rows) for x in layer) for layer in state]
+        return [
+            LayerState._make(tensor.index_select(0, rows) for tensor in layer) for layer in state
+        ]
 
     def prepare_kernel(self, dtype: torch.dtype, device: torch.device) -> str:
         shape = self.architecture

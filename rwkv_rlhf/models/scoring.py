@@ -34,15 +34,15 @@ def last_hidden_states(
 
     waiting: list[Fork] = []
     free = TOKENS
-    for each in map(fork, groups):
-        size = len(each.stem) + sum(map(len, each.branches))
+    for forked in map(fork, groups):
+        size = len(forked.stem) + sum(map(len, forked.branches))
         if size > free:
             yield from together(waiting)
             waiting, free = [], TOKENS
         if size > TOKENS:
-            stem = carried(each.stem, torch.empty(0), None)
-            yield from (carried(branch, *stem)[0] for branch in each.branches)
+            stem = carried(forked.stem, torch.empty(0), None)
+            yield from (carried(branch, *stem)[0] for branch in forked.branches)
         else:
-            waiting.append(each)
+            waiting.append(forked)
             free -= size
     yield from together(waiting)

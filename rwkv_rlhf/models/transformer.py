@@ -54,7 +54,7 @@ class Transformer(Backbone):
     def load(cls, path: Path, trust_remote_code: bool) -> "Transformer":
         """Raises UserError for a model that a packed batch would compute differently."""
         causal = _causal_model(path, trust_remote_code)
-        if any("dynamic" in str(getattr(each, "rope_type", "")) for each in causal.modules()):
+        if any("dynamic" in str(getattr(module, "rope_type", "")) for module in causal.modules()):
             raise UserError("Dynamic RoPE is not supported: a score would depend on its batch.")
         tokens = torch.arange(1, 7).view(2, 3)
         with torch.no_grad():
@@ -71,7 +71,7 @@ class Transformer(Backbone):
                 "and a plain head, so a packed pass would compute something else."
             )
         if hasattr(causal.config, "auto_map"):
-            model.remote_code_files = {each.name: each.read_bytes() for each in path.glob("*.py")}
+            model.remote_code_files = {file.name: file.read_bytes() for file in path.glob("*.py")}
         model.chat_format = with_stored_settings(
             load_pretrained_chat_format(path, trust_remote_code), read_config(path)
         )
@@ -91,7 +91,7 @@ class Transformer(Backbone):
     @property
     def blocks(self) -> Any:  # type: ignore[override]
         """The decoder layers."""
-        return next(x for x in self._body.modules() if isinstance(x, nn.ModuleList))
+        return next(module for module in self._body.modules() if isinstance(module, nn.ModuleList))
 
     @property
     def _body(self) -> Any:
@@ -121,7 +121,7 @@ class Transformer(Backbone):
 
     def transformers_config(self) -> dict[str, Any]:
         ours = {"format_version", "tokenizer", "special_tokens", "template", "reward", "dtype"}
-        config = {key: x for key, x in self.config.to_dict().items() if key not in ours}
+        config = {key: value for key, value in self.config.to_dict().items() if key not in ours}
         return config | {"vocab_size": self.architecture.vocab_size}
 
 
@@ -140,9 +140,11 @@ def _causal_model(path: Path, trust_remote_code: bool) -> Any:
     transformers.logging.disable_progress_bar()
     stored = read_weights(path)
     weights = {
-        name.removeprefix("rwkv."): x for name, x in stored.items() if name not in REWARD_KEYS
+        name.removeprefix("rwkv."): tensor
+        for name, tensor in stored.items()
+        if name not in REWARD_KEYS
     }
-    dtype = next(x.dtype for x in weights.values() if x.is_floating_point())
+    dtype = next(tensor.dtype for tensor in weights.values() if tensor.is_floating_point())
     try:
         config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=trust_remote_code)
         with torch.device("meta"):

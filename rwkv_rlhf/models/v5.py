@@ -41,7 +41,9 @@ class GatedMixer(MatrixMixer):
     ) -> tuple[Tensor, Tensor, None]:
         """`mixed` is the input of k, v, r and any gate. The decay is e^-e^decay."""
         layers = (self.key, self.value, self.receptance)
-        k, v, r = (f(x).unflatten(1, self.head_shape) for f, x in zip(layers, mixed, strict=False))
+        k, v, r = (
+            f(mix).unflatten(1, self.head_shape) for f, mix in zip(layers, mixed, strict=False)
+        )
         # Past 10 the decay is 0 already, and an infinite w would turn its zero gradient into NaN.
         w = -decay.float().clamp(max=10).exp()
         y, state = wkv6(r, w.expand(r.shape), k, v, state, segments)
@@ -59,8 +61,8 @@ class TimeMix(GatedMixer):
         self.time_mix_r = vector(mix.sqrt())
         self.time_mix_g = vector(mix.sqrt()) if self.gate else None
         decay, bonus = (
-            nn.Parameter(x if shape.revision == 2 else x.mean(1))
-            for x in self.first_decay_and_bonus(depth)
+            nn.Parameter(tensor if shape.revision == 2 else tensor.mean(1))
+            for tensor in self.first_decay_and_bonus(depth)
         )
         self.time_decay = decay
         self.time_first = bonus if shape.log_bonus else None

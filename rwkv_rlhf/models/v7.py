@@ -82,7 +82,7 @@ class TimeMix(MatrixMixer):
         erased, k = k * self.k_k[0], k * (1 + (rate - 1) * self.k_a[0])
 
         r, w, k, v, rate, erased = (
-            each.unflatten(1, self.head_shape) for each in (r, w, k, v, rate, erased)
+            tensor.unflatten(1, self.head_shape) for tensor in (r, w, k, v, rate, erased)
         )
         erased = F.normalize(erased.float(), dim=-1).to(erased.dtype)  # its epsilon is 0 in fp16
         y, state = wkv7(

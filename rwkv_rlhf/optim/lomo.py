@@ -36,10 +36,13 @@ class Lomo(Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """torch's would round the statistics to the parameters' dtype."""
-        parameters = [each for group in self.param_groups for each in group["params"]]
+        parameters = [parameter for group in self.param_groups for parameter in group["params"]]
         for index, state in state_dict["state"].items():
             device = parameters[index].device
-            moved = {key: x.to(device) if torch.is_tensor(x) else x for key, x in state.items()}
+            moved = {
+                key: value.to(device) if torch.is_tensor(value) else value
+                for key, value in state.items()
+            }
             self.state[parameters[index]] = moved
 
 

@@ -107,7 +107,9 @@ def _texts(flag: str, value: str) -> list[str]:
     if flag != "--response":
         with suppress(ValueError):
             parsed = json.loads(value)
-            if parsed is None or (isinstance(parsed, list) and all(type(x) is str for x in parsed)):
+            if parsed is None or (
+                isinstance(parsed, list) and all(type(item) is str for item in parsed)
+            ):
                 return parsed or []
     return [value]
 
@@ -116,7 +118,9 @@ def read_config_file(source: str) -> dict[str, Any]:
     """A YAML file, or `bundled:NAME`, as it is written."""
     path = bundled.resolve(source)
     if not path.is_file():
-        shipped = sorted(bundled.PREFIX + x.name for x in bundled.folder("configs").glob("*.yaml"))
+        shipped = sorted(
+            bundled.PREFIX + path.name for path in bundled.folder("configs").glob("*.yaml")
+        )
         raise UserError(f"There is no config file {source}. These ship: {', '.join(shipped)}.")
     try:
         config = yaml.load(path.read_bytes(), _Loader)  # as bytes, so a byte-order mark counts

@@ -53,7 +53,7 @@ class ClassifierReward(RewardSource):
         scores = []
         for start in range(0, len(exchanges), self.batch):
             inputs = self.tokenizer(
-                [self._shown(*each) for each in exchanges[start : start + self.batch]],
+                [self._shown(*exchange) for exchange in exchanges[start : start + self.batch]],
                 add_special_tokens=not self.tokenizer.chat_template,
                 padding=self.batch > 1,
                 truncation=True,
@@ -73,7 +73,9 @@ class ClassifierReward(RewardSource):
     def to(self, device: torch.device, dtype: torch.dtype) -> None:
         self.model.to(device, dtype)
         # In half precision, the last layer would tie close rewards.
-        *_, last = (each for each in self.model.modules() if isinstance(each, torch.nn.Linear))
+        *_, last = (
+            module for module in self.model.modules() if isinstance(module, torch.nn.Linear)
+        )
         last.float().register_forward_pre_hook(lambda _, inputs: inputs[0].float())
 
     def _shown(self, prompt: Text, reply: str) -> Any:

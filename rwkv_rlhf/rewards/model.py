@@ -20,7 +20,9 @@ class ModelReward(RewardSource):
     ) -> None:
         self.name, self.kind = " and ".join(sources), kind
         self.normalize = normalize or len(sources) > 1
-        self.models = [RewardModel.load_mmap(each, trust_remote_code=trusted) for each in sources]
+        self.models = [
+            RewardModel.load_mmap(source, trust_remote_code=trusted) for source in sources
+        ]
         self.size = sum(model.args.heads for model in self.models)
         self.chat_formats = [model.rwkv.chat_format for model in self.models]
 

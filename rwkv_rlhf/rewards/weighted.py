@@ -16,14 +16,14 @@ from rwkv_rlhf.storage.model_folder import read_config
 
 
 class WeightedReward:
-    """Gives `score`, and with several sources each one's part, for each reply. Raises RewardError."""
+    """Gives each reply's `score`, and with several sources their parts. Raises RewardError."""
 
     def __init__(
         self, options: RewardOptions, columns: Sequence[str], trusted: bool = False
     ) -> None:
         if not (options.model or options.function):
             raise UserError("Name a reward: --reward.model DIR, or --reward.function file.py:name.")
-        functions = [FunctionReward(each, columns) for each in options.function]
+        functions = [FunctionReward(spec, columns) for spec in options.function]
         self.sources: list[RewardSource] = [*_models(options, trusted), *functions]
         self.weights = options.weights or [1.0] * len(self.sources)
         if len(self.weights) != len(self.sources) or not all(map(math.isfinite, self.weights)):
@@ -38,7 +38,9 @@ class WeightedReward:
             if all(value is None for value in values):
                 names = " and ".join(source.name for source in self.sources)
                 raise RewardError(f"The reward {names} gave only None for the reply {text!r:.80}.")
-        parts = torch.tensor([[value or 0.0 for value in each] for each in opinions])
+        parts = torch.tensor(
+            [[value or 0.0 for value in source_values] for source_values in opinions]
+        )
         scores = {"score": (torch.tensor(self.weights)[:, None] * parts).sum(0).tolist()}
         for number, part in enumerate(parts if len(parts) > 1 else (), 1):
             scores[f"score_{number}"] = part.tolist()
@@ -54,7 +56,9 @@ def _models(options: RewardOptions, trusted: bool) -> list[RewardSource]:
     """An ensemble comes first."""
     paths = {name: locate(name) for name in options.model}
     ours = [
-        x for x, path in paths.items() if read_config(path) or not (path / "config.json").is_file()
+        name
+        for name, path in paths.items()
+        if read_config(path) or not (path / "config.json").is_file()
     ]
     sources: list[RewardSource] = []
     if options.ensemble:

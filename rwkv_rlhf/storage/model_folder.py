@@ -60,7 +60,7 @@ def writing_model(folder: Path, weights: Weights, files: Mapping[str, bytes]) ->
 def _is_replaceable(folder: Path) -> bool:
     if not folder.is_dir():
         return not folder.exists()
-    names = {each.name for each in folder.iterdir()}
+    names = {path.name for path in folder.iterdir()}
     return not names or (names <= _OUR_FILES and bool(read_config(folder)))
 
 

@@ -27,8 +27,10 @@ def read_weights(path: Path) -> Weights:
             return _read_file(path / name)
         if (index := path / f"{name}.index.json").exists():
             shards = sorted(set(read_json(index).get("weight_map", {}).values()))
-            return {key: x for shard in shards for key, x in _read_file(path / shard).items()}
-    found = sorted(x for x in path.iterdir() if x.suffix in (".pth", ".safetensors"))
+            return {
+                key: tensor for shard in shards for key, tensor in _read_file(path / shard).items()
+            }
+    found = sorted(file for file in path.iterdir() if file.suffix in (".pth", ".safetensors"))
     if len(found) == 1:
         return _read_file(found[0])
     if found:
@@ -69,7 +71,7 @@ def _read_file(path: Path) -> Weights:
     if isinstance(value, dict):
         value = value.get("state_dict", value)  # Lightning's wrapper
     if not isinstance(value, dict) or not all(
-        isinstance(key, str) and isinstance(x, Tensor) for key, x in value.items()
+        isinstance(key, str) and isinstance(tensor, Tensor) for key, tensor in value.items()
     ):
         raise UserError(f"{path} does not hold a state dict: names, each with a tensor.")
     return value

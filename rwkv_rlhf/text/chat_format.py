@@ -62,7 +62,7 @@ class ChatFormat:
             turns += opening
         return [
             self.tokenizer.eos_token_id,
-            *(x for piece in self._pieces(turns) for x in piece.tokens),
+            *(token for piece in self._pieces(turns) for token in piece.tokens),
         ]
 
     def encode_response(self, response: Text, with_roles: bool, prompt: Text = "") -> list[Piece]:

@@ -50,12 +50,12 @@ def as_messages(text: Text, role: str) -> tuple[Message, ...]:
 
 def as_json(text: Text) -> str | list[dict[str, str]]:
     """Messages become dicts."""
-    return text if isinstance(text, str) else [each._asdict() for each in text]
+    return text if isinstance(text, str) else [message._asdict() for message in text]
 
 
 def content(text: Text) -> str:
     """The words alone."""
-    return text if isinstance(text, str) else "\n\n".join(each.content for each in text)
+    return text if isinstance(text, str) else "\n\n".join(message.content for message in text)
 
 
 def _checked(text: str) -> str:

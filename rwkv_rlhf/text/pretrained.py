@@ -25,7 +25,7 @@ class PretrainedTokenizer(Tokenizer):
         return list(self.inner.encode(text, add_special_tokens=False, verbose=False))
 
     def decode(self, ids: Sequence[int]) -> str:
-        known = [each for each in ids if each < self.size]
+        known = [token for token in ids if token < self.size]
         return str(self.inner.decode(known, clean_up_tokenization_spaces=False))
 
     def files(self) -> dict[str, bytes]:
@@ -35,7 +35,11 @@ class PretrainedTokenizer(Tokenizer):
     def _files(self) -> dict[str, bytes]:
         with tempfile.TemporaryDirectory() as folder:
             self.inner.save_pretrained(folder)
-            return {x.name: x.read_bytes() for x in sorted(Path(folder).iterdir()) if x.is_file()}
+            return {
+                file.name: file.read_bytes()
+                for file in sorted(Path(folder).iterdir())
+                if file.is_file()
+            }
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,7 +52,9 @@ class PretrainedChatFormat(ChatFormat):
     def turn_end(self) -> str:
         """The special token that follows a reply. In a base model it is not the end token."""
         after = self._shown((Message("user", "?"), Message("assistant", "¶"))).rpartition("¶")[2]
-        found = [x for x in self.own.inner.get_added_vocab() if x.strip() and x in after]
+        found = [
+            token for token in self.own.inner.get_added_vocab() if token.strip() and token in after
+        ]
         return str(min(found, key=after.index, default=self.own.inner.eos_token))
 
     @property
@@ -71,7 +77,7 @@ class PretrainedChatFormat(ChatFormat):
             before = before.removesuffix(self.own.inner.eos_token)
         header, rest = opening[len(before) :], self._shown(asked + turns)[len(before) :]
         pieces: list[tuple[str, bool]] = []
-        for turn in (each for each in turns if each.role == "assistant"):
+        for turn in (turn for turn in turns if turn.role == "assistant"):
             # A template may open a reply otherwise than it shows a finished one.
             opened = bool(header) and header in rest
             words = turn.content.strip().rpartition("</think>")[2].strip()

@@ -65,7 +65,7 @@ class ByteTokenizer(Tokenizer):
         return list(text.encode())
 
     def decode(self, ids: Sequence[int]) -> str:
-        return bytes(each for each in ids if each < 256).decode(errors="replace")
+        return bytes(token for token in ids if token < 256).decode(errors="replace")
 
     def files(self) -> dict[str, bytes]:
         return {}
@@ -129,7 +129,9 @@ class JsonTokenizer(Tokenizer):
         self._inner.no_padding()
         vocabulary = self._inner.get_vocab()
         self.size = max(vocabulary.values()) + 1
-        self.eos_token_id = next((vocabulary[each] for each in self._ENDS if each in vocabulary), 0)
+        self.eos_token_id = next(
+            (vocabulary[token] for token in self._ENDS if token in vocabulary), 0
+        )
 
     def encode(self, text: str) -> list[int]:
         return list(self._inner.encode(text, add_special_tokens=False).ids)

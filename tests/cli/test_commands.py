@@ -98,7 +98,7 @@ def test_score(tmp_path, capsys):
     model.save_pretrained(tmp_path / "rm")
     command = ["score", "--model", str(tmp_path / "rm")]
     for prompt in texts:
-        arguments = [*command, "--prompt", prompt, *(f"--response={each}" for each in texts)]
+        arguments = [*command, "--prompt", prompt, *(f"--response={text}" for text in texts)]
         main([*arguments, "--json"])
         assert json.loads(capsys.readouterr().out) == {
             "scores": model.score(prompt, texts).tolist()

@@ -38,7 +38,7 @@ def test_wilsons_interval():
 
 def test_the_figures_worked_out_on_paper():
     sides = [("aaaa", "b"), ("a", "bbbb"), ("aa", "bb"), ("a", "b")]
-    records = [Record("", each) for each in sides[:3]] + [Record("", sides[3], ranks=(0, 0))]
+    records = [Record("", side) for side in sides[:3]] + [Record("", sides[3], ranks=(0, 0))]
     odds = torch.tensor(3.0).log().item()
     found = accuracy_report(
         records, [[odds, 0], [0, odds], [odds, 0], [odds, 0]], list("xxyy")
@@ -67,7 +67,7 @@ def test_eval_writes_one_page_in_which_text_stays_text(model, tmp_path, capsys, 
     parser.feed((tmp_path / "eval.html").read_text())
     assert "script" not in dict(tags) and texts.count(MARKUP.replace("\x1b", "\\x1b")) == 2
     sources = [dict(attributes)["src"] for tag, attributes in tags if tag == "img"]
-    assert len(sources) == 2 and all(each.startswith("data:image/png") for each in sources)
+    assert len(sources) == 2 and all(source.startswith("data:image/png") for source in sources)
     assert "no earlier report" in error_of(*command, "--report=x.jsonl")
     assert "There is no column kind" in error_of(*command, "--by=kind")
 
@@ -82,7 +82,7 @@ def test_two_policies_and_best_of_n(model, tmp_path, capsys):
     assert (
         same["kl"] == pytest.approx(0, abs=1e-4) and same["interval"][0] < 0.5 < same["interval"][1]
     )
-    curve = {each["n"]: each["reward"] for each in same["best_of"]}
+    curve = {point["n"]: point["reward"] for point in same["best_of"]}
     assert list(curve) == [1, 2, 4, 6] and curve[1] < curve[2] < curve[4] < curve[6]
     assert json.loads(printed(capsys, *command, "--baseline=b"))["kl"] > 0.5
 
@@ -108,7 +108,7 @@ def test_score_explains_and_gives_the_spread_of_several_models(model, capsys, er
 
     (other := tiny_reward_model()).save_pretrained("other")
     found = json.loads(printed(capsys, *command, "--model=other", "--spread", "--json"))
-    a, b = (each.score("q", "[bold]a").item() for each in (model, other))
+    a, b = (member.score("q", "[bold]a").item() for member in (model, other))
     assert [*found["scores"], *found["spreads"]] == pytest.approx(
         [(a + b) / 2, abs(a - b) / 2], abs=1e-5
     )
@@ -138,7 +138,7 @@ def test_chat_shows_the_best_of_n(model, tmp_path, capsys, monkeypatch):
 
 def test_data_shows_what_matters(tmp_path, capsys):
     pairs = [(MARKUP, "aaa", "b"), ("p", "aa", "b"), ("p", "aa", "b"), ("p", "b", "aa")]
-    rows = [dict(zip(("prompt", "chosen", "rejected"), each, strict=True)) for each in pairs]
+    rows = [dict(zip(("prompt", "chosen", "rejected"), pair, strict=True)) for pair in pairs]
     path, val = write_rows(tmp_path / "x.jsonl", rows), write_rows(tmp_path / "val.jsonl", rows[:1])
     lines = printed(capsys, "data", "--json", path).splitlines()
     assert json.loads(lines[1]) == {"prompt": "p", "responses": ["aa", "b"]} and len(lines) == 4
@@ -147,7 +147,7 @@ def test_data_shows_what_matters(tmp_path, capsys):
     shown = " ".join(printed(capsys, "data", path, *options).replace("│", "").split())
     facts = ["chosen and rejected", "[bold]x[/bold]", "\\x1b[2J", "aaa¶", "Duplicates 1"]
     facts += ["Contradictory pairs 1", "wins 0.750", "overlap 1 of 1", "prompt cut 1"]
-    assert [each for each in facts if each not in shown] == []
+    assert [fact for fact in facts if fact not in shown] == []
 
 
 def test_data_takes_the_options_that_its_messages_name(tmp_path, capsys, error_of, model):

@@ -35,7 +35,7 @@ def digest(options):
 
 
 def entries(options):
-    return [each for each in cache.cache_folder(options).iterdir() if each.is_dir()]
+    return [path for path in cache.cache_folder(options).iterdir() if path.is_dir()]
 
 
 def test_workers_store_what_one_process_would_make(options, monkeypatch):

@@ -21,9 +21,12 @@ def test_cutting_is_from_the_left_and_counted():
     chat_format, counts = ChatFormat(ByteTokenizer(), "plain"), Counter()
     examples = filter(
         None,
-        [truncate_and_count(encode(each, chat_format), Truncation(12), counts) for each in records],
+        [
+            truncate_and_count(encode(record, chat_format), Truncation(12), counts)
+            for record in records
+        ],
     )
-    shown = [[bytes(x[:, 0].tolist()) for x in each.sequences()] for each in examples]
+    shown = [[bytes(x[:, 0].tolist()) for x in example.sequences()] for example in examples]
     assert shown == [[b"\00023456789ab\0", b"\00023456789c\0"], [b"\00089abcdefgh\0", b"\00089\0"]]
     assert counts == {
         "with the prompt cut": 2,

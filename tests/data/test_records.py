@@ -21,7 +21,7 @@ def read(path, **options):
 
 
 def dicts(*messages):
-    return [each._asdict() for each in messages]
+    return [message._asdict() for message in messages]
 
 
 @pytest.mark.parametrize(
@@ -115,7 +115,7 @@ def test_bad_files(tmp_path, name, data, message):
 def test_real_preferences(fixtures, name, count, prompted):
     records = read(fixtures / f"data/{name}/train.jsonl.gz")
     assert len(records) == count
-    assert {bool(each.prompt) for each in records} == {prompted}
+    assert {bool(record.prompt) for record in records} == {prompted}
 
 
 @pytest.mark.parametrize(
@@ -139,10 +139,10 @@ def test_real_files(fixtures, name, expected):
             read(path)
         return
     records = read(path)
-    assert len(records) == expected and all(each.prompt for each in records)
+    assert len(records) == expected and all(record.prompt for record in records)
     if name.startswith("ranked"):
         outputs = [tuple(row["output"]) for row in json.loads(path.read_text())]
-        assert [each.responses for each in records] == outputs
+        assert [record.responses for record in records] == outputs
 
 
 def test_the_real_file_with_no_header(fixtures):

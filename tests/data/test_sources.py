@@ -80,8 +80,8 @@ def save_json(rng, cells, path):
     objects = [dict(zip(HEADER, row, strict=True)) for row in cells]
     style = {"ensure_ascii": rng.random() < 0.5}
     texts = [
-        "\n\n".join(json.dumps(each, **style) for each in objects),
-        "\n".join(json.dumps(each, indent=2, **style) for each in objects),
+        "\n\n".join(json.dumps(item, **style) for item in objects),
+        "\n".join(json.dumps(item, indent=2, **style) for item in objects),
         json.dumps(objects, indent=rng.choice([None, 0, 2]), **style),
         json.dumps({"version": 1, "data": objects}, indent=rng.choice([None, 2]), **style),
     ]
@@ -174,8 +174,8 @@ def test_a_repository_with_subsets_as_the_hub_has_them(tmp_path, monkeypatch):
     for subset in ("one", "two"):
         files = [{"split": x, "path": f"{subset}-{x}.jsonl"} for x in ("train", "test")]
         configs.append({"config_name": subset, "data_files": files})
-        for each in files:
-            write_rows(repository / each["path"], [GOOD | {"prompt": each["path"]}])
+        for file in files:
+            write_rows(repository / file["path"], [GOOD | {"prompt": file["path"]}])
     (repository / "README.md").write_text(f"---\nconfigs: {json.dumps(configs)}\n---\n")
     assert read(f"{repository}#two/test")[0].prompt == "two-test.jsonl"
     with pytest.raises(UserError, match="SUBSET/SPLIT"):

@@ -67,8 +67,8 @@ def test_when_one_rank_ends_all_do(rm, two_ranks, rank, number):
         _, alive = psutil.wait_procs(ranks, timeout=30)
         assert len(ranks) == 2 and not [x for x in alive if x.status() != psutil.STATUS_ZOMBIE]
     finally:
-        for each in filter(psutil.Process.is_running, ranks):
-            each.kill()
+        for process in filter(psutil.Process.is_running, ranks):
+            process.kill()
     if number == signal.SIGTERM:
         assert len(steps_kept(rm["output_dir"])) == 1 and first.returncode == 128 + number
 
@@ -76,7 +76,7 @@ def test_when_one_rank_ends_all_do(rm, two_ranks, rank, number):
 @pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["auto", "deepspeed_stage_2"])
 def test_killed_at_random_moments(tmp_path, strategy):
-    assert all(each.equal for each in kills.trials(tmp_path, strategy, 4))
+    assert all(trial.equal for trial in kills.trials(tmp_path, strategy, 4))
 
 
 def test_the_best_checkpoint_outlives_pruning_and_a_resume(sft, monkeypatch, capsys):

@@ -93,7 +93,7 @@ def test_kl_past_the_limit_leaves_the_last_policy_within_it(ppo, tmp_path, error
     run("ppo", ppo | {"output_dir": tmp_path / "free"})
     kl = metrics(tmp_path / "free", "train/kl")  # at index n, after n iterations
     limit = max(kl[:3]) + 1e-3
-    past = next(n for n, each in enumerate(kl) if each > limit)
+    past = next(n for n, value in enumerate(kl) if value > limit)
     run("ppo", ppo | {"trainer.max_steps": past - 1, "output_dir": tmp_path / "within"})
 
     ppo |= {"ppo.max_kl": limit, "trainer.max_steps": past if ends_there else 9}

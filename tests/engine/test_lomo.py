@@ -72,8 +72,8 @@ def test_one_gradient_is_alive_at_a_time(sft, monkeypatch):
     alive, update = [], TrainingModule.update_weights
 
     def watched(module, closures):
-        for each in module.parameters():
-            each.register_hook(
+        for parameter in module.parameters():
+            parameter.register_hook(
                 lambda _: alive.append(sum(x.grad is not None for x in module.parameters()))
             )
         update(module, closures)

@@ -108,7 +108,7 @@ def most_held_whole(options):
 @pytest.mark.parametrize("strategy", ["json", "fsdp"])
 def test_the_model_is_sharded_as_it_loads(ppo, two_ranks, strategy):
     base = RWKV.from_pretrained(ppo["model.base"])
-    block, total = (sum(x.numel() for x in each.parameters()) for each in (base.blocks[1], base))
+    block, total = (sum(x.numel() for x in part.parameters()) for part in (base.blocks[1], base))
     (most, first), (_, second) = on_ranks(
         most_held_whole, ppo | two_ranks(strategy) | {"trainer.max_steps": 0}
     )
@@ -239,7 +239,8 @@ def test_the_estimate_of_the_weights_follows_the_zero_paper():
         for stage in (1, 2, 3)
     ]
     found = [
-        memory.model_state_bytes(int(7.5e9), 0, 0, each) / 1e9 - 4 * 7.5 / 64 for each in layouts
+        memory.model_state_bytes(int(7.5e9), 0, 0, layout) / 1e9 - 4 * 7.5 / 64
+        for layout in layouts
     ]
     assert found == pytest.approx([31.4, 16.6, 1.9], abs=0.05)
 

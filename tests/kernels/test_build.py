@@ -39,7 +39,7 @@ def test_is_cached_by_source_and_compiler(source, monkeypatch):
 def test_builds_at_once_do_not_collide(source):
     with ThreadPoolExecutor(4) as pool:
         loaded = pool.map(lambda _: build.load(source, build.cpu_compiler()), range(4))
-        assert [each.answer() for each in loaded] == [42] * 4
+        assert [library.answer() for library in loaded] == [42] * 4
     assert len(libraries(source)) == 1
 
 
@@ -90,4 +90,4 @@ def test_without_a_compiler_the_fallback_warns_once(monkeypatch, compiler):
             logits = model(tokens)
             logits.sum().backward()
             torch.testing.assert_close(logits, expected, atol=1e-4, rtol=0)
-    assert sum("install a C++ compiler" in str(each.message) for each in caught) == 1
+    assert sum("install a C++ compiler" in str(warning.message) for warning in caught) == 1

@@ -48,7 +48,7 @@ def toy(tmp_path):
     model.use_tokenizer(JsonTokenizer(tmp_path / "tokenizer.json"))
     model.save_pretrained(tmp_path / "base")
     (tmp_path / "reward.py").write_text(REWARD)
-    rows = [{"prompt": each} for each in PROMPTS]
+    rows = [{"prompt": prompt} for prompt in PROMPTS]
     return {
         "model.base": tmp_path / "base",
         "reward.function": f"{tmp_path}/reward.py:f",

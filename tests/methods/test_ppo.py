@@ -44,8 +44,10 @@ def test_what_is_logged(everything):
     expected |= {f"time/{phase}" for phase in ("sample", "score", "measure", "update")}
     assert expected <= summary(folder).keys()
     samples = [json.loads(line) for line in (folder / "samples.jsonl").open()]
-    assert [each["step"] for each in samples] == sorted([1, 2, 3, 4] * 4)
-    assert {each["prompt"] for each in samples} <= {x["prompt"] for x in demo_rows("prompts", 21)}
+    assert [sample["step"] for sample in samples] == sorted([1, 2, 3, 4] * 4)
+    assert {sample["prompt"] for sample in samples} <= {
+        x["prompt"] for x in demo_rows("prompts", 21)
+    }
     assert metrics(folder, "train/kl_coef")[:2] == pytest.approx([0.05, 0.04])
 
 

@@ -74,7 +74,7 @@ def test_a_carried_state_equals_one_pass(version):
 def test_checkpointing_keeps_gradients_with_a_frozen_embedding(version):
     rwkv, tokens = tiny_rwkv(version), torch.randint(256, (2, 20))
     rwkv.emb.requires_grad_(False)
-    trained = [each for each in rwkv.parameters() if each.requires_grad]
+    trained = [parameter for parameter in rwkv.parameters() if parameter.requires_grad]
     expected = torch.autograd.grad(rwkv(tokens).square().mean(), trained)
     rwkv.activation_checkpointing = True
     torch.testing.assert_close(torch.autograd.grad(rwkv(tokens).square().mean(), trained), expected)
@@ -149,4 +149,4 @@ def test_a_decay_of_zero_has_finite_gradients():
     rwkv = tiny_rwkv(6)
     rwkv.blocks[0].att.time_decay.data[..., ::2] = 200
     rwkv(torch.randint(256, (1, 9))).sum().backward()
-    assert all(each.grad.isfinite().all() for each in rwkv.parameters())
+    assert all(parameter.grad.isfinite().all() for parameter in rwkv.parameters())

@@ -59,7 +59,7 @@ def test_rewards_match_transformers(padding):
 @pytest.mark.parametrize("padding", ["skip", "embed"])
 def test_one_packed_pass_equals_separate_passes(version, padding):
     model, (x_p, x_a, m_p, m_a) = tiny_reward_model(version, padding=padding), padded_pairs()
-    trained = [each for each in model.parameters() if each.requires_grad]
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     separate = model(x_p, prompt_mask=m_p), model(x_a, prompt_mask=m_a)
     expected = torch.autograd.grad(loss_function(*separate), trained)
 
@@ -114,7 +114,7 @@ def test_bad_masks_are_named(arguments, message):
 def test_a_score_does_not_depend_on_its_neighbours(config):
     model, responses = tiny_reward_model(**config), ["4", "", "a\0b", "a\0c", "long " * 30, "4"]
     together = model.score("What is 2 + 2?", responses)
-    alone = torch.cat([model.score("What is 2 + 2?", each) for each in responses])
+    alone = torch.cat([model.score("What is 2 + 2?", response) for response in responses])
     torch.testing.assert_close(together, alone)
     torch.testing.assert_close(model.score("What is 2 + 2?", responses[::-1]), together.flip(0))
     assert len(set(together[:5].tolist())) == 5
@@ -216,7 +216,7 @@ def test_a_newer_format_is_refused(tmp_path):
 def test_long_texts_are_scored_in_pieces_with_the_same_result(monkeypatch, version):
     model, sizes = tiny_reward_model(version), []
     texts = [("p", ("a", "b")), ("long" * 9, ("", "reply" * 9)), ("q", ("c",)), ("x" * 40, ("y",))]
-    records = [Record(*each) for each in texts]
+    records = [Record(*text) for text in texts]
     whole = model.score_records(records)
     monkeypatch.setattr(scoring, "TOKENS", 16)
     model.rwkv.emb.register_forward_hook(lambda _, given, __: sizes.append(len(given[0])))
