@@ -18,8 +18,8 @@ CHECKPOINT_FORMAT = 2
 # The key in checkpoint.json of each field of `CheckpointMetadata`. All must be there.
 _STORED_KEYS = {
     "step": "step",
-    "monitor_value": "merit",
-    "best_monitor_value": "best",
+    "signed_monitor_value": "merit",
+    "best_signed_monitor_value": "best",
     "training_state": "task",
     "fingerprint": "identity",
     "fingerprint_version": "fingerprint_version",
@@ -31,8 +31,10 @@ class CheckpointMetadata:
     """What `checkpoint.json` holds."""
 
     step: int
-    monitor_value: float | None  # signed so that higher is better; None if not validated here
-    best_monitor_value: float | None  # of the run so far
+    signed_monitor_value: (
+        float | None
+    )  # signed so that higher is better; None if not validated here
+    best_signed_monitor_value: float | None  # of the run so far
     training_state: dict[str, Any]
     fingerprint: dict[str, Any]
     fingerprint_version: int
@@ -77,11 +79,11 @@ class Checkpoint:
             raise UserError(f"{self.path} is damaged. Remove it to resume from the one before.")
         return metadata
 
-    def read_monitor_value(self) -> float | None:
+    def read_signed_monitor_value(self) -> float | None:
         """Without checking the checkpoint."""
         if not self.metadata_file.is_file():
             return None
-        return read_json(self.metadata_file).get(_STORED_KEYS["monitor_value"])
+        return read_json(self.metadata_file).get(_STORED_KEYS["signed_monitor_value"])
 
     def missing_key_error(self, error: KeyError) -> UserError:
         """For a key that `checkpoint.json` lacks."""

@@ -39,8 +39,8 @@ class CheckpointCallback(Callback):
     ) -> None:
         self.module, self.folder, self.fingerprint = module, folder, fingerprint
         self.options = module.options.checkpoint
-        self.best_monitor_value = (
-            resume_from.read_metadata().best_monitor_value if resume_from else None
+        self.best_signed_monitor_value = (
+            resume_from.read_metadata().best_signed_monitor_value if resume_from else None
         )
         self.recovery_hint = ""  # after a failure, what was kept
         self._first_step = module.completed_steps
@@ -95,8 +95,8 @@ class CheckpointCallback(Callback):
             return
         metadata = CheckpointMetadata(
             step=module.completed_steps,
-            monitor_value=self._monitor_value(),
-            best_monitor_value=self.best_monitor_value,
+            signed_monitor_value=self._signed_monitor_value(),
+            best_signed_monitor_value=self.best_signed_monitor_value,
             training_state=module.training_state(),
             fingerprint=self.fingerprint,
             fingerprint_version=FINGERPRINT_VERSION,
@@ -105,7 +105,7 @@ class CheckpointCallback(Callback):
         if module.global_rank == 0:
             self.folder.prune_checkpoints(self.options.keep, self.options.keep_best)
 
-    def _monitor_value(self) -> float | None:
+    def _signed_monitor_value(self) -> float | None:
         name, mode = self.module.monitor
         value = self.module.validation_results.get(self.module.completed_steps, {}).get(name)
         if value is None or not math.isfinite(value):
@@ -114,10 +114,10 @@ class CheckpointCallback(Callback):
 
     def _update_best(self) -> bool:
         """Whether the step just validated is the best so far."""
-        value, best = self._monitor_value(), self.best_monitor_value
+        value, best = self._signed_monitor_value(), self.best_signed_monitor_value
         improved = self.options.keep_best and value is not None and (best is None or value > best)
         if improved:
-            self.best_monitor_value = value
+            self.best_signed_monitor_value = value
         return improved
 
     def _signal_on_any_rank(self) -> int:

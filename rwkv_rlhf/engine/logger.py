@@ -19,7 +19,7 @@ from rwkv_rlhf.engine.metrics import Metrics
 from rwkv_rlhf.engine.run_folder import RunFolder
 from rwkv_rlhf.storage import atomic
 
-_COUNTS = ("step", "train/skipped")
+_INTEGER_COLUMNS = ("step", "train/skipped")
 
 
 class RunFolderLogger(Logger):
@@ -31,7 +31,7 @@ class RunFolderLogger(Logger):
         self._columns: list[str] = []  # of the file
         self._last_line_bytes = 0
         self._earlier_samples: list[str] = []
-        self._writes = False
+        self._is_writing = False
 
     @property
     def name(self) -> str:
@@ -55,7 +55,7 @@ class RunFolderLogger(Logger):
 
     def start_writing(self) -> None:
         """On rank 0, once the folder is this run's."""
-        self._writes = True
+        self._is_writing = True
         if self._earlier_samples or self.folder.samples.exists():
             atomic.write_text(self.folder.samples, "".join(self._earlier_samples))
 
@@ -71,7 +71,7 @@ class RunFolderLogger(Logger):
         if extends_last_row:
             row = self.rows.pop() | row
         self.rows.append(row)
-        if self._writes:
+        if self._is_writing:
             self._write_last_row(replaces_last_line=extends_last_row)
 
     def log_samples(self, samples: Sequence[Mapping[str, Any]], step: int) -> None:
@@ -79,7 +79,7 @@ class RunFolderLogger(Logger):
         lines = [
             json.dumps({"step": step, **sample}, ensure_ascii=False) + "\n" for sample in samples
         ]
-        if lines and self._writes:
+        if lines and self._is_writing:
             with self.folder.samples.open("a", encoding="utf-8") as file:
                 file.writelines(lines)
 
@@ -87,7 +87,7 @@ class RunFolderLogger(Logger):
         """`config.yaml` holds them."""
 
     def finalize(self, status: str) -> None:
-        if not (self._writes and self.rows):
+        if not (self._is_writing and self.rows):
             return
         summary = {
             name: value if math.isfinite(value) else None
@@ -118,7 +118,7 @@ class RunFolderLogger(Logger):
 
 def _as_row(values: Mapping[str, Any]) -> Metrics:
     return {
-        name: int(float(value)) if name in _COUNTS else float(value)
+        name: int(float(value)) if name in _INTEGER_COLUMNS else float(value)
         for name, value in values.items()
     }
 

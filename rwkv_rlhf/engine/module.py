@@ -125,7 +125,7 @@ class TrainingModule(LightningModule, ABC):
         """Ends a validation."""
         return self.val_metrics.compute_and_reset()
 
-    def max_microbatch_tokens(self, example: Example) -> int:
+    def max_example_tokens(self, example: Example) -> int:
         """The most tokens that the example can bring to a micro-batch."""
         return example.num_tokens
 

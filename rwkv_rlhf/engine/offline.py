@@ -29,7 +29,7 @@ class OfflineModule(TrainingModule):
 
     def microbatches_of(self, split: Sequence[Example], indices: Sequence[int]) -> list[MicroBatch]:
         """This rank's micro-batches of those examples of the training or validation data."""
-        tokens = [self.max_microbatch_tokens(split[index]) for index in indices]
+        tokens = [self.max_example_tokens(split[index]) for index in indices]
         return self.split_microbatches(indices, tokens)
 
     def run_step(self, indices: list[int]) -> None:

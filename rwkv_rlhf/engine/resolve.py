@@ -18,7 +18,14 @@ Options = TypeVar("Options", bound=RunOptions)
 
 _LR_FROM_SCRATCH = {"adalomo": 1e-3, "lomo": 5e-2}
 _LR_FACTOR_BY_ADAPTER = {None: 1, "lora": 10, "state": 1000}
-_KEYWORDS = ("world", "bytes", "auto", "ddp", "fsdp", "deepspeed")  # even if a file has that name
+_NON_PATH_VALUES = (
+    "world",
+    "bytes",
+    "auto",
+    "ddp",
+    "fsdp",
+    "deepspeed",
+)  # even if a file has that name
 
 
 def check_options(options: RunOptions) -> None:
@@ -64,7 +71,7 @@ def local_input_paths(options: RunOptions) -> list[Path]:
     values = [
         value for name in options.input_options for value in as_list(get_option(options, name))
     ]
-    return [found[0] for value in values if (found := _split_local_path(value))]
+    return [found[0] for value in values if (found := _split_path_and_suffix(value))]
 
 
 def _adapter_kind(options: RunOptions) -> str | None:
@@ -82,13 +89,13 @@ def _default_lr(options: RunOptions) -> float:
 def _absolute(value: Any) -> Any:
     if isinstance(value, list):
         return list(map(_absolute, value))
-    found = _split_local_path(value)
+    found = _split_path_and_suffix(value)
     return f"{found[0].absolute()}{found[1]}" if found else value
 
 
-def _split_local_path(value: str | None) -> tuple[Path, str] | None:
+def _split_path_and_suffix(value: str | None) -> tuple[Path, str] | None:
     """The path in `file.py:name`, `file#part` or a glob, and the rest. None if it names no file."""
-    if not value or value in _KEYWORDS:
+    if not value or value in _NON_PATH_VALUES:
         return None
     match = re.fullmatch(r"(.*?)((?<=\.py):[\w.]+|#[^#]*)?", value, re.DOTALL)
     assert match

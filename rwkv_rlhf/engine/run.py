@@ -126,7 +126,7 @@ def _check_token_budget(module: TrainingModule) -> None:
     budget, data = module.options.data.max_tokens, module.context.data
     if not budget:
         return
-    needed = max(map(module.max_microbatch_tokens, chain(data.train, data.val)))
+    needed = max(map(module.max_example_tokens, chain(data.train, data.val)))
     if needed > budget:
         raise UserError(
             f"One record can take {needed:,} tokens, and data.max_tokens is {budget:,}. "

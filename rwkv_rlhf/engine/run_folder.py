@@ -46,7 +46,7 @@ class RunFolder:
         validated = [
             (value, checkpoint)
             for checkpoint in reversed(self.checkpoints())
-            if (value := checkpoint.read_monitor_value()) is not None
+            if (value := checkpoint.read_signed_monitor_value()) is not None
         ]
         return max(validated, key=lambda pair: pair[0])[1] if validated else None
 

@@ -67,7 +67,7 @@ def _memory_layout(context: RunContext) -> MemoryLayout:
 def _typical_microbatch_tokens(module: TrainingModule) -> int:
     train, schedule = module.context.data.train, module.context.batch_schedule
     sample = [train[index] for index in range(0, len(train), len(train) // 1000 + 1)]
-    typical = round(schedule.batch_size * mean(map(module.max_microbatch_tokens, sample)))
+    typical = round(schedule.batch_size * mean(map(module.max_example_tokens, sample)))
     return min(typical, schedule.max_tokens or typical)
 
 

@@ -10,6 +10,7 @@ from rwkv_rlhf.options.parsing import read_config_file
 from rwkv_rlhf.options.run import RunOptions
 
 _NEVER_INHERITED = {"output_dir", "overwrite", "resume"}
+_REWARD_SOURCES = {"reward.model", "reward.function"}
 
 
 def find_stored_config(options: RunOptions, method_name: str) -> Path | None:
@@ -28,12 +29,13 @@ def inherited_options(
 ) -> dict[str, Any]:
     """The stored values of the options that the user has not given this time."""
     types, replaced = option_types(options_class), _NEVER_INHERITED.union(given)
-    # Each of these groups says one thing, and half of the old one would contradict the new.
+    # Half of the old length, or of the old reward, would contradict the new one.
     lengths = {
         name for name in types if name.endswith((".max_steps", ".max_epochs", ".iterations"))
     }
-    for group in (lengths, {"reward.model", "reward.function"}):
-        if replaced & group:
-            replaced |= group
+    if replaced & lengths:
+        replaced |= lengths
+    if replaced & _REWARD_SOURCES:
+        replaced |= {*_REWARD_SOURCES, "reward.weights", "reward.ensemble"}
     stored = flatten(read_config_file(str(config)), types)
     return {name: value for name, value in stored.items() if name in types.keys() - replaced}

@@ -26,7 +26,7 @@ from rwkv_rlhf.options.run import TrainerOptions
 
 _PRECISION_ALIASES: dict[object, str] = {32: "32-true", 16: "16-mixed", "bf16": "bf16-mixed"}
 _DTYPES = {"32": torch.float32, "bf16": torch.bfloat16, "16": torch.float16}
-_NEEDS_A_SCRIPT = (
+_NEEDS_SCRIPT_MESSAGE = (
     "Several devices need a script, which each rank runs again. Call train() from one, or use the "
     "command line; or set trainer.devices to 1."
 )
@@ -128,14 +128,14 @@ def build_trainer(
             trainer = build(UnwrappedDDPStrategy())  # DDP would average after the update
     except (MisconfigurationException, ValueError, TypeError) as error:
         if "interactive environment" in str(error):
-            raise UserError(_NEEDS_A_SCRIPT) from error
+            raise UserError(_NEEDS_SCRIPT_MESSAGE) from error
         raise UserError(
             f"Check trainer.accelerator, trainer.devices and trainer.strategy: {first_line(error)}."
         ) from error
     cluster = getattr(trainer.strategy, "cluster_environment", None)
     starts_ranks = trainer.world_size > 1 and cluster and not cluster.creates_processes_externally
     if starts_ranks and not hasattr(sys.modules["__main__"], "__file__"):
-        raise UserError(_NEEDS_A_SCRIPT)
+        raise UserError(_NEEDS_SCRIPT_MESSAGE)
     return TrainerSetup(trainer)
 
 

@@ -73,19 +73,19 @@ class OnlineRunOptions(RunOptions):
     sampling: SamplingOptions = field(default_factory=SamplingOptions)
 
     @property
-    def online(self) -> OnlineOptions:
+    def algorithm_options(self) -> OnlineOptions:
         """The group of the method's own options."""
         raise NotImplementedError
 
     @property
     def minibatches(self) -> int:
         """The optimizer updates that share an iteration's prompts."""
-        return self.online.minibatches
+        return self.algorithm_options.minibatches
 
     @property
     def step_limit(self) -> int | None:
         """The method's `iterations`."""
-        return self.online.iterations
+        return self.algorithm_options.iterations
 
     def check(self) -> None:
         """Refuses lengths that leave no tokens for a prompt."""

@@ -70,7 +70,7 @@ class RolloutCollector:
         ]
         return Rollout(
             examples=examples,
-            groups=groups,
+            completion_groups=groups,
             stopped=stopped,
             scores=scores.pop("score"),
             scores_by_source=scores,

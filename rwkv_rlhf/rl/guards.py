@@ -29,7 +29,9 @@ class CollapseDetector:
 
     def warn_if_collapsed(self, rollout: Rollout, iteration: int) -> None:
         """`iteration` counts from 1."""
-        empty = mean(not text.strip() for group in rollout.groups for text in group.texts)
+        empty = mean(
+            not text.strip() for group in rollout.completion_groups for text in group.texts
+        )
         entropy = float(rollout.entropy[rollout.loss_mask].mean())
         self.initial_entropy = self.initial_entropy or entropy
         if not self._has_warned and (empty > 0.5 or entropy < self.initial_entropy / 20):

@@ -46,7 +46,7 @@ class AdvantageEstimates(NamedTuple):
 class Minibatch(NamedTuple):
     """All ranks' prompts for one optimizer update, as indices into the rollout."""
 
-    prompts: list[int]
+    prompt_indices: list[int]
     epoch: int  # of updates on this rollout
 
 
@@ -106,9 +106,9 @@ class OnlineModule(TrainingModule):
         """[reply tokens]: a critic's value of the state before each. None without a critic."""
         return None
 
-    def tokens_per_prompt(self, rollout: Rollout, minibatch: Minibatch) -> list[int]:
+    def example_token_counts(self, rollout: Rollout, minibatch: Minibatch) -> list[int]:
         """How many tokens each of the minibatch's prompts brings to its micro-batch."""
-        return [rollout.examples[index].num_tokens for index in minibatch.prompts]
+        return [rollout.examples[index].num_tokens for index in minibatch.prompt_indices]
 
     # What a method uses
 
@@ -127,9 +127,10 @@ class OnlineModule(TrainingModule):
     def step_indices(self, step: int) -> list[int]:
         return self.context.batch_schedule.full_step_indices(step, len(self.context.data.train))
 
-    def max_microbatch_tokens(self, example: Example) -> int:
+    def max_example_tokens(self, example: Example) -> int:
         return (
-            example.num_tokens + self.options.online.samples * self.options.sampling.max_new_tokens
+            example.num_tokens
+            + self.options.algorithm_options.samples * self.options.sampling.max_new_tokens
         )
 
     def on_train_start(self) -> None:
@@ -138,13 +139,13 @@ class OnlineModule(TrainingModule):
 
     def run_step(self, indices: list[int]) -> None:
         rollout = self._collect_training_rollout(indices)
-        check_kl(rollout, self.options.online.max_kl)
+        check_kl(rollout, self.options.algorithm_options.max_kl)
         with self.train_metrics.time("time/other"):
             self._copy_weights_within_max_kl()
             _add_rollout_metrics(rollout, "train", self.train_metrics)
             self.samples_to_log = _first_samples(rollout)
             self.collapse_detector.warn_if_collapsed(rollout, self.completed_steps + 1)
-            penalized = rollout.scores - self.options.online.no_stop_penalty
+            penalized = rollout.scores - self.options.algorithm_options.no_stop_penalty
             estimates = self.compute_advantages(
                 rollout, rollout.scores.where(rollout.stopped, penalized)
             )
@@ -157,8 +158,8 @@ class OnlineModule(TrainingModule):
 
         with self.train_metrics.time("time/update"):
             for minibatch in self._minibatches(len(indices)):
-                tokens = self.tokens_per_prompt(rollout, minibatch)
-                microbatches = self.split_microbatches(minibatch.prompts, tokens)
+                tokens = self.example_token_counts(rollout, minibatch)
+                microbatches = self.split_microbatches(minibatch.prompt_indices, tokens)
                 self.update_weights(
                     [partial(closure, minibatch, microbatch) for microbatch in microbatches]
                 )
@@ -173,7 +174,7 @@ class OnlineModule(TrainingModule):
         rollout = self._collect_training_rollout(
             self.step_indices(self.completed_steps), with_scores=False
         )
-        check_kl(rollout, self.options.online.max_kl)
+        check_kl(rollout, self.options.algorithm_options.max_kl)
 
     def last_good_weights(self) -> Weights | None:
         if self._weights_within_max_kl is None:
@@ -200,7 +201,7 @@ class OnlineModule(TrainingModule):
             reference_model=self.reference,
             reward=self.reward,
             compute_values=self.compute_values,
-            samples_per_prompt=self.options.online.samples,
+            samples_per_prompt=self.options.algorithm_options.samples,
             batch_schedule=self.context.batch_schedule,
             rank=self.global_rank,
             device=self.device,
@@ -215,7 +216,7 @@ class OnlineModule(TrainingModule):
         return self._collector.collect(prompts, seeds, self.train_metrics, with_scores)
 
     def _minibatches(self, prompts: int) -> Iterator[Minibatch]:
-        for epoch in range(self.options.online.epochs):
+        for epoch in range(self.options.algorithm_options.epochs):
             rng = np.random.default_rng(
                 [self.options.seed, _MINIBATCHES, self.completed_steps, epoch]
             )
@@ -252,5 +253,5 @@ def _first_samples(rollout: Rollout) -> list[dict[str, Any]]:
             "kl": float(rollout.kl[index, 0]),
             "stopped": group.replies[0].stopped,
         }
-        for index, group in enumerate(rollout.groups[:_LOGGED_SAMPLES])
+        for index, group in enumerate(rollout.completion_groups[:_LOGGED_SAMPLES])
     ]

@@ -21,7 +21,7 @@ class Rollout:
     """
 
     examples: list[Example]  # each prompt, with its replies as the responses
-    groups: list[Group]  # the same, as text
+    completion_groups: list[Group]  # the same, as text
     stopped: Tensor  # [prompts, samples]: false for a reply that ran into max_new_tokens
     scores: Tensor  # [prompts, samples]: the reward, before any penalty
     scores_by_source: dict[str, Tensor]  # its parts, where it has several
@@ -33,14 +33,14 @@ class Rollout:
     values: Tensor | None = None  # the critic's, of the state before each token
 
     @property
-    def log_ratio(self) -> Tensor:
+    def ref_log_ratio(self) -> Tensor:
         """[prompts, samples, time]: of the policy's probability to the reference model's."""
         return self.log_probs - self.ref_log_probs
 
     @property
     def kl(self) -> Tensor:
         """[prompts, samples]: an unbiased estimate of the KL from the reference model, in nats."""
-        return self.log_ratio.sum(-1)
+        return self.ref_log_ratio.sum(-1)
 
     def select_tokens(self, per_token: Tensor, prompts: list[int]) -> Tensor:
         """[prompts, samples, time] -> [tokens], in the order of a batch of those prompts."""

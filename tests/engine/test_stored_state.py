@@ -63,3 +63,12 @@ def test_a_missing_key_is_an_error(request, error_of, command, keys):
         assert f"lacks the key '{key}'" in error_of(command, *flags(options | {"resume": "auto"}))
     file.write_text(json.dumps(stored | {"identity": without(stored["identity"], "the adapter")}))
     assert "the adapter: was not stored" in error_of(command, *flags(options | {"resume": "auto"}))
+
+
+def test_a_new_reward_does_not_inherit_the_old_ones_weight(grpo):
+    run("grpo", grpo | {"reward.weights": [-1], "trainer.max_steps": 1})
+    run("grpo", grpo | {"resume": "auto", "trainer.max_steps": 2})
+    assert (
+        yaml.safe_load((grpo["output_dir"] / "config.yaml").read_text())["reward"]["weights"]
+        is None
+    )

@@ -212,3 +212,12 @@ def test_a_resume_keeps_the_normalisation(rm, tmp_path):
     run("rm", options | {"resume": start, "output_dir": tmp_path / "again"})
     later = tmp_path / "again/checkpoints/step-000003/model/model.safetensors"
     assert RewardModel.from_pretrained(later).scale == RewardModel.from_pretrained(start).scale != 1
+
+
+def test_without_validation_the_bases_normalisation_is_not_kept(rm, tmp_path):
+    base = tiny_reward_model()
+    base.offset, base.scale = 5.0, 7.0
+    base.save_pretrained(tmp_path / "base")
+    run("rm", rm | {"model.base": tmp_path / "base", "data.val": None, "data.val_fraction": 0})
+    stored = RewardModel.from_pretrained(rm["output_dir"] / "final")
+    assert (stored.offset, stored.scale) == (0, 1)

@@ -52,4 +52,4 @@ class GRPOModule(OnlineModule):
                 advantages=advantages,
             )
         self.add_microbatch_metrics(microbatch, policy_loss=losses, policy_clip_fraction=clipped)
-        return losses.sum() / rollout.count_tokens(minibatch.prompts)
+        return losses.sum() / rollout.count_tokens(minibatch.prompt_indices)

@@ -26,6 +26,6 @@ class GRPORunOptions(OnlineRunOptions):
     grpo: GRPOOptions = field(default_factory=GRPOOptions)
 
     @property
-    def online(self) -> OnlineOptions:
+    def algorithm_options(self) -> OnlineOptions:
         """The group of this method's own options."""
         return self.grpo

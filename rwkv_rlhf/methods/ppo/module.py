@@ -51,7 +51,7 @@ class PPOModule(OnlineModule):
     def compute_advantages(self, rollout: Rollout, scores: Tensor) -> AdvantageEstimates:
         options, mask, values = self.options.ppo, rollout.loss_mask, rollout.values
         assert values is not None
-        rewards = ppo.token_rewards(scores, rollout.log_ratio, mask, self.kl_coef)
+        rewards = ppo.token_rewards(scores, rollout.ref_log_ratio, mask, self.kl_coef)
         advantages = ppo.gae(rewards, values, mask, options.gamma, options.lam)
         returns = advantages + values
 
@@ -120,20 +120,21 @@ class PPOModule(OnlineModule):
         losses = policy_losses + options.value_coef * value_losses
         if options.entropy_coef:
             losses = losses - options.entropy_coef * current.entropy[:reply_tokens]
-        loss = losses.sum() / rollout.count_tokens(minibatch.prompts)
+        loss = losses.sum() / rollout.count_tokens(minibatch.prompt_indices)
         if sft_examples:
             sft_tokens = _count_loss_tokens(self._sft_examples_for(*minibatch))
             loss = loss + options.sft_coef * sft_losses.sum() / sft_tokens
         return loss
 
-    def tokens_per_prompt(self, rollout: Rollout, minibatch: Minibatch) -> list[int]:
+    def example_token_counts(self, rollout: Rollout, minibatch: Minibatch) -> list[int]:
         sft_tokens = (example.num_tokens for example in self._sft_examples_for(*minibatch))
         return [
-            tokens + next(sft_tokens, 0) for tokens in super().tokens_per_prompt(rollout, minibatch)
+            tokens + next(sft_tokens, 0)
+            for tokens in super().example_token_counts(rollout, minibatch)
         ]
 
-    def max_microbatch_tokens(self, example: Example) -> int:
-        return super().max_microbatch_tokens(example) + self._max_sft_tokens
+    def max_example_tokens(self, example: Example) -> int:
+        return super().max_example_tokens(example) + self._max_sft_tokens
 
     def group_peak_lr(self, group: Mapping[str, Any]) -> float:
         policy_lr = super().group_peak_lr(group)

@@ -47,7 +47,7 @@ class PPORunOptions(OnlineRunOptions):
     ppo: PPOOptions = field(default_factory=PPOOptions)
 
     @property
-    def online(self) -> OnlineOptions:
+    def algorithm_options(self) -> OnlineOptions:
         """The group of this method's own options."""
         return self.ppo
 

@@ -44,6 +44,9 @@ class RewardModelingModule(OfflineModule):
     def __init__(self, context: RunContext, backbone: Backbone) -> None:
         super().__init__(context, backbone)
         self.model = build_reward_model(self.options, backbone)
+        if context.total_steps and not context.data.val:  # the base's would no longer be true
+            self.model.offset, self.model.scale = 0.0, 1.0
+            self.model.head_offsets = [0.0] * self.model.args.heads
 
     @classmethod
     def truncation(cls, options: RewardRunOptions) -> Truncation:
@@ -85,7 +88,7 @@ class RewardModelingModule(OfflineModule):
         ]
         return metrics | {"val/reward_std": std}
 
-    def max_microbatch_tokens(self, example: Example) -> int:
+    def max_example_tokens(self, example: Example) -> int:
         padded = (self.model.args.max_length or 0) - len(example.prompt)
         return len(example.prompt) + sum(
             max(len(response), padded) for response in example.responses

@@ -10,7 +10,7 @@ from rwkv_rlhf.options.run import RunOptions
 
 
 @dataclass(frozen=True, kw_only=True)
-class RewardLossOptions:
+class RewardModelingOptions:
     """The reward model."""
 
     padding: Padding | None = None
@@ -31,7 +31,7 @@ class RewardLossOptions:
 class RewardRunOptions(RunOptions):
     """Train a reward model on preferences."""
 
-    rm: RewardLossOptions = field(default_factory=RewardLossOptions)
+    rm: RewardModelingOptions = field(default_factory=RewardModelingOptions)
 
     def check(self) -> None:
         """Refuses two objectives at once."""
