@@ -2,17 +2,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test test-all test-gpu lint bench
+.PHONY: demo test test-slow test-all test-gpu lint bench
 
 demo: .venv/run.stamp
 	$(BIN)/python train_ppo.py --overwrite
 
 test: .venv/dev.stamp
-	$(BIN)/pytest -m "not slow"
+	$(PYTEST) -m "not slow"
 
-test-all: test
-	$(BIN)/pytest -m slow
+test-slow: .venv/dev.stamp
+	$(PYTEST) -m slow
+
+test-all: test test-slow
 
 test-gpu: .venv/dev.stamp
 	$(BIN)/pytest -m gpu

@@ -15,7 +15,8 @@ from pathlib import Path
 
 import torch
 
-from rwkv_rlhf import console
+from rwkv_rlhf import RWKV, console
+from rwkv_rlhf.models import Architecture
 
 
 def fixtures() -> Path:
@@ -43,6 +44,15 @@ def interleaved(
                 torch.cuda.synchronize()
             seconds.setdefault(name, []).append(time.perf_counter() - start)
     return {name: statistics.median(times) for name, times in seconds.items()}
+
+
+def random_checkpoint(path: Path) -> int:
+    """Writes RWKV-7 at the 0.1B size in bf16, and returns its count of parameters."""
+    with torch.device("meta"):
+        shapes = RWKV(Architecture.new(65536, 7, 12, 768)).state_dict()
+    weights = {name: (0.02 * torch.randn(like.shape)).bfloat16() for name, like in shapes.items()}
+    torch.save(weights, path)
+    return sum(tensor.numel() for tensor in weights.values())
 
 
 def large_product() -> tuple[Callable[[], object], float]:

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from pytorch_lightning.callbacks import LambdaCallback
 
-from benchmarks.common import megabytes, report, reset_peak
+from benchmarks.common import megabytes, random_checkpoint, report, reset_peak
 from rwkv_rlhf import RWKV, train
 from rwkv_rlhf.engine.memory import MemoryLayout, model_state_bytes
 from rwkv_rlhf.models import Architecture
@@ -51,12 +51,7 @@ def peak(options: dict[str, object]) -> float:
 def measure() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        with torch.device("meta"):
-            shapes = RWKV(Architecture.new(65536, 7, 12, 768)).state_dict()
-        weights = {
-            key: (0.02 * torch.randn(tensor.shape)).bfloat16() for key, tensor in shapes.items()
-        }
-        torch.save(weights, folder / "base.pth")
+        count = random_checkpoint(folder / "base.pth")
         rows = [{"text": f"{number}" + " word" * 254} for number in range(20)]
         options = {"model.base": folder / "base.pth", "model.activation_checkpointing": True}
         options |= {"data.train": write_rows(folder / "text.jsonl", rows), "data.batch_size": 1}
@@ -65,7 +60,6 @@ def measure() -> None:
             name: max(on_new_ranks(peak, options | own | {"trainer.devices": ranks}, ranks=ranks))
             for name, (ranks, own) in CASES.items()
         }
-    count = sum(tensor.numel() for tensor in weights.values())
     rows = [
         (name, round(mebibytes), mebibytes / peaks["AdamW"]) for name, mebibytes in peaks.items()
     ]

@@ -10,6 +10,7 @@ dpo:
 optim:
   lr: 1.0e-4
 trainer:
+  devices: 1
   max_epochs: 1
   val_check_interval: 0.25
   log_every_n_steps: 4

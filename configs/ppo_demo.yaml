@@ -17,6 +17,7 @@ ppo:
 optim:
   lr: 2.0e-4
 trainer:
+  devices: 1
   val_check_interval: 10
   log_every_n_steps: 1
 output_dir: runs/demo/ppo

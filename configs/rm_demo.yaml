@@ -11,6 +11,7 @@ optim:
 rm:
   centering: 0.01
 trainer:
+  devices: 1
   max_epochs: 2
   val_check_interval: 0.25
   log_every_n_steps: 4

@@ -8,6 +8,7 @@ data:
 optim:
   lr: 4.0e-3
 trainer:
+  devices: 1
   max_epochs: 4
   log_every_n_steps: 5
 output_dir: runs/demo/sft

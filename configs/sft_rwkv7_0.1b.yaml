@@ -1,7 +1,7 @@
 # The smallest released RWKV-7, on a GPU. Add --data.train FILE.
 # These are usual values: they have not been tuned, or run, on the released weights.
 model:
-  base: BlinkDL/rwkv7-g1/rwkv7-g1a-0.1b-20250728-ctx4096.pth
+  base: BlinkDL/rwkv7-g1/rwkv7-g1d-0.1b-20260129-ctx8192.pth
 data:
   template: chat
   max_length: 2048

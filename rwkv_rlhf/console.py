@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from rich.console import Console
 from rich.table import Table
@@ -11,6 +12,7 @@ from rich.text import Text
 out = Console(markup=False, emoji=False, highlight=False)
 err = Console(markup=False, emoji=False, highlight=False, stderr=True)
 
+PROGRESS_DELAY = 3.0  # seconds
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -21,7 +23,12 @@ def escape_controls(text: str) -> str:
 
 def is_rank_zero() -> bool:
     """Works before the ranks have met, under Lightning's launcher, torchrun and SLURM."""
-    names = ("RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID")
+    # torchrun's RANK stands alone: it may run within any of SLURM's tasks.
+    names = (
+        ["RANK"]
+        if "TORCHELASTIC_RUN_ID" in os.environ
+        else ["RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID"]
+    )
     return all(os.environ.get(name, "0") == "0" for name in names)
 
 
@@ -34,6 +41,30 @@ def info(text: str, style: str | None = None) -> None:
 def format_cell(value: object) -> str:
     """Floats get three decimals."""
     return f"{value:.3f}" if isinstance(value, float) else str(value)
+
+
+def format_bytes(count: float) -> str:
+    """In MiB or GiB."""
+    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.3g} MiB"
+
+
+def progress(
+    description: str, unit: str, total: int | None = None, items: Iterable[Any] | None = None
+) -> Any:
+    """A tqdm bar that appears only once the work has turned out to be long."""
+    from tqdm import tqdm
+
+    return tqdm(
+        items,
+        description,
+        total,
+        leave=False,
+        unit=f" {unit}",
+        unit_scale=True,
+        delay=PROGRESS_DELAY,
+        mininterval=0.2 if err.is_terminal else PROGRESS_DELAY,
+        disable=not is_rank_zero(),
+    )
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], title: str = "") -> Table:

@@ -1,6 +1,5 @@
 """Users' functions and classes: named in an option, or passed to `train()` as objects."""
 
-import importlib.util
 import inspect
 import re
 import sys
@@ -18,6 +17,7 @@ from rwkv_rlhf.errors import (
     did_you_mean,
     join_first,
 )
+from rwkv_rlhf.user_files import import_user_file
 
 
 class PythonObject(str):
@@ -51,7 +51,7 @@ def import_object(spec: str) -> Any:
         module = _import_file(source) if source.endswith(".py") else _import_module(source)
     except UserError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise UserError(f"Importing {source} raised {describe_exception(error)}.") from error
     try:
         return reduce(getattr, name.split("."), module)
@@ -100,12 +100,8 @@ def _import_file(file: str) -> ModuleType:
     path = Path(file).expanduser().absolute()
     if not path.is_file():
         raise UserError(describe_missing_path(path))
-    spec = importlib.util.spec_from_file_location(f"user_{path.stem}", path)
-    assert spec and spec.loader
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     _add_to_path(path.parent)  # it may import its neighbours, as a script does
-    spec.loader.exec_module(module)
-    return module
+    return import_user_file(path)
 
 
 def _add_to_path(folder: Path) -> None:

@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -12,6 +13,16 @@ pytest_plugins = ["tests.run_options"]
 os.environ.update(
     MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo", HF_HUB_OFFLINE="1", DS_ACCELERATOR="cpu"
 )
+
+
+def pytest_configure(config):
+    if hasattr(config, "workerinput"):  # pytest-xdist's workers have filled the cores already
+        os.environ["OMP_NUM_THREADS"] = "1"
+        torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would scan all that has been imported
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -2,6 +2,7 @@
 
 import atexit
 import faulthandler
+import gc
 import multiprocessing
 import os
 import socket
@@ -104,3 +105,5 @@ def _serve(rank, count, port, pipe):
         faulthandler.cancel_dump_traceback_later()
         sys.stderr.flush()
         pipe.send(result)
+        gc.collect()
+        gc.freeze()  # DeepSpeed collects often, and would scan all that earlier runs have left

@@ -24,6 +24,8 @@ def chat(options: ChatOptions) -> None:
     judge = _judge(options)
     refuse_reward_model(options.model)
     model = load_backbone_mmap(options.model, options.tokenizer, options.trust_remote_code)
+    if options.state:
+        model.load_tuned_state(options.state)
     materialize(model, best_device(options.device))
     model.chat_format = model.chat_format.resolve(model.chat_format.template, has_roles=True)
     sampling = options.sampling

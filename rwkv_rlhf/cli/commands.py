@@ -19,6 +19,7 @@ _TOOLS: dict[str, tuple[Any, str]] = {
     "chat": (tools.ChatOptions, "chat"),
     "export": (tools.ExportOptions, "export"),
     "data": (tools.DataCommandOptions, "data"),
+    "cache": (tools.CacheOptions, "cache"),
     "doctor": (tools.DoctorOptions, "doctor"),
 }
 
@@ -68,7 +69,7 @@ def _run_demo(method_name: str, arguments: Sequence[str]) -> None:
     for name in ("sft", "rm"):
         if (folder := f"runs/demo/{name}/final") in needed and not Path(folder).exists():
             console.info(f"\n{folder} is missing, so it is trained first.", "bold")
-            _run_demo(name, ["--resume=auto", "--trainer.devices=1"])
+            _run_demo(name, ["--resume=auto"])
             console.info("")
     run_method(method_name, options)
     if "runs/demo/sft/final" in needed and console.is_rank_zero():

@@ -50,7 +50,7 @@ def _accuracy(options: EvalOptions, reward: ModelReward) -> Report:
     groups = categories(records, options.by)
     # Calibration needs log-odds, so an ensemble's normalised scores are scaled back.
     scale = mean(model.scale for model in reward.models) if reward.normalize else 1
-    scores = (reward.score_heads(records).mean(-1) * scale).split(
+    scores = (reward.score_heads(records, show_progress=True).mean(-1) * scale).split(
         [len(record.responses) for record in records]
     )
     return accuracy_report(records, [rewards.tolist() for rewards in scores], groups)
@@ -78,4 +78,6 @@ def _policies(options: EvalOptions, reward: ModelReward) -> Report:
         theirs = sample(baseline, prompts, options.sampling, [options.seed, 1])
         if baseline.chat_format.tokenizer.equals(policy.chat_format.tokenizer):
             kl = kl_from(baseline, policy, ours, options.sampling.temperature)
-    return policy_report(lambda records: reward.score_heads(records).mean(-1), ours, theirs, kl)
+    return policy_report(
+        lambda records: reward.score_heads(records, show_progress=True).mean(-1), ours, theirs, kl
+    )

@@ -38,7 +38,9 @@ def score(options: ScoreOptions) -> None:
     reward.to(best_device(options.device), torch.float32)
 
     rows: list[tuple[Any, ...]] = []
-    members = reward.score_heads(records).split([len(record.responses) for record in records])
+    members = reward.score_heads(records, show_progress=True).split(
+        [len(record.responses) for record in records]
+    )
     for number, (record, own) in enumerate(zip(records, members, strict=True), 1):
         result: dict[str, list[Any]] = {"scores": own.mean(-1).tolist()}
         if options.spread:

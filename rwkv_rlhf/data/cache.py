@@ -5,6 +5,7 @@ import json
 import multiprocessing
 import os
 import pickle
+import re
 import shutil
 import sys
 import tempfile
@@ -16,7 +17,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from rwkv_rlhf import console
 from rwkv_rlhf.data.examples import Truncation
@@ -24,6 +25,8 @@ from rwkv_rlhf.data.records import Reader
 from rwkv_rlhf.data.store import PARTS, Chunk, tokenize_chunk
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.options.run import DataOptions
+from rwkv_rlhf.storage import atomic
+from rwkv_rlhf.storage.ownership import list_files
 from rwkv_rlhf.text import ChatFormat
 
 _CHUNK, _MAX_WORKERS = 1000, 8
@@ -59,6 +62,34 @@ def load_or_build_cache(
                 shutil.rmtree(folder)
                 raise
     return folder, json.loads((folder / "about.json").read_text())
+
+
+def cache_entries(folder: Path) -> dict[Path, int]:
+    """What we have cached in that folder, with its bytes. The folder may hold other things."""
+    entries = {}
+    own_files = {"about.json", *(f"{part}.bin" for part in PARTS)}
+    for path in sorted(folder.iterdir()):
+        if re.fullmatch(r"reference-[0-9a-f]{32}\.safetensors", path.name):
+            entries[path] = path.stat().st_size
+        elif (
+            re.fullmatch("[0-9a-f]{32}", path.name)
+            and path.is_dir()
+            and list_files(path) <= own_files
+        ):
+            entries[path] = sum(file.stat().st_size for file in path.iterdir())
+    return entries
+
+
+def remove_cache_entry(path: Path) -> bool:
+    """False if a run is building it just now."""
+    lock_file = path.with_suffix(".lock")
+    try:
+        with FileLock(lock_file).acquire(blocking=False):
+            atomic.remove_atomically(path)
+            lock_file.unlink()
+    except Timeout:
+        return False
+    return True
 
 
 def _is_whole(folder: Path) -> bool:
@@ -104,14 +135,13 @@ def _build(
             chunks += 1
         reader.check_bad_records()
         chat_format = chat_format.resolve(options.template, has_roles)
-        if chunks > 50:
-            console.info(f"Tokenising about {chunks * _CHUNK:,} records, once, into {folder}.")
 
         waiting.seek(0)
         files = {part: stack.enter_context((folder / f"{part}.bin").open("wb")) for part in PARTS}
         count, counts = 0, Counter(reader.notes)
         work = (pickle.load(waiting) for _ in range(chunks))
-        for made in _in_parallel(work, chunks, chat_format, truncation):
+        tokenized = _in_parallel(work, chunks, chat_format, truncation)
+        for made in console.progress("Tokenising, once", "thousand records", chunks, tokenized):
             for place, cause in made.problems:
                 reader.reject(place, cause)
             keys = made.keys + (count, 0)  # noqa: RUF005

@@ -67,7 +67,7 @@ def _lines(file: TextIO) -> Iterator[Row]:
 
 
 def _values(file: TextIO, in_array: bool) -> Iterator[Row]:
-    text, at, line = "", 0, 1
+    text, at, line, blank = "", 0, 1, 0
     brackets = "[]" if in_array else ""  # still to come
 
     def move(to: int) -> None:
@@ -75,7 +75,10 @@ def _values(file: TextIO, in_array: bool) -> Iterator[Row]:
         at, line = to, line + text.count("\n", at, to)
 
     while True:
-        move(_BETWEEN.match(text, at).end())  # type: ignore[union-attr]
+        end = _BETWEEN.match(text, at).end()  # type: ignore[union-attr]
+        if (blank := blank + end - at) > MAX_CHARACTERS:
+            raise UserError(f"over {MAX_CHARACTERS:,} characters in a row are blank")
+        move(end)
         if brackets and text[at : at + 1] == brackets[0]:
             at, brackets = at + 1, brackets[1:]
             continue
@@ -96,6 +99,7 @@ def _values(file: TextIO, in_array: bool) -> Iterator[Row]:
             return
         yield _row(line, value, text.count("[", at, end) + text.count("{", at, end))
         move(end)
+        blank = 0
 
 
 def _row(line: int, value: Any, brackets: int) -> Row:

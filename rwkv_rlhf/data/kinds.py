@@ -9,6 +9,9 @@ from rwkv_rlhf.data.schemas import SCHEMAS, Content, schemas_with
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.text.messages import as_messages
 
+MAX_RANKED = 2000  # the pairs grow as its square
+TOO_MANY_RANKED = f"over {MAX_RANKED:,} responses are ranked for one prompt; split them up"
+
 
 class DatasetKind(NamedTuple):
     """What a command needs of a row."""
@@ -47,6 +50,8 @@ def _is_marked_bad(row: Fields) -> bool:
 
 
 def _as_preference(record: Record, row: Fields) -> Record:
+    if len(record.responses) > MAX_RANKED:
+        raise UserError(TOO_MANY_RANKED)
     if len(record.responses) < 2 and "score" not in row.names:
         kind = "a reply that is labelled by itself" if "label" in row.names else "one response"
         raise UserError(f"it has {kind}, and a preference needs two to compare")

@@ -6,7 +6,7 @@ from typing import Any
 
 from rwkv_rlhf import console
 from rwkv_rlhf.data.columns import Fields, check_roles
-from rwkv_rlhf.data.kinds import BY_TASK, PREFERENCE, DatasetKind
+from rwkv_rlhf.data.kinds import BY_TASK, MAX_RANKED, PREFERENCE, TOO_MANY_RANKED, DatasetKind
 from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.data.schemas import RATED, SCHEMAS, sort_by_score
 from rwkv_rlhf.data.sources import Source, find_sources
@@ -36,7 +36,12 @@ class Reader:
     def __iter__(self) -> Iterator[tuple[Place, Record]]:
         rated: dict[Text, list[tuple[Place, Record, float]]] = {}
         for number, source in enumerate(self.sources):
-            for line, values, problem in source.rows(self.options):
+            rows = console.progress(
+                f"Reading {console.escape_controls(source.name)}",
+                "rows",
+                items=source.rows(self.options),
+            )
+            for line, values, problem in rows:
                 self._rows += 1
                 try:
                     if problem:
@@ -59,9 +64,12 @@ class Reader:
                     yield (number, line), record
         if self._unprompted:
             self.notes["with no prompt"] = self._unprompted
-        for rows in rated.values():
-            places, records, scores = zip(*rows, strict=True)
-            if len(records) > 1:
+        for same_prompt in rated.values():
+            places, records, scores = zip(*same_prompt, strict=True)
+            if len(records) > MAX_RANKED:
+                for place in places:
+                    self.reject(place, TOO_MANY_RANKED)
+            elif len(records) > 1:
                 responses = tuple(record.responses[0] for record in records)
                 yield places[0], sort_by_score(records[0]._replace(responses=responses), scores)
             else:

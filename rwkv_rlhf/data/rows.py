@@ -11,6 +11,7 @@ from rwkv_rlhf.errors import UserError
 
 # Far above real use. Past them, a file is refused before it can exhaust the memory.
 MAX_CHARACTERS, MAX_NESTING = 32_000_000, 64
+MAX_BLANK_LINES = 1_100_000  # a spreadsheet may export all of its 1,048,576 rows
 TOO_LARGE = f"it is longer than {MAX_CHARACTERS:,} characters"
 
 _MARKS = {
@@ -53,8 +54,16 @@ def open_text(path: Path, encoding: str | None) -> TextIO:
 
 
 def bounded_lines(file: TextIO) -> Iterator[str]:
-    """Raises UserError at a line past `MAX_CHARACTERS`, without reading all of it."""
+    """Raises UserError at a line past `MAX_CHARACTERS`, without reading all of it.
+
+    And at more than `MAX_BLANK_LINES` in a row, which a small gzip file can hold without end.
+    """
+    last_filled = 0
     for number, line in enumerate(iter(lambda: file.readline(MAX_CHARACTERS + 1), ""), 1):
         if len(line) > MAX_CHARACTERS:
             raise UserError(f"line {number}: {TOO_LARGE}")
+        if line.strip(" \t\r\n,;"):
+            last_filled = number
+        elif number - last_filled > MAX_BLANK_LINES:
+            raise UserError(f"after line {last_filled}, over {MAX_BLANK_LINES:,} lines are blank")
         yield line

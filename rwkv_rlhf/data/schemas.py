@@ -77,8 +77,8 @@ def _ranked(row: Fields, sides: Sequence[Text], scores: Sequence[float] | None =
 def sort_by_score(record: Record, scores: Sequence[float]) -> Record:
     """Puts the responses best first. Equal scores become a tie."""
     order = sorted(range(len(scores)), key=lambda index: -scores[index])
-    levels = sorted(set(scores), reverse=True)
-    ranks = tuple(levels.index(scores[i]) for i in order) if len(levels) < len(scores) else ()
+    levels = {score: rank for rank, score in enumerate(sorted(set(scores), reverse=True))}
+    ranks = tuple(levels[scores[i]] for i in order) if len(levels) < len(scores) else ()
     return record._replace(responses=tuple(record.responses[i] for i in order), ranks=ranks)
 
 

@@ -3,7 +3,6 @@
 import glob
 import hashlib
 import json
-import re
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -18,10 +17,10 @@ from rwkv_rlhf.distributed import compat
 from rwkv_rlhf.errors import UserError, describe_missing_path, first_line
 from rwkv_rlhf.imports import PythonObject
 from rwkv_rlhf.options.run import ReadOptions
+from rwkv_rlhf.storage.hub import parse_hub_name
 
 _JSON, _DELIMITERS = (".jsonl", ".ndjson", ".json"), {".csv": ",", ".tsv": "\t", ".tab": "\t"}
 _SUFFIXES = (*_JSON, *_DELIMITERS, ".parquet", ".xlsx")
-_HUB = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _BATCH = 1000
 
 
@@ -141,7 +140,9 @@ def _from_python(name: str, data: Any) -> Source:
     return DictList(name, data)
 
 
-def _load_dataset(name: str, part: str | None, splits: Sequence[str]) -> Source:
+def _load_dataset(
+    name: str, part: str | None, splits: Sequence[str], revision: str | None = None
+) -> Source:
     """One that `datasets` saved to a folder, or one on the hub. Its code is never run."""
     import datasets
 
@@ -149,7 +150,9 @@ def _load_dataset(name: str, part: str | None, splits: Sequence[str]) -> Source:
     saved = any(Path(name, marker).is_file() for marker in ("state.json", "dataset_dict.json"))
     try:
         found = (
-            datasets.load_from_disk(name) if saved else datasets.load_dataset(name, subset or None)
+            datasets.load_from_disk(name)
+            if saved
+            else datasets.load_dataset(name, subset or None, revision=revision)
         )
     except Exception as error:  # its errors are of many kinds
         where = "" if Path(name).exists() else f"{describe_missing_path(Path(name))} "
@@ -194,8 +197,9 @@ def _found(name: str, splits: Sequence[str]) -> list[Source]:
         return [File(path, part)]
     if matches := sorted(filter(Path.is_file, map(Path, glob.glob(str(path), recursive=True)))):  # noqa: PTH207
         return [File(match, part) for match in matches]
-    if _HUB.fullmatch(name) and not name.lower().endswith((*_SUFFIXES, ".gz")):
-        return [_load_dataset(name, part, splits)]
+    hub = parse_hub_name(name)
+    if hub and not hub.file and not hub.repo.lower().endswith((*_SUFFIXES, ".gz")):
+        return [_load_dataset(hub.repo, part, splits, hub.revision)]
     raise UserError(describe_missing_path(path))
 
 

@@ -5,23 +5,37 @@ import sys
 import threading
 import time
 
+from lightning_fabric.plugins.environments.cluster_environment import ClusterEnvironment
+from lightning_fabric.plugins.environments.lightning import LightningEnvironment
+from lightning_fabric.plugins.environments.slurm import SLURMEnvironment
+from lightning_fabric.plugins.environments.torchelastic import TorchElasticEnvironment
+
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.options.run import TrainerOptions
 
 _PARENT = "RWKV_RLHF_FIRST_RANK"
 
 
+def choose_cluster_environment() -> ClusterEnvironment | None:
+    """That of the launcher. Within a SLURM job, Lightning would always take SLURM's."""
+    if _started_by_torchrun():
+        return TorchElasticEnvironment()
+    if _started_by_srun():
+        return SLURMEnvironment(auto_requeue=False)  # it would look for checkpoints of its own
+    return LightningEnvironment() if "SLURM_NTASKS" in os.environ else None
+
+
 def devices_and_nodes(options: TrainerOptions) -> tuple[int | list[int] | str, int]:
-    """Devices on each node, and nodes. torchrun and SLURM have already decided both."""
+    """Devices on each node, and nodes. torchrun and srun have already decided both."""
     variables = os.environ
-    if "TORCHELASTIC_RUN_ID" in variables:
+    if _started_by_torchrun():
         ranks, per_node = int(variables["WORLD_SIZE"]), int(variables["LOCAL_WORLD_SIZE"])
-    elif int(variables.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
+    elif _started_by_srun():
         ranks = int(variables["SLURM_STEP_NUM_TASKS"])
         per_node = ranks // int(variables["SLURM_NNODES"])
     else:
         return options.devices, options.num_nodes or 1
-    devices = per_node if options.devices == "auto" else options.devices
+    devices = per_node if options.devices in ("auto", 1) else options.devices  # 1 for each process
     count, nodes = len(devices) if isinstance(devices, list) else devices, ranks // per_node
     if count != per_node or options.num_nodes not in (None, nodes):
         raise UserError(
@@ -39,6 +53,14 @@ def exit_with_rank_zero(nodes: int) -> None:
         os.environ[_PARENT] = str(os.getpid())
     elif os.environ.get(_PARENT) == str(parent := os.getppid()):
         threading.Thread(target=_follow, args=[parent], daemon=True).start()
+
+
+def _started_by_torchrun() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ
+
+
+def _started_by_srun() -> bool:
+    return int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1
 
 
 def _follow(parent: int) -> None:

@@ -53,7 +53,9 @@ def full_tensor(x: Any) -> Tensor:
     return value.detach()
 
 
-def full_state_dict(model: nn.Module, include_frozen: bool = True) -> dict[str, Tensor]:
+def full_state_dict(
+    model: nn.Module, include_frozen: bool = True, from_master_weights: bool = False
+) -> dict[str, Tensor]:
     """The state dict on rank 0's CPU. Other ranks get nothing.
 
     What lies whole on the CPU already is not copied.
@@ -62,7 +64,19 @@ def full_state_dict(model: nn.Module, include_frozen: bool = True) -> dict[str, 
     weights = {}
     for name, parameter in model.state_dict(keep_vars=True).items():
         if include_frozen or parameter.requires_grad:
-            value = full_tensor(parameter)
+            value = _master_weight(parameter) if from_master_weights else None
+            value = full_tensor(parameter) if value is None else value
             if is_rank_zero:
                 weights[name] = value.cpu()
     return weights
+
+
+def _master_weight(parameter: Tensor) -> Tensor | None:
+    """DeepSpeed's fp32 copy of a half-precision parameter, which has the small updates too."""
+    has_master = hasattr(parameter, "_hp_mapping") or hasattr(parameter, "_z3_optimizer")
+    if not (has_master and parameter.requires_grad) or parameter.dtype == torch.float32:
+        return None
+    from deepspeed.utils import safe_get_full_fp32_param
+
+    master: Tensor = safe_get_full_fp32_param(parameter)
+    return master.detach()

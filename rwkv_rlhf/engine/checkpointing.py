@@ -1,8 +1,7 @@
 """When a run saves: at intervals, at its best, on a signal, after a failure, and at its end."""
 
 import math
-import signal
-import threading
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,14 +9,16 @@ from pytorch_lightning import Callback, LightningModule, Trainer
 
 from rwkv_rlhf import console
 from rwkv_rlhf.distributed.collectives import all_reduce_sum
-from rwkv_rlhf.engine.checkpoint import Checkpoint, CheckpointMetadata
 from rwkv_rlhf.engine.fingerprint import FINGERPRINT_VERSION
 from rwkv_rlhf.engine.module import TrainingModule
-from rwkv_rlhf.engine.run_folder import RunFolder
 from rwkv_rlhf.engine.saving import SaveError, save_checkpoint, save_final_model
+from rwkv_rlhf.engine.signals import STOP_SIGNALS, StopSignalHandler
+from rwkv_rlhf.engine.takeover import TakeoverPlan
+from rwkv_rlhf.engine.verification import SavedModelVerifier
 from rwkv_rlhf.errors import RewardError, TrainingError
+from rwkv_rlhf.storage.checkpoint import Checkpoint, CheckpointMetadata
 
-_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_SAVING_MESSAGE = "Saving a checkpoint after this step. Ctrl-C twice stops at once."
 
 
 class StoppedBySignalError(Exception):
@@ -31,26 +32,26 @@ class CheckpointCallback(Callback):
     """It saves before the next step starts, so after validation and all other callbacks."""
 
     def __init__(
-        self,
-        module: TrainingModule,
-        folder: RunFolder,
-        fingerprint: dict[str, Any],
-        resume_from: Checkpoint | None,
+        self, module: TrainingModule, takeover: TakeoverPlan, fingerprint: dict[str, Any]
     ) -> None:
-        self.module, self.folder, self.fingerprint = module, folder, fingerprint
+        self.module, self.folder, self.fingerprint = module, takeover.folder, fingerprint
         self.options = module.options.checkpoint
-        self.best_signed_monitor_value = (
-            resume_from.read_metadata().best_signed_monitor_value if resume_from else None
-        )
+        self.best_signed_monitor_value: float | None = None
+        if takeover.resume_from and takeover.continues_in_place:  # elsewhere, that one is not here
+            self.best_signed_monitor_value = (
+                takeover.resume_from.read_metadata().best_signed_monitor_value
+            )
         self.recovery_hint = ""  # after a failure, what was kept
         self._first_step = module.completed_steps
-        self._received_signal = 0
+        self._verifier = (
+            SavedModelVerifier(module)
+            if module.context.trainer_setup.trainer.is_global_zero
+            else None
+        )
+        self._signals = StopSignalHandler(partial(console.info, _SAVING_MESSAGE, "yellow"))
 
     def on_train_start(self, *_: Any) -> None:
-        # Lightning puts the earlier handlers back when it tears down.
-        if threading.current_thread() is threading.main_thread():
-            for number in _STOP_SIGNALS:
-                signal.signal(number, self._on_signal)
+        self._signals.install()
 
     def on_train_batch_start(self, *_: Any) -> None:
         step, stop_signal = self.module.completed_steps, self._signal_on_any_rank()
@@ -66,7 +67,7 @@ class CheckpointCallback(Callback):
         with torch.no_grad(), trainer.precision_plugin.val_step_context():
             self.module.check_final_model()
         self._save_checkpoint()
-        save_final_model(self.module, self.folder.final)
+        save_final_model(self.module, self.folder, self._verifier)
 
     def on_exception(self, trainer: Trainer, _: LightningModule, error: BaseException) -> None:
         # All ranks raise these errors together, so they can still save together.
@@ -82,7 +83,7 @@ class CheckpointCallback(Callback):
             weights = None if isinstance(error, SaveError) else self.module.last_good_weights()
             if weights is not None:
                 if trainer.is_global_zero:
-                    self.module.model.write(self.folder.last_good, weights)
+                    self.module.model.write(self.folder.claim(self.folder.last_good), weights)
                 self.recovery_hint = f"\nThe last good weights are in {self.folder.last_good}."
             elif kept := self.folder.checkpoints():
                 self.recovery_hint = f"\nThe newest checkpoint is {kept[-1].path}."
@@ -91,7 +92,9 @@ class CheckpointCallback(Callback):
     def _save_checkpoint(self) -> None:
         module = self.module
         target = self.folder.checkpoint(module.completed_steps).path
-        if module.trainer.strategy.broadcast(target.exists()):  # this run resumed from it
+        if module.trainer.strategy.broadcast(
+            Checkpoint(target).was_written_by_a_run()
+        ):  # resumed from
             return
         metadata = CheckpointMetadata(
             step=module.completed_steps,
@@ -121,17 +124,11 @@ class CheckpointCallback(Callback):
         return improved
 
     def _signal_on_any_rank(self) -> int:
-        received = [self._received_signal == number for number in _STOP_SIGNALS]
+        received = [self._signals.received == number for number in STOP_SIGNALS]
         counts = all_reduce_sum(torch.tensor(received, device=self.module.device).int()).tolist()
         return next(
-            (number for number, count in zip(_STOP_SIGNALS, counts, strict=True) if count), 0
+            (number for number, count in zip(STOP_SIGNALS, counts, strict=True) if count), 0
         )
-
-    def _on_signal(self, number: int, _: object) -> None:
-        if self._received_signal == number == signal.SIGINT:
-            raise KeyboardInterrupt
-        self._received_signal = number
-        console.info("Saving a checkpoint after this step. Ctrl-C twice stops at once.", "yellow")
 
 
 def is_unknown_monitor_error(error: BaseException) -> bool:

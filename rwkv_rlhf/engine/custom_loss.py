@@ -20,7 +20,7 @@ class CustomLoss:
         first = next(iter(inputs.values()))
         try:
             losses = self.function(**{name: inputs[name].flatten() for name in self.argument_names})
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise UserError(f"The loss {self.name} raised {describe_exception(error)}.") from error
         if not isinstance(losses, Tensor) or losses.shape != (first.numel(),):
             found = (

@@ -6,9 +6,9 @@ Checkpoints store its keys. Version 1 differs only in how it digests the trainin
 import json
 from typing import Any
 
-from rwkv_rlhf.engine.checkpoint import Checkpoint
 from rwkv_rlhf.engine.module import TrainingModule
 from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.storage.checkpoint import Checkpoint
 
 FINGERPRINT_VERSION = 2
 _DATA_KEY = "the training data, as tokens"

@@ -12,7 +12,6 @@ from pytorch_lightning.loggers import Logger
 
 from rwkv_rlhf.distributed import compat
 from rwkv_rlhf.distributed.collectives import any_rank
-from rwkv_rlhf.engine.checkpoint import Checkpoint
 from rwkv_rlhf.engine.checkpointing import (
     CheckpointCallback,
     StoppedBySignalError,
@@ -23,6 +22,7 @@ from rwkv_rlhf.engine.module import TrainingModule
 from rwkv_rlhf.engine.placement import place_models
 from rwkv_rlhf.engine.progress import StepProgressBar
 from rwkv_rlhf.engine.saving import load_checkpoint
+from rwkv_rlhf.engine.takeover import TakeoverPlan
 from rwkv_rlhf.errors import Interrupted, TrainingError, UserError
 from rwkv_rlhf.models import Backbone
 
@@ -31,13 +31,13 @@ def fit(
     module: TrainingModule,
     logger: RunFolderLogger,
     checkpointing: CheckpointCallback,
-    resume_from: Checkpoint | None,
+    takeover: TakeoverPlan,
     user_callbacks: Sequence[Callback],
     user_loggers: Sequence[Logger],
 ) -> None:
     """Trains from `module.completed_steps` on, and writes `final/`."""
     trainer = module.context.trainer_setup.trainer
-    callbacks = [_StartupCallback(module, logger, resume_from), checkpointing, *user_callbacks]
+    callbacks = [_StartupCallback(module, logger, takeover), checkpointing, *user_callbacks]
     has_own_bar = any(isinstance(callback, ProgressBar) for callback in user_callbacks)
     if module.options.trainer.enable_progress_bar and not has_own_bar:
         callbacks.append(StepProgressBar(module))
@@ -85,9 +85,9 @@ class _StartupCallback(Callback):
     """What must wait until the ranks have met, and come before the first step."""
 
     def __init__(
-        self, module: TrainingModule, logger: RunFolderLogger, resume_from: Checkpoint | None
+        self, module: TrainingModule, logger: RunFolderLogger, takeover: TakeoverPlan
     ) -> None:
-        self.module, self.logger, self.resume_from = module, logger, resume_from
+        self.module, self.logger, self.takeover = module, logger, takeover
 
     def setup(self, *_: Any, **__: Any) -> None:
         place_models(self.module, self.module.context.trainer_setup)
@@ -96,12 +96,12 @@ class _StartupCallback(Callback):
         module, folder = self.module, self.logger.folder
         with torch.no_grad(), trainer.precision_plugin.val_step_context():
             module.prepare_reference()
-        if self.resume_from:
-            load_checkpoint(module, self.resume_from)
+        if self.takeover.resume_from:
+            load_checkpoint(module, self.takeover.resume_from)
         trainer.strategy.barrier()  # every rank has checked the folder as it was
         if trainer.is_global_zero:
             config = asdict(module.options)
-            folder.start_run(yaml.safe_dump(config, sort_keys=False), self.resume_from)
+            self.takeover.carry_out(yaml.safe_dump(config, sort_keys=False))
             self.logger.start_writing()
             for logger in trainer.loggers:
                 logger.log_hyperparams(config)

@@ -5,14 +5,16 @@ import io
 import json
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from pytorch_lightning import Trainer
 from pytorch_lightning.loggers import Logger
 
+from rwkv_rlhf import console
 from rwkv_rlhf.distributed import compat
 from rwkv_rlhf.engine import plots
 from rwkv_rlhf.engine.metrics import Metrics
@@ -47,17 +49,24 @@ class RunFolderLogger(Logger):
 
     def load_history(self, earlier_run: RunFolder, step: int) -> None:
         """Takes over what that run logged up to the step from which this one resumes."""
-        logged = csv.DictReader(_complete_lines(earlier_run.metrics))
-        rows = [_as_row({name: value for name, value in row.items() if value}) for row in logged]
-        self.rows = [row for row in rows if row["step"] <= step]
-        lines = _complete_lines(earlier_run.samples)
-        self._earlier_samples = [line for line in lines if json.loads(line)["step"] <= step]
+        own = earlier_run.own_outputs()
+        if earlier_run.metrics in own:
+            header, *lines = _complete_lines(earlier_run.metrics) or [""]
+            columns = next(csv.reader([header.replace("\r", "")]), [])
+            rows = _parse_lines(earlier_run.metrics, lines, partial(_parse_row, columns), step)
+            self.rows = [row for _, row in rows]
+        if earlier_run.samples in own:
+            lines = _complete_lines(earlier_run.samples)
+            samples = _parse_lines(earlier_run.samples, lines, json.loads, step)
+            self._earlier_samples = [line for line, _ in samples]
 
     def start_writing(self) -> None:
         """On rank 0, once the folder is this run's."""
         self._is_writing = True
-        if self._earlier_samples or self.folder.samples.exists():
-            atomic.write_text(self.folder.samples, "".join(self._earlier_samples))
+        if self._earlier_samples or self.folder.samples in self.folder.own_outputs():
+            atomic.write_text(
+                self.folder.claim(self.folder.samples), "".join(self._earlier_samples)
+            )
 
     def last_values(self) -> Metrics:
         """The last value of each metric."""
@@ -80,7 +89,7 @@ class RunFolderLogger(Logger):
             json.dumps({"step": step, **sample}, ensure_ascii=False) + "\n" for sample in samples
         ]
         if lines and self._is_writing:
-            with self.folder.samples.open("a", encoding="utf-8") as file:
+            with self.folder.claim(self.folder.samples).open("a", encoding="utf-8") as file:
                 file.writelines(lines)
 
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
@@ -95,14 +104,16 @@ class RunFolderLogger(Logger):
         }
         # After a failure, such as a full disk, a second one must not hide the first.
         with suppress(OSError) if status == "failed" else nullcontext():
-            atomic.write_json(self.folder.summary, summary)
-            plots.plot_curves(self.rows, self.folder.curves)
+            atomic.write_json(self.folder.claim(self.folder.summary), summary)
+            plots.plot_curves(self.rows, self.folder.claim(self.folder.curves))
 
     def _write_last_row(self, replaces_last_line: bool) -> None:
         if not self.rows[-1].keys() <= set(self._columns):
             self._columns = list(dict.fromkeys(name for row in self.rows for name in row))
             header = dict(zip(self._columns, self._columns, strict=True))
-            atomic.write_text(self.folder.metrics, self._as_csv([header, *self.rows]))
+            atomic.write_text(
+                self.folder.claim(self.folder.metrics), self._as_csv([header, *self.rows])
+            )
         else:
             with self.folder.metrics.open("r+b") as file:
                 file.seek(-self._last_line_bytes if replaces_last_line else 0, os.SEEK_END)
@@ -123,7 +134,29 @@ def _as_row(values: Mapping[str, Any]) -> Metrics:
     }
 
 
+def _parse_row(columns: Sequence[str], line: str) -> Metrics:
+    cells = zip(columns, next(csv.reader([line])), strict=True)
+    return _as_row({name: cell for name, cell in cells if cell})
+
+
+def _parse_lines(
+    path: Path, lines: Sequence[str], parse: Callable[[str], Any], last_step: int
+) -> list[tuple[str, Any]]:
+    """Each line up to that step, with what it holds. Junk must not stand in a resume's way."""
+    kept = []
+    for line in filter(str.strip, lines):
+        try:
+            if (parsed := parse(line))["step"] <= last_step:
+                kept.append((line, parsed))
+        except (ValueError, KeyError, TypeError, OverflowError, csv.Error):
+            console.info(
+                f"Warning: a line of {path} cannot be read, and is left out: {line!r:.200}",
+                "yellow",
+            )
+    return kept
+
+
 def _complete_lines(path: Path) -> list[str]:
     """A kill may have left half of the last one."""
     lines = path.read_bytes().split(b"\n")[:-1] if path.is_file() else []
-    return [line.decode() + "\n" for line in lines]
+    return [line.decode(errors="replace") + "\n" for line in lines]

@@ -20,7 +20,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from rwkv_rlhf.data.dataset import DatasetSplits
-from rwkv_rlhf.data.examples import Example, Truncation, truncate
+from rwkv_rlhf.data.examples import Example, Truncation
 from rwkv_rlhf.data.kinds import DatasetKind
 from rwkv_rlhf.data.schedule import BatchSchedule, MicroBatch
 from rwkv_rlhf.distributed import compat
@@ -33,7 +33,7 @@ from rwkv_rlhf.engine.trainer import TrainerSetup
 from rwkv_rlhf.engine.updaters import LossClosure, WeightUpdater, build_weight_updater
 from rwkv_rlhf.errors import TrainingError
 from rwkv_rlhf.models import Backbone, load_backbone_mmap
-from rwkv_rlhf.models.log_probs import pack_examples
+from rwkv_rlhf.models.probe import probe_logits
 from rwkv_rlhf.optim import lr_factor, peak_lr
 from rwkv_rlhf.optim.lightning import build_optimizer_for
 from rwkv_rlhf.options.run import RunOptions
@@ -159,10 +159,8 @@ class TrainingModule(LightningModule, ABC):
         return load_backbone_mmap(folder, trust_remote_code=True)  # any such code has run already
 
     def probe_outputs(self, model: Any) -> Tensor:
-        """A model's outputs on `probe_example`, by which to compare two."""
-        batch = pack_examples([self.probe_example], model.device)
-        logits: Tensor = model.head(model.hidden_states(batch)[0][batch.last])
-        return logits
+        """A model's outputs on a fixed input, by which to compare two."""
+        return probe_logits(model)
 
     def check_final_model(self) -> None:
         """Raises TrainingError unless the model is fit to be saved as the result."""
@@ -187,11 +185,6 @@ class TrainingModule(LightningModule, ABC):
     def backbone(self) -> Backbone:
         """The language model within `model`."""
         return next(module for module in self.model.modules() if isinstance(module, Backbone))
-
-    @property
-    def probe_example(self) -> Example:
-        """A fixed input. It is short, as it also runs on rank 0's CPU."""
-        return truncate(self.context.data.train[0], Truncation(64))
 
     @cached_property
     def weight_updater(self) -> WeightUpdater:
@@ -220,10 +213,15 @@ class TrainingModule(LightningModule, ABC):
                 "were skipped. Lower optim.lr, or use a wider trainer.precision."
             )
 
-    def gather_weights(self, include_frozen: bool = True) -> Weights:
-        """`model`'s state dict on rank 0's CPU. Other ranks get nothing."""
+    def gather_weights(self) -> Weights:
+        """`model`'s state dict, from any fp32 master weights, on rank 0's CPU and no other."""
         self.weight_updater.release_gathered_weights()
-        return full_state_dict(self.model, include_frozen)
+        return full_state_dict(self.model, from_master_weights=True)
+
+    def gather_trainable_weights(self) -> Weights:
+        """As the model computes with them, which is cheap enough for every step."""
+        self.weight_updater.release_gathered_weights()
+        return full_state_dict(self.model, include_frozen=False)
 
     def check_finite(self) -> None:
         """Raises TrainingError on all ranks if the weights are ruined."""

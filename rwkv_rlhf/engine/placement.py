@@ -7,7 +7,7 @@ from torch import nn
 from rwkv_rlhf.distributed.strategies import UnwrappedDDPStrategy
 from rwkv_rlhf.engine.trainer import TrainerSetup
 from rwkv_rlhf.models import Backbone
-from rwkv_rlhf.models.parameters import materialize
+from rwkv_rlhf.models.parameters import layer_units, materialize
 
 
 def place_models(module: nn.Module, setup: TrainerSetup) -> None:
@@ -18,7 +18,7 @@ def place_models(module: nn.Module, setup: TrainerSetup) -> None:
         if setup.zero_stage < 3:
             materialize(model, device, dtype)
             continue
-        for unit in _sharding_units(model):
+        for unit in layer_units(model):
             _shard(materialize(unit, device, dtype), setup)
         for parameter in model.parameters(recurse=False):
             parameter.data = parameter.data.to(device, dtype, copy=True)
@@ -46,11 +46,3 @@ def _shard(module: nn.Module, setup: TrainerSetup) -> None:
     fsdp.fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
     if isinstance(module, Backbone):
         fsdp.register_fsdp_forward_method(module, "hidden_states")
-
-
-def _sharding_units(module: nn.Module) -> list[nn.Module]:
-    """The parts that are gathered together: each block, and each layer outside the blocks."""
-    if isinstance(module, nn.ModuleList):
-        return list(module)
-    children = [child for child in module.children() if any(True for _ in child.parameters())]
-    return [unit for child in children for unit in _sharding_units(child)] or [module]

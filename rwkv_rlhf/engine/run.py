@@ -1,6 +1,6 @@
 """One training run, from its options to its closing summary. The same for every method.
 
-All that can be checked is checked before `fit`, and the run folder is untouched until then.
+All that can be checked is checked before `fit`, and the run folder is only locked until then.
 """
 
 from dataclasses import dataclass
@@ -21,6 +21,7 @@ from rwkv_rlhf.engine.module import RunContext, TrainingModule
 from rwkv_rlhf.engine.resolve import check_options, local_input_paths, resolve_options
 from rwkv_rlhf.engine.run_folder import RunFolder
 from rwkv_rlhf.engine.startup_report import print_startup_report
+from rwkv_rlhf.engine.takeover import TakeoverPlan, lock_run_folder, plan_takeover
 from rwkv_rlhf.engine.trainer import TrainerSetup, build_trainer, quiet_libraries
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.models.factory import attach_adapter, build_backbone
@@ -45,8 +46,18 @@ def run_training(method_name: str, module_class: type[TrainingModule], options: 
     """Raises UserError for bad input, TrainingError if it fails, and Interrupted on a signal."""
     check_options(options)
     folder = RunFolder.from_options(options, method_name)
-    resume_from = folder.find_resume_checkpoint(options.resume)
-    folder.check_writable(options, resume_from, local_input_paths(options))
+    with lock_run_folder(folder):
+        takeover = plan_takeover(folder, options, local_input_paths(options))
+        return _train(method_name, module_class, options, takeover)
+
+
+def _train(
+    method_name: str,
+    module_class: type[TrainingModule],
+    options: RunOptions,
+    takeover: TakeoverPlan,
+) -> Run:
+    folder, resume_from = takeover.folder, takeover.resume_from
     user_callbacks = components.build_callbacks(options.trainer)
     user_loggers = components.build_loggers(options.trainer, folder.logs)
     fused_backward = options.optim.name in FUSED_BACKWARD_OPTIMIZERS
@@ -64,15 +75,18 @@ def run_training(method_name: str, module_class: type[TrainingModule], options: 
         try:
             module.load_training_state(resume_from.read_metadata().training_state)
         except KeyError as error:
-            raise resume_from.missing_key_error(error) from None
-        logger.load_history(RunFolder.containing(resume_from.path), module.completed_steps)
+            raise resume_from.damage_error(
+                f"checkpoint.json lacks the key {error}. Name an older checkpoint in --resume"
+            ) from None
+        if earlier_run := RunFolder.containing(resume_from.path):
+            logger.load_history(earlier_run, module.completed_steps)
         console.info(f"Going on from {resume_from.path}.")
     elif options.resume:
         console.info(f"{folder.path} has no checkpoint yet, so this run starts anew.")
     print_startup_report(module)
 
-    checkpointing = CheckpointCallback(module, folder, fingerprint, resume_from)
-    fit(module, logger, checkpointing, resume_from, user_callbacks, user_loggers)
+    checkpointing = CheckpointCallback(module, takeover, fingerprint)
+    fit(module, logger, checkpointing, takeover, user_callbacks, user_loggers)
     _print_summary(module, logger)
     return Run(folder.final.absolute(), logger.last_values())
 

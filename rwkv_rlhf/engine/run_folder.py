@@ -1,26 +1,37 @@
-"""The run folder: what is in it, and when a run may write there."""
+"""The run folder: what is in it, and which of that a run wrote."""
 
-import os
 import time
-from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
-from rwkv_rlhf.engine.checkpoint import Checkpoint
 from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.options.config_file import read_config_file
 from rwkv_rlhf.options.run import RunOptions
 from rwkv_rlhf.storage import atomic
+from rwkv_rlhf.storage.checkpoint import Checkpoint, DamagedCheckpointError
+from rwkv_rlhf.storage.model_folder import foreign_files_in_model_folder
+from rwkv_rlhf.storage.ownership import (
+    list_files,
+    manifest_text,
+    read_manifest,
+    refuse_foreign_files,
+)
+
+MOVE_OR_CHOOSE_ANOTHER = "Move that away, or choose another --output_dir."
 
 
 class RunFolder:
-    """The paths in an `output_dir`, which need not exist yet."""
+    """The paths in an `output_dir`, which need not exist yet, and may hold the user's files too."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.marker, self.lock_file = path / ".rwkv_rlhf_run.json", path / ".rwkv_rlhf_run.lock"
         self.config, self.summary = path / "config.yaml", path / "summary.json"
         self.metrics, self.samples = path / "metrics.csv", path / "samples.jsonl"
         self.curves, self.logs = path / "curves.png", path / "logs"
         self.final, self.last_good = path / "final", path / "last_good"
+        self.checkpoints_folder = path / "checkpoints"
 
     @classmethod
     def from_options(cls, options: RunOptions, method_name: str) -> Self:
@@ -28,34 +39,69 @@ class RunFolder:
         return cls(Path(options.output_dir or f"runs/{method_name}").expanduser())
 
     @classmethod
-    def containing(cls, checkpoint: Path) -> Self:
-        """The folder of the run that wrote that checkpoint."""
-        return cls(checkpoint.absolute().parent.parent)
+    def containing(cls, checkpoint: Path) -> Self | None:
+        """The folder of the run that wrote that checkpoint, unless it has been moved out."""
+        parent = checkpoint.absolute().parent
+        folder = cls(parent.parent)
+        return folder if parent.name == "checkpoints" and folder.own_outputs() else None
+
+    def outputs(self) -> list[Path]:
+        """All that a run may write, beside checkpoints and the logs of the user's loggers."""
+        files = [self.config, self.metrics, self.summary, self.curves, self.samples]
+        return [*files, self.final, self.last_good]
+
+    def own_outputs(self) -> list[Path]:
+        """Those that exist, and that a run wrote. The marker lists them."""
+        names = read_manifest(self.path, self.marker.name) or self._release_1_outputs()
+        return [path for path in self.outputs() if path.name in names and path.exists()]
+
+    def foreign_files_at(self, output: Path) -> list[Path]:
+        """What writing that output would destroy."""
+        if output not in self.own_outputs() and (output.is_symlink() or output.exists()):
+            inside = sorted(list_files(output)) if output.is_dir() else []
+            return [output / name for name in inside] or [output]
+        return (
+            foreign_files_in_model_folder(output) if output in (self.final, self.last_good) else []
+        )
+
+    def claim(self, output: Path) -> Path:
+        """Enters an output in the marker, before it is written. Raises if it is the user's."""
+        refuse_foreign_files(self.foreign_files_at(output), MOVE_OR_CHOOSE_ANOTHER)
+        names = {path.name for path in [*self.own_outputs(), output]}
+        if read_manifest(self.path, self.marker.name) != names | {self.marker.name}:
+            atomic.write_text(self.marker, manifest_text(names))
+        return output
 
     def checkpoint(self, step: int) -> Checkpoint:
         """Where that step's checkpoint is, or would be."""
-        return Checkpoint(self.path / "checkpoints" / f"step-{step:06}")
+        return Checkpoint(self.checkpoints_folder / f"step-{step:06}")
+
+    def entries_named_as_checkpoints(self) -> list[Checkpoint]:
+        """Oldest first, whoever wrote them."""
+        names = {path.name for path in self.checkpoints_folder.glob("step-*")}
+        numbers = {int(name[5:]) for name in names if name[5:].isdecimal()}
+        return [self.checkpoint(step) for step in sorted(numbers) if f"step-{step:06}" in names]
 
     def checkpoints(self) -> list[Checkpoint]:
-        """Oldest first."""
-        steps = [path.name.removeprefix("step-") for path in self.path.glob("checkpoints/step-*")]
-        return [self.checkpoint(step) for step in sorted(map(int, filter(str.isdigit, steps)))]
+        """Oldest first. Some may be damaged."""
+        return list(filter(Checkpoint.was_written_by_a_run, self.entries_named_as_checkpoints()))
 
     def best_checkpoint(self) -> Checkpoint | None:
         """The newest of those that validated best."""
-        validated = [
-            (value, checkpoint)
-            for checkpoint in reversed(self.checkpoints())
-            if (value := checkpoint.read_signed_monitor_value()) is not None
-        ]
+        validated = []
+        for checkpoint in reversed(self.checkpoints()):
+            with suppress(DamagedCheckpointError):
+                if (value := checkpoint.read_metadata().signed_monitor_value) is not None:
+                    validated.append((value, checkpoint))
         return max(validated, key=lambda pair: pair[0])[1] if validated else None
 
     def prune_checkpoints(self, keep: int, keep_best: bool) -> None:
-        """Removes all but the newest `keep`, and perhaps the best."""
+        """Removes all but the newest `keep`, the best, and any to which the user has added."""
         best = self.best_checkpoint() if keep_best else None
         for old in self.checkpoints()[:-keep]:
-            if not best or old.path != best.path:
-                atomic.remove_atomically(old.path)
+            with suppress(DamagedCheckpointError):
+                if not (best and old.path == best.path) and not foreign_files_in_checkpoint(old):
+                    atomic.remove_atomically(old.path)
 
     def wait_until_visible(self) -> bool:
         """Whether this node sees the opened folder. A network file system may take a while."""
@@ -64,49 +110,26 @@ class RunFolder:
             time.sleep(1)
         return seen
 
-    def find_resume_checkpoint(self, resume: str | None) -> Checkpoint | None:
-        """The checkpoint that the option `resume` names, checked."""
-        if resume == "auto":
-            checkpoint = next(reversed(self.checkpoints()), None)
-        else:
-            checkpoint = Checkpoint(Path(resume).expanduser()) if resume else None
-        if checkpoint:
-            checkpoint.read_metadata()
-        return checkpoint
+    def _release_1_outputs(self) -> set[str]:
+        """It wrote no marker. Its folders have a resolved config, and metrics or checkpoints."""
+        try:
+            config = read_config_file(str(self.config))
+            is_resolved = config["format_version"] and config["optim"]["lr"] is not None
+            if not (is_resolved and config["data"]["template"] and config["output_dir"]):
+                return set()
+            if not self.checkpoints():
+                with self.metrics.open("rb") as file:
+                    if not file.read(32).startswith(b"step,epoch,seconds"):
+                        return set()
+        except (UserError, OSError, KeyError, TypeError):
+            return set()
+        return {path.name for path in self.outputs() if path != self.samples or "reward" in config}
 
-    def check_writable(
-        self, options: RunOptions, resume_from: Checkpoint | None, inputs: Sequence[Path]
-    ) -> None:
-        """Refuses a run that could not write here, or that would lose something."""
-        nearest = next(path for path in (self.path, *self.path.absolute().parents) if path.exists())
-        if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-            raise UserError(
-                f"Cannot write to output_dir {self.path}: {nearest} is no writable folder."
-            )
-        newest = next(reversed(self.checkpoints()), None)
-        if resume_from and newest and resume_from.path.resolve() == newest.path.resolve():
-            return
-        taken = [path.resolve() for path in self._entries() if path.exists()]
-        if options.overwrite:
-            for needed in [*inputs, *([resume_from.path] if resume_from else [])]:
-                if any(map(needed.resolve().is_relative_to, taken)):
-                    raise UserError(
-                        f"Overwriting would delete {needed}. Choose another --output_dir."
-                    )
-        elif taken and not (options.resume == "auto" and not self.final.exists()):
-            going_on = "" if options.resume or not newest else "go on with --resume auto, "
-            raise UserError(
-                f"{self.path} holds an earlier run. Choose another --output_dir, {going_on}"
-                "or replace it with --overwrite true."
-            )
 
-    def start_run(self, config: str, resume_from: Checkpoint | None) -> None:
-        """Writes `config.yaml`. An earlier run is removed, unless this one continues it."""
-        if not (resume_from and resume_from.path.resolve().is_relative_to(self.path.resolve())):
-            for path in self._entries():
-                atomic.remove_atomically(path)
-        atomic.write_text(self.config, config)
-
-    def _entries(self) -> list[Path]:
-        files = [self.config, self.metrics, self.summary, self.curves, self.samples]
-        return [*files, self.path / "checkpoints", self.final, self.last_good]
+def foreign_files_in_checkpoint(checkpoint: Checkpoint) -> list[Path]:
+    """What the user has added. Raises DamagedCheckpointError if that cannot be told."""
+    if checkpoint.path.is_symlink():
+        return [checkpoint.path]
+    unlisted = sorted(list_files(checkpoint.path) - checkpoint.listed_files())
+    outside_model = [checkpoint.path / name for name in unlisted if not name.startswith("model/")]
+    return outside_model + foreign_files_in_model_folder(checkpoint.model_folder)

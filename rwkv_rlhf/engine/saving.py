@@ -5,14 +5,15 @@ from pathlib import Path
 
 import torch
 from safetensors import SafetensorError
-from torch import Tensor
 
 from rwkv_rlhf.distributed.collectives import all_gather_object
-from rwkv_rlhf.engine.checkpoint import Checkpoint, CheckpointMetadata
 from rwkv_rlhf.engine.module import TrainingModule
+from rwkv_rlhf.engine.run_folder import RunFolder
+from rwkv_rlhf.engine.verification import SavedModelVerifier
 from rwkv_rlhf.errors import TrainingError, UserError, first_line
 from rwkv_rlhf.storage import atomic
-from rwkv_rlhf.storage.weights import Weights
+from rwkv_rlhf.storage.checkpoint import Checkpoint, CheckpointMetadata
+from rwkv_rlhf.storage.ownership import find_foreign_files, refuse_foreign_files
 
 
 class SaveError(TrainingError):
@@ -24,7 +25,7 @@ def save_checkpoint(module: TrainingModule, target: Path, metadata: CheckpointMe
     staged, weights = Checkpoint(atomic.staging_path(target)), module.gather_weights()
     is_rank_zero = module.global_rank == 0
     if is_rank_zero:
-        for unfinished in target.parent.glob(".*"):
+        for unfinished in target.parent.glob(".step-[0-9]*.partial"):
             atomic.remove(unfinished)
 
     def finish() -> None:
@@ -36,6 +37,7 @@ def save_checkpoint(module: TrainingModule, target: Path, metadata: CheckpointMe
         if states:
             torch.save(states, staged.callback_states_file)
         staged.write_metadata(metadata)
+        refuse_foreign_files(find_foreign_files(target), "Move that away, and use --resume auto.")
         atomic.commit(target)
 
     module.trainer.strategy.barrier()
@@ -66,39 +68,26 @@ def load_checkpoint(module: TrainingModule, checkpoint: Checkpoint) -> None:
 
 
 @torch.no_grad()
-def save_final_model(module: TrainingModule, target: Path) -> None:
-    """It is read back and compared with the trained model before it gets its name."""
+def save_final_model(
+    module: TrainingModule, folder: RunFolder, verifier: SavedModelVerifier | None
+) -> None:
+    """It is read back and verified before it gets its name. Only rank 0 has a verifier."""
     with module.trainer.precision_plugin.val_step_context():
         live_outputs = module.probe_outputs(module.model).float().cpu()
     weights = module.gather_weights()
 
     def write() -> None:
-        with atomic.writing(target) as staged:
+        if not verifier:
+            return
+        with atomic.writing(folder.claim(folder.final)) as staged:
             module.model.write(staged, weights)
-            _verify_saved_model(module, staged, weights, live_outputs)
+            if mismatch := verifier.find_mismatch(staged, weights, live_outputs):
+                raise SaveError(
+                    f"The saved model does not match the trained one ({mismatch}), so final/ was "
+                    "not written."
+                )
 
-    _write_or_stop_all(
-        module, write if module.global_rank == 0 else lambda: None, atomic.staging_path(target)
-    )
-
-
-def _verify_saved_model(
-    module: TrainingModule, folder: Path, weights: Weights, live_outputs: Tensor
-) -> None:
-    saved, weights = module.load_saved_model(folder), module.backbone.merge_weights(weights)
-    weights_match = all(
-        torch.equal(tensor.float(), weights[name].float())
-        for name, tensor in saved.state_dict().items()
-    )
-    rounded = module.trainer.precision != "32-true"
-    tolerance = (0.2 if rounded else 0.01) * max(live_outputs.abs().max().item(), 1)
-    gap = (module.probe_outputs(saved) - live_outputs).abs().max().item()
-    if not (weights_match and gap <= tolerance):
-        raise SaveError(
-            "The saved model does not match the trained one (its weights "
-            f"{'match' if weights_match else 'differ'}, and its outputs differ by {gap:.3g}), "
-            "so final/ was not written."
-        )
+    _write_or_stop_all(module, write, atomic.staging_path(folder.final))
 
 
 def _write_or_stop_all(module: TrainingModule, write: Callable[[], None], staged: Path) -> None:
@@ -106,7 +95,7 @@ def _write_or_stop_all(module: TrainingModule, write: Callable[[], None], staged
     problem = None
     try:
         write()
-    except SaveError as error:
+    except (SaveError, UserError) as error:
         problem = str(error)
     except (OSError, RuntimeError, SafetensorError) as error:
         cause = error.__context__ if isinstance(error.__context__, OSError) else error

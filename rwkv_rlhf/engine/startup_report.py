@@ -2,13 +2,14 @@
 
 from statistics import mean
 
+import torch
 from torch import nn
 
 from rwkv_rlhf import console
 from rwkv_rlhf.engine.memory import MemoryLayout, activation_bytes, model_state_bytes
 from rwkv_rlhf.engine.module import RunContext, TrainingModule
 from rwkv_rlhf.models import Backbone
-from rwkv_rlhf.optim import FUSED_BACKWARD_OPTIMIZERS
+from rwkv_rlhf.optim import FUSED_BACKWARD_OPTIMIZERS, peak_lr
 
 
 def print_startup_report(module: TrainingModule) -> None:
@@ -34,8 +35,9 @@ def print_startup_report(module: TrainingModule) -> None:
     )
     console.info(f"Parameters: {trainable:,} trainable of {sum(sizes):,}.")
     console.info(
-        f"Memory for a rank, estimated: {_format_bytes(state_bytes)} for weights, gradients and "
-        f"the optimizer, and {_format_bytes(activations)} for a micro-batch of {tokens:,} tokens."
+        f"Memory for a rank, estimated: {console.format_bytes(state_bytes)} for weights, "
+        f"gradients and the optimizer, and {console.format_bytes(activations)} for a micro-batch "
+        f"of {tokens:,} tokens."
     )
     console.info(
         f"Run: {context.total_steps:,} steps of {context.batch_schedule.global_batch_size} records "
@@ -43,7 +45,33 @@ def print_startup_report(module: TrainingModule) -> None:
         f"{module.device.type} device(s) with {kernel}."
     )
     if layout.bytes_per_weight < 4 and not layout.master_weights:
-        console.info("The weights have no fp32 copy, so small updates will round away.", "yellow")
+        _warn_of_lost_updates(module)
+
+
+def _warn_of_lost_updates(module: TrainingModule) -> None:
+    optim, dtype = module.options.optim, module.context.trainer_setup.weight_dtype
+    if optim.name in FUSED_BACKWARD_OPTIMIZERS or "adam" not in optim.name.lower():
+        extent = "small updates will round away"
+    else:
+        # Adam moves a weight by about the learning rate, and rounding undoes under half a spacing.
+        trainable = [
+            parameter.detach().flatten()
+            for parameter in module.parameters()
+            if parameter.requires_grad
+        ]
+        sample = torch.cat([weights[::101].float() for weights in trainable])
+        half_spacing = torch.finfo(dtype).eps / 2 * sample.abs().log2().floor().exp2()
+        stuck = float((half_spacing > peak_lr(optim)).float().mean())
+        if stuck < 0.05:
+            return
+        extent = (
+            f"at a learning rate of {optim.lr:g}, updates to {stuck:.0%} of them will round away"
+        )
+    console.info(
+        f"Warning: the trained weights are in {str(dtype).removeprefix('torch.')} with no fp32 "
+        f"master copy, so {extent}. AdamW with trainer.precision bf16-mixed keeps one.",
+        "yellow",
+    )
 
 
 def _count_trainable(model: nn.Module) -> int:
@@ -69,7 +97,3 @@ def _typical_microbatch_tokens(module: TrainingModule) -> int:
     sample = [train[index] for index in range(0, len(train), len(train) // 1000 + 1)]
     typical = round(schedule.batch_size * mean(map(module.max_example_tokens, sample)))
     return min(typical, schedule.max_tokens or typical)
-
-
-def _format_bytes(count: float) -> str:
-    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.3g} MiB"

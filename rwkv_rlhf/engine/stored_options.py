@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from rwkv_rlhf.engine.run_folder import RunFolder
+from rwkv_rlhf.options.config_file import read_config_file
 from rwkv_rlhf.options.dotted import flatten, option_types
-from rwkv_rlhf.options.parsing import read_config_file
 from rwkv_rlhf.options.run import RunOptions
 
 _NEVER_INHERITED = {"output_dir", "overwrite", "resume"}
@@ -16,12 +16,11 @@ _REWARD_SOURCES = {"reward.model", "reward.function"}
 def find_stored_config(options: RunOptions, method_name: str) -> Path | None:
     """The `config.yaml` of the run whose checkpoint `options.resume` names."""
     if options.resume == "auto":
-        folder = RunFolder.from_options(options, method_name)
-        return folder.config if folder.checkpoints() and folder.config.is_file() else None
-    if not options.resume:
-        return None
-    config = RunFolder.containing(Path(options.resume).expanduser()).config
-    return config if config.is_file() else None
+        own = RunFolder.from_options(options, method_name)
+        folder = own if own.checkpoints() else None
+    else:
+        folder = RunFolder.containing(Path(options.resume).expanduser()) if options.resume else None
+    return folder.config if folder and folder.config in folder.own_outputs() else None
 
 
 def inherited_options(

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from lightning_fabric.plugins.environments.slurm import SLURMEnvironment
 from lightning_fabric.utilities.exceptions import MisconfigurationException
 from lightning_fabric.utilities.warnings import PossibleUserWarning
 from pytorch_lightning import Trainer
@@ -18,7 +17,11 @@ from pytorch_lightning.profilers import Profiler
 from pytorch_lightning.strategies import DDPStrategy, Strategy
 from torch import nn
 
-from rwkv_rlhf.distributed.cluster import devices_and_nodes, exit_with_rank_zero
+from rwkv_rlhf.distributed.cluster import (
+    choose_cluster_environment,
+    devices_and_nodes,
+    exit_with_rank_zero,
+)
 from rwkv_rlhf.distributed.strategies import FSDP2Strategy, UnwrappedDDPStrategy, build_strategy
 from rwkv_rlhf.distributed.zero import PortableDeepSpeedStrategy
 from rwkv_rlhf.errors import UserError, first_line
@@ -96,8 +99,8 @@ def build_trainer(
     elif precision == "16-mixed" and on_cpu:  # Lightning would change it to bf16
         plugins.append(MixedPrecision("16-mixed", "cpu", torch.GradScaler("cpu")))
     precision_argument: Any = None if plugins else precision
-    if SLURMEnvironment.detect():  # its requeueing would look for checkpoints of its own
-        plugins.append(SLURMEnvironment(auto_requeue=False))
+    if environment := choose_cluster_environment():
+        plugins.append(environment)
     devices, nodes = devices_and_nodes(options)
     exit_with_rank_zero(nodes)
 
@@ -148,6 +151,7 @@ def quiet_libraries() -> Iterator[None]:
             "pytorch_lightning.utilities",
             "pytorch_lightning.accelerators",
             "lightning_fabric",
+            "lightning",  # once imported, it takes over the messages that both packages share
         )
     ]
     levels = [logger.level for logger in loggers]

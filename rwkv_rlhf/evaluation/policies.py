@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from rwkv_rlhf import console
 from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.evaluation.report import BLUE, ORANGE, Proportion, Report, Section, new_axes
 from rwkv_rlhf.generation import Reply, Sampler
@@ -41,7 +42,7 @@ def sample(
     """`count` replies to each prompt."""
     sampler, found = Sampler(model, options), Generations([], [])
     step = max(_ROWS // count, 1)
-    for start in range(0, len(prompts), step):
+    for start in console.progress("Sampling", "batches", items=range(0, len(prompts), step)):
         some = prompts[start : start + step]
         spans = [_prompt(model, prompt) for prompt in some]
         seeds = [(*seed, start + row) for row in range(len(some))]

@@ -13,12 +13,12 @@ from torch import nn
 
 from rwkv_rlhf.distributed import compat
 from rwkv_rlhf.errors import UserError, first_line, join_first
-from rwkv_rlhf.json_files import read_json
+from rwkv_rlhf.json_files import check_format, read_json
 from rwkv_rlhf.models.layers import MatrixMixer
 from rwkv_rlhf.models.layouts import REWARD_KEYS
 from rwkv_rlhf.models.parameters import clone_sharing_weights, fingerprint
 from rwkv_rlhf.storage import atomic
-from rwkv_rlhf.storage.model_folder import ADAPTER, check_format
+from rwkv_rlhf.storage.model_folder import ADAPTER
 from rwkv_rlhf.storage.weights import Weights, read_weights
 
 ADAPTER_FORMAT = 1
@@ -78,7 +78,7 @@ class StateTuning(Adapter):
         merged = {name: tensor for name, tensor in weights.items() if not name.endswith("_change")}
         for name in weights.keys() - merged.keys():
             state = name.removesuffix("_change")
-            merged[state] = weights[name] + merged.get(state, 0)
+            merged[state] = weights[name].float() + merged.get(state, 0)
         return merged
 
     def _write(self, folder: Path, weights: Weights) -> None:
@@ -151,14 +151,15 @@ class Lora(Adapter):
         return _setting([*self.layers.values()], compat.PEFT_ACTIVE_ADAPTERS, self._start)
 
     def merge_weights(self, weights: Weights) -> Weights:
+        # In fp32: a change far below a weight's own size would round away in bf16.
         merged, scale = {}, self.config.lora_alpha / self.config.r
         for name, tensor in weights.items():
             if name.endswith(".base_layer.weight"):
                 layer = name.removesuffix(".base_layer.weight")
                 a, b = (weights[f"{layer}.lora_{part}.default.weight"].float() for part in "AB")
-                tensor = torch.addmm(tensor.float(), b, a, alpha=scale).to(tensor.dtype)
+                tensor = torch.addmm(tensor.float(), b, a, alpha=scale)
             if ".lora_" not in name:
-                merged[name.replace(".base_layer", "")] = tensor
+                merged[name.replace(".base_layer", "")] = tensor.float()
         return merged
 
     def _write(self, folder: Path, weights: Weights) -> None:

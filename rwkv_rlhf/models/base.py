@@ -38,6 +38,8 @@ class Backbone(nn.Module, ABC):
         self.adapter: Adapter | None = None
         self.activation_checkpointing = False
         self.remote_code_files: dict[str, bytes] = {}  # that its folder needs, beside ours
+        # `probe_logits` before this run, thinned out. By them `export` tells what rounding loses.
+        self.starting_logits: list[float] | None = None
 
     @abstractmethod
     def hidden_states(
@@ -88,11 +90,16 @@ class Backbone(nn.Module, ABC):
         tuned_state = any("time_state" in name for name in weight_names)
         architecture = replace(self.architecture, tuned_state=tuned_state).as_stored()
         config = self.transformers_config() | {"architecture": architecture} | config
+        config |= {"starting_logits": self.starting_logits} if self.starting_logits else {}
         return model_files(self._chat_format, config) | self.remote_code_files
 
     def merge_weights(self, weights: Weights) -> Weights:
         """With any adapter merged in."""
         return self.adapter.merge_weights(weights) if self.adapter else weights
+
+    def load_tuned_state(self, source: str | Path) -> None:
+        """Takes its initial state from a file that holds only that, as state tuning writes it."""
+        raise UserError(f"{source} is a state for RWKV, and the model is {self.architecture}.")
 
     def add_tokens(self, texts: Sequence[str]) -> None:
         """New tokens start as the mean of the old, so they take almost no probability."""

@@ -1,5 +1,7 @@
 """Writes a language model in another tool's layout, and checks it by reading it back."""
 
+import zipfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -7,18 +9,53 @@ import torch
 from safetensors.torch import save_file
 
 from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.json_files import read_json
 from rwkv_rlhf.models.layouts import Layout, to_layout
+from rwkv_rlhf.models.probe import computing_in_fp32, probe_logits, thin_out
 from rwkv_rlhf.models.rwkv import RWKV
 from rwkv_rlhf.storage import atomic
-from rwkv_rlhf.storage.weights import Weights
+from rwkv_rlhf.storage.ownership import find_foreign_files, write_manifest
+from rwkv_rlhf.storage.weights import Weights, read_weights
 
-FILES = {"config.json", "model.safetensors", "tokenizer.json", "rwkv_vocab_v20230424.txt"}
+_RELEASE_1_FILES = {
+    "config.json",
+    "model.safetensors",
+    "tokenizer.json",
+    "rwkv_vocab_v20230424.txt",
+}
 _VERSIONS = {"transformers": 4, "fla": 7}
 
 
 def state_file(model: RWKV, target: Path) -> Path | None:
     """Where a tuned state also goes by itself, as BlinkDL's tools take it."""
     return target.with_stem(f"{target.stem}-state") if model.architecture.tuned_state else None
+
+
+def foreign_files_at(target: Path) -> list[Path]:
+    """What exporting there would destroy: all but an earlier export."""
+    try:
+        if target.is_file() and not target.is_symlink():
+            # `torch.save` names the archive after its file, unless it is given one that is open.
+            with zipfile.ZipFile(target) as archive:
+                is_ours = archive.namelist()[0].startswith("archive/")
+            names = read_weights(target).keys() if is_ours else {}
+            is_ours = "emb.weight" in names or all("time_state" in name for name in names or [""])
+            return [] if is_ours else [target]
+        config = read_json(target / "config.json")
+    except (UserError, zipfile.BadZipFile, IndexError):
+        return find_foreign_files(target)
+    is_ours = config.get("model_type") in ("rwkv", "rwkv7") and "transformers_version" not in config
+    return find_foreign_files(target, _RELEASE_1_FILES if is_ours else ())
+
+
+def surviving_fraction(model: RWKV, starting_logits: Sequence[float], dtype: torch.dtype) -> float:
+    """How much of the last run's change to the logits is left once the weights are rounded."""
+    with computing_in_fp32(model):
+        trained = thin_out(probe_logits(model))
+    with computing_in_fp32(model, dtype):
+        rounded = thin_out(probe_logits(model))
+    error, change = (rounded - trained).norm(), (trained - torch.tensor(starting_logits)).norm()
+    return max(1 - float(error / change), 0) if error else 1.0
 
 
 def export(model: RWKV, target: Path, layout: Layout, dtype: torch.dtype) -> None:
@@ -43,6 +80,7 @@ def export(model: RWKV, target: Path, layout: Layout, dtype: torch.dtype) -> Non
                 model.chat_format.tokenizer.files() if model.has_tokenizer else {}
             ).items():
                 (staged / name).write_bytes(data)
+            write_manifest(staged)
         stored = RWKV.load_mmap(staged).state_dict()
         if not all(torch.equal(stored[name], tensor) for name, tensor in weights.items()):
             raise OSError(f"{target} did not read back as it was written.")

@@ -22,6 +22,12 @@ def build_backbone(options: ModelOptions) -> Backbone:
         rwkv.use_tokenizer(tokenizer)
     else:
         rwkv = load_backbone_mmap(options.base, options.tokenizer, options.trust_remote_code)
+    if options.state:
+        if options.base is None:
+            raise UserError(
+                "model.state goes on top of the model it was tuned for. Name that in model.base."
+            )
+        rwkv.load_tuned_state(options.state)
     for name, size in given.items():
         if (found := getattr(rwkv.architecture, name)) != size:
             raise UserError(

@@ -25,15 +25,26 @@ def spans_from_masks(
         if given is not None and given.shape != x.shape:
             raise UserError(f"{name} has shape {list(given.shape)}, and x has {list(x.shape)}.")
 
+    if mask is not None and not _holds_only(mask, 0, 1):
+        raise UserError(
+            "mask holds 1 for real tokens and 0 for padding. An additive one will not do."
+        )
+    if prompt_mask is not None and not _holds_only(prompt_mask, *TokenKind):
+        raise UserError("An integer prompt_mask holds 0 (prompt), 1 (response) or 2 (padding).")
+
     real = torch.ones(x.shape, dtype=torch.bool) if mask is None else mask.cpu().bool()
     if prompt_mask is None:
         lengths = torch.as_tensor([0] * len(x) if prompt_lengths is None else prompt_lengths).cpu()
-        if lengths.shape != (len(x),) or (lengths < 0).any():
+        if lengths.shape != (len(x),) or (lengths < 0).any() or (lengths.double() % 1).any():
             raise UserError(f"prompt_lengths must be {len(x)} counts, one for each row.")
+        if too_long := (lengths > real.sum(1)).nonzero().flatten().tolist():
+            row = too_long[0]
+            raise UserError(
+                f"prompt_lengths is {int(lengths[row])} for row {row}, which has "
+                f"{int(real[row].sum())} real tokens."
+            )
         prompt_mask = real.cumsum(1) <= lengths[:, None]
     kinds = (~prompt_mask if prompt_mask.dtype == torch.bool else prompt_mask).cpu().long()
-    if kinds.min() < TokenKind.PROMPT or kinds.max() > TokenKind.PADDING:
-        raise UserError("An integer prompt_mask holds 0 (prompt), 1 (response) or 2 (padding).")
     kinds = kinds.masked_fill(~real, TokenKind.PADDING)
 
     rows = [span(*row) for row in zip(x.cpu().numpy(), kinds.numpy(), strict=True)]
@@ -43,3 +54,7 @@ def spans_from_masks(
     if empty := [index for index, row in enumerate(rows) if not len(row)]:
         raise UserError(f"Row {empty[0]} is all padding, so it has no reward.")
     return rows
+
+
+def _holds_only(mask: Tensor, *allowed: int) -> bool:
+    return set(mask.unique().tolist()) <= set(allowed)

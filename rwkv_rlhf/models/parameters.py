@@ -32,6 +32,20 @@ def clone_sharing_weights(model: Model) -> Model:
     return copy.deepcopy(model, shared)
 
 
+def clone_without_weights(model: Model) -> Model:
+    """A copy whose parameters are empty, to be given their data later."""
+    empty = {id(parameter): nn.Parameter(torch.empty(0), False) for parameter in model.parameters()}
+    return copy.deepcopy(model, empty)
+
+
+def layer_units(module: nn.Module) -> list[nn.Module]:
+    """Each block, and each layer outside the blocks. Only its own `forward` reads its weights."""
+    if isinstance(module, nn.ModuleList):
+        return list(module)
+    children = [child for child in module.children() if any(True for _ in child.parameters())]
+    return [unit for child in children for unit in layer_units(child)] or [module]
+
+
 def fingerprint(model: nn.Module) -> str:
     """Tells models apart by a sample of each tensor, so that a large file is not read whole."""
     digest = hashlib.sha256()

@@ -24,7 +24,7 @@ from rwkv_rlhf.models.heads import ScalarHead
 from rwkv_rlhf.models.layouts import REWARD_KEYS, backbone_weights, match_weights
 from rwkv_rlhf.models.masks import spans_from_masks
 from rwkv_rlhf.models.parameters import materialize
-from rwkv_rlhf.models.scoring import last_hidden_states
+from rwkv_rlhf.models.scoring import check_scorable_length, last_hidden_states
 from rwkv_rlhf.objectives.preference import loss_function, pairwise_accuracy
 from rwkv_rlhf.packing import PackedBatch, Span, TokenKind, fork, pack, span
 from rwkv_rlhf.storage.lightning_checkpoint import embed_model_files
@@ -149,7 +149,8 @@ class RewardModel(compat.NeedsPytorchLightning, LightningModule):
             raise UserError(
                 "This model was trained to score after its padding, so it has no trace."
             )
-        example = encode(_record(prompt, [response]), self.rwkv.chat_format)
+        check_scorable_length(record := _record(prompt, [response]))
+        example = encode(record, self.rwkv.chat_format)
         batch = pack([example.fork()]).to(self.rwkv.device)
         positions = torch.arange(len(example.prompt) - 1, len(batch.tokens))
         rewards = self(RewardBatch(batch, positions)).cpu()
@@ -164,6 +165,14 @@ class RewardModel(compat.NeedsPytorchLightning, LightningModule):
         def reward_model(
             prompts: Sequence[Any], completions: Sequence[Any], **_: Any
         ) -> list[float]:
+            if isinstance(prompts, str) or isinstance(completions, str):
+                raise UserError(
+                    "prompts and completions are lists. Put a single text in one: [text]."
+                )
+            if len(prompts) != len(completions):
+                raise UserError(
+                    f"There are {len(prompts)} prompts and {len(completions)} completions."
+                )
             pairs = groupby(zip(prompts, completions, strict=True), key=lambda pair: pair[0])
             records = [_record(prompt, [reply for _, reply in run]) for prompt, run in pairs]
             return self.score_heads(records, normalize).mean(-1).tolist()
@@ -176,10 +185,14 @@ class RewardModel(compat.NeedsPytorchLightning, LightningModule):
         return list(rewards.split([len(record.responses) for record in records]))
 
     @torch.no_grad()
-    def score_heads(self, records: Sequence[Record], normalize: bool = False) -> Tensor:
+    def score_heads(
+        self, records: Sequence[Record], normalize: bool = False, show_progress: bool = False
+    ) -> Tensor:
         """[responses, heads], with the heads brought to one level."""
+        for record in records:
+            check_scorable_length(record)
         groups = (group for record in records for group in self._scored_sequences(record))
-        read = last_hidden_states(self.hidden_states, groups, self.rwkv.device)
+        read = last_hidden_states(self.hidden_states, groups, self.rwkv.device, show_progress)
         rewards = torch.cat(
             [torch.empty(0, self.args.heads), *(self.pred_reward(hidden).cpu() for hidden in read)]
         )

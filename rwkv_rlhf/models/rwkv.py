@@ -15,7 +15,7 @@ from rwkv_rlhf.models import v4, v5, v6, v7
 from rwkv_rlhf.models.architecture import Architecture
 from rwkv_rlhf.models.base import Backbone
 from rwkv_rlhf.models.heads import LanguageHead
-from rwkv_rlhf.models.layers import Block, Depth, LayerState, orthogonal
+from rwkv_rlhf.models.layers import Block, Depth, LayerState, MatrixMixer, orthogonal
 from rwkv_rlhf.models.layouts import backbone_weights, is_fla, match_weights
 from rwkv_rlhf.models.parameters import materialize
 from rwkv_rlhf.packing import PackedBatch
@@ -54,13 +54,19 @@ class RWKV(Backbone):
 
     @classmethod
     @beartype
-    def from_pretrained(cls, source: str | Path, *, tokenizer: str | None = None) -> "RWKV":
+    def from_pretrained(
+        cls, source: str | Path, *, tokenizer: str | None = None, state: str | Path | None = None
+    ) -> "RWKV":
         """Loads a file, a folder, a hub id, or a hub id and file, in fp32 on the CPU.
 
         The version and sizes are inferred. So is the tokenizer, unless you name one: world,
-        bytes, or the path or hub id of a `tokenizer.json`.
+        bytes, or the path or hub id of a `tokenizer.json`. `state` is a file with only a tuned
+        initial state, to put on top.
         """
-        return materialize(cls.load_mmap(source, tokenizer))
+        model = cls.load_mmap(source, tokenizer)
+        if state:
+            model.load_tuned_state(state)
+        return materialize(model)
 
     @classmethod
     def load_mmap(cls, source: str | Path, tokenizer: str | None = None) -> "RWKV":
@@ -68,6 +74,11 @@ class RWKV(Backbone):
         path = locate(source)
         stored = read_weights(path)
         weights = backbone_weights(stored)
+        if weights and all(name.endswith(".time_state") for name in weights):
+            raise UserError(
+                f"{source} holds only a tuned state. Name its base as the model, and this file in "
+                "--model.state; or --state for chat and export, or state= in Python."
+            )
         try:
             shape = Architecture.infer(weights)
             # The one setting that the weights do not show.
@@ -86,6 +97,25 @@ class RWKV(Backbone):
                 load_tokenizer(tokenizer) if tokenizer else model.chat_format.tokenizer
             )
         return model
+
+    def load_tuned_state(self, source: str | Path) -> None:
+        shape = self.architecture
+        if not shape.head_size:
+            raise UserError(f"A tuned state needs RWKV-5 or later, and the model is {shape}.")
+        stored = backbone_weights(read_weights(locate(source)))
+        for mixer in (module for module in self.modules() if isinstance(module, MatrixMixer)):
+            mixer.time_state = nn.Parameter(
+                torch.empty(shape.heads, shape.head_size, shape.head_size)
+            )
+        names = {f"blocks.{layer}.att.time_state" for layer in range(shape.layers)}
+        try:
+            states = match_weights(
+                {name.removeprefix("model."): state for name, state in stored.items()}, self, names
+            )
+        except UserError as error:
+            raise UserError(f"{source} is no state for {shape}: {error}") from error
+        self.load_state_dict(states, strict=False, assign=True)
+        self.architecture = replace(shape, tuned_state=True)
 
     def hidden_states(
         self, batch: PackedBatch, state: State | None = None, extra: Tensor | None = None

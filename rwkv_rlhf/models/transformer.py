@@ -121,6 +121,7 @@ class Transformer(Backbone):
 
     def transformers_config(self) -> dict[str, Any]:
         ours = {"format_version", "tokenizer", "special_tokens", "template", "reward", "dtype"}
+        ours.add("starting_logits")
         config = {key: value for key, value in self.config.to_dict().items() if key not in ours}
         return config | {"vocab_size": self.architecture.vocab_size}
 
@@ -144,7 +145,8 @@ def _causal_model(path: Path, trust_remote_code: bool) -> Any:
         for name, tensor in stored.items()
         if name not in REWARD_KEYS
     }
-    dtype = next(tensor.dtype for tensor in weights.values() if tensor.is_floating_point())
+    dtypes = {tensor.dtype for tensor in weights.values() if tensor.is_floating_point()}
+    dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
     try:
         config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=trust_remote_code)
         with torch.device("meta"):

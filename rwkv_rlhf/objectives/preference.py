@@ -7,6 +7,8 @@ from beartype import beartype
 from torch import Tensor
 from torch.nn import functional as F
 
+from rwkv_rlhf.errors import UserError
+
 
 def bradley_terry_loss(
     preferred: Tensor,
@@ -61,6 +63,15 @@ def loss_function(
     The loss alone leaves the level of the rewards free. `centering` weighs the square of each
     pair's sum, which holds it near zero.
     """
+    if preferred.shape != alternate.shape or not preferred.numel():
+        raise UserError(
+            "preferred and alternate must have one shape, with at least one pair, and have "
+            f"{list(preferred.shape)} and {list(alternate.shape)}."
+        )
+    if isinstance(margin, Tensor) and margin.numel() != 1 and margin.shape != preferred.shape:
+        raise UserError(
+            f"margin must be one number or {list(preferred.shape)}, and is {list(margin.shape)}."
+        )
     return bradley_terry_loss(preferred, alternate, margin, centering).mean()
 
 

@@ -36,6 +36,8 @@ class RewardOptions:
     """Standardise our reward models by their validation mean and standard deviation."""
     ensemble: Literal["min", "mean_less_spread", "mean"] | None = None
     """Join all heads of all our reward models into one source. Unset: each model is a source."""
+    timeout: float | None = ranged(None, 0, exclusive=True)
+    """Seconds that one call of a function may take. Past them, the run saves and stops."""
     label: str | None = None
     """The class whose log-odds are a classifier's reward. Unset: its only one, or positive."""
 

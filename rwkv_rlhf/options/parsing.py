@@ -10,25 +10,13 @@ from typing import Any, TypeVar
 import yaml
 from jsonargparse import ArgumentError, ArgumentParser, set_parsing_settings
 
-from rwkv_rlhf import bundled
-from rwkv_rlhf.errors import UserError, did_you_mean, first_line
+from rwkv_rlhf.errors import UserError, did_you_mean
+from rwkv_rlhf.options.config_file import TOO_DEEP, read_config_file
 from rwkv_rlhf.options.dotted import flatten, option_types
 from rwkv_rlhf.options.ranges import check_ranges
 from rwkv_rlhf.options.trl import trl_hint
 
 Options = TypeVar("Options")
-
-
-class _Loader(yaml.SafeLoader):
-    """YAML's own would let a repeated key replace the first."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
-        keys = [key.value for key, _ in node.value]
-        for index, (key, _) in enumerate(node.value):
-            if key.value in keys[:index]:
-                problem = f"{key.value} is there twice"
-                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-        return super().construct_mapping(node, deep)
 
 
 def flag_names(arguments: Sequence[str]) -> set[str]:
@@ -76,6 +64,8 @@ def parse(
         values = parser.instantiate(parsed).as_dict()
     except ArgumentError as error:
         raise UserError(_short_message(str(error), types)) from error
+    except RecursionError:
+        raise UserError(f"An option's value cannot be read: {TOO_DEEP}.") from None
     values.pop("config", None)
     options = options_class(**values)
     check_ranges(options)
@@ -114,27 +104,6 @@ def _texts(flag: str, value: str) -> list[str]:
     return [value]
 
 
-def read_config_file(source: str) -> dict[str, Any]:
-    """A YAML file, or `bundled:NAME`, as it is written."""
-    path = bundled.resolve(source)
-    if not path.is_file():
-        shipped = sorted(
-            bundled.PREFIX + path.name for path in bundled.folder("configs").glob("*.yaml")
-        )
-        raise UserError(f"There is no config file {source}. These ship: {', '.join(shipped)}.")
-    try:
-        config = yaml.load(path.read_bytes(), _Loader)  # as bytes, so a byte-order mark counts
-    except yaml.YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        cause = (
-            f"line {mark.line + 1}: {getattr(error, 'problem', '')}" if mark else first_line(error)
-        )
-        raise UserError(f"{source} is not valid YAML: {cause}.") from error
-    if not isinstance(config, dict):
-        raise UserError(f"{source} must hold options, such as `data: {{train: pairs.jsonl}}`.")
-    return config
-
-
 def _to_yaml(config: Mapping[str, Any], types: Mapping[str, Any], where: str) -> str:
     flat = flatten(config, types)
     _refuse_unknown(set(flat), types, where)
@@ -163,4 +132,4 @@ def _short_message(message: str, types: Mapping[str, Any]) -> str:
         return " ".join(message.split())
     kind = types[named[-1]]
     expected = re.sub(r"typing\.", "", kind.__name__ if type(kind) is type else str(kind))
-    return f"{named[-1]} cannot be {value[1]}. It takes: {expected}."
+    return f"{named[-1]} cannot be {value[1][:80]}. It takes: {expected}."

@@ -16,7 +16,9 @@ class ModelOptions:
     """The model to start from."""
 
     base: str | None = None
-    """A file, a folder, a hub id, or owner/repo/file.pth on the hub. Unset: from scratch."""
+    """A file, a folder, a hub id, or owner/repo[@revision]/file.pth. Unset: from scratch."""
+    state: str | None = None
+    """A .pth with only a tuned initial state, to put on top of that model."""
     tokenizer: str | None = None
     """world, bytes, or the path or hub id of a tokenizer.json. Unset: the base's own, or world."""
     version: Literal[4, 5, 6, 7] | None = None
@@ -172,6 +174,7 @@ class RunOptions:
     # The options that may name a file to read.
     input_options: ClassVar[tuple[str, ...]] = (
         "model.base",
+        "model.state",
         "model.tokenizer",
         "adapter.path",
         "data.train",

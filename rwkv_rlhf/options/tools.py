@@ -58,6 +58,8 @@ class ChatOptions(LoadOptions):
 
     model: str
     """A file, a folder or a hub id."""
+    state: str | None = None
+    """A .pth with only a tuned initial state, to put on top of that model."""
     tokenizer: str | None = None
     """For a model that comes with none."""
     system: str = ""
@@ -76,14 +78,26 @@ class ExportOptions:
 
     model: str
     """A file, a folder or a hub id."""
+    state: str | None = None
+    """A .pth with only a tuned initial state, to put on top of that model."""
     to: str
     """The .pth file to write, or the folder for another layout."""
     layout: Literal["blinkdl", "transformers", "fla"] = "blinkdl"
     """BlinkDL's, for any version; transformers', for RWKV-4; or fla's, for RWKV-7."""
     dtype: Literal["float32", "bfloat16", "float16"] = "float32"
-    """The number format. The halves round the weights."""
+    """The number format. The halves round the weights, and it says what that loses."""
     overwrite: bool = False
     """Replace an earlier export."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CacheOptions:
+    """Show the size of the data cache, or clear it."""
+
+    cache_dir: str | None = None
+    """As data.cache_dir. Unset: ~/.cache/rwkv_rlhf/data."""
+    clear: bool = False
+    """Remove the tokenised data and the reference model's log-probabilities, and nothing else."""
 
 
 @dataclass(frozen=True, kw_only=True)

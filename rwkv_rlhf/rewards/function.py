@@ -2,15 +2,20 @@
 
 import asyncio
 import inspect
-from collections.abc import Coroutine, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import multiprocessing
+import threading
+import traceback
+from collections.abc import Coroutine, Iterator, Sequence
+from concurrent.futures import Future
 from typing import Any
 
 import torch
 
 from rwkv_rlhf.data.record import Record
+from rwkv_rlhf.errors import RewardError
 from rwkv_rlhf.imports import import_function, wanted_arguments
 from rwkv_rlhf.rewards.source import Group, RewardSource
+from rwkv_rlhf.rewards.timeout import TimeLimitExceeded, check_time_limit_is_possible, time_limit
 from rwkv_rlhf.text.messages import as_json
 
 _OWN = ("prompts", "completions", "completion_ids")
@@ -19,7 +24,10 @@ _OWN = ("prompts", "completions", "completion_ids")
 class FunctionReward(RewardSource):
     """It is given those of its arguments that it names, and all if it takes `**kwargs`."""
 
-    def __init__(self, spec: str, columns: Sequence[str]) -> None:
+    def __init__(self, spec: str, columns: Sequence[str], timeout: float | None = None) -> None:
+        if timeout:
+            check_time_limit_is_possible()
+        self.timeout = timeout
         self.name, self.function = spec, import_function(spec)
         offered = [*_OWN, *(column for column in columns if column != "prompt")]
         self.wanted = wanted_arguments(self.function, offered, f"The reward {spec}")
@@ -32,11 +40,37 @@ class FunctionReward(RewardSource):
                 said = text if isinstance(prompt, str) else [{"role": "assistant", "content": text}]
                 own = zip(_OWN, (prompt, said, list(reply.tokens)), strict=True)
                 rows.append({**(group.record.columns or {}), **dict(own)})
-        result = self.function(**{name: [row.get(name) for row in rows] for name in self.wanted})
-        return _run_coroutine(result) if inspect.iscoroutine(result) else result
+        arguments = {name: [row.get(name) for row in rows] for name in self.wanted}
+        earlier_workers = set(multiprocessing.active_children())
+        try:
+            with time_limit(self.timeout):
+                result = self.function(**arguments)
+                result = _run_coroutine(result) if inspect.iscoroutine(result) else result
+                return list(result) if isinstance(result, Iterator) else result
+        except BaseException as error:
+            for worker in set(multiprocessing.active_children()) - earlier_workers:
+                worker.kill()  # or this process would wait for it at its exit
+                worker.join()
+            if not isinstance(error, TimeLimitExceeded):
+                raise
+            raise RewardError(
+                f"The reward {self.name} took longer than reward.timeout, {self.timeout:g} "
+                f"seconds.{_describe_place(error, self.function)}"
+            ) from None
 
     def to(self, device: torch.device, dtype: torch.dtype) -> None:
         """A function chooses its own."""
+
+
+def _describe_place(error: BaseException, function: object) -> str:
+    """The last line of the function's own file that was running."""
+    file = getattr(inspect.getmodule(function), "__file__", None)
+    lines = [
+        frame.lineno
+        for frame in traceback.extract_tb(error.__traceback__)
+        if frame.filename == file
+    ]
+    return f" It was at {file}, line {lines[-1]}." if lines else ""
 
 
 def _as_given(record: Record) -> str | list[dict[str, str]]:
@@ -51,6 +85,18 @@ def _run_coroutine(coroutine: Coroutine[Any, Any, Any]) -> Any:
     except RuntimeError:
         pass
     else:  # a notebook's loop has this thread
-        with ThreadPoolExecutor(1) as thread:
-            return thread.submit(asyncio.run, coroutine).result()
+        return _run_in_thread(coroutine)
     return asyncio.run(coroutine)
+
+
+def _run_in_thread(coroutine: Coroutine[Any, Any, Any]) -> Any:
+    result: Future[Any] = Future()
+
+    def run() -> None:
+        try:
+            result.set_result(asyncio.run(coroutine))
+        except BaseException as error:
+            result.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()  # a pool's would be waited for if it hangs
+    return result.result()

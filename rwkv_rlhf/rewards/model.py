@@ -30,9 +30,11 @@ class ModelReward(RewardSource):
         records = [Record(group.record.prompt, tuple(group.texts)) for group in groups]
         return reduce_ensemble(self.score_heads(records), self.kind).tolist()
 
-    def score_heads(self, records: Sequence[Record]) -> Tensor:
+    def score_heads(self, records: Sequence[Record], show_progress: bool = False) -> Tensor:
         """[responses, members]"""
-        return torch.cat([model.score_heads(records, self.normalize) for model in self.models], -1)
+        return torch.cat(
+            [model.score_heads(records, self.normalize, show_progress) for model in self.models], -1
+        )
 
     def to(self, device: torch.device, dtype: torch.dtype) -> None:
         for model in self.models:

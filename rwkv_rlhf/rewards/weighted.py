@@ -1,7 +1,9 @@
 """The weighted sum of the sources, with every value checked."""
 
+import asyncio
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence, Set
+from typing import Any
 
 import torch
 
@@ -23,7 +25,7 @@ class WeightedReward:
     ) -> None:
         if not (options.model or options.function):
             raise UserError("Name a reward: --reward.model DIR, or --reward.function file.py:name.")
-        functions = [FunctionReward(spec, columns) for spec in options.function]
+        functions = [FunctionReward(spec, columns, options.timeout) for spec in options.function]
         self.sources: list[RewardSource] = [*_models(options, trusted), *functions]
         self.weights = options.weights or [1.0] * len(self.sources)
         if len(self.weights) != len(self.sources) or not all(map(math.isfinite, self.weights)):
@@ -75,16 +77,25 @@ def _models(options: RewardOptions, trusted: bool) -> list[RewardSource]:
     return sources
 
 
+def _as_numbers(result: Any) -> list[float | None]:
+    # Each of these would give numbers that are not rewards: its keys, characters or columns.
+    if isinstance(result, Mapping | Set | str | bytes) or hasattr(result, "columns"):
+        raise TypeError
+    return [None if value is None else float(value) for value in result]
+
+
 def _checked(source: RewardSource, groups: Sequence[Group], texts: list[str]) -> list[float | None]:
     try:
         result = source(groups)
-    except Exception as error:
+    except RewardError:
+        raise
+    except (Exception, SystemExit, asyncio.CancelledError) as error:
         raise RewardError(
             f"The reward {source.name} raised {describe_exception(error)}."
         ) from error
     try:
-        values = [None if value is None else float(value) for value in result]
-    except (TypeError, ValueError):
+        values = _as_numbers(result)
+    except (TypeError, ValueError, OverflowError, RuntimeError):
         raise RewardError(
             f"The reward {source.name} must return a list of numbers, and returned {result!r:.80}."
         ) from None

@@ -225,7 +225,7 @@ class OnlineModule(TrainingModule):
 
     def _copy_weights_within_max_kl(self) -> None:
         copies = self._weights_within_max_kl = self._weights_within_max_kl or {}
-        for name, tensor in self.gather_weights(include_frozen=False).items():
+        for name, tensor in self.gather_trainable_weights().items():
             copies[name] = copies[name].copy_(tensor) if name in copies else tensor.clone()
 
 

@@ -10,8 +10,8 @@ from pathlib import Path
 
 
 def staging_path(target: Path) -> Path:
-    """The hidden neighbour in which `target` is prepared."""
-    return target.with_name(f".{target.name}.partial")
+    """The hidden neighbour in which `target` is prepared. No file of the user's has such a name."""
+    return target.with_name(f".{target.name}.rwkv_rlhf.partial")
 
 
 def remove(path: Path) -> None:
@@ -29,13 +29,17 @@ def remove_atomically(path: Path) -> None:
         remove(path.rename(staging_path(path)))
 
 
+def flush(path: Path) -> None:
+    """Waits until a file, or all files in a folder, are on disk."""
+    for file in filter(Path.is_file, [path, *path.rglob("*")]):
+        with file.open("rb+") as opened:
+            os.fsync(opened.fileno())
+
+
 def commit(target: Path) -> None:
     """Flushes what was staged to disk, and moves it into place."""
-    staged, old = staging_path(target), target.with_name(f".{target.name}.old")
-    for path in [staged, *staged.rglob("*")]:
-        if path.is_file():
-            with path.open("rb+") as file:
-                os.fsync(file.fileno())
+    staged, old = staging_path(target), staging_path(target).with_suffix(".old")
+    flush(staged)
     if target.is_dir():  # a rename cannot replace a folder that holds files
         remove(old)
         target.rename(old)

@@ -10,9 +10,10 @@ from typing import Any
 from safetensors.torch import save_file
 
 from rwkv_rlhf.errors import UserError
-from rwkv_rlhf.json_files import read_json
+from rwkv_rlhf.json_files import check_format, read_json
 from rwkv_rlhf.storage import atomic
 from rwkv_rlhf.storage.locate import TOKENIZER_FILES, locate
+from rwkv_rlhf.storage.ownership import find_foreign_files, refuse_foreign_files, write_manifest
 from rwkv_rlhf.storage.weights import Weights, read_weights
 from rwkv_rlhf.text import (
     ByteTokenizer,
@@ -25,8 +26,13 @@ from rwkv_rlhf.text import (
 
 FORMAT_VERSION = 1
 ADAPTER = "adapter"
-_OUR_FILES = {"config.json", "model.safetensors", JsonTokenizer.name, WorldTokenizer.FILE, ADAPTER}
-_OUR_FILES |= {"tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"}
+# Release 1 wrote no manifest, and only these.
+_RELEASE_1_FILES = {"config.json", "model.safetensors", JsonTokenizer.name, WorldTokenizer.FILE}
+_RELEASE_1_FILES |= {"tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"}
+_RELEASE_1_FILES |= {f"{ADAPTER}/{name}.json" for name in ("adapter", "adapter_config")}
+_RELEASE_1_FILES |= {
+    f"{ADAPTER}/{name}.safetensors" for name in ("adapter_model", "heads", "state")
+}
 
 
 def model_files(chat_format: ChatFormat | None, config: dict[str, Any]) -> dict[str, bytes]:
@@ -46,8 +52,8 @@ def model_files(chat_format: ChatFormat | None, config: dict[str, Any]) -> dict[
 @contextmanager
 def writing_model(folder: Path, weights: Weights, files: Mapping[str, bytes]) -> Iterator[Path]:
     """Yields the folder before it is moved into place, for more to be added."""
-    if not _is_replaceable(folder):
-        raise UserError(f"{folder} holds something other than a model folder. Name another.")
+    fix = f"{folder} holds something other than a model folder, so name another."
+    refuse_foreign_files(foreign_files_in_model_folder(folder), fix)
     with atomic.writing(folder) as staged:
         staged.mkdir()
         tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in weights.items()}
@@ -55,13 +61,16 @@ def writing_model(folder: Path, weights: Weights, files: Mapping[str, bytes]) ->
         for name, data in files.items():
             (staged / name).write_bytes(data)
         yield staged
+        write_manifest(staged)
 
 
-def _is_replaceable(folder: Path) -> bool:
-    if not folder.is_dir():
-        return not folder.exists()
-    names = {path.name for path in folder.iterdir()}
-    return not names or (names <= _OUR_FILES and bool(read_config(folder)))
+def foreign_files_in_model_folder(folder: Path) -> list[Path]:
+    """What replacing it would destroy: everything, unless it is one of our model folders."""
+    try:
+        is_ours = bool(read_config(folder))
+    except UserError:
+        is_ours = False
+    return find_foreign_files(folder, _RELEASE_1_FILES if is_ours else ())
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -71,15 +80,6 @@ def read_config(path: Path) -> dict[str, Any]:
         return {}
     check_format(path, config["format_version"], FORMAT_VERSION)
     return config
-
-
-def check_format(path: Path, found: object, newest: int) -> None:
-    """Raises UserError for a version that this release cannot read."""
-    if found not in range(1, newest + 1):
-        raise UserError(
-            f"{path} has format version {found}, and this release reads up to {newest}. "
-            "Upgrade rwkv_rlhf."
-        )
 
 
 def read_chat_format(path: Path, vocab_size: int) -> ChatFormat | None:

@@ -28,6 +28,11 @@ def test_the_demo_runs_only_without_config_and_data(capsys):
     assert not said and config["model"]["tokenizer"] is None
 
 
+@pytest.mark.parametrize("command", ["sft", "rm", "dpo", "ppo", "grpo"])
+def test_a_demo_takes_one_device(capsys, command):
+    assert printed_config(capsys, command)[0]["trainer"]["devices"] == 1
+
+
 @pytest.mark.parametrize(
     "path", sorted(bundled.folder("configs").glob("*.yaml")), ids=lambda x: x.name
 )

@@ -183,6 +183,16 @@ def test_a_repository_with_subsets_as_the_hub_has_them(tmp_path, monkeypatch):
     with pytest.raises(UserError, match="Cannot load the data set owner/absent"):
         read("owner/absent")
 
+    asked, load = [], datasets.load_dataset
+
+    def from_the_hub(name, subset, revision):
+        asked.append((name, revision))
+        return load(str(repository), subset)
+
+    monkeypatch.setattr(datasets, "load_dataset", from_the_hub)
+    assert read("owner/name@refs/pr/3#two/test")[0].prompt == "two-test.jsonl"
+    assert asked == [("owner/name", "refs/pr/3")]
+
 
 @pytest.mark.parametrize(
     ("name", "text", "message"),

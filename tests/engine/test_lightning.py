@@ -62,7 +62,7 @@ def check_early_stop(folder):
     monitored = {row["step"]: float(row[first_group]) for row in rows if row[first_group]}
     assert list(monitored.values()) == pytest.approx(metrics(folder, "train/lr"))
     assert "max_steps: 40" in (folder / "logs/mine/version_0/hparams.yaml").read_text()
-    profile = folder.glob("logs/fit-profile*.txt")
+    profile = folder.glob("logs/mine/version_0/fit-profile*.txt")
     assert any("optimizer_step" in file.read_text() for file in profile)
 
 

@@ -39,14 +39,18 @@ def test_a_record_past_the_budget_is_refused(rm, error_of):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("version", [4, 7])
-def test_compiled_blocks_have_one_graph_for_all_lengths_and_train_alike(rm, tmp_path, version):
+@pytest.mark.parametrize(("version", "backend"), [(4, "aot_eager"), (7, "inductor")])
+def test_compiled_blocks_have_one_graph_for_all_lengths_and_train_alike(
+    rm, tmp_path, version, backend
+):
+    """Generating code takes a minute, and is the same work for every version."""
     rm |= SGD | {"model.base": saved(tiny_rwkv(version, layers=3), tmp_path / "base.pth")}
     rm |= {"trainer.max_steps": 5, "data.val": None, "data.val_fraction": 0}
     run("rm", rm | {"output_dir": tmp_path / "eager"})
     torch._dynamo.reset()
     counters.clear()
-    run("rm", rm | {"model.compile": True})
+    with torch.compiler.set_stance(force_backend=backend):
+        run("rm", rm | {"model.compile": True})
     assert not counters["graph_break"]
     assert counters["stats"]["unique_graphs"] == 4  # the first block and the rest; train and probe
     assert_same_weights(rm["output_dir"], tmp_path / "eager", atol=1e-5)

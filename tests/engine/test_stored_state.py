@@ -56,7 +56,7 @@ def test_a_missing_key_is_an_error(request, error_of, command, keys):
     def without(mapping, key):
         return {name: value for name, value in mapping.items() if name != key}
 
-    damaged = {key: without(stored, key) for key in stored if key != "format_version"}
+    damaged = {key: without(stored, key) for key in stored}
     damaged |= {key: stored | {"task": without(stored["task"], key)} for key in keys}
     for key, content in damaged.items():
         file.write_text(json.dumps(content))

@@ -1,7 +1,4 @@
 import json
-import os
-import subprocess
-import sys
 from itertools import product
 from unittest import mock
 
@@ -10,13 +7,10 @@ import torch
 
 from rwkv_rlhf import RWKV
 from rwkv_rlhf.cli import main
-from rwkv_rlhf.distributed.cluster import devices_and_nodes
 from rwkv_rlhf.distributed.sharding import is_sharded, local_shard
 from rwkv_rlhf.engine import fit, memory, placement
 from rwkv_rlhf.models import Architecture
-from rwkv_rlhf.options.run import TrainerOptions
 from tests.helpers import (
-    ROOT,
     VERSIONS,
     all_pairs,
     assert_same_weights,
@@ -29,7 +23,7 @@ from tests.helpers import (
     trained,
     write_rows,
 )
-from tests.ranks import free_port, on_new_ranks, on_ranks
+from tests.ranks import on_ranks
 
 OFFLOADED = ["deepspeed_stage_2_offload", "deepspeed_stage_3_offload"]
 STRATEGIES = ["ddp", *(f"deepspeed_stage_{n}" for n in (1, 2, 3)), *OFFLOADED, "json", "fsdp"]
@@ -152,53 +146,6 @@ def test_an_unsharded_checkpoint_resumes_on_another_world_size(sft, two_ranks, t
     start = sft["output_dir"] / "checkpoints/step-000004"
     run("sft", sft | {"resume": start, "output_dir": tmp_path / "alone"})
     assert_same_weights(tmp_path / "alone", sft["output_dir"], atol=1e-5)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("strategy", ["auto", "deepspeed_stage_3"])
-def test_two_nodes_under_torchrun(rm, tmp_path, strategy):
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc_per_node=1"]
-    launcher += [
-        "--master_addr=127.0.0.1",
-        "--local_addr=127.0.0.1",
-        f"--master_port={free_port()}",
-    ]
-    options = flags(rm | {"trainer.strategy": strategy, "data.batch_size": 2})
-    nodes = [
-        subprocess.Popen([*launcher, f"--node_rank={node}", ROOT / "train_rm.py", *options])
-        for node in range(2)
-    ]
-    run("rm", rm | {"output_dir": tmp_path / "alone"})
-    assert [node.wait(300) for node in nodes] == [0, 0]
-    assert_same_weights(rm["output_dir"], tmp_path / "alone", atol=1e-5)
-
-
-def as_a_slurm_task(options):
-    rank = os.environ.pop("RANK")
-    del os.environ["LOCAL_RANK"], os.environ["WORLD_SIZE"]
-    slurm = {"PROCID": rank, "NODEID": rank, "LOCALID": "0", "JOB_ID": "1", "JOB_NAME": "train"}
-    slurm |= {"NTASKS": "2", "STEP_NUM_TASKS": "2", "NNODES": "2", "NTASKS_PER_NODE": "1"}
-    os.environ.update({f"SLURM_{name}": value for name, value in slurm.items()})
-    run("rm", options)
-
-
-@pytest.mark.slow
-def test_two_nodes_with_the_variables_that_srun_sets(rm, tmp_path):
-    on_new_ranks(as_a_slurm_task, rm | {"data.batch_size": 2})
-    run("rm", rm | {"output_dir": tmp_path / "alone"})
-    assert_same_weights(rm["output_dir"], tmp_path / "alone", atol=1e-5)
-
-
-def test_options_that_disagree_with_the_launcher(monkeypatch):
-    for name, value in {
-        "TORCHELASTIC_RUN_ID": "x",
-        "WORLD_SIZE": "8",
-        "LOCAL_WORLD_SIZE": "4",
-    }.items():
-        monkeypatch.setenv(name, value)
-    assert devices_and_nodes(TrainerOptions()) == (4, 2)
-    with pytest.raises(ValueError, match=r"4 process.* 2 node"):
-        devices_and_nodes(TrainerOptions(devices=8))
 
 
 @pytest.mark.parametrize(

@@ -13,3 +13,12 @@ def backend(request, monkeypatch):
     monkeypatch.setitem(ops.BACKENDS, "emulated", EMULATED)
     with torch.device("cuda" if request.param == "cuda" else "cpu"):
         yield request.param
+
+
+@pytest.fixture(autouse=True)
+def several_threads():
+    """The CPU kernel must be tested with them."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(max(before, 2))
+    yield
+    torch.set_num_threads(before)

@@ -41,7 +41,7 @@ def test_final_scores_as_the_live_model_and_as_the_summary_says(rm, capsys, padd
     live = trained("rm", rm | {"rm.padding": padding, "data.max_length": 128}).model
     folder = rm["output_dir"]
     expected = {"config.yaml", "metrics.csv", "summary.json", "curves.png", "checkpoints", "final"}
-    assert {path.name for path in folder.iterdir()} == expected
+    assert {path.name for path in folder.glob("[!.]*")} == expected
     assert "longer response wins" in capsys.readouterr().out
 
     stored = RewardModel.from_pretrained(folder / "final")

@@ -6,7 +6,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from rwkv_rlhf import RWKV
+from rwkv_rlhf import RWKV, train
+from rwkv_rlhf.cli import main
 from rwkv_rlhf.errors import UserError
 from tests import oracles
 from tests.helpers import VERSIONS, saved, tiny_rwkv
@@ -57,10 +58,64 @@ def test_hub_ids(tmp_path, monkeypatch):
 
     for source in ("owner/shelf/rwkv-0.1b.pth", "owner/shelf:rwkv-0.1b.pth", "owner/folder"):
         assert_loads_as(source, rwkv)
+    older, snapshot = tiny_rwkv(4), tmp_path / f"models--owner--shelf/snapshots/{'b' * 40}"
+    snapshot.mkdir()
+    saved(older, snapshot / "rwkv-0.1b.pth")
+    (tmp_path / "models--owner--shelf/refs/v1").write_text(snapshot.name)
+    for revision in ("v1", snapshot.name):
+        assert_loads_as(f"owner/shelf@{revision}/rwkv-0.1b.pth", older)
+    assert_loads_as(f"owner/folder@{commit}", rwkv)
     with pytest.raises(UserError, match="Name one: owner/shelf/FILE"):
         RWKV.from_pretrained("owner/shelf")
     with pytest.raises(UserError, match=r"does not exist.*hub"):
         RWKV.from_pretrained("owner/absent")
+
+
+def test_a_missing_file_on_the_hub_lists_those_that_are_there(monkeypatch):
+    if not os.environ.get("RWKV_RLHF_DOWNLOAD"):
+        pytest.skip("RWKV_RLHF_DOWNLOAD does not allow asking the hub")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+    with pytest.raises(
+        UserError, match=r"has no modell\.safetensors\. It has: model\.safetensors, "
+    ):
+        RWKV.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct@main/modell.safetensors")
+
+
+@pytest.mark.parametrize("version", [6, 7])
+def test_a_state_file_goes_on_top_of_its_base(tmp_path, version):
+    base, tokens = saved(tiny_rwkv(version), tmp_path / "base.pth"), [3, 1, 4, 1, 5]
+    states = {
+        f"blocks.{layer}.att.time_state": torch.randn(2, 8, 8).bfloat16() for layer in range(2)
+    }
+    torch.save(states, file := tmp_path / "state.pth")
+    if version == 6:  # there the rwkv package finds the states among the weights
+        torch.save(torch.load(base) | states, tmp_path / "joined.pth")
+        expected = oracles.rwkv_package_logits(tmp_path / "joined.pth", 6, tokens)
+    else:
+        main(["export", f"--model={base}", f"--to={tmp_path}/plain.pth"])
+        theirs = oracles.rwkv_package(tmp_path / "plain.pth", 7)
+        state = theirs.generate_zero_state()
+        state[1::3] = [tensor.float() for tensor in states.values()]
+        expected = theirs.forward(tokens, state, full_output=True)[0]
+
+    main(["export", f"--model={base}", f"--state={file}", f"--to={tmp_path}/out.pth"])
+    options = {
+        "model.base": base,
+        "model.state": file,
+        "trainer.max_steps": 0,
+        "output_dir": tmp_path / "run",
+    }
+    run = train("sft", options=options | {"data.cache_dir": tmp_path}, train_data=[{"text": "a"}])
+    for model in (
+        RWKV.from_pretrained(base, state=file),
+        *map(RWKV.from_pretrained, (tmp_path / "out.pth", run.final)),
+    ):
+        torch.testing.assert_close(model(torch.tensor([tokens]))[0], expected, atol=1e-4, rtol=0)
+
+    with pytest.raises(UserError, match=r"only a tuned state.*--model\.state"):
+        RWKV.from_pretrained(file)
+    with pytest.raises(UserError, match=r"is no state for .*missing keys: blocks\.2"):
+        RWKV.from_pretrained(saved(tiny_rwkv(version, layers=3), tmp_path / "deep.pth"), state=file)
 
 
 def test_code_in_a_checkpoint_never_runs(tmp_path):

@@ -60,7 +60,7 @@ def test_its_own_template_with_the_loss_on_the_assistant(tmp_path, eos, stops):
     config = tmp_path / "tokenizer_config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"eos_token": eos}))
     chat_format = load_backbone_mmap(tmp_path).chat_format
-    assert chat_format.stop_strings(chat=True) == stops
+    assert chat_format.resolve("chat", has_roles=True).stop_strings == stops
     turns = tuple(map(Message, ["user", "assistant"] * 2, ["q", "a", "r", "r"]))
     (sequence,) = encode(Record(turns[:1], (turns[1:],)), chat_format).sequences()
     expected = chat_format.own.inner.apply_chat_template(

@@ -123,7 +123,8 @@ class DPOModule(OfflineModule):
     def _log_probs_of_split(self, split: Sequence[Example]) -> Tensor:
         most_responses = max((len(example.responses) for example in split), default=1)
         table = torch.zeros(len(split), most_responses, device=self.device)
-        for indices in self.context.batch_schedule.sequential_batches(len(split)):
+        batches = list(self.context.batch_schedule.sequential_batches(len(split)))
+        for indices in console.progress("Reference model", "batches", items=batches):
             for microbatch in self.microbatches_of(split, indices):
                 examples = [split[index] for index in microbatch.indices]
                 log_probs, _ = self._response_log_probs(examples)

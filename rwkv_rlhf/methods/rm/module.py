@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rwkv_rlhf.data.examples import Example, Truncation
+from rwkv_rlhf.data.examples import Example, Truncation, truncate
 from rwkv_rlhf.data.kinds import PREFERENCE
 from rwkv_rlhf.data.pairs import Pairs
 from rwkv_rlhf.data.statistics import longer_wins
@@ -109,7 +109,8 @@ class RewardModelingModule(OfflineModule):
         return RewardModel.load_mmap(folder, trust_remote_code=True)  # any such code has run
 
     def probe_outputs(self, model: RewardModel) -> Tensor:
-        return _rewards_per_head(model, [self.probe_example])
+        short = truncate(self.context.data.train[0], Truncation(64))  # it also runs on a CPU
+        return _rewards_per_head(model, [short._replace(responses=short.responses[:4])])
 
     def _pair_losses(self, head_rewards: Tensor, pairs: Pairs) -> Tensor:
         """[responses, heads] -> [pairs, heads]"""

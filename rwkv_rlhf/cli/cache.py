@@ -1,0 +1,18 @@
+"""`rwkv-rlhf cache`"""
+
+from rwkv_rlhf import console
+from rwkv_rlhf.data.cache import cache_entries, cache_folder, remove_cache_entry
+from rwkv_rlhf.options.run import DataOptions
+from rwkv_rlhf.options.tools import CacheOptions
+
+
+def cache(options: CacheOptions) -> None:
+    """`rwkv-rlhf cache`"""
+    folder = cache_folder(DataOptions(cache_dir=options.cache_dir))
+    entries = cache_entries(folder)
+    size = console.format_bytes(sum(entries.values()))
+    console.out.print(f"{folder} holds {len(entries):,} entries, {size} in all.", soft_wrap=True)
+    if options.clear:
+        removed = sum(map(remove_cache_entry, entries))
+        busy = f" {len(entries) - removed:,} are being built." if removed < len(entries) else ""
+        console.out.print(f"Removed {removed:,}.{busy}")

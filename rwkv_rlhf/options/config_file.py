@@ -1,0 +1,76 @@
+"""Reads a YAML config file."""
+
+from itertools import chain
+from typing import Any
+
+import yaml
+
+from rwkv_rlhf import bundled
+from rwkv_rlhf.errors import UserError, first_line
+
+_MAX_DEPTH, _MAX_VALUES = 64, 100_000
+TOO_DEEP = f"it is nested more than {_MAX_DEPTH} deep"
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML's own would let a repeated key replace the first, and has no limits."""
+
+    def __init__(self, stream: bytes | str) -> None:
+        super().__init__(stream)
+        self._depth = 0
+        self._sizes: dict[
+            int, tuple[int, int]
+        ] = {}  # each node's values and depth, aliases expanded
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self._depth += 1
+        if self._depth > _MAX_DEPTH:
+            self._refuse(TOO_DEEP)
+        is_alias, node = self.check_event(yaml.AliasEvent), super().compose_node(parent, index)
+        self._depth -= 1
+        assert node is not None
+        if is_alias and id(node) not in self._sizes:  # it refers to what holds it
+            self._refuse(TOO_DEEP)
+        if not is_alias:
+            children = [] if isinstance(node, yaml.ScalarNode) else node.value
+            children = chain(*children) if isinstance(node, yaml.MappingNode) else children
+            counts, depths = zip(
+                (1, 0), *(self._sizes[id(child)] for child in children), strict=True
+            )
+            self._sizes[id(node)] = (sum(counts), max(depths) + 1)
+        count, depth = self._sizes[id(node)]
+        if count > _MAX_VALUES or depth > _MAX_DEPTH:
+            self._refuse(TOO_DEEP if depth > _MAX_DEPTH else f"it has over {_MAX_VALUES:,} values")
+        return node
+
+    def _refuse(self, problem: str) -> None:
+        raise yaml.MarkedYAMLError(problem=problem, problem_mark=self.get_mark())
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        keys = [key.value for key, _ in node.value]
+        for index, (key, _) in enumerate(node.value):
+            if key.value in keys[:index]:
+                problem = f"{key.value} is there twice"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+        return super().construct_mapping(node, deep)
+
+
+def read_config_file(source: str) -> dict[str, Any]:
+    """A YAML file, or `bundled:NAME`, as it is written."""
+    path = bundled.resolve(source)
+    if not path.is_file():
+        shipped = sorted(
+            bundled.PREFIX + path.name for path in bundled.folder("configs").glob("*.yaml")
+        )
+        raise UserError(f"There is no config file {source}. These ship: {', '.join(shipped)}.")
+    try:
+        config = yaml.load(path.read_bytes(), _Loader)  # as bytes, so a byte-order mark counts
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        cause = (
+            f"line {mark.line + 1}: {getattr(error, 'problem', '')}" if mark else first_line(error)
+        )
+        raise UserError(f"{source} is not valid YAML: {cause}.") from error
+    if not isinstance(config, dict):
+        raise UserError(f"{source} must hold options, such as `data: {{train: pairs.jsonl}}`.")
+    return config

@@ -1,0 +1,103 @@
+"""What was learned is what is saved."""
+
+import re
+
+import pytest
+import torch
+
+from rwkv_rlhf import RWKV
+from rwkv_rlhf.cli import main
+from rwkv_rlhf.models.adapters import Lora
+from rwkv_rlhf.models.probe import computing_in_fp32, probe_logits
+from tests.helpers import VERSIONS, final_weights, flags, run, saved, tiny_rwkv, trained
+from tests.ranks import on_ranks
+
+TOKENS = torch.arange(40)[None] * 5
+
+
+@pytest.fixture
+def small_steps(sft, tmp_path):
+    base = saved(tiny_rwkv().bfloat16(), tmp_path / "bf16.pth")
+    rate = {"optim.lr": 1e-5, "optim.eps": 1e-8, "optim.schedule": "constant"}
+    return (
+        sft | rate | {"model.base": base, "trainer.max_steps": 10, "trainer.precision": "bf16-true"}
+    )
+
+
+def test_lora_on_a_bf16_base_keeps_all_of_its_change(small_steps):
+    live = trained("sft", small_steps | {"adapter.kind": "lora"}).model.float()
+    base, final = map(
+        RWKV.from_pretrained, (small_steps["model.base"], small_steps["output_dir"] / "final")
+    )
+    change = (live(TOKENS) - base(TOKENS)).norm()
+    assert (final(TOKENS) - live(TOKENS)).norm() < 0.01 * change
+
+
+def test_the_read_back_check_sees_a_merge_that_rounds(small_steps, monkeypatch, error_of):
+    merge = Lora.merge_weights
+
+    def rounding(*arguments):
+        return {name: tensor.bfloat16() for name, tensor in merge(*arguments).items()}
+
+    monkeypatch.setattr(Lora, "merge_weights", rounding)
+    message = error_of("sft", *flags(small_steps | {"adapter.kind": "lora"}), code=1)
+    assert "training changed them by" in message
+    assert not (small_steps["output_dir"] / "final").exists()
+
+
+@pytest.mark.parametrize(("rate", "low", "high"), [(1e-5, 0, 50), (1e-2, 90, 100)])
+def test_an_export_says_how_much_of_the_change_survives(
+    small_steps, tmp_path, capsys, rate, low, high
+):
+    run("sft", small_steps | {"adapter.kind": "lora", "optim.lr": rate})
+    final = small_steps["output_dir"] / "final"
+    capsys.readouterr()
+    main(["export", f"--model={final}", f"--to={tmp_path}/out.pth", "--dtype=bfloat16"])
+    said = capsys.readouterr().err
+    percent = int(re.search(r"(\d+)% of training's change", said)[1])
+    assert low <= percent <= high and ("Warning" in said) == (high == 50)
+
+    sources = (small_steps["model.base"], final, tmp_path / "out.pth")
+    base, exact, rounded = (RWKV.from_pretrained(source)(TOKENS) for source in sources)
+    elsewhere = max(1 - ((rounded - exact).norm() / (exact - base).norm()).item(), 0)
+    assert percent / 100 == pytest.approx(elsewhere, abs=0.2)
+
+
+def test_the_warning_counts_the_weights_whose_updates_round_away(small_steps, capsys):
+    small_steps |= {
+        "trainer.max_steps": 1,
+        "optim.warmup": 0,
+        "optim.layerwise_lr": False,
+        "optim.lr": 1e-4,
+    }
+    run("sft", small_steps)
+    percent = int(
+        re.search(r"updates to (\d+)% of them will round away", capsys.readouterr().err)[1]
+    )
+    weights = torch.cat(
+        [tensor.flatten() for tensor in torch.load(small_steps["model.base"]).values()]
+    )
+    unmoved = (weights.float() + 1e-4).bfloat16() == weights
+    assert percent / 100 == pytest.approx(unmoved.float().mean().item(), abs=0.1)
+    for change in ({"optim.lr": 0.01}, {"trainer.precision": "bf16-mixed"}):
+        run("sft", small_steps | change | {"overwrite": True})
+        assert "round away" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("strategy", ["deepspeed_stage_2", "deepspeed_stage_3_offload", "json"])
+def test_deepspeed_saves_its_master_weights(small_steps, two_ranks, strategy):
+    on_ranks(run, "sft", small_steps | two_ranks(strategy) | {"trainer.max_steps": 3})
+    name = "blocks.0.ffn.key.weight"
+    moved = (
+        final_weights(small_steps["output_dir"])[name] - torch.load(small_steps["model.base"])[name]
+    )
+    assert (moved != 0).float().mean() > 0.9 and moved.abs().max() < 4e-5
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_computing_in_fp32_equals_converting_the_model_and_leaves_it_as_it_was(version):
+    model = tiny_rwkv(version).bfloat16()
+    with computing_in_fp32(model):
+        found = probe_logits(model)
+    assert {parameter.dtype for parameter in model.parameters()} == {torch.bfloat16}
+    assert torch.equal(found, probe_logits(model.float()))
