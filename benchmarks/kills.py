@@ -26,14 +26,19 @@ class Trial(NamedTuple):
     equal: bool
 
 
-def trials(folder: Path, strategy: str, count: int) -> Iterator[Trial]:
+def trials(folder: Path, strategy: str, count: int, iterations: int = 20) -> Iterator[Trial]:
     torch.manual_seed(0)
     tiny_rwkv().save_pretrained(folder / "policy")
     tiny_reward_model().save_pretrained(folder / "rm")
     ranks = 1 if strategy == "auto" else 2
     options = {"model.base": folder / "policy", "reward.model": folder / "rm", "resume": "auto"}
     options |= {"data.train": "bundled:demo/prompts.jsonl", "data.batch_size": 2, "optim.lr": 1e-3}
-    options |= {"ppo.iterations": 20, "ppo.epochs": 1, "ppo.kl_target": 1, "checkpoint.every": 1}
+    options |= {
+        "ppo.iterations": iterations,
+        "ppo.epochs": 1,
+        "ppo.kl_target": 1,
+        "checkpoint.every": 1,
+    }
     options |= {
         "sampling.max_new_tokens": 4,
         "trainer.strategy": strategy,

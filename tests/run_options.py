@@ -125,7 +125,7 @@ def everything(ppo, tmp_path):
 def method(request):
     """A method's name, given by `parametrize(..., indirect=True)`, and its options."""
     options = request.getfixturevalue("everything" if request.param == "ppo" else request.param)
-    short = {"trainer.max_steps": 3, "sampling.max_new_tokens": 5, f"{request.param}.epochs": 1}
+    short = {"trainer.max_steps": 3, "sampling.max_new_tokens": 4, f"{request.param}.epochs": 1}
     return request.param, options | (
         short if "reward.function" in options else {"trainer.max_steps": 7}
     )
@@ -162,9 +162,10 @@ def equal_and_resumable(tmp_path, baseline):
     def check(command, options, on_two_ranks, alone=None, atol=1e-5):
         folders = {name: tmp_path / name for name in ("ranks", "resumed")}
         folders["alone"] = baseline(command, options | (alone or {}))
-        options = options | on_two_ranks | {"checkpoint.every": 2, "checkpoint.keep": 9}
+        middle = (options["trainer.max_steps"] + 1) // 2
+        options = options | on_two_ranks | {"checkpoint.every": middle, "checkpoint.keep": 9}
         on_ranks(run, command, options | {"output_dir": folders["ranks"]})
-        start = folders["ranks"] / "checkpoints/step-000002"
+        start = folders["ranks"] / f"checkpoints/step-{middle:06}"
         on_ranks(run, command, options | {"output_dir": folders["resumed"], "resume": start})
 
         assert_same_weights(folders["ranks"], folders["alone"], atol)

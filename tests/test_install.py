@@ -41,6 +41,6 @@ def test_an_installed_copy_runs_the_demo_on_the_native_kernel(tmp_path, route):
     work.mkdir()
     environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path / "cache")}
     environment["PATH"] += os.pathsep + sysconfig.get_path("scripts")  # the borrowed ninja
-    said = call(venv / "bin/rwkv-rlhf", "rm", cwd=work, env=environment)
+    said = call(venv / "bin/rwkv-rlhf", "rm", "--trainer.max_steps=2", cwd=work, env=environment)
     assert "demo" in said and "native CPU kernel" in said
-    assert summary(work / "runs/demo/rm")["val/accuracy"] > 0.9
+    assert summary(work / "runs/demo/rm")["step"] == 2

@@ -10,6 +10,7 @@ from typing import Any
 
 from rwkv_rlhf import console
 from rwkv_rlhf.cli.commands import command_options, run_command
+from rwkv_rlhf.cli.forced_exit import force_exit_if_stuck
 from rwkv_rlhf.errors import Interrupted, TrainingError, UserError, did_you_mean, first_line
 
 _OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory|ALLOC_FAILED")
@@ -49,17 +50,21 @@ def main(argv: Sequence[str] | None = None) -> None:
             console.err.print(
                 f"Error: {console.escape_controls(str(error))}", style="red", soft_wrap=True
             )
+        if isinstance(error, TrainingError):
+            force_exit_if_stuck(1)
         sys.exit(2 if isinstance(error, UserError) else 1)
     except (MemoryError, RuntimeError) as error:
         if not (isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error))):
             raise
         console.err.print(f"Error: {_ADVICE}\n({first_line(error)})", style="red", soft_wrap=True)
         sys.exit(1)
-    except Interrupted as stop:
-        console.info(str(stop))
-        sys.exit(128 + stop.signal_number)
-    except KeyboardInterrupt:
-        sys.exit(130)
+    except KeyboardInterrupt as stop:
+        status = 130
+        if isinstance(stop, Interrupted):
+            console.info(str(stop))
+            status = 128 + stop.signal_number
+        force_exit_if_stuck(status)
+        sys.exit(status)
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:

@@ -4,7 +4,8 @@ After an upgrade of one of them, look here first.
 """
 
 import sys
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -139,6 +140,11 @@ def restore_cpu_adam_betas(optimizer: Any) -> None:
     for step in range(1, steps + 1):
         settings = (0.0, *group["betas"], group["eps"], 0.0, group["bias_correction"])
         optimizer.ds_opt_adam.adam_update(optimizer.opt_id, step, *settings, *scrap)
+
+
+def call_before_threads_are_joined(function: Callable[[], None]) -> None:
+    """At the interpreter's exit. `atexit` would come after that, and so never if a thread hangs."""
+    threading._register_atexit(function)  # type: ignore[attr-defined]
 
 
 def raise_recompile_limit(limit: int) -> None:

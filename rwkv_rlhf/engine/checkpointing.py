@@ -1,7 +1,6 @@
 """When a run saves: at intervals, at its best, on a signal, after a failure, and at its end."""
 
 import math
-from functools import partial
 from typing import Any
 
 import torch
@@ -18,14 +17,9 @@ from rwkv_rlhf.engine.verification import SavedModelVerifier
 from rwkv_rlhf.errors import RewardError, TrainingError
 from rwkv_rlhf.storage.checkpoint import Checkpoint, CheckpointMetadata
 
-_SAVING_MESSAGE = "Saving a checkpoint after this step. Ctrl-C twice stops at once."
-
 
 class StoppedBySignalError(Exception):
     """Leaves `Trainer.fit`, which would turn a KeyboardInterrupt into `sys.exit`."""
-
-    def __init__(self, signal_number: int) -> None:
-        self.signal_number = signal_number
 
 
 class CheckpointCallback(Callback):
@@ -42,13 +36,14 @@ class CheckpointCallback(Callback):
                 takeover.resume_from.read_metadata().best_signed_monitor_value
             )
         self.recovery_hint = ""  # after a failure, what was kept
+        self.stop_signal = 0  # on which the ranks have agreed, with a checkpoint saved
         self._first_step = module.completed_steps
         self._verifier = (
             SavedModelVerifier(module)
             if module.context.trainer_setup.trainer.is_global_zero
             else None
         )
-        self._signals = StopSignalHandler(partial(console.info, _SAVING_MESSAGE, "yellow"))
+        self._signals = StopSignalHandler(self._on_stop_signal)
 
     def on_train_start(self, *_: Any) -> None:
         self._signals.install()
@@ -60,7 +55,8 @@ class CheckpointCallback(Callback):
             self.module.check_finite()  # a ruined checkpoint must not push out a sound one
             self._save_checkpoint()
         if stop_signal:
-            raise StoppedBySignalError(stop_signal)
+            self.stop_signal = stop_signal
+            raise StoppedBySignalError
 
     def on_train_end(self, trainer: Trainer, *_: Any) -> None:
         self._update_best()
@@ -73,6 +69,7 @@ class CheckpointCallback(Callback):
         # All ranks raise these errors together, so they can still save together.
         if isinstance(error, RewardError) or is_unknown_monitor_error(error):
             self._save_checkpoint()
+            self.stop_signal = self._signal_on_any_rank()
             saved = self.folder.checkpoint(self.module.completed_steps).path
             culprit = "reward" if isinstance(error, RewardError) else "callback"
             self.recovery_hint = (
@@ -122,6 +119,10 @@ class CheckpointCallback(Callback):
         if improved:
             self.best_signed_monitor_value = value
         return improved
+
+    def _on_stop_signal(self) -> None:
+        console.info("Saving a checkpoint after this step. Ctrl-C twice stops at once.", "yellow")
+        self.module.on_stop_signal()
 
     def _signal_on_any_rank(self) -> int:
         received = [self._signals.received == number for number in STOP_SIGNALS]

@@ -50,14 +50,14 @@ def fit(
                 model.compile_blocks()
     try:
         trainer.fit(module.train())
-    except StoppedBySignalError as stop:
-        saved = logger.folder.checkpoint(module.completed_steps).path
-        raise Interrupted(
-            f"Stopped at step {module.completed_steps}, and saved {saved}. "
-            "To go on, run the same command with --resume auto.",
-            stop.signal_number,
-        ) from None
-    except RuntimeError as error:
+    except (StoppedBySignalError, RuntimeError) as error:
+        if checkpointing.stop_signal:
+            saved = logger.folder.checkpoint(module.completed_steps).path
+            raise Interrupted(
+                f"Stopped at step {module.completed_steps}, and saved {saved}. "
+                "To go on, run the same command with --resume auto.",
+                checkpointing.stop_signal,
+            ) from None
         if not (isinstance(error, TrainingError) or is_unknown_monitor_error(error)):
             raise
         raise TrainingError(

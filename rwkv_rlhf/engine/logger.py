@@ -8,6 +8,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from rwkv_rlhf.engine.metrics import Metrics
 from rwkv_rlhf.engine.run_folder import RunFolder
 from rwkv_rlhf.storage import atomic
 
+_FIRST_COLUMNS = ("step", "epoch", "seconds")  # by which the run folder knows the file
 _INTEGER_COLUMNS = ("step", "train/skipped")
 
 
@@ -33,7 +35,7 @@ class RunFolderLogger(Logger):
         self._columns: list[str] = []  # of the file
         self._last_line_bytes = 0
         self._earlier_samples: list[str] = []
-        self._is_writing = False
+        self._is_writing = self._has_claimed_samples = False
 
     @property
     def name(self) -> str:
@@ -89,7 +91,10 @@ class RunFolderLogger(Logger):
             json.dumps({"step": step, **sample}, ensure_ascii=False) + "\n" for sample in samples
         ]
         if lines and self._is_writing:
-            with self.folder.claim(self.folder.samples).open("a", encoding="utf-8") as file:
+            if not self._has_claimed_samples:
+                self.folder.claim(self.folder.samples)
+                self._has_claimed_samples = True
+            with self.folder.samples.open("a", encoding="utf-8") as file:
                 file.writelines(lines)
 
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
@@ -109,7 +114,7 @@ class RunFolderLogger(Logger):
 
     def _write_last_row(self, replaces_last_line: bool) -> None:
         if not self.rows[-1].keys() <= set(self._columns):
-            self._columns = list(dict.fromkeys(name for row in self.rows for name in row))
+            self._columns = list(dict.fromkeys(chain(_FIRST_COLUMNS, *self.rows)))
             header = dict(zip(self._columns, self._columns, strict=True))
             atomic.write_text(
                 self.folder.claim(self.folder.metrics), self._as_csv([header, *self.rows])

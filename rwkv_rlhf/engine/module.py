@@ -162,6 +162,9 @@ class TrainingModule(LightningModule, ABC):
         """A model's outputs on a fixed input, by which to compare two."""
         return probe_logits(model)
 
+    def on_stop_signal(self) -> None:
+        """Called from the signal's handler. The run will save and stop once this step has ended."""
+
     def check_final_model(self) -> None:
         """Raises TrainingError unless the model is fit to be saved as the result."""
         self.check_finite()

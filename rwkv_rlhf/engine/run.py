@@ -76,7 +76,7 @@ def _train(
             module.load_training_state(resume_from.read_metadata().training_state)
         except KeyError as error:
             raise resume_from.damage_error(
-                f"checkpoint.json lacks the key {error}. Name an older checkpoint in --resume"
+                f"checkpoint.json lacks the key {error}. Rename it, and --resume auto skips it"
             ) from None
         if earlier_run := RunFolder.containing(resume_from.path):
             logger.load_history(earlier_run, module.completed_steps)

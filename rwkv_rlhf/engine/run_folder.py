@@ -51,9 +51,13 @@ class RunFolder:
         return [*files, self.final, self.last_good]
 
     def own_outputs(self) -> list[Path]:
-        """Those that exist, and that a run wrote. The marker lists them."""
-        names = read_manifest(self.path, self.marker.name) or self._release_1_outputs()
-        return [path for path in self.outputs() if path.name in names and path.exists()]
+        """Those that the marker lists, unless the user has since put a file of theirs there."""
+        written = [path for path in self.outputs() if self._looks_like_ours(path)]
+        if (names := read_manifest(self.path, self.marker.name)) is not None:
+            return [path for path in written if path.name in names]
+        # Release 1 wrote no marker.
+        is_a_run = self.config in written and (self.metrics in written or self.checkpoints())
+        return written if is_a_run else []
 
     def foreign_files_at(self, output: Path) -> list[Path]:
         """What writing that output would destroy."""
@@ -110,20 +114,24 @@ class RunFolder:
             time.sleep(1)
         return seen
 
-    def _release_1_outputs(self) -> set[str]:
-        """It wrote no marker. Its folders have a resolved config, and metrics or checkpoints."""
+    def _looks_like_ours(self, output: Path) -> bool:
+        first_bytes = {
+            self.metrics: b"step,epoch,seconds",
+            self.summary: b'{\n  "step": ',
+            self.samples: b'{"step": ',
+            self.curves: b"\x89PNG",
+        }
         try:
-            config = read_config_file(str(self.config))
-            is_resolved = config["format_version"] and config["optim"]["lr"] is not None
-            if not (is_resolved and config["data"]["template"] and config["output_dir"]):
-                return set()
-            if not self.checkpoints():
-                with self.metrics.open("rb") as file:
-                    if not file.read(32).startswith(b"step,epoch,seconds"):
-                        return set()
+            if output == self.config:  # the user may have edited it, to go on
+                config = read_config_file(str(output))
+                resolved = (config["optim"]["lr"], config["data"]["template"], config["output_dir"])
+                return "format_version" in config and None not in resolved
+            if output not in first_bytes:
+                return output.is_dir()
+            with output.open("rb") as file:  # a kill may have left only its start
+                return first_bytes[output].startswith(file.read(len(first_bytes[output])))
         except (UserError, OSError, KeyError, TypeError):
-            return set()
-        return {path.name for path in self.outputs() if path != self.samples or "reward" in config}
+            return False
 
 
 def foreign_files_in_checkpoint(checkpoint: Checkpoint) -> list[Path]:

@@ -106,7 +106,12 @@ def plan_takeover(folder: RunFolder, options: RunOptions, inputs: Sequence[Path]
     has_weights = checkpoints or folder.final in earlier or folder.last_good in earlier
     may_start_again = options.resume == "auto" and not has_weights
     if (earlier or checkpoints) and not (options.overwrite or may_start_again):
-        going_on = "go on with --resume auto, " if checkpoints and not options.resume else ""
+        going_on = "go on with --resume auto, " if checkpoints else ""
+        if resume_from and resume_from.path.parent.resolve() == folder.checkpoints_folder.resolve():
+            raise UserError(
+                f"{folder.path} has checkpoints after {resume_from.path.name}. To go on from that "
+                "one, choose another --output_dir; or from the newest, use --resume auto."
+            )
         raise UserError(
             f"{folder.path} holds an earlier run. Choose another --output_dir, {going_on}"
             "or replace it with --overwrite true."
@@ -126,24 +131,39 @@ def plan_takeover(folder: RunFolder, options: RunOptions, inputs: Sequence[Path]
 def _find_resume_checkpoint(
     resume: str | None, checkpoints: Sequence[Checkpoint]
 ) -> tuple[Checkpoint | None, list[Checkpoint]]:
-    """The checkpoint that `resume` names, verified; and the damaged ones that `auto` skipped."""
+    """The checkpoint that `resume` names, verified; and the damaged ones after it."""
     if not resume:
         return None, []
-    candidates = checkpoints[::-1] if resume == "auto" else [Checkpoint(Path(resume).expanduser())]
-    problems: list[str] = []
-    for checkpoint in candidates:
+    named = None if resume == "auto" else Checkpoint(Path(resume).expanduser())
+    if named:
         try:
-            checkpoint.verify()
+            named.verify()
         except DamagedCheckpointError as error:
-            problems.append(str(error))
+            advice = "--resume auto falls back to an older checkpoint."
+            raise UserError(f"{error} {advice} {_weights_alone(named)}") from None
+        if named.path.resolve() not in [checkpoint.path.resolve() for checkpoint in checkpoints]:
+            return named, []
+    problems: dict[Checkpoint, str] = {}
+    for checkpoint in reversed(checkpoints):
+        try:
+            if not (named and named.path.resolve() == checkpoint.path.resolve()):
+                checkpoint.verify()
+                if named:  # a newer one is sound
+                    return named, []
+        except DamagedCheckpointError as error:
+            problems[checkpoint] = str(error)
             continue
-        for problem in problems:
+        for problem in problems.values():
             console.info(f"Warning: {problem} Falling back to {checkpoint.path}.", "yellow")
-        return checkpoint, list(candidates[: len(problems)])
-    if not problems:
-        return None, []
-    others = "No checkpoint there is sound." if resume == "auto" else "Name an older checkpoint."
-    raise UserError(
-        f"{' '.join(problems)} {others} To go on from the weights alone, if those are whole, "
-        f"use a new --output_dir and no --resume: --model.base {candidates[0].model_folder}"
+        return checkpoint, list(problems)
+    if problems:
+        found = " ".join(problems.values())
+        raise UserError(f"{found} No checkpoint there is sound. {_weights_alone(checkpoints[-1])}")
+    return None, []
+
+
+def _weights_alone(checkpoint: Checkpoint) -> str:
+    return (
+        "To go on from the weights alone, if those are whole, use a new --output_dir and no "
+        f"--resume: --model.base {checkpoint.model_folder}"
     )

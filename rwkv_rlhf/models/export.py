@@ -15,7 +15,7 @@ from rwkv_rlhf.models.probe import computing_in_fp32, probe_logits, thin_out
 from rwkv_rlhf.models.rwkv import RWKV
 from rwkv_rlhf.storage import atomic
 from rwkv_rlhf.storage.ownership import find_foreign_files, write_manifest
-from rwkv_rlhf.storage.weights import Weights, read_weights
+from rwkv_rlhf.storage.weights import Weights, read_torch_file, read_weights
 
 _RELEASE_1_FILES = {
     "config.json",
@@ -35,17 +35,33 @@ def foreign_files_at(target: Path) -> list[Path]:
     """What exporting there would destroy: all but an earlier export."""
     try:
         if target.is_file() and not target.is_symlink():
-            # `torch.save` names the archive after its file, unless it is given one that is open.
-            with zipfile.ZipFile(target) as archive:
-                is_ours = archive.namelist()[0].startswith("archive/")
-            names = read_weights(target).keys() if is_ours else {}
-            is_ours = "emb.weight" in names or all("time_state" in name for name in names or [""])
-            return [] if is_ours else [target]
+            return [] if _is_exported_file(target) else [target]
         config = read_json(target / "config.json")
     except (UserError, zipfile.BadZipFile, IndexError):
         return find_foreign_files(target)
     is_ours = config.get("model_type") in ("rwkv", "rwkv7") and "transformers_version" not in config
     return find_foreign_files(target, _RELEASE_1_FILES if is_ours else ())
+
+
+def _is_exported_file(path: Path) -> bool:
+    """Whether it is laid out exactly as `export` lays out what it holds, in any release."""
+    with zipfile.ZipFile(path) as archive:
+        # `torch.save` names the archive after its file, unless it is given one that is open.
+        if not archive.namelist()[0].startswith("archive/"):
+            return False
+    stored = read_torch_file(path)
+    if type(stored) is not dict:  # a `state_dict()` is an OrderedDict
+        return False
+    if "emb.weight" not in stored and path.stem.endswith("-state"):
+        model_file = path.with_stem(path.stem.removesuffix("-state"))
+        states = [name for name in read_weights(model_file) if "time_state" in name]
+        return list(stored) == states and _is_exported_file(model_file)
+    model = RWKV.load_mmap(path)
+    expected = [*model.state_dict(), *_first_layer_fillers(model, torch.float32)]
+    found, expected = (
+        [name for name in names if "time_state" not in name] for names in (stored, expected)
+    )
+    return found == expected
 
 
 def surviving_fraction(model: RWKV, starting_logits: Sequence[float], dtype: torch.dtype) -> float:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from rwkv_rlhf.distributed import compat
 from rwkv_rlhf.errors import UserError, first_line, join_first
@@ -130,6 +131,10 @@ def _one_token() -> PackedBatch:
     return pack_rows(torch.ones(1, 1, dtype=torch.int64))
 
 
+def _to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+    return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"))
+
+
 def _causal_model(path: Path, trust_remote_code: bool) -> Any:
     try:
         import transformers
@@ -149,15 +154,18 @@ def _causal_model(path: Path, trust_remote_code: bool) -> Any:
     dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
     try:
         config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=trust_remote_code)
-        with torch.device("meta"):
-            kind = type(
-                transformers.AutoModelForCausalLM.from_config(
-                    config, trust_remote_code=trust_remote_code
-                )
+        with register_module_parameter_registration_hook(_to_meta):  # type: ignore[arg-type]
+            empty = transformers.AutoModelForCausalLM.from_config(
+                config, trust_remote_code=trust_remote_code, dtype=torch.float32
             )
-        model, loading = kind.from_pretrained(
+        model, loading = type(empty).from_pretrained(
             None, config=config, state_dict=weights, dtype=dtype, output_loading_info=True
         )
+        # Constants such as Gemma's embedding scale must not depend on the file's dtype.
+        stored_names = empty.state_dict().keys()
+        for name, buffer in empty.named_buffers():
+            if name not in stored_names:
+                model.get_buffer(name).data = buffer
     except Exception as error:  # its errors are of many kinds
         if "trust_remote_code" in str(error):
             raise UserError(

@@ -15,7 +15,7 @@ from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.errors import RewardError
 from rwkv_rlhf.imports import import_function, wanted_arguments
 from rwkv_rlhf.rewards.source import Group, RewardSource
-from rwkv_rlhf.rewards.timeout import TimeLimitExceeded, check_time_limit_is_possible, time_limit
+from rwkv_rlhf.rewards.timeout import TimeLimit, TimeLimitExceeded
 from rwkv_rlhf.text.messages import as_json
 
 _OWN = ("prompts", "completions", "completion_ids")
@@ -25,9 +25,7 @@ class FunctionReward(RewardSource):
     """It is given those of its arguments that it names, and all if it takes `**kwargs`."""
 
     def __init__(self, spec: str, columns: Sequence[str], timeout: float | None = None) -> None:
-        if timeout:
-            check_time_limit_is_possible()
-        self.timeout = timeout
+        self.time_limit = TimeLimit(timeout)
         self.name, self.function = spec, import_function(spec)
         offered = [*_OWN, *(column for column in columns if column != "prompt")]
         self.wanted = wanted_arguments(self.function, offered, f"The reward {spec}")
@@ -43,19 +41,20 @@ class FunctionReward(RewardSource):
         arguments = {name: [row.get(name) for row in rows] for name in self.wanted}
         earlier_workers = set(multiprocessing.active_children())
         try:
-            with time_limit(self.timeout):
+            with self.time_limit.enforced():
                 result = self.function(**arguments)
                 result = _run_coroutine(result) if inspect.iscoroutine(result) else result
                 return list(result) if isinstance(result, Iterator) else result
         except BaseException as error:
             for worker in set(multiprocessing.active_children()) - earlier_workers:
-                worker.kill()  # or this process would wait for it at its exit
-                worker.join()
+                if not worker.daemon:  # this process would wait for it; a Pool ends its own
+                    worker.kill()
+                    worker.join()
             if not isinstance(error, TimeLimitExceeded):
                 raise
             raise RewardError(
-                f"The reward {self.name} took longer than reward.timeout, {self.timeout:g} "
-                f"seconds.{_describe_place(error, self.function)}"
+                f"The reward {self.name} took longer than reward.timeout, "
+                f"{self.time_limit.seconds:g} seconds.{_describe_place(error, self.function)}"
             ) from None
 
     def to(self, device: torch.device, dtype: torch.dtype) -> None:

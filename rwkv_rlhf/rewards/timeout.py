@@ -1,10 +1,12 @@
 """Interrupts a user's function that hangs, whether it waits or computes."""
 
+import math
 import signal
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from rwkv_rlhf.errors import UserError
 
@@ -15,41 +17,65 @@ class TimeLimitExceeded(BaseException):
     """Not an Exception, so that the function's own `except Exception` lets it through."""
 
 
-def check_time_limit_is_possible() -> None:
-    """Raises UserError where signals cannot be used."""
-    if threading.current_thread() is not threading.main_thread() or not hasattr(
-        signal, "setitimer"
-    ):
-        raise UserError("reward.timeout needs the main thread of a Unix process. Leave it unset.")
+class TimeLimit:
+    """For calls on the main thread. It leaves SIGALRM alone, which verifiers use."""
 
+    def __init__(self, seconds: float | None) -> None:
+        if seconds and not _can_interrupt():
+            raise UserError("reward.timeout needs the main thread of a Unix process. Unset it.")
+        self.seconds = seconds
+        self._call_ended = threading.Event()
+        self._call_ended.set()
+        self._deadline = math.inf
+        self._watchdog: threading.Thread | None = None
+        self._previous_handler: Any = None
 
-@contextmanager
-def time_limit(seconds: float | None) -> Iterator[None]:
-    """Raises TimeLimitExceeded within the block. It leaves SIGALRM alone, which verifiers use."""
-    if seconds is None:
-        yield
-        return
-    deadline, finished = time.monotonic() + seconds, threading.Event()
+    @contextmanager
+    def enforced(self) -> Iterator[None]:
+        """Raises TimeLimitExceeded within the block."""
+        self._call_ended.clear()
+        try:
+            if self.seconds:
+                self._arm(self.seconds)
+            yield
+        finally:
+            self._call_ended.set()
+            self._disarm()
 
-    def check(*_: object) -> None:
-        nonlocal deadline
-        if time.monotonic() >= deadline and not finished.is_set():
-            deadline = time.monotonic() + 2  # to clean up in; then again, if it was swallowed
+    def shorten(self, seconds: float) -> None:
+        """Also for a call that is under way, so a signal's handler may call it."""
+        if _can_interrupt():
+            self.seconds = min(self.seconds or seconds, seconds)
+            if not self._call_ended.is_set():
+                self._arm(seconds)
+
+    def _arm(self, seconds: float) -> None:
+        self._deadline = min(self._deadline, time.monotonic() + seconds)
+        if self._watchdog:
+            return
+        # The thread ends a wait. The timer ends a computation, which may hold the GIL.
+        self._watchdog = threading.Thread(target=self._wake_main_thread, daemon=True)
+        self._previous_handler = signal.signal(signal.SIGVTALRM, self._raise_if_late)
+        signal.setitimer(signal.ITIMER_VIRTUAL, _CHECK_INTERVAL, _CHECK_INTERVAL)
+        self._watchdog.start()
+
+    def _disarm(self) -> None:
+        if self._watchdog:
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+            self._watchdog.join()
+            signal.signal(signal.SIGVTALRM, self._previous_handler)
+        self._watchdog, self._deadline = None, math.inf
+
+    def _raise_if_late(self, *_: object) -> None:
+        if time.monotonic() >= self._deadline and not self._call_ended.is_set():
+            self._deadline = time.monotonic() + 2  # to clean up in; then again, if it was swallowed
             raise TimeLimitExceeded
 
-    def wake_main_thread() -> None:
-        while not finished.wait(max(deadline - time.monotonic(), _CHECK_INTERVAL)):
-            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGVTALRM)
+    def _wake_main_thread(self) -> None:
+        while not self._call_ended.wait(_CHECK_INTERVAL):
+            if time.monotonic() >= self._deadline:
+                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGVTALRM)
 
-    # The thread ends a wait. The timer ends a computation that holds the GIL, and so the thread.
-    previous = signal.signal(signal.SIGVTALRM, check)
-    signal.setitimer(signal.ITIMER_VIRTUAL, _CHECK_INTERVAL, _CHECK_INTERVAL)
-    watchdog = threading.Thread(target=wake_main_thread, daemon=True)
-    watchdog.start()
-    try:
-        yield
-    finally:
-        finished.set()
-        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
-        watchdog.join()
-        signal.signal(signal.SIGVTALRM, previous)
+
+def _can_interrupt() -> bool:
+    return threading.current_thread() is threading.main_thread() and hasattr(signal, "setitimer")

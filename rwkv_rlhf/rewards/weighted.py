@@ -48,6 +48,12 @@ class WeightedReward:
             scores[f"score_{number}"] = part.tolist()
         return scores
 
+    def shorten_timeouts(self, seconds: float) -> None:
+        """Of the functions, also for a call that is under way."""
+        for source in self.sources:
+            if isinstance(source, FunctionReward):
+                source.time_limit.shorten(seconds)
+
     def to(self, device: torch.device, dtype: torch.dtype) -> None:
         """Moves the sources' models."""
         for source in self.sources:

@@ -33,6 +33,7 @@ from rwkv_rlhf.storage.weights import Weights
 from rwkv_rlhf.text.messages import content
 
 _LOGGED_SAMPLES = 4
+_REWARD_SECONDS_AFTER_SIGNAL = 10  # SLURM kills a job 30 seconds after it
 _TRAINING, _VALIDATION, _MINIBATCHES = range(3)  # keep the random streams apart
 
 
@@ -136,6 +137,10 @@ class OnlineModule(TrainingModule):
     def on_train_start(self) -> None:
         super().on_train_start()
         self.reward.to(self.device, self.context.trainer_setup.weight_dtype)
+
+    def on_stop_signal(self) -> None:
+        # The signal may have killed a function's workers too, for which it would wait for ever.
+        self.reward.shorten_timeouts(_REWARD_SECONDS_AFTER_SIGNAL)
 
     def run_step(self, indices: list[int]) -> None:
         rollout = self._collect_training_rollout(indices)

@@ -5,6 +5,8 @@ model/             a whole model folder, so any command can read the weights
 state/             the trained weights and the optimizer's state, as the strategy shards them
 """
 
+import json
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, fields
@@ -65,7 +67,9 @@ class Checkpoint:
         stored = {key: getattr(metadata, name) for name, key in _STORED_KEYS.items()}
         sizes = {name: (self.path / name).stat().st_size for name in names}
         stored |= {"sizes": sizes, "checksums": checksums.result()}
-        atomic.write_json(self.metadata_file, {"format_version": CHECKPOINT_FORMAT} | stored)
+        atomic.write_json(
+            self.metadata_file, with_checksum({"format_version": CHECKPOINT_FORMAT} | stored)
+        )
 
     def read_metadata(self) -> CheckpointMetadata:
         """Raises DamagedCheckpointError unless it is complete. It reads no other file."""
@@ -115,13 +119,25 @@ class Checkpoint:
             check_format(self.path, stored["format_version"], CHECKPOINT_FORMAT)
             stored = _migrate_version_1(stored) if stored["format_version"] == 1 else stored
             wrong = [key for key, kind in types.items() if not is_bearable(stored[key], kind)]
+            changed = (
+                stored["format_version"] > 1
+                and stored["checksum"] != with_checksum(stored)["checksum"]
+            )
         except KeyError as error:
             raise self.damage_error(f"checkpoint.json lacks the key {error}") from None
         except TypeError:
             wrong = ["identity", "task"]
         if wrong:
             raise self.damage_error(f"checkpoint.json has a wrong value for {' or '.join(wrong)}")
+        if changed:
+            raise self.damage_error("checkpoint.json is not as it was written")
         return stored
+
+
+def with_checksum(stored: dict[str, Any]) -> dict[str, Any]:
+    """The content of `checkpoint.json`, with a checksum of all the rest of it."""
+    rest = {key: value for key, value in stored.items() if key != "checksum"}
+    return rest | {"checksum": zlib.crc32(json.dumps(rest).encode())}
 
 
 def _migrate_version_1(stored: dict[str, Any]) -> dict[str, Any]:

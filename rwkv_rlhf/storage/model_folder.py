@@ -29,6 +29,7 @@ ADAPTER = "adapter"
 # Release 1 wrote no manifest, and only these.
 _RELEASE_1_FILES = {"config.json", "model.safetensors", JsonTokenizer.name, WorldTokenizer.FILE}
 _RELEASE_1_FILES |= {"tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"}
+_RELEASE_1_FILES |= {"vocab.json", "merges.txt", "added_tokens.json", "tokenizer.model"}
 _RELEASE_1_FILES |= {f"{ADAPTER}/{name}.json" for name in ("adapter", "adapter_config")}
 _RELEASE_1_FILES |= {
     f"{ADAPTER}/{name}.safetensors" for name in ("adapter_model", "heads", "state")
@@ -67,10 +68,11 @@ def writing_model(folder: Path, weights: Weights, files: Mapping[str, bytes]) ->
 def foreign_files_in_model_folder(folder: Path) -> list[Path]:
     """What replacing it would destroy: everything, unless it is one of our model folders."""
     try:
-        is_ours = bool(read_config(folder))
+        config = read_config(folder)
     except UserError:
-        is_ours = False
-    return find_foreign_files(folder, _RELEASE_1_FILES if is_ours else ())
+        config = {}
+    remote_code = {file.name for file in folder.glob("*.py")} if "auto_map" in config else set()
+    return find_foreign_files(folder, _RELEASE_1_FILES | remote_code if config else ())
 
 
 def read_config(path: Path) -> dict[str, Any]:

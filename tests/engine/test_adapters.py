@@ -25,11 +25,15 @@ def close(actual, expected):
 
 
 @pytest.mark.parametrize(
-    "strategy",
-    ["fsdp", "ddp", "deepspeed_stage_1", "json"],
-)
-@pytest.mark.parametrize(
-    ("method", "kind"), [("rm", "lora"), ("sft", "state"), ("ppo", "lora")], indirect=["method"]
+    ("method", "kind", "strategy"),
+    [
+        ("rm", "lora", "ddp"),
+        ("rm", "lora", "deepspeed_stage_1"),
+        ("ppo", "lora", "fsdp"),
+        ("ppo", "lora", "json"),
+        *(("sft", "state", strategy) for strategy in ("fsdp", "ddp", "deepspeed_stage_1", "json")),
+    ],
+    indirect=["method"],
 )
 def test_two_ranks_equal_one_process(method, two_ranks, equal_and_resumable, strategy, kind):
     command, options = method

@@ -35,6 +35,9 @@ DAMAGE = {
     "no metadata": lambda path: (path / "checkpoint.json").unlink(),
     "cut metadata": lambda path: (path / "checkpoint.json").write_text('{"format_version": 2, "st'),
     "incomplete metadata": lambda path: edit_metadata(path, lambda _: {"format_version": 1}),
+    "changed metadata": lambda path: edit_metadata(
+        path, lambda stored: stored | {"task": stored["task"] | {"done": 7}}
+    ),
     "wrong metadata": lambda path: edit_metadata(path, lambda stored: stored | {"step": "eight"}),
 }
 
@@ -55,7 +58,7 @@ def test_auto_falls_back_to_the_newest_sound_one_and_keeps_the_damaged(
     newest = sft["output_dir"] / "checkpoints/step-000008"
     DAMAGE[damage](newest)
     message = error_of("sft", *flags(sft | {"resume": newest}))
-    assert "is damaged" in message and "Name an older checkpoint" in message
+    assert "is damaged" in message and "--resume auto falls back" in message
 
     run("sft", sft | {"resume": "auto"})
     said = capsys.readouterr().err
@@ -64,6 +67,12 @@ def test_auto_falls_back_to_the_newest_sound_one_and_keeps_the_damaged(
     assert (newest.with_suffix(".damaged") / "model").is_dir() and (
         newest / "checkpoint.json"
     ).is_file()
+
+
+def test_the_one_before_a_damaged_one_may_be_named(sft, finished):
+    DAMAGE["state"](sft["output_dir"] / "checkpoints/step-000008")
+    run("sft", sft | {"resume": sft["output_dir"] / "checkpoints/step-000006"})
+    assert_same_weights(sft["output_dir"], finished)
 
 
 def test_with_none_sound_nothing_is_started_or_removed(sft, finished, error_of):

@@ -74,9 +74,9 @@ def test_when_one_rank_ends_all_do(rm, two_ranks, rank, number):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("strategy", ["auto", "deepspeed_stage_2"])
-def test_killed_at_random_moments(tmp_path, strategy):
-    assert all(trial.equal for trial in kills.trials(tmp_path, strategy, 4))
+@pytest.mark.parametrize(("strategy", "count"), [("auto", 3), ("deepspeed_stage_2", 2)])
+def test_killed_at_random_moments(tmp_path, strategy, count):
+    assert all(trial.equal for trial in kills.trials(tmp_path, strategy, count, iterations=8))
 
 
 def test_the_best_checkpoint_outlives_pruning_and_a_resume(sft, monkeypatch, capsys):

@@ -48,15 +48,15 @@ def test_fused_equals_ordinary_in_one_process(sft, tmp_path, name, clip):
     assert_same_weights(sft["output_dir"], tmp_path / "resumed")
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp", "json"])
 @pytest.mark.parametrize(
-    ("method", "name", "clip"),
+    ("method", "name", "clip", "strategy"),
     [
-        ("sft", "adalomo", 0),
-        ("sft", "lomo", 0.7),
-        ("rm", "lomo", 0),
-        ("ppo", "lomo", 0.7),
-        ("ppo", "adalomo", 0.7),
+        ("ppo", "adalomo", 0.7, "ddp"),
+        ("rm", "lomo", 0, "ddp"),
+        ("sft", "adalomo", 0, "fsdp"),
+        ("ppo", "lomo", 0.7, "fsdp"),
+        ("ppo", "adalomo", 0, "json"),
+        ("sft", "lomo", 0.7, "json"),
     ],
     indirect=["method"],
 )

@@ -69,6 +69,15 @@ def test_the_only_weights_of_a_failed_run_outlast_resume_auto(sft, error_of):
     assert (folder / "final").is_dir()
 
 
+def test_a_marker_that_outlived_its_run_claims_nothing(sft, error_of):
+    run("sft", sft | {"trainer.max_steps": 1})
+    for path in sft["output_dir"].glob("[!.]*"):
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+    mine = [put(sft["output_dir"] / name, b"seed: 1") for name in ("config.yaml", "metrics.csv")]
+    message = error_of("sft", *flags(sft | {"resume": "auto", "overwrite": True}))
+    assert all(str(path) in message and path.read_bytes() == b"seed: 1" for path in mine)
+
+
 def test_checkpoints_may_lie_behind_a_link(sft, tmp_path):
     sft["output_dir"].mkdir()
     (tmp_path / "scratch").mkdir()
@@ -124,13 +133,18 @@ def test_a_second_live_run_is_refused_and_a_dead_one_blocks_nothing(sft, error_o
 def test_an_export_replaces_only_an_export(tmp_path, error_of):
     tiny_rwkv(4).save_pretrained(tmp_path / "model")
     command = ["export", f"--model={tmp_path}/model", "--overwrite"]
-    theirs = saved(tiny_rwkv(), tmp_path / "base.pth")
+    with (theirs := tmp_path / "base.pth").open("wb") as file:
+        torch.save(dict(tiny_rwkv().state_dict()), file)
     put(tmp_path / "hub/config.json", b'{"model_type": "rwkv", "transformers_version": "4"}')
     before = contents(tmp_path)
     assert "did not write" in error_of(*command, f"--to={theirs}")
     assert "did not write" in error_of(*command, f"--to={tmp_path}/hub", "--layout=transformers")
     assert contents(tmp_path) == before
+    torch.save(
+        {f"blocks.{n}.att.time_state": torch.ones(2, 8, 8) for n in range(2)}, tmp_path / "s.pt"
+    )
     for _ in range(2):
+        main([*command, f"--model={theirs}", f"--state={tmp_path}/s.pt", f"--to={tmp_path}/7.pth"])
         main([*command, f"--to={tmp_path}/out.pth"])
         main([*command, f"--to={tmp_path}/out", "--layout=transformers"])
     assert RWKV.from_pretrained(tmp_path / "out").emb.weight.equal(

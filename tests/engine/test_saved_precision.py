@@ -4,12 +4,22 @@ import re
 
 import pytest
 import torch
+import transformers
 
 from rwkv_rlhf import RWKV
 from rwkv_rlhf.cli import main
 from rwkv_rlhf.models.adapters import Lora
 from rwkv_rlhf.models.probe import computing_in_fp32, probe_logits
-from tests.helpers import VERSIONS, final_weights, flags, run, saved, tiny_rwkv, trained
+from tests.helpers import (
+    VERSIONS,
+    final_weights,
+    flags,
+    run,
+    saved,
+    tiny_rwkv,
+    tiny_transformer,
+    trained,
+)
 from tests.ranks import on_ranks
 
 TOKENS = torch.arange(40)[None] * 5
@@ -31,6 +41,16 @@ def test_lora_on_a_bf16_base_keeps_all_of_its_change(small_steps):
     )
     change = (live(TOKENS) - base(TOKENS)).norm()
     assert (final(TOKENS) - live(TOKENS)).norm() < 0.01 * change
+
+
+def test_a_constant_of_the_model_is_not_rounded_with_its_file(sft, tmp_path):
+    """Gemma scales its embeddings by the root of its width."""
+    tiny_transformer(tmp_path / "gemma", "gemma", hidden_size=72).bfloat16().save_pretrained(
+        tmp_path / "gemma"
+    )
+    live = trained("sft", sft | {"model.base": tmp_path / "gemma", "optim.lr": 1e-5}).model
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(sft["output_dir"] / "final")
+    torch.testing.assert_close(theirs(TOKENS).logits, live(TOKENS), atol=1e-4, rtol=0)
 
 
 def test_the_read_back_check_sees_a_merge_that_rounds(small_steps, monkeypatch, error_of):

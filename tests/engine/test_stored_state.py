@@ -6,6 +6,7 @@ import pytest
 import yaml
 
 from rwkv_rlhf.cli import main
+from rwkv_rlhf.storage.checkpoint import with_checksum
 from tests.helpers import assert_same_weights, flags, metrics, run, summary
 
 CONSTANT = {"optim.schedule": "constant", "optim.warmup": 2}
@@ -57,11 +58,13 @@ def test_a_missing_key_is_an_error(request, error_of, command, keys):
         return {name: value for name, value in mapping.items() if name != key}
 
     damaged = {key: without(stored, key) for key in stored}
-    damaged |= {key: stored | {"task": without(stored["task"], key)} for key in keys}
+    damaged |= {key: with_checksum(stored | {"task": without(stored["task"], key)}) for key in keys}
     for key, content in damaged.items():
         file.write_text(json.dumps(content))
         assert f"lacks the key '{key}'" in error_of(command, *flags(options | {"resume": "auto"}))
-    file.write_text(json.dumps(stored | {"identity": without(stored["identity"], "the adapter")}))
+    file.write_text(
+        json.dumps(with_checksum(stored | {"identity": without(stored["identity"], "the adapter")}))
+    )
     assert "the adapter: was not stored" in error_of(command, *flags(options | {"resume": "auto"}))
 
 

@@ -56,12 +56,16 @@ def test_two_ranks_equal_one_process(method, two_ranks, equal_and_resumable, str
 
 @pytest.mark.parametrize(
     ("method", "strategy", "precision"),
-    all_pairs(
-        [
-            *product(["rm", "ppo"], ["ddp", "deepspeed_stage_2", "json", "fsdp"], ["bf16-mixed"]),
-            *product(["rm", "ppo"], ["ddp", "fsdp"], ["bf16-true", "16-mixed"]),
-        ]
-    ),
+    [
+        ("ppo", "ddp", "bf16-mixed"),
+        ("ppo", "deepspeed_stage_2", "bf16-mixed"),
+        ("rm", "json", "bf16-mixed"),
+        ("rm", "fsdp", "bf16-mixed"),
+        ("rm", "ddp", "bf16-true"),
+        ("ppo", "fsdp", "bf16-true"),
+        ("ppo", "ddp", "16-mixed"),
+        ("rm", "fsdp", "16-mixed"),
+    ],
     indirect=["method"],
 )
 def test_half_precision_resumes_exactly(method, two_ranks, tmp_path, strategy, precision):
@@ -132,7 +136,8 @@ def test_a_sharded_checkpoint_exports_and_says_how_to_go_on(
     exported = RWKV.from_pretrained(tmp_path / "out.pth").state_dict()
     torch.testing.assert_close(exported, final_weights(sft["output_dir"]), atol=0, rtol=0)
 
-    message = error_of("sft", *flags(sft | {"resume": "auto"}))
+    alone = {"resume": "auto", "trainer.strategy": "auto", "trainer.devices": 1}
+    message = error_of("sft", *flags(sft | alone))
     assert "on 2 rank(s), is unsharded" in message and f"--model.base {checkpoint}" in message
     run(
         "sft",
@@ -144,7 +149,7 @@ def test_a_sharded_checkpoint_exports_and_says_how_to_go_on(
 def test_an_unsharded_checkpoint_resumes_on_another_world_size(sft, two_ranks, tmp_path):
     on_ranks(run, "sft", sft | two_ranks("ddp") | {"checkpoint.every": 4, "checkpoint.keep": 9})
     start = sft["output_dir"] / "checkpoints/step-000004"
-    run("sft", sft | {"resume": start, "output_dir": tmp_path / "alone"})
+    run("sft", sft | {"resume": start, "trainer.devices": 1, "output_dir": tmp_path / "alone"})
     assert_same_weights(tmp_path / "alone", sft["output_dir"], atol=1e-5)
 
 

@@ -171,8 +171,9 @@ def test_mistakes_are_named_before_anything_is_written(ppo, error_of, change, me
 @pytest.mark.slow
 def test_the_demo_trains_what_is_missing_and_gains_by_the_true_rule(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    main(["ppo"])
+    main(["ppo", "--ppo.iterations=16"])
     out, err = capsys.readouterr()
     assert "this is the demo" in err and err.count("is missing") == 2
+    assert summary(tmp_path / "runs/demo/rm")["val/accuracy"] > 0.9
     before, after = map(float, out.partition("Mean of 200")[2].split("│")[1:3])
     assert after > before + 2

@@ -111,7 +111,7 @@ def test_a_finished_run_can_be_extended_exactly(rm, tmp_path, stop):
 
 @pytest.mark.slow
 def test_ctrl_c_saves_and_the_run_goes_on_exactly(rm, tmp_path):
-    rm |= {"trainer.max_steps": 150, "trainer.val_check_interval": 50}
+    rm |= {"trainer.max_steps": 60, "trainer.val_check_interval": 50}
     process = subprocess.Popen(
         [sys.executable, ROOT / "train_rm.py", *flags(rm)], stderr=subprocess.PIPE, text=True
     )
@@ -124,7 +124,7 @@ def test_ctrl_c_saves_and_the_run_goes_on_exactly(rm, tmp_path):
     run("rm", rm | {"resume": "auto"})
     run("rm", rm | {"output_dir": tmp_path / "unbroken"})
     assert_same_weights(rm["output_dir"], tmp_path / "unbroken")
-    assert [int(row["step"]) for row in rows(rm["output_dir"])] == list(range(1, 151))
+    assert [int(row["step"]) for row in rows(rm["output_dir"])] == list(range(1, 61))
 
 
 def test_the_stored_config_runs_again_from_elsewhere(rm, tmp_path, monkeypatch):

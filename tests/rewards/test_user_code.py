@@ -1,10 +1,12 @@
 """What verifiers do: start workers, hang, exit, and return the wrong thing."""
 
 import multiprocessing
+import os
 import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -128,3 +130,33 @@ def f(prompts):
     finally:
         for left in filter(psutil.Process.is_running, (process, worker)):
             left.kill()
+
+
+@pytest.mark.slow
+def test_sigterm_to_all_processes_saves_though_the_function_waits_for_ever(reward, tmp_path):
+    """The pool's workers die with their task, and the thread would hold up the exit."""
+    code = f"""
+import concurrent.futures, multiprocessing, pathlib, time
+from rwkv_rlhf.rl import module
+module._REWARD_SECONDS_AFTER_SIGNAL = 0.5
+
+def work(seconds):
+    pathlib.Path("{tmp_path}/hanging").touch()
+    time.sleep(seconds)
+
+def f(prompts):
+    pool = multiprocessing.Pool(2)
+    return concurrent.futures.ThreadPoolExecutor().submit(pool.map, work, [600]).result()
+"""
+    options = reward(code)
+    command = [sys.executable, "-m", "rwkv_rlhf", "grpo", *flags(options)]
+    process = subprocess.Popen(command, cwd=ROOT, start_new_session=True)
+    try:
+        while not (tmp_path / "hanging").exists() and process.poll() is None:
+            time.sleep(0.02)
+        os.killpg(process.pid, signal.SIGTERM)
+        assert process.wait(60) == 143
+        assert (options["output_dir"] / "checkpoints/step-000000").is_dir()
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
