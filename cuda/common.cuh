@@ -15,12 +15,14 @@ using Scalar = SCALAR;  // of the tokens' vectors; states and sums are always fp
 constexpr int kSize = HEAD_SIZE;
 
 struct Segment {
-  int64_t start, length, stem;
+  int64_t start, length, parent;
 };
 
 // One block is one head of one segment, and has a thread for each of the head's channels.
 struct Batch {
-  int64_t count, stems, heads;
+  int64_t depth;
+  const int64_t* levels;  // on the host: where each level starts, and the last ends
+  int64_t heads;
   const Segment* segments;
   int64_t device;
   cudaStream_t stream;
@@ -42,7 +44,7 @@ struct Place {
 
   // The state that the segment starts from, in arrays with `floats` for each segment.
   __device__ const float* entry(const float* initial, const float* final, int64_t floats) const {
-    return segment.stem < 0 ? initial + index * floats : final + segment.stem * floats;
+    return segment.parent < 0 ? initial + index * floats : final + segment.parent * floats;
   }
 };
 
@@ -67,6 +69,16 @@ class Launcher {
     status_ = cudaGetLastError();
   }
 
+  // On the segments of one level, or of all.
+  template <class... Arguments>
+  void level(int64_t level, Arguments... arguments) {
+    over(batch_.levels[level], batch_.levels[level + 1], arguments...);
+  }
+  template <class... Arguments>
+  void all(Arguments... arguments) {
+    over(0, batch_.levels[batch_.depth], arguments...);
+  }
+
   const char* error() const { return status_ == cudaSuccess ? nullptr : cudaGetErrorString(status_); }
 
  private:
@@ -74,19 +86,20 @@ class Launcher {
   cudaError_t status_;
 };
 
-// Adds the gradients of the branches' entry states to that of their stem's final state. The order
-// is fixed, so the sum is the same in every run. A state has `rows` floats for each channel.
-__global__ void hand_over(Batch batch, int64_t first, int rows, const float* d_entry,
+// Adds the gradients of the children's entry states, which lie before `end`, to that of their
+// parent's final state. The order is fixed, so the sum is the same in every run. A state has `rows`
+// floats for each channel.
+__global__ void hand_over(Batch batch, int64_t first, int64_t end, int rows, const float* d_entry,
                           float* d_final) {
   const Place place(batch, first);
-  int64_t low = batch.stems;  // branches lie in the order of their stems
-  for (int64_t high = batch.count; low < high;) {
+  int64_t low = first;  // the parents never decrease
+  for (int64_t high = end; low < high;) {
     const int64_t middle = (low + high) / 2;
-    if (batch.segments[middle].stem < place.index) low = middle + 1;
+    if (batch.segments[middle].parent < place.index) low = middle + 1;
     else high = middle;
   }
   const int64_t floats = rows * place.width;
-  for (int64_t s = low; s < batch.count && batch.segments[s].stem == place.index; ++s)
+  for (int64_t s = low; s < end && batch.segments[s].parent == place.index; ++s)
     for (int64_t i = place.channel(); i < floats; i += place.width)
       d_final[place.index * floats + i] += d_entry[s * floats + i];
 }

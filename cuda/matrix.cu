@@ -214,22 +214,22 @@ __global__ void __launch_bounds__(kSize)
 extern "C" const char* wkv_forward(const Batch* batch, const Inputs* in, const float* initial,
                                    Scalar* y, float* final) {
   Launcher launch(*batch);
-  launch.over(0, batch->stems, advance_columns<false>, *in, initial, final, y, nullptr);
-  launch.over(batch->stems, batch->count, advance_columns<false>, *in, initial, final, y, nullptr);
+  for (int64_t level = 0; level < batch->depth; ++level)
+    launch.level(level, advance_columns<false>, *in, initial, final, y, nullptr);
   return launch.error();
 }
 
-// Adds the branches' share to the stems' rows of d_final.
+// Adds the children's part to their parents' rows of d_final.
 extern "C" const char* wkv_backward(const Batch* batch, const Inputs* in, const float* initial,
                                     float* final, const Scalar* d_y, float* d_final, float* d_entry,
                                     const Gradients* out, const Scratch* scratch) {
   Launcher launch(*batch);
-  const int64_t stems = batch->stems, count = batch->count;
   if (kErases)  // not constexpr: nvcc warns of a kernel that is named and never built
-    launch.over(0, count, advance_columns<true>, *in, initial, final, nullptr, scratch->u);
-  launch.over(stems, count, retreat_columns, *in, d_y, d_final, d_entry, *out, *scratch);
-  launch.over(0, stems, hand_over, kSize, d_entry, d_final);
-  launch.over(0, stems, retreat_columns, *in, d_y, d_final, d_entry, *out, *scratch);
-  launch.over(0, count, sweep_rows, *in, initial, final, d_y, d_final, *out, *scratch);
+    launch.all(advance_columns<true>, *in, initial, final, nullptr, scratch->u);
+  for (int64_t level = batch->depth - 1; level >= 0; --level) {
+    launch.level(level, retreat_columns, *in, d_y, d_final, d_entry, *out, *scratch);
+    if (level) launch.level(level - 1, hand_over, batch->levels[level + 1], kSize, d_entry, d_final);
+  }
+  launch.all(sweep_rows, *in, initial, final, d_y, d_final, *out, *scratch);
   return launch.error();
 }

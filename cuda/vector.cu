@@ -127,8 +127,8 @@ __global__ void __launch_bounds__(kSize)
 extern "C" const char* wkv_forward(const Batch* batch, const Inputs* in, const float* initial,
                                    Scalar* y, float* final) {
   Launcher launch(*batch);
-  launch.over(0, batch->stems, forward, *in, initial, y, final);
-  launch.over(batch->stems, batch->count, forward, *in, initial, y, final);
+  for (int64_t level = 0; level < batch->depth; ++level)
+    launch.level(level, forward, *in, initial, y, final);
   return launch.error();
 }
 
@@ -136,11 +136,9 @@ extern "C" const char* wkv_backward(const Batch* batch, const Inputs* in, const 
                                     const float* final, const Scalar* d_y, float* d_final,
                                     float* d_entry, const Gradients* out, const Traces* scratch) {
   Launcher launch(*batch);
-  const auto retreat = [&](int64_t first, int64_t end) {
-    launch.over(first, end, backward, *in, initial, final, d_y, d_final, d_entry, *out, *scratch);
-  };
-  retreat(batch->stems, batch->count);
-  launch.over(0, batch->stems, hand_over, 2, d_entry, d_final);
-  retreat(0, batch->stems);
+  for (int64_t level = batch->depth - 1; level >= 0; --level) {
+    launch.level(level, backward, *in, initial, final, d_y, d_final, d_entry, *out, *scratch);
+    if (level) launch.level(level - 1, hand_over, batch->levels[level + 1], 2, d_entry, d_final);
+  }
   return launch.error();
 }

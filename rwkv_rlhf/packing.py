@@ -1,19 +1,26 @@
-"""The packed batch: one flat run of tokens in which responses fork from their prompt.
+"""The packed batch: a forest of token segments, laid out flat, in which no prefix is repeated.
 
-    stem 0 ──┬── branch 0        stem 1 ──┬── branch 2
-             └── branch 1                 └── branch 3
+    system prompt ──┬── question A ──┬── chosen
+                    │                └── rejected
+                    └── question B ───── reply
 
-Stems come first, then the branches in the order of their stems. Any segment may be empty.
+Segments lie level by level: the roots, then their children in the order of their parents, and so
+on. Any segment may be empty.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from enum import IntEnum
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
+
+# A fork costs a state, and on a GPU the children wait for their parent.
+MIN_TOKENS_SAVED = 16
 
 
 class TokenKind(IntEnum):
@@ -33,65 +40,147 @@ def span(tokens: ArrayLike, kinds: ArrayLike) -> Span:
     return np.stack(np.broadcast_arrays(tokens, kinds), axis=1).astype(np.int64)
 
 
-class Fork(NamedTuple):
-    """A shared prefix, and what follows it."""
+class Segments(NamedTuple):
+    """The shape of a forest, as the WKV operators take it."""
 
-    stem: Span
-    branches: Sequence[Span] = ()
+    table: Tensor  # [segments, 3]: start, length, and parent (-1 for a root)
+    # [depth + 1]: where each level starts, and the last ends. It stays on the CPU, for launches.
+    levels: Tensor
 
+    def level_slices(self) -> list[slice]:
+        """The table's rows at each depth, the roots first."""
+        return [slice(first, end) for first, end in pairwise(self.levels.tolist())]
 
-def fork(sequences: Sequence[Span]) -> Fork:
-    """Makes a stem of all that the sequences share at their start, and a branch of each rest."""
-    shared = min(map(len, sequences))
-    for other in sequences[1:]:
-        differs = np.flatnonzero((other[:shared] != sequences[0][:shared]).any(axis=1))
-        shared = int(differs[0]) if len(differs) else shared
-    return Fork(sequences[0][:shared], [sequence[shared:] for sequence in sequences])
+    def to(self, device: torch.device) -> "Segments":
+        """A copy for that device."""
+        return Segments(self.table.to(device, non_blocking=True), self.levels)
 
 
 class PackedBatch(NamedTuple):
-    """In `previous` and `last`, position `len(tokens) + i` is the state that stem i starts from."""
+    """In `previous` and `last`, position `len(tokens) + i` is the state that root i starts from."""
 
     tokens: Tensor  # [tokens]
     kinds: Tensor  # [tokens]
     previous: Tensor  # [tokens]: the position that each token follows
-    segments: Tensor  # [segments, 3]: start, length, and the stem continued (-1 for a stem)
     last: Tensor  # [segments]: the position that each segment ends on
-    stems: int
+    leaves: Tensor  # [sequences]: the segment that each sequence ends with
+    # The `RESPONSE` tokens of one sequence after another. A shared one is there for each.
+    loss_positions: Tensor
+    segments: Segments
+    roots: int
+
+    @property
+    def ends(self) -> Tensor:
+        """[sequences]: the position of each one's last token."""
+        return self.last[self.leaves]
 
     def to(self, device: torch.device) -> "PackedBatch":
-        """A copy on that device."""
-        *tensors, stems = self
-        return PackedBatch._make([*(tensor.to(device) for tensor in tensors), stems])
+        """A copy on that device. It does not wait for the device."""
+        *tensors, segments, roots = self
+        moved = [tensor.to(device, non_blocking=True) for tensor in tensors]
+        return PackedBatch._make([*moved, segments.to(device), roots])
 
 
-def pack(forks: Sequence[Fork]) -> PackedBatch:
-    """All stems come first, and then all branches, each in order."""
-    stems = len(forks)
-    spans = [tree.stem for tree in forks] + [branch for tree in forks for branch in tree.branches]
-    parents = np.repeat(np.arange(stems), [len(tree.branches) for tree in forks])
+@dataclass
+class _Node:
+    """Of a prefix tree: the first `depth` tokens of one of the sequences."""
+
+    depth: int
+    sequence: int
+    children: list["_Node"] = field(default_factory=list)  # none for the sequence's own end
+
+
+def shared_length(first: Span, second: Span) -> int:
+    """How many tokens they have in common at their start, kinds included."""
+    length = min(len(first), len(second))
+    differs = np.flatnonzero(first[:length] != second[:length])
+    return int(differs[0]) // 2 if len(differs) else length
+
+
+def pack(sequences: Sequence[Span]) -> PackedBatch:
+    """Computes each shared prefix once, unless that would save too little.
+
+    All roots start from one state. Sequences with states of their own go to `pack_segments`.
+    """
+    spans: list[Span] = []
+    parents: list[int] = []
+    leaves = [0] * len(sequences)
+    queue = [(_prefix_tree(sequences), -1, 0)]  # a node, its parent segment, and where that ends
+    for top, parent, start in queue:
+        pending = top.children[::-1]
+        while pending:
+            node = pending.pop()
+            saved = (node.depth - start) * (len(node.children) - 1)
+            if node.children and saved < MIN_TOKENS_SAVED:
+                pending += node.children[::-1]
+                continue
+            if node.children:
+                queue.append((node, len(spans), node.depth))
+            else:
+                leaves[node.sequence] = len(spans)
+            spans.append(sequences[node.sequence][start : node.depth])
+            parents.append(parent)
+    return pack_segments(spans, parents, leaves)
+
+
+def pack_segments(
+    spans: Sequence[Span], parents: Sequence[int], leaves: Sequence[int] | None = None
+) -> PackedBatch:
+    """A given forest, whose parents never decrease. By default each segment ends a sequence."""
     lengths = np.array([len(segment) for segment in spans])
     ends = lengths.cumsum()
-    starts, filled = ends - lengths, lengths > 0
+    starts = ends - lengths
     tokens, kinds = np.concatenate(spans).T
+    previous, carries_loss = np.arange(len(tokens)) - 1, kinds == TokenKind.RESPONSE
 
-    initial = len(tokens) + np.arange(stems)
-    stem_ends = np.where(filled[:stems], ends[:stems] - 1, initial)
-    follows = np.concatenate([initial, stem_ends[parents]])
-    previous = np.arange(len(tokens)) - 1
-    previous[starts[filled]] = follows[filled]
+    levels, last = [0], list[int]()
+    loss_paths: list[NDArray[np.int64]] = []  # from the root to each segment's end
+    for index, (start, end, parent) in enumerate(
+        zip(starts.tolist(), ends.tolist(), parents, strict=True)
+    ):
+        if parent >= levels[-1]:
+            levels.append(index)
+        follows = len(tokens) + index if parent < 0 else last[parent]
+        previous[start : min(start + 1, end)] = follows
+        last.append(end - 1 if end > start else follows)
+        own = start + np.flatnonzero(carries_loss[start:end])
+        loss_paths.append(own if parent < 0 else np.concatenate([loss_paths[parent], own]))
+    levels.append(len(spans))
 
-    segments = np.stack([starts, lengths, np.concatenate([np.full(stems, -1), parents])], axis=1)
-    arrays = (tokens, kinds, previous, segments, np.where(filled, ends - 1, follows))
-    return PackedBatch._make([*(torch.tensor(array, dtype=torch.int64) for array in arrays), stems])
+    leaves = range(len(spans)) if leaves is None else leaves
+    loss_positions = np.concatenate([loss_paths[leaf] for leaf in leaves])
+    table = np.stack([starts, lengths, parents], axis=1)
+    arrays = (tokens, kinds, previous, last, leaves, loss_positions, table, levels)
+    *tensors, table_tensor, levels_tensor = (
+        torch.tensor(array, dtype=torch.int64) for array in arrays
+    )
+    return PackedBatch._make([*tensors, Segments(table_tensor, levels_tensor.cpu()), levels[1]])
 
 
 def pack_rows(tokens: Tensor) -> PackedBatch:
-    """Packs [batch, time] tokens as one stem a row, without leaving their device."""
+    """Packs [batch, time] tokens as one root a row, without leaving their device."""
     rows, time = tokens.shape
     row = torch.arange(rows, device=tokens.device)
-    previous = torch.arange(rows * time, device=tokens.device) - 1
+    positions = torch.arange(rows * time, device=tokens.device)
+    previous = positions - 1
     previous[::time] = rows * time + row
-    segments = torch.stack([row * time, torch.full_like(row, time), torch.full_like(row, -1)], 1)
-    kinds = torch.full_like(previous, TokenKind.RESPONSE)
-    return PackedBatch(tokens.flatten(), kinds, previous, segments, (row + 1) * time - 1, rows)
+    table = torch.stack([row * time, torch.full_like(row, time), torch.full_like(row, -1)], 1)
+    segments = Segments(table, torch.tensor([0, rows], device="cpu"))
+    kinds, last = torch.full_like(previous, TokenKind.RESPONSE), (row + 1) * time - 1
+    return PackedBatch(tokens.flatten(), kinds, previous, last, row, positions, segments, rows)
+
+
+def _prefix_tree(sequences: Sequence[Span]) -> _Node:
+    """In sorted order, each sequence leaves the tree where it leaves the one before."""
+    order = sorted(range(len(sequences)), key=lambda index: sequences[index].tobytes())
+    path = [_Node(0, 0, [_Node(len(sequences[order[0]]), order[0])])]  # its inner nodes
+    for before, index in pairwise(order):
+        depth = shared_length(sequences[before], sequences[index])
+        while path[-1].depth > depth:
+            path.pop()
+        if path[-1].depth < depth:
+            fork = _Node(depth, index, [path[-1].children.pop()])
+            path[-1].children.append(fork)
+            path.append(fork)
+        path[-1].children.append(_Node(len(sequences[index]), index))
+    return path[0]

@@ -6,6 +6,7 @@ from itertools import combinations
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import torch
 from safetensors.torch import load_file
 
@@ -16,6 +17,7 @@ from rwkv_rlhf.data.schemas import SCHEMAS
 from rwkv_rlhf.engine import run as engine_run
 from rwkv_rlhf.models import Architecture
 from rwkv_rlhf.options.run import ReadOptions
+from rwkv_rlhf.packing import span
 from rwkv_rlhf.text import ByteTokenizer
 
 ROOT = Path(__file__).parent.parent
@@ -40,6 +42,19 @@ def tiny_rwkv(version=7, vocab_size=256, layers=2, width=16, head_size=8):
 
 def tiny_reward_model(version=7, **config):
     return noised(RewardModel(RewardConfig(**config), tiny_rwkv(version)))
+
+
+def random_sequences(seed):
+    """Each goes on from some part of an earlier one, so they make a deep tree."""
+    rng = np.random.default_rng(seed)
+    sequences = [span([], 0)]
+    for _ in range(12):
+        earlier = sequences[rng.integers(len(sequences) // 2, len(sequences))]
+        kept = earlier[: rng.choice([0, len(earlier) // 2, *[len(earlier)] * 4])]
+        length = rng.choice([0, 1, 5, 20, 20])
+        more = span(rng.integers(1, 4, length), rng.integers(2, size=length))
+        sequences.append(np.concatenate([kept, more]))
+    return [sequences[index] for index in rng.permutation(len(sequences))]
 
 
 def saved(model, path):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rwkv_rlhf.data.record import Record, comparisons
-from rwkv_rlhf.packing import Fork, Span, TokenKind, span
+from rwkv_rlhf.packing import Span, TokenKind, span
 from rwkv_rlhf.text import ChatFormat, Text
 from rwkv_rlhf.text.messages import content
 
@@ -40,10 +40,6 @@ class Example(NamedTuple):
     def comparisons(self) -> list[tuple[int, int, float]]:
         """For each two responses: their indices, and the probability that the first wins."""
         return comparisons(len(self.responses), self.ranks, self.probability)
-
-    def fork(self) -> Fork:
-        """The prompt as a stem, and the responses as its branches."""
-        return Fork(self.prompt, self.responses)
 
 
 class Truncation(NamedTuple):

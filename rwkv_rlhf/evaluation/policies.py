@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,7 +16,7 @@ from rwkv_rlhf.models import Backbone
 from rwkv_rlhf.models.log_probs import compute_log_probs
 from rwkv_rlhf.objectives.preference import best_of_n_weights, pairwise_accuracy
 from rwkv_rlhf.options.online import SamplingOptions
-from rwkv_rlhf.packing import Fork, Span, TokenKind, pack, span
+from rwkv_rlhf.packing import Span, TokenKind, pack, span
 from rwkv_rlhf.text import Text
 from rwkv_rlhf.text.messages import content
 
@@ -58,15 +59,15 @@ def kl_from(
     reference: Backbone, model: Backbone, sampled: Generations, temperature: float
 ) -> float:
     """Nats a reply, estimated on each prompt's first. Both must share the tokenizer."""
-    forks = [
-        Fork(_prompt(model, record.prompt), [span(replies[0].tokens, TokenKind.RESPONSE)])
+    sequences = [
+        np.concatenate([_prompt(model, record.prompt), span(replies[0].tokens, TokenKind.RESPONSE)])
         for record, replies in zip(*sampled, strict=True)
     ]
     total = sum(sum(replies[0].log_probs) for replies in sampled.replies)
-    for start in range(0, len(forks), 16):
-        batch = pack(forks[start : start + 16]).to(reference.device)
+    for start in range(0, len(sequences), 16):
+        batch = pack(sequences[start : start + 16]).to(reference.device)
         total -= float(compute_log_probs(reference, batch, temperature).log_probs.sum())
-    return total / len(forks)
+    return total / len(sequences)
 
 
 def _prompt(model: Backbone, text: Text) -> Span:

@@ -13,7 +13,7 @@ from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.generation.sampling import sample_token
 from rwkv_rlhf.models import Backbone, State
 from rwkv_rlhf.options.online import SamplingOptions
-from rwkv_rlhf.packing import Fork, PackedBatch, Span, pack, pack_rows
+from rwkv_rlhf.packing import Span, pack, pack_rows, pack_segments
 from rwkv_rlhf.text import Text
 
 
@@ -68,10 +68,11 @@ class Sampler:
 
     @torch.no_grad()
     def prefill(self, prompts: Sequence[Span], state: State | None = None) -> Prefill:
-        """Computes the prompts in one packed batch, going on from `state` if given."""
-        return self._advance(
-            pack([Fork(prompt) for prompt in prompts]).to(self.model.device), state
-        )
+        """Computes the prompts in one packed batch, each going on from its row of any `state`."""
+        batch = pack(prompts) if state is None else pack_segments(prompts, [-1] * len(prompts))
+        batch = batch.to(self.model.device)
+        hidden, states = self.model.hidden_states(batch, state)
+        return Prefill(hidden[batch.ends], self.model.select_states(states, batch.leaves))
 
     @torch.no_grad()
     def stream(
@@ -114,7 +115,7 @@ class Sampler:
                 rows = torch.tensor(kept or [0], device=device)  # one idle row keeps the pace
                 tokens, uniforms = tokens[rows], uniforms[rows]
                 state = self.model.select_states(state, rows)
-            hidden, state = self._advance(pack_rows(tokens[:, None]), state)
+            hidden, state = self.model.hidden_states(pack_rows(tokens[:, None]), state)
             logits = self.model.head(hidden)
 
     def decode(self, reply: Reply) -> str:
@@ -127,10 +128,6 @@ class Sampler:
         """As a reward or a user is shown it: a turn has no spaces around it."""
         text = self.decode(reply)
         return text.strip() if self.model.chat_format.shows_roles(prompt) else text
-
-    def _advance(self, batch: PackedBatch, state: State | None) -> Prefill:
-        hidden, state = self.model.hidden_states(batch, state)
-        return Prefill(hidden[batch.last], state)
 
     def _extend(self, reply: Reply, token: int, log_prob: float) -> None:
         reply.tokens.append(token)

@@ -9,14 +9,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from rwkv_rlhf.packing import Segments
+
 
 class Call(NamedTuple):
-    """The arguments of an operator. The state is fp32, and has a row for each stem."""
+    """The arguments of an operator. The state is fp32, and has a row for each root."""
 
     version: int
     inputs: Sequence[Tensor]
     state: Tensor
-    segments: Tensor
+    segments: Segments
 
     @property
     def values(self) -> Tensor:
@@ -39,22 +41,27 @@ class Call(NamedTuple):
             tensor.to(dtype).contiguous()
             for tensor, dtype in zip(self.inputs, dtypes, strict=False)
         ]
-        return Call(self.version, inputs, self.state.contiguous(), self.segments.contiguous())
+        return Call(
+            self.version,
+            inputs,
+            self.state.contiguous(),
+            Segments._make(part.contiguous() for part in self.segments),
+        )
 
     def empty_states(self) -> Tensor:
         """A row for each segment."""
-        return self.state.new_empty(len(self.segments), *self.state.shape[1:])
+        return self.state.new_empty(len(self.segments.table), *self.state.shape[1:])
 
     def empty_gradients(self) -> list[Tensor]:
         """What all tokens share gets a row for each segment, so no two threads add to a number."""
-        rows = len(self.segments)
+        rows = len(self.segments.table)
         return [
             tensor.new_empty((rows, len(tensor)) if tensor.ndim == 1 else tensor.shape)
             for tensor in self.inputs
         ]
 
     def collect(self, gradients: Sequence[Tensor], d_entry: Tensor) -> list[Tensor]:
-        """The gradients for autograd: shared inputs summed, and the stems' states last."""
+        """The gradients for autograd: shared inputs summed, and the roots' states last."""
         summed = [
             d.sum(0) if tensor.ndim == 1 else d
             for tensor, d in zip(self.inputs, gradients, strict=True)
@@ -95,6 +102,6 @@ def pointer(x: Tensor | Sequence[Tensor | int]) -> Any:
     """To a tensor's data; or to a struct of pointers and 64-bit numbers, the rest of it null."""
     if isinstance(x, Tensor):
         return ctypes.c_void_p(x.data_ptr())
-    return (ctypes.c_uint64 * 6)(
+    return (ctypes.c_uint64 * 8)(
         *(argument.data_ptr() if isinstance(argument, Tensor) else argument for argument in x)
     )

@@ -10,7 +10,7 @@ from rwkv_rlhf.errors import first_line
 from rwkv_rlhf.kernels import reference
 from rwkv_rlhf.kernels.backend import Backend, Call
 from rwkv_rlhf.kernels.build import BuildError
-from rwkv_rlhf.packing import Fork, pack, span
+from rwkv_rlhf.packing import pack_segments, span
 
 
 class MismatchError(BuildError):
@@ -35,7 +35,7 @@ def check(
 
 
 def random_inputs(
-    version: int, tokens: int, stems: int, heads: int, size: int, rng: torch.Generator | None = None
+    version: int, tokens: int, roots: int, heads: int, size: int, rng: torch.Generator | None = None
 ) -> list[Tensor]:
     """In the ranges that a model gives them, and then the state."""
 
@@ -45,9 +45,9 @@ def random_inputs(
     if version == 4:
         width = heads * size
         (w, u), (k, v) = normal(2, width), normal(2, tokens, width)
-        return [-(2 * w - 1).exp(), u, 3 * k, v, normal(stems, 2, width)]
+        return [-(2 * w - 1).exp(), u, 3 * k, v, normal(roots, 2, width)]
     r, w, k, v, key, rate = normal(6, tokens, heads, size)
-    key, state = F.normalize(key, dim=-1), normal(stems, heads, size, size)
+    key, state = F.normalize(key, dim=-1), normal(roots, heads, size, size)
     if version == 6:
         return [r, -(3 * w - 2).exp(), k, v, state]
     return [r, -0.607 * (3 * w).sigmoid(), k, v, -key, key * rate.sigmoid(), state]
@@ -56,10 +56,11 @@ def random_inputs(
 def _error(
     backend: Backend, version: int, size: int, dtype: torch.dtype, device: torch.device
 ) -> float:
-    stem, long, short, empty = (span([0] * length, 0) for length in (19, 9, 1, 0))
-    batch, rng = pack([Fork(stem, [long, empty]), Fork(empty, [short])]), torch.Generator()
+    # Three levels, with segments of several chunks, of part of one, and of nothing.
+    spans = [span([0] * length, 0) for length in (35, 0, 18, 0, 1, 5)]
+    batch, rng = pack_segments(spans, [-1, -1, 0, 0, 1, 2]), torch.Generator()
     # Three heads, so that RWKV-4's width has the same head size.
-    *inputs, state = random_inputs(version, len(batch.tokens), batch.stems, 3, size, rng)
+    *inputs, state = random_inputs(version, len(batch.tokens), batch.roots, 3, size, rng)
     inputs = [tensor.to(dtype) for tensor in inputs]
 
     leaves = [tensor.double().requires_grad_() for tensor in (*inputs, state)]

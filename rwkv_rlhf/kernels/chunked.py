@@ -135,11 +135,14 @@ class Chunked(Backend):
             outputs, final = operator(chunks, inputs, state)
             return chunks.scatter(y, outputs), final
 
-        stems, branches = call.segments[: len(state)], call.segments[len(state) :]
+        y, finals, above = torch.zeros_like(inputs[-1]), list[Tensor](), 0
         with torch.autocast(state.device.type, enabled=False):
-            y, stem_states = run(torch.zeros_like(inputs[-1]), state, stems)
-            y, branch_states = run(y, stem_states[branches[:, 2]], branches)
-        return y, torch.cat([stem_states, branch_states])
+            for level in call.segments.level_slices():
+                rows = call.segments.table[level]
+                y, final = run(y, finals[-1][rows[:, 2] - above] if finals else state, rows)
+                finals.append(final)
+                above = level.start
+        return y, torch.cat(finals)
 
     def backward(self, call: Call, final: Tensor, d_y: Tensor, d_final: Tensor) -> list[Tensor]:
         def again(*leaves: Tensor) -> tuple[Tensor, Tensor]:

@@ -76,8 +76,8 @@ class Cuda(Backend):
     def _run(self, direction: str, call: Call, *others: Tensor | Sequence[Tensor]) -> None:
         device = call.state.device
         library = self.prepare(call.version, call.head_size, call.values.dtype, device)
-        sizes = (len(call.segments), len(call.state), call.heads)
-        batch = (*sizes, call.segments.data_ptr(), device.index or 0, self.stream(device))
+        table, levels = call.segments
+        batch = (len(levels) - 1, levels, call.heads, table, device.index or 0, self.stream(device))
         arguments = map(pointer, (batch, call.inputs, call.state, *others))
         with self.using(device):
             error = getattr(library, f"wkv_{direction}")(*arguments)

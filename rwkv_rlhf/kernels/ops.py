@@ -17,6 +17,7 @@ from rwkv_rlhf.kernels.check import MismatchError
 from rwkv_rlhf.kernels.chunked import Chunked
 from rwkv_rlhf.kernels.cpu import Cpu
 from rwkv_rlhf.kernels.cuda import Cuda
+from rwkv_rlhf.packing import Segments
 
 # A native backend has the name of its device type.
 BACKENDS: dict[str, Backend] = {"cpu": Cpu(), "cuda": Cuda(), "chunked": Chunked()}
@@ -30,11 +31,11 @@ def wkv4(
     k: Tensor,
     v: Tensor,
     state: Tensor,
-    segments: Tensor,
+    segments: Segments,
     backend: str = "auto",
 ) -> tuple[Tensor, Tensor]:
     """`reference.wkv4`, for w <= 0."""
-    y, final = _forward(4, [w, u, k, v], state.float(), segments, backend)
+    y, final = _forward(4, [w, u, k, v], state.float(), *segments, backend)
     return y, final
 
 
@@ -44,11 +45,11 @@ def wkv6(
     k: Tensor,
     v: Tensor,
     state: Tensor,
-    segments: Tensor,
+    segments: Segments,
     backend: str = "auto",
 ) -> tuple[Tensor, Tensor]:
     """`reference.wkv6`, for w <= 0. The decay may reach zero."""
-    y, final = _forward(6, [r, w, k, v], state.float(), segments, backend)
+    y, final = _forward(6, [r, w, k, v], state.float(), *segments, backend)
     return y, final
 
 
@@ -60,11 +61,11 @@ def wkv7(
     a: Tensor,
     b: Tensor,
     state: Tensor,
-    segments: Tensor,
+    segments: Segments,
     backend: str = "auto",
 ) -> tuple[Tensor, Tensor]:
     """`reference.wkv7`, for w between -1 and 0."""
-    y, final = _forward(7, [r, w, k, v, a, b], state.float(), segments, backend)
+    y, final = _forward(7, [r, w, k, v, a, b], state.float(), *segments, backend)
     return y, final
 
 
@@ -99,7 +100,7 @@ def _backend(name: str, call: Call) -> Backend:
     return choose_backend(call.version, call.state.shape[-1], call.values.dtype, call.state.device)
 
 
-def _check(version: int, inputs: Sequence[Tensor], state: Tensor, segments: Tensor) -> None:
+def _check(version: int, inputs: Sequence[Tensor], state: Tensor, segments: Segments) -> None:
     """The kernels trust these shapes."""
     row, shapes = inputs[-1].shape, [tensor.shape for tensor in (*inputs, state)]
     if version == 4:
@@ -108,18 +109,22 @@ def _check(version: int, inputs: Sequence[Tensor], state: Tensor, segments: Tens
         expected = [*[row] * (6 if version == 7 else 4), (len(state), row[1], row[-1], row[-1])]
     if shapes != expected:
         raise ValueError(f"WKV-{version} needs shapes {expected}, and got {shapes}.")
-    if any(tensor.device != state.device for tensor in (*inputs, segments)):
+    if any(tensor.device != state.device for tensor in (*inputs, segments.table)):
         raise ValueError("WKV needs all its arguments on one device.")
-    if segments.dtype != torch.int64 or segments.shape[1:] != (3,) or len(segments) < len(state):
-        raise ValueError("WKV needs the segment table of a PackedBatch, and a state for each stem.")
+    table, levels = segments
+    is_table = (
+        table.dtype == levels.dtype == torch.int64 and table.shape[1:] == (3,) and levels.is_cpu
+    )
+    if not is_table or (int(levels[1]), int(levels[-1])) != (len(state), len(table)):
+        raise ValueError("WKV needs the segments of a PackedBatch, and a state for each root.")
 
 
 @torch.library.custom_op("rwkv_rlhf::wkv", mutates_args=())
 def _forward(
-    version: int, inputs: list[Tensor], state: Tensor, segments: Tensor, backend: str
+    version: int, inputs: list[Tensor], state: Tensor, table: Tensor, levels: Tensor, backend: str
 ) -> tuple[Tensor, Tensor]:
-    _check(version, inputs, state, segments)
-    call = Call(version, inputs, state, segments)
+    call = Call(version, inputs, state, Segments(table, levels))
+    _check(*call)
     y, final = _backend(backend, call).forward(call)
     return y.to(call.values.dtype).contiguous(), final
 
@@ -129,13 +134,14 @@ def _backward(
     version: int,
     inputs: list[Tensor],
     state: Tensor,
-    segments: Tensor,
+    table: Tensor,
+    levels: Tensor,
     final: Tensor,
     d_y: Tensor,
     d_final: Tensor,
     backend: str,
 ) -> list[Tensor]:
-    call = Call(version, inputs, state, segments)
+    call = Call(version, inputs, state, Segments(table, levels))
     gradients = _backend(backend, call).backward(call, final, d_y, d_final)
     return [
         d.to(tensor.dtype).contiguous()
@@ -145,10 +151,10 @@ def _backward(
 
 @_forward.register_fake
 def _forward_shapes(
-    version: int, inputs: list[Tensor], state: Tensor, segments: Tensor, backend: str
+    version: int, inputs: list[Tensor], state: Tensor, table: Tensor, levels: Tensor, backend: str
 ) -> tuple[Tensor, Tensor]:
     v = inputs[3]
-    return v.new_empty(v.shape), state.new_empty(segments.shape[0], *state.shape[1:])
+    return v.new_empty(v.shape), state.new_empty(table.shape[0], *state.shape[1:])
 
 
 @_backward.register_fake
@@ -157,16 +163,16 @@ def _backward_shapes(version: int, inputs: list[Tensor], state: Tensor, *_: Any)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.version, tensors, state, segments, ctx.backend = inputs
-    ctx.save_for_backward(*tensors, state, segments, output[1])
+    ctx.version, tensors, state, table, levels, ctx.backend = inputs
+    ctx.save_for_backward(*tensors, state, table, levels, output[1])
 
 
 def _differentiate(ctx: Any, d_y: Tensor, d_final: Tensor) -> tuple[Any, ...]:
-    *inputs, state, segments, final = ctx.saved_tensors
+    *inputs, state, table, levels, final = ctx.saved_tensors
     *d_inputs, d_state = _backward(
-        ctx.version, inputs, state, segments, final, d_y, d_final, ctx.backend
+        ctx.version, inputs, state, table, levels, final, d_y, d_final, ctx.backend
     )
-    return None, d_inputs, d_state, None, None
+    return None, d_inputs, d_state, None, None, None
 
 
 _forward.register_autograd(_differentiate, setup_context=_save)

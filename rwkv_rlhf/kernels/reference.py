@@ -1,6 +1,6 @@
 """The operators as their papers write them, token by token. Every backend is tested against this.
 
-All take the state that each stem starts from and the segment table of a `PackedBatch`, and
+All take the state that each root starts from and the segments of a `PackedBatch`, and
 return each token's output and each segment's final state. `w` is the logarithm of the decay.
 """
 
@@ -9,13 +9,15 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from rwkv_rlhf.packing import Segments
+
 Step = Callable[[int, Tensor], tuple[Tensor, Tensor]]
 
 
 def wkv4(
-    w: Tensor, u: Tensor, k: Tensor, v: Tensor, state: Tensor, segments: Tensor
+    w: Tensor, u: Tensor, k: Tensor, v: Tensor, state: Tensor, segments: Segments
 ) -> tuple[Tensor, Tensor]:
-    """w, u: [width]; k, v: [tokens, width]; state: [stems, 2, width].
+    """w, u: [width]; k, v: [tokens, width]; state: [roots, 2, width].
 
     The paper's state is a numerator and a denominator. Ours is their ratio and the denominator's
     logarithm, which cannot overflow and, unlike a running maximum, has a smooth gradient.
@@ -33,7 +35,7 @@ def wkv4(
 
 
 def wkv6(
-    r: Tensor, w: Tensor, k: Tensor, v: Tensor, state: Tensor, segments: Tensor
+    r: Tensor, w: Tensor, k: Tensor, v: Tensor, state: Tensor, segments: Segments
 ) -> tuple[Tensor, Tensor]:
     """For RWKV-5 too, in the shapes of `wkv7`. The caller adds the current token's bonus."""
 
@@ -52,9 +54,9 @@ def wkv7(
     a: Tensor,
     b: Tensor,
     state: Tensor,
-    segments: Tensor,
+    segments: Segments,
 ) -> tuple[Tensor, Tensor]:
-    """r, w, k, v, a, b: [tokens, heads, size]; state: [stems, heads, key, value]."""
+    """r, w, k, v, a, b: [tokens, heads, size]; state: [roots, heads, key, value]."""
 
     def step(t: int, state: Tensor) -> tuple[Tensor, Tensor]:
         transition = w[t].exp().diag_embed() + _outer(b[t], a[t])
@@ -68,11 +70,11 @@ def _outer(left: Tensor, right: Tensor) -> Tensor:
     return left[:, :, None] * right[:, None, :]
 
 
-def _recur(step: Step, v: Tensor, initial: Tensor, segments: Tensor) -> tuple[Tensor, Tensor]:
+def _recur(step: Step, v: Tensor, initial: Tensor, segments: Segments) -> tuple[Tensor, Tensor]:
     y = torch.zeros_like(v)
     final: list[Tensor] = []
-    for index, (start, length, stem) in enumerate(segments.tolist()):
-        state = initial[index] if stem < 0 else final[stem]
+    for index, (start, length, parent) in enumerate(segments.table.tolist()):
+        state = initial[index] if parent < 0 else final[parent]
         for t in range(start, start + length):
             y[t], state = step(t, state)
         final.append(state)

@@ -1,4 +1,4 @@
-"""Attention on a packed batch: a branch sees its stem's keys, which are computed once."""
+"""Attention on a packed batch: a segment sees its ancestors' keys, which are computed once."""
 
 from typing import Any, NamedTuple
 
@@ -21,8 +21,8 @@ class AttentionLayout:
     """Who sees whom in one forward pass. Each layer adds its keys and values to `cache`."""
 
     def __init__(self, batch: PackedBatch, before: Cache | None) -> None:
-        starts, lengths, parents = batch.segments.T
-        nothing = Cache({}, starts.new_zeros(batch.stems, 0), starts.new_zeros(batch.stems))
+        starts, lengths, parents = batch.segments.table.T
+        nothing = Cache({}, starts.new_zeros(batch.roots, 0), starts.new_zeros(batch.roots))
         self.before = before = before or nothing
         pooled = next((len(keys) for keys, _ in before.pools.values()), 0)
         self.positions = torch.empty_like(batch.tokens)
@@ -44,14 +44,15 @@ class AttentionLayout:
                 self.groups.append((queries, real, positions, places))
             return places, total
 
-        stems, branches = slice(batch.stems), slice(batch.stems, None)
-        first, known = extend(stems, before.places, before.lengths)
-        second, total = extend(branches, first[parents[branches]], known[parents[branches]])
-        width = max(first.shape[1], second.shape[1])
-        places = torch.cat(
-            [F.pad(tensor, (0, width - tensor.shape[1])) for tensor in (first, second)]
-        )
-        self.cache = Cache({}, places, torch.cat([known, total]))
+        above, levels = slice(0), [(before.places, before.lengths)]
+        for level in batch.segments.level_slices():
+            rows = parents[level] - above.start if level.start else slice(None)
+            levels.append(extend(level, *(tensor[rows] for tensor in levels[-1])))
+            above = level
+        tables, totals = zip(*levels[1:], strict=True)
+        width = max(table.shape[1] for table in tables)
+        places = torch.cat([F.pad(table, (0, width - table.shape[1])) for table in tables])
+        self.cache = Cache({}, places, torch.cat(totals))
 
 
 def packed_attention(

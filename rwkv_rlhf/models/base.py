@@ -47,7 +47,7 @@ class Backbone(nn.Module, ABC):
     ) -> tuple[Tensor, State]:
         """Each token's last hidden vector, and each segment's final state.
 
-        `state` has a row for each stem. `extra`, [tokens, width], is added to the embeddings.
+        `state` has a row for each root. `extra`, [tokens, width], is added to the embeddings.
         """
 
     @abstractmethod

@@ -10,7 +10,7 @@ from rwkv_rlhf.packing import PackedBatch
 
 
 class LayerState(NamedTuple):
-    """A row for each stem on the way in, and for each segment on the way out."""
+    """A row for each root on the way in, and for each segment on the way out."""
 
     att_shift: Tensor
     wkv: Tensor

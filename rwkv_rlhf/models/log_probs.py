@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rwkv_rlhf.data.examples import Example
 from rwkv_rlhf.models.base import Backbone
-from rwkv_rlhf.packing import PackedBatch, TokenKind, pack
+from rwkv_rlhf.packing import PackedBatch, pack
 
 
 class TokenLogProbs(NamedTuple):
@@ -23,13 +23,14 @@ def compute_log_probs(
     model: Backbone, batch: PackedBatch, temperature: Tensor | float = 1.0, entropy: bool = False
 ) -> TokenLogProbs:
     """`temperature` is a number or [response tokens, 1]. The entropy is 0 unless asked for."""
-    loss_mask = batch.kinds == TokenKind.RESPONSE
-    hidden = model.hidden_states(batch)[0].index_select(0, batch.previous[loss_mask])
+    hidden = model.hidden_states(batch)[0].index_select(0, batch.previous[batch.loss_positions])
     # The head is linear, so its input can be divided in place of its far larger output.
-    log_probs, entropies = model.head(hidden / temperature, batch.tokens[loss_mask], entropy)
+    log_probs, entropies = model.head(
+        hidden / temperature, batch.tokens[batch.loss_positions], entropy
+    )
     return TokenLogProbs(log_probs, entropies, hidden)
 
 
 def pack_examples(examples: Sequence[Example], device: torch.device) -> PackedBatch:
-    """Each prompt once, with its responses forking from it."""
-    return pack([example.fork() for example in examples]).to(device)
+    """A sequence for each response, in their order."""
+    return pack([sequence for example in examples for sequence in example.sequences()]).to(device)

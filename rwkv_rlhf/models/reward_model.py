@@ -26,7 +26,7 @@ from rwkv_rlhf.models.masks import spans_from_masks
 from rwkv_rlhf.models.parameters import materialize
 from rwkv_rlhf.models.scoring import check_scorable_length, last_hidden_states
 from rwkv_rlhf.objectives.preference import loss_function, pairwise_accuracy
-from rwkv_rlhf.packing import PackedBatch, Span, TokenKind, fork, pack, span
+from rwkv_rlhf.packing import PackedBatch, Span, TokenKind, pack, span
 from rwkv_rlhf.storage.lightning_checkpoint import embed_model_files
 from rwkv_rlhf.storage.locate import locate
 from rwkv_rlhf.storage.model_folder import read_config
@@ -151,7 +151,7 @@ class RewardModel(compat.NeedsPytorchLightning, LightningModule):
             )
         check_scorable_length(record := _record(prompt, [response]))
         example = encode(record, self.rwkv.chat_format)
-        batch = pack([example.fork()]).to(self.rwkv.device)
+        batch = pack(example.sequences()).to(self.rwkv.device)
         positions = torch.arange(len(example.prompt) - 1, len(batch.tokens))
         rewards = self(RewardBatch(batch, positions)).cpu()
         rewards = (rewards - self.offset) / self.scale if normalize else rewards
@@ -201,8 +201,8 @@ class RewardModel(compat.NeedsPytorchLightning, LightningModule):
 
     def pack(self, groups: Sequence[Sequence[Span]]) -> RewardBatch:
         """A batch whose rewards come in the order of the sequences."""
-        batch = pack([fork(group) for group in groups]).to(self.rwkv.device)
-        return RewardBatch(batch, batch.last[batch.stems :])
+        batch = pack([sequence for group in groups for sequence in group]).to(self.rwkv.device)
+        return RewardBatch(batch, batch.ends)
 
     def sequences(self, example: Example) -> list[Span]:
         """The prompt with each response, padded if this model was trained so."""

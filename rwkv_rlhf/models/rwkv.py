@@ -123,7 +123,7 @@ class RWKV(Backbone):
         x = self.emb(batch.tokens)
         x = x if extra is None else x + extra.to(x.dtype)
         v_first, finals = None, []
-        for block, initial in zip(self.blocks, state or self._empty(batch.stems, x), strict=True):
+        for block, initial in zip(self.blocks, state or self._empty(batch.roots, x), strict=True):
             if self.activation_checkpointing and torch.is_grad_enabled():
                 # The reentrant kind loses gradients, in silence, when the embedding is frozen.
                 x, v_first, final = checkpoint(
@@ -144,12 +144,12 @@ class RWKV(Backbone):
         operator = 6 if shape.version == 5 else shape.version
         return choose_backend(operator, shape.width // shape.heads, dtype, device).description
 
-    def _empty(self, stems: int, like: Tensor) -> State:
+    def _empty(self, roots: int, like: Tensor) -> State:
         shape = self.architecture
         if shape.head_size:
             wkv = torch.zeros(shape.heads, shape.head_size, shape.head_size, device=like.device)
         else:  # a mean of zero that has no weight
             wkv = torch.zeros(2, shape.width, device=like.device)
             wkv[1] = -1e30
-        shift = like.new_zeros(stems, shape.width)
-        return [LayerState(shift, wkv.expand(stems, *wkv.shape), shift)] * len(self.blocks)
+        shift = like.new_zeros(roots, shape.width)
+        return [LayerState(shift, wkv.expand(roots, *wkv.shape), shift)] * len(self.blocks)

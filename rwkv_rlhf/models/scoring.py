@@ -9,7 +9,7 @@ from rwkv_rlhf import console
 from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.models import State
-from rwkv_rlhf.packing import Fork, PackedBatch, Span, fork, pack
+from rwkv_rlhf.packing import MIN_TOKENS_SAVED, PackedBatch, Span, pack, shared_length
 from rwkv_rlhf.text.messages import content
 
 TOKENS = 4096  # in one batch
@@ -44,30 +44,32 @@ def last_hidden_states(
             bar.update(len(batch.tokens))
         return network(batch, state)
 
-    def together(forks: list[Fork]) -> Iterator[Tensor]:
-        if forks:
-            batch = pack(forks).to(device)
-            yield run(batch, None)[0][batch.last[batch.stems :]]
+    def together(sequences: list[Span]) -> Iterator[Tensor]:
+        if sequences:
+            batch = pack(sequences).to(device)
+            yield run(batch, None)[0][batch.ends]
 
     def carried(tokens: Span, last: Tensor, state: State | None) -> tuple[Tensor, State | None]:
         for start in range(0, len(tokens), TOKENS):
-            hidden, state = run(pack([Fork(tokens[start : start + TOKENS])]).to(device), state)
+            hidden, state = run(pack([tokens[start : start + TOKENS]]).to(device), state)
             last = hidden[-1:].clone()
         return last, state
 
     bar = console.progress("Scoring", "tokens") if show_progress else None
-    waiting: list[Fork] = []
+    waiting: list[Span] = []
     free = TOKENS
-    for forked in map(fork, groups):
-        size = len(forked.stem) + sum(map(len, forked.branches))
+    for group in groups:
+        shared = min(shared_length(group[0], sequence) for sequence in group)
+        saved = shared * (len(group) - 1)
+        size = sum(map(len, group)) - (saved if saved >= MIN_TOKENS_SAVED else 0)
         if size > free:
             yield from together(waiting)
             waiting, free = [], TOKENS
         if size > TOKENS:
-            stem = carried(forked.stem, torch.empty(0), None)
-            yield from (carried(branch, *stem)[0] for branch in forked.branches)
+            stem = carried(group[0][:shared], torch.empty(0), None)
+            yield from (carried(sequence[shared:], *stem)[0] for sequence in group)
         else:
-            waiting.append(forked)
+            waiting += group
             free -= size
     yield from together(waiting)
     if bar is not None:

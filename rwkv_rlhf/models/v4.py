@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from rwkv_rlhf.kernels import wkv4
 from rwkv_rlhf.models.architecture import Architecture
 from rwkv_rlhf.models.layers import Depth, linear, ramp, squared_relu, vector
+from rwkv_rlhf.packing import Segments
 
 
 class TimeMix(nn.Module):
@@ -29,7 +30,13 @@ class TimeMix(nn.Module):
         self.output = linear(width, width, gain=0)
 
     def forward(
-        self, x: Tensor, before: Tensor, state: Tensor, fresh: bool, segments: Tensor, v_first: None
+        self,
+        x: Tensor,
+        before: Tensor,
+        state: Tensor,
+        fresh: bool,
+        segments: Segments,
+        v_first: None,
     ) -> tuple[Tensor, Tensor, None]:
         change = x - before
         k = self.key(before.addcmul(change, self.time_mix_k[0]))

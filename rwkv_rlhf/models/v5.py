@@ -11,6 +11,7 @@ from rwkv_rlhf.kernels import wkv6
 from rwkv_rlhf.models.architecture import Architecture
 from rwkv_rlhf.models.layers import Depth, HeadNorm, MatrixMixer, linear, ramp, vector
 from rwkv_rlhf.models.v4 import ChannelMix
+from rwkv_rlhf.packing import Segments
 
 __all__ = ["ChannelMix", "GatedMixer", "TimeMix"]
 
@@ -37,7 +38,7 @@ class GatedMixer(MatrixMixer):
         return decay.view(self.head_shape), bonus.view(self.head_shape)
 
     def attend(
-        self, mixed: list[Tensor], decay: Tensor, bonus: Tensor, state: Tensor, segments: Tensor
+        self, mixed: list[Tensor], decay: Tensor, bonus: Tensor, state: Tensor, segments: Segments
     ) -> tuple[Tensor, Tensor, None]:
         """`mixed` is the input of k, v, r and any gate. The decay is e^-e^decay."""
         layers = (self.key, self.value, self.receptance)
@@ -69,7 +70,13 @@ class TimeMix(GatedMixer):
         self.time_faaaa = None if shape.log_bonus else bonus
 
     def forward(
-        self, x: Tensor, before: Tensor, state: Tensor, fresh: bool, segments: Tensor, v_first: None
+        self,
+        x: Tensor,
+        before: Tensor,
+        state: Tensor,
+        fresh: bool,
+        segments: Segments,
+        v_first: None,
     ) -> tuple[Tensor, Tensor, None]:
         change, heads = x - before, self.head_shape[0]
         mixes = (self.time_mix_k, self.time_mix_v, self.time_mix_r, self.time_mix_g)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from rwkv_rlhf.models.architecture import Architecture
 from rwkv_rlhf.models.layers import Depth, linear, ramp, squared_relu, vector
 from rwkv_rlhf.models.v5 import GatedMixer
+from rwkv_rlhf.packing import Segments
 
 
 class TimeMix(GatedMixer):
@@ -29,7 +30,13 @@ class TimeMix(GatedMixer):
         self.time_decay_w2 = nn.Parameter(torch.empty(decay_rank, width).uniform_(-0.01, 0.01))
 
     def forward(
-        self, x: Tensor, before: Tensor, state: Tensor, fresh: bool, segments: Tensor, v_first: None
+        self,
+        x: Tensor,
+        before: Tensor,
+        state: Tensor,
+        fresh: bool,
+        segments: Segments,
+        v_first: None,
     ) -> tuple[Tensor, Tensor, None]:
         change = before - x
         low = (x.addcmul(change, self.time_maa_x[0]) @ self.time_maa_w1).tanh()

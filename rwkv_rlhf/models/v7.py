@@ -18,6 +18,7 @@ from rwkv_rlhf.models.layers import (
     squared_relu,
     vector,
 )
+from rwkv_rlhf.packing import Segments
 
 
 class TimeMix(MatrixMixer):
@@ -64,7 +65,7 @@ class TimeMix(MatrixMixer):
         before: Tensor,
         state: Tensor,
         fresh: bool,
-        segments: Tensor,
+        segments: Segments,
         v_first: Tensor | None,
     ) -> tuple[Tensor, Tensor, Tensor]:
         change = before - x

@@ -122,3 +122,15 @@ def test_chat_carries_the_state_and_answers_as_from_the_whole_history():
     whole = span(model.chat_format.encode_prompt(tuple(map(Message._make, turns)), True), 0)
     assert second == speaker.decode(speaker.sample([whole], [[0]])[0][0])
     torch.testing.assert_close(chat._context, speaker.prefill([whole]), atol=1e-5, rtol=1e-5)
+
+
+def test_a_system_prompt_is_prefilled_once_and_changes_no_reply():
+    model, sizes = tiny_rwkv(), []
+    prompts = [
+        span([0, *b"One long system prompt. ", *question], 0) for question in (b"b?", b"a?", b"")
+    ]
+    sample = Sampler(model, UNEVEN).sample
+    alone = [sample([prompt], [[seed]], 2)[0] for seed, prompt in enumerate(prompts)]
+    model.emb.register_forward_hook(lambda _, given, __: sizes.append(len(given[0])))
+    assert tokens_of(sample(prompts, [[0], [1], [2]], 2)) == tokens_of(alone)
+    assert sizes[0] == len(prompts[2]) + 4

@@ -49,7 +49,7 @@ def changed(folder, name, change):
 
 def reward_step(model):
     tokens = torch.randint(256, (2, 3, 21), generator=torch.Generator().manual_seed(0))
-    tokens[1, :, :12] = tokens[0, :, :12]
+    tokens[1, :, :17] = tokens[0, :, :17]
     model.zero_grad()
     loss = model.training_step((*tokens, None, None))
     loss.backward()
@@ -146,7 +146,12 @@ def test_offsets_pass_2_to_the_32(tmp_path):
     y, *moved = (far(str(number)) for number in range(7))
     for target, x in zip(moved, inputs, strict=True):
         target[skipped:] = x
-    call = Call(7, moved, state, batch.segments + torch.tensor([skipped, 0, 0]))
+    call = Call(
+        7,
+        moved,
+        state,
+        batch.segments._replace(table=batch.segments.table + torch.tensor([skipped, 0, 0])),
+    )
     EMULATED._run("forward", call, y, call.empty_states())
     torch.testing.assert_close(y[skipped:], kernels.wkv7(*inputs, state, batch.segments)[0])
 

@@ -4,7 +4,7 @@ import torch
 
 from rwkv_rlhf import kernels
 from rwkv_rlhf.kernels import check, reference
-from rwkv_rlhf.packing import Fork, pack, span
+from rwkv_rlhf.packing import pack_segments, span
 
 OPERATORS = {n: (getattr(kernels, f"wkv{n}"), getattr(reference, f"wkv{n}")) for n in (4, 6, 7)}
 # Empty, single, and on either side of each backend's chunk.
@@ -17,25 +17,31 @@ def blank(length):
     return span(np.zeros(length), 0)
 
 
+def chain(*lengths):
+    return pack_segments(list(map(blank, lengths)), range(-1, len(lengths) - 1))
+
+
 def random_batch(seed):
+    """A forest of up to four levels."""
     rng = np.random.default_rng(seed)
-
-    def segment():
-        return blank(rng.choice(LENGTHS))
-
-    forks = [Fork(segment(), [segment() for _ in range(rng.integers(4))]) for _ in range(seed % 3)]
-    return pack([*forks, Fork(segment(), [blank(3)])])
+    parents, level = [-1] * (1 + seed % 3), range(1 + seed % 3)
+    for _ in range(1 + seed % 3):
+        children = sorted(rng.choice(level, rng.integers(1, 3)).tolist())
+        level = range(len(parents), len(parents) + len(children))
+        parents += children
+    lengths = [*rng.choice(LENGTHS, len(parents) - 1), 3]
+    return pack_segments(list(map(blank, lengths)), parents)
 
 
 def random_inputs(version, batch, size=8, heads=2):
-    inputs = check.random_inputs(version, len(batch.tokens), batch.stems, heads, size)
+    inputs = check.random_inputs(version, len(batch.tokens), batch.roots, heads, size)
     return [x.to(torch.get_default_device()) for x in inputs]
 
 
 def values_and_gradients(operator, inputs, segments, **options):
     leaves = [x.detach().requires_grad_() for x in inputs]
     outputs = operator(*leaves, segments, **options)
-    rng = torch.Generator(segments.device).manual_seed(0)
+    rng = torch.Generator(segments.table.device).manual_seed(0)
     # Small integers, which every dtype holds exactly.
     seeds = [torch.randint(-3, 4, out.shape, generator=rng).to(out.dtype) for out in outputs]
     return [*outputs, *torch.autograd.grad(outputs, leaves, seeds)]
@@ -79,12 +85,21 @@ def test_half_precision_accumulates_in_fp32(version, backend, dtype, seed):
 
 
 def test_long_segments_stay_exact(version, backend):
-    batch = pack([Fork(blank(1500), [blank(600)])])
+    batch = chain(1500, 600)
     compare_with_reference(version, backend, random_inputs(version, batch), batch.segments, 3e-5)
 
 
+def test_a_deep_chain_equals_one_segment(version, backend):
+    deep, whole = chain(*[1, 0, 2] * 10), chain(30)
+    inputs, operator = random_inputs(version, deep, heads=1), OPERATORS[version][0]
+    leaves = [x.requires_grad_() for x in inputs]
+    results = [operator(*leaves, batch.segments, backend) for batch in (deep, whole)]
+    losses = [y.sin().sum() + final[-1].sin().sum() for y, final in results]
+    assert_near(*([loss, *torch.autograd.grad(loss, leaves)] for loss in losses), 1e-5)
+
+
 def test_extreme_inputs(version, backend):
-    batch = pack([Fork(blank(40), [blank(40)])])
+    batch = chain(40, 40)
     inputs = random_inputs(version, batch)
     if version == 4:  # e^k overflows fp32, the decay underflows it, and the state is empty
         inputs[0][:4], inputs[2], inputs[4][:, 1] = -1e4, 15 * inputs[2], -1e30
@@ -103,12 +118,15 @@ def test_forking_equals_separate_passes(version, backend, seed):
     y, final = operator(*inputs, state, batch.segments, backend)
 
     forked, separate = [], []
-    table = batch.segments.tolist()
-    for index, (start, length, stem) in enumerate(table[batch.stems :], batch.stems):
-        rows = [*range(table[stem][0], sum(table[stem][:2])), *range(start, start + length)]
+    paths = []  # each segment's root, and the tokens from there
+    for index, (start, length, parent) in enumerate(batch.segments.table.tolist()):
+        root, rows = (index, []) if parent < 0 else paths[parent]
+        paths.append((root, rows := [*rows, *range(start, start + length)]))
+        if index < batch.roots:
+            continue
         own = [x if x.ndim == 1 else x[rows] for x in inputs]
-        alone = pack([Fork(blank(len(rows)))]).segments
-        separate += [x.flatten() for x in operator(*own, state[stem, None], alone, backend)]
+        alone = operator(*own, state[root, None], chain(len(rows)).segments, backend)
+        separate += [x.flatten() for x in alone]
         forked += [y[rows].flatten(), final[index].flatten()]
 
     results = [torch.cat(forked), torch.cat(separate)]
@@ -117,7 +135,7 @@ def test_forking_equals_separate_passes(version, backend, seed):
 
 
 def test_nan_is_never_hidden(version, backend):
-    batch = pack([Fork(blank(5), [blank(5)])])
+    batch = chain(5, 5)
     for index in range(len(random_inputs(version, batch))):
         inputs = random_inputs(version, batch)
         inputs[index].view(-1)[0] = torch.nan
@@ -127,7 +145,7 @@ def test_nan_is_never_hidden(version, backend):
 def test_is_a_well_formed_custom_op(version, backend):
     batch = random_batch(1)
     *inputs, state = [x.clone().requires_grad_() for x in random_inputs(version, batch)]
-    arguments = (version, inputs, state, batch.segments, backend)
+    arguments = (version, inputs, state, *batch.segments, backend)
     assert set(torch.library.opcheck(torch.ops.rwkv_rlhf.wkv, arguments).values()) == {"SUCCESS"}
 
 
@@ -146,4 +164,4 @@ def test_nothing_is_saved_without_gradients(version, backend):
             OPERATORS[version][0](*inputs, batch.segments, backend)
         assert not kept
         OPERATORS[version][0](*inputs, batch.segments, backend)
-    assert len(kept) == len(inputs) + 2  # the table and the final states
+    assert len(kept) == len(inputs) + 3  # the table, the levels and the final states

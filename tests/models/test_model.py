@@ -1,5 +1,6 @@
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -7,10 +8,11 @@ from torch.nn import functional as F
 
 from rwkv_rlhf import RWKV
 from rwkv_rlhf.errors import UserError
-from rwkv_rlhf.models import Architecture
-from rwkv_rlhf.packing import pack_rows
+from rwkv_rlhf.models import Architecture, load_backbone_mmap
+from rwkv_rlhf.models.log_probs import compute_log_probs
+from rwkv_rlhf.packing import pack, pack_rows, span
 from tests import oracles
-from tests.helpers import VERSIONS, noised, saved, tiny_rwkv
+from tests.helpers import VERSIONS, noised, random_sequences, saved, tiny_rwkv, tiny_transformer
 
 REAL = [
     "4v0-660K",
@@ -150,3 +152,20 @@ def test_a_decay_of_zero_has_finite_gradients():
     rwkv.blocks[0].att.time_decay.data[..., ::2] = 200
     rwkv(torch.randint(256, (1, 9))).sum().backward()
     assert all(parameter.grad.isfinite().all() for parameter in rwkv.parameters())
+
+
+@pytest.mark.parametrize("kind", [*VERSIONS, "qwen3"])
+def test_a_deep_tree_gives_the_log_probabilities_and_gradients_of_separate_rows(tmp_path, kind):
+    if kind == "qwen3":
+        tiny_transformer(tmp_path)
+    model = load_backbone_mmap(tmp_path) if kind == "qwen3" else tiny_rwkv(kind)
+    sequences = [np.concatenate([span([0], 0), rest]) for rest in random_sequences(3)]
+    batch, separate = pack(sequences), []
+    assert len(batch.segments.level_slices()) > 3
+    for tokens, kinds in (torch.from_numpy(sequence).T for sequence in sequences):
+        log_probs = model(tokens[None])[0, :-1].log_softmax(-1).gather(1, tokens[1:, None])[:, 0]
+        separate.append(log_probs[kinds[1:] == 1])
+    results = compute_log_probs(model, batch).log_probs, torch.cat(separate)
+    weights, parameters = torch.randn_like(results[0]), list(model.parameters())
+    found, expected = ([x, *torch.autograd.grad(x, parameters, weights)] for x in results)
+    torch.testing.assert_close(found, expected, atol=2e-4, rtol=1e-3)

@@ -1,5 +1,6 @@
 import json
 
+import numpy as np
 import pytest
 import torch
 
@@ -10,7 +11,7 @@ from rwkv_rlhf.generation import Sampler
 from rwkv_rlhf.models import load_backbone_mmap
 from rwkv_rlhf.models.parameters import materialize
 from rwkv_rlhf.options.online import SamplingOptions
-from rwkv_rlhf.packing import Fork, TokenKind, pack, span
+from rwkv_rlhf.packing import TokenKind, pack, span
 from rwkv_rlhf.text import Message
 from tests.helpers import tiny_transformer
 
@@ -26,10 +27,13 @@ def test_a_packed_pass_equals_separate_ones_in_transformers(tmp_path, kind, chan
     theirs = tiny_transformer(tmp_path, kind, **changes, tie_word_embeddings=False)
     ours = load_backbone_mmap(tmp_path)
     ours.train().activation_checkpointing = True
-    forks = [Fork(random(9), [random(3), random(0), random(6)]), Fork(random(0), [random(2)])]
-    batch = pack(forks)
-    actual = ours.head(ours.hidden_states(batch)[0][batch.last[2:]])
-    rows = [torch.tensor([[*x.stem[:, 0], *branch[:, 0]]]) for x in forks for branch in x.branches]
+    prompt, reply = random(19), random(16)
+    tails = [[random(3)], [], [reply, random(2)], [reply]]
+    sequences = [*(np.concatenate([prompt, *tail]) for tail in tails), random(2)]
+    batch = pack(sequences)
+    assert len(batch.segments.level_slices()) == 3
+    actual = ours.head(ours.hidden_states(batch)[0][batch.ends])
+    rows = [torch.from_numpy(sequence[None, :, 0]) for sequence in sequences]
     expected = torch.cat([theirs(row).logits[:, -1] for row in rows])
     torch.testing.assert_close(actual, expected, atol=1e-5, rtol=1e-4)
     for logits in (actual, expected):

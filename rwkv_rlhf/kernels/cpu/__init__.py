@@ -45,7 +45,7 @@ def library(version: int, size: int) -> ctypes.CDLL:
 
 
 def _run(direction: str, call: Call, *others: Tensor | Sequence[Tensor]) -> None:
-    counts = (len(call.segments), len(call.state), call.heads, torch.get_num_threads())
-    arrays = (call.segments, call.inputs, call.state, *others)
+    counts = (len(call.segments.table), len(call.state), call.heads, torch.get_num_threads())
+    arrays = (call.segments.table, call.inputs, call.state, *others)
     kernel = getattr(library(call.version, call.head_size), f"wkv_{direction}")
     kernel(*map(ctypes.c_int64, counts), *map(pointer, arrays))

@@ -148,10 +148,10 @@ constexpr int64_t kFloats = kSize * kSize;  // in one head's state
 
 }  // namespace
 
-extern "C" void wkv_forward(int64_t count, int64_t stems, int64_t heads, int64_t threads,
+extern "C" void wkv_forward(int64_t count, int64_t roots, int64_t heads, int64_t threads,
                             const Segment* segments, const float* const* inputs,
                             const float* initial, float* y, float* final) {
-  const Packed batch{count, stems, heads, threads, segments, heads * kFloats};
+  const Packed batch{count, roots, heads, threads, segments, heads * kFloats};
   const auto in = named<Inputs>(inputs);
   const int64_t stride = heads * kSize;
   batch.forward([&](int64_t s, int64_t h) {
@@ -165,11 +165,11 @@ extern "C" void wkv_forward(int64_t count, int64_t stems, int64_t heads, int64_t
   });
 }
 
-extern "C" void wkv_backward(int64_t count, int64_t stems, int64_t heads, int64_t threads,
+extern "C" void wkv_backward(int64_t count, int64_t roots, int64_t heads, int64_t threads,
                              const Segment* segments, const float* const* inputs,
                              const float* initial, const float* final, const float* d_y,
                              float* d_state, float* const* gradients) {
-  const Packed batch{count, stems, heads, threads, segments, heads * kFloats};
+  const Packed batch{count, roots, heads, threads, segments, heads * kFloats};
   const auto in = named<Inputs>(inputs);
   const auto out = named<Gradients>(gradients);
   const int64_t stride = heads * kSize;

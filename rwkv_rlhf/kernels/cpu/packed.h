@@ -1,14 +1,16 @@
 // Walks a packed batch on OpenMP threads. One job is one head of one segment.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
+#include <vector>
 
 #ifdef __SSE__
 #include <xmmintrin.h>
 #endif
 
 struct Segment {
-  int64_t start, length, stem;
+  int64_t start, length, parent;
 };
 
 // Gradients fade over a long segment, and many processors are slow on denormal numbers.
@@ -21,30 +23,42 @@ struct FlushDenormals {
 };
 
 struct Packed {
-  int64_t count, stems, heads, threads;
+  int64_t count, roots, heads, threads;
   const Segment* segments;
   int64_t state_size;  // floats in one segment's state, all heads together
 
   const float* entry_state(int64_t s, const float* initial, const float* final) const {
-    return s < stems ? initial + s * state_size : final + segments[s].stem * state_size;
+    return s < roots ? initial + s * state_size : final + segments[s].parent * state_size;
   }
 
-  // Stems, then the branches that start from them.
+  // Where each level starts, and the last ends. The parents never decrease.
+  std::vector<int64_t> levels() const {
+    std::vector<int64_t> starts{0};
+    for (int64_t s = roots; s < count; ++s)
+      if (segments[s].parent >= starts.back()) starts.push_back(s);
+    starts.push_back(count);
+    return starts;
+  }
+
+  // Parents, then the children that start from them.
   template <class Job>
   void forward(Job job) const {
-    each(0, stems, job);
-    each(stems, count, job);
+    const auto starts = levels();
+    for (size_t level = 0; level + 1 < starts.size(); ++level)
+      each(starts[level], starts[level + 1], job);
   }
 
   // A job turns its segment's row of d_state from the gradient of the final state into that of
-  // the entry state. Branches go first, and hand theirs to their stem in a fixed order.
+  // the entry state. Children go first, and hand theirs to their parent in a fixed order.
   template <class Job>
   void backward(float* d_state, Job job) const {
-    each(stems, count, job);
-    for (int64_t s = stems; s < count; ++s)
-      for (int64_t i = 0; i < state_size; ++i)
-        d_state[segments[s].stem * state_size + i] += d_state[s * state_size + i];
-    each(0, stems, job);
+    const auto starts = levels();
+    for (size_t level = starts.size() - 1; level-- > 0;) {
+      each(starts[level], starts[level + 1], job);
+      for (int64_t s = std::max(starts[level], roots); s < starts[level + 1]; ++s)
+        for (int64_t i = 0; i < state_size; ++i)
+          d_state[segments[s].parent * state_size + i] += d_state[s * state_size + i];
+    }
   }
 
   template <class Job>

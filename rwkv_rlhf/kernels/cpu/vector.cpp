@@ -57,11 +57,11 @@ struct Head {
 
 }  // namespace
 
-extern "C" void wkv_forward(int64_t count, int64_t stems, int64_t heads, int64_t threads,
+extern "C" void wkv_forward(int64_t count, int64_t roots, int64_t heads, int64_t threads,
                             const Segment* segments, const float* const* inputs,
                             const float* initial, float* y, float* final) {
   const int64_t width = heads * kSize;
-  const Packed batch{count, stems, heads, threads, segments, 2 * width};
+  const Packed batch{count, roots, heads, threads, segments, 2 * width};
   batch.forward([&](int64_t s, int64_t h) {
     const Head head{inputs[0], inputs[1], inputs[2], inputs[3], width, h * kSize};
     float* out = y + segments[s].start * width + head.channel;
@@ -79,13 +79,13 @@ extern "C" void wkv_forward(int64_t count, int64_t stems, int64_t heads, int64_t
   });
 }
 
-extern "C" void wkv_backward(int64_t count, int64_t stems, int64_t heads, int64_t threads,
+extern "C" void wkv_backward(int64_t count, int64_t roots, int64_t heads, int64_t threads,
                              const Segment* segments, const float* const* inputs,
                              const float* initial, const float* final, const float* d_y,
                              float* d_state, float* const* gradients) {
   float *d_w = gradients[0], *d_u = gradients[1], *d_k = gradients[2], *d_v = gradients[3];
   const int64_t width = heads * kSize;
-  const Packed batch{count, stems, heads, threads, segments, 2 * width};
+  const Packed batch{count, roots, heads, threads, segments, 2 * width};
   batch.backward(d_state, [&](int64_t s, int64_t h) {
     const Segment segment = segments[s];
     const Head head{inputs[0], inputs[1], inputs[2], inputs[3], width, h * kSize};

@@ -21,7 +21,7 @@ from rwkv_rlhf.models.log_probs import compute_log_probs, pack_examples
 from rwkv_rlhf.models.parameters import fingerprint
 from rwkv_rlhf.models.reward_model import RewardBatch
 from rwkv_rlhf.objectives import ppo
-from rwkv_rlhf.packing import PackedBatch, TokenKind
+from rwkv_rlhf.packing import PackedBatch
 from rwkv_rlhf.rl.module import AdvantageEstimates, Minibatch, OnlineModule
 from rwkv_rlhf.rl.rollout import Rollout
 
@@ -42,7 +42,7 @@ class PPOModule(OnlineModule):
         if isinstance(self.critic, ScalarHead):
             values: Tensor = self.critic(hidden_states)[:, 0]
         else:
-            positions = batch.previous[batch.kinds == TokenKind.RESPONSE]
+            positions = batch.previous[batch.loss_positions]
             values = (
                 self.critic(RewardBatch(batch, positions)) - self.critic.offset
             ) / self.critic.scale
