@@ -1,4 +1,4 @@
-"""WKV-7 alone, forward and backward: the native kernel, the fallback, and fla where installed."""
+"""WKV-7 alone, forward and backward: each of our backends, and fla where installed."""
 
 import argparse
 from collections.abc import Callable
@@ -11,6 +11,7 @@ from torch import Tensor
 from benchmarks.common import interleaved, report
 from rwkv_rlhf.kernels import wkv7
 from rwkv_rlhf.kernels.check import random_inputs
+from rwkv_rlhf.kernels.registry import BACKENDS
 from rwkv_rlhf.packing import pack_rows
 
 
@@ -30,9 +31,8 @@ def main() -> None:
         torch.autograd.grad(y, inputs, torch.ones_like(y))
         return y.detach().flatten().float()
 
-    forwards = {
-        name: partial(wkv7, *inputs, state, segments, name) for name in (device.type, "chunked")
-    }
+    names = [name for name, backend in BACKENDS.items() if backend.supports(7, 64, device)]
+    forwards = {name: partial(wkv7, *inputs, state, segments, name) for name in names}
     with suppress(ImportError):
         from fla.ops.rwkv7 import chunk_rwkv7
 
@@ -40,19 +40,19 @@ def main() -> None:
         forwards["fla"] = partial(chunk_rwkv7, *rows, scale=1.0, initial_state=state)
     contenders = {name: partial(both_ways, forward) for name, forward in forwards.items()}
     outputs = {name: contender() for name, contender in contenders.items()}
-    seconds, ours = interleaved(contenders, 9), outputs[device.type]
+    seconds, ours = interleaved(contenders, 9), outputs[names[0]]
     table = [
         (
             name,
             1000 * taken,
-            taken / seconds[device.type],
+            taken / seconds[names[0]],
             float((outputs[name] - ours).norm() / ours.norm()),
         )
         for name, taken in seconds.items()
     ]
     where = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
     title = f"WKV-7 in bf16 on {where}: {shape[0]} by {shape[1]} tokens, width {options.width}"
-    report(title, ("", "Milliseconds", "Times ours", "Difference from ours"), table)
+    report(title, ("", "Milliseconds", "Times the first", "Difference from it"), table)
 
 
 if __name__ == "__main__":

@@ -14,6 +14,9 @@ os.environ.update(
     MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo", HF_HUB_OFFLINE="1", DS_ACCELERATOR="cpu"
 )
 
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
 
 def pytest_configure(config):
     if hasattr(config, "workerinput"):  # pytest-xdist's workers have filled the cores already

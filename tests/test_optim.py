@@ -1,4 +1,5 @@
 from itertools import pairwise
+from unittest import mock
 
 import pytest
 import torch
@@ -50,3 +51,16 @@ def test_the_optimizer_suits_the_device():
             patch.setattr(adam, name, lambda *_, name=name, **__: name)
         assert built("cuda", {"stage": 2}) == "FusedAdam"
         assert built("cuda", {"offload_optimizer": {"device": "cpu"}}) == "DeepSpeedCPUAdam"
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there FusedAdam may well build")
+def test_a_fused_adam_that_cannot_be_built_gives_way_to_torchs():
+    parameters = [("weight", torch.nn.Parameter(torch.ones(2, 2)))]
+    with (
+        mock.patch(
+            "deepspeed.ops.adam.fused_adam.FusedAdamBuilder", side_effect=RuntimeError("no nvcc")
+        ),
+        pytest.warns(UserWarning, match="FusedAdam could not be built .no nvcc"),
+    ):
+        optimizer = build_optimizer(parameters, OptimOptions(lr=0.5), torch.device("cuda"), zero={})
+    assert type(optimizer) is torch.optim.AdamW and optimizer.defaults["fused"]

@@ -12,9 +12,19 @@ import torch
 from rwkv_rlhf import console
 from rwkv_rlhf.kernels import build, choose_backend
 from rwkv_rlhf.kernels.check import check
+from rwkv_rlhf.kernels.registry import BACKENDS, find_problem
+from rwkv_rlhf.kernels.timing import time_wkv7
 from rwkv_rlhf.options.tools import DoctorOptions
 
-_PACKAGES = ("rwkv_rlhf", "torch", "pytorch-lightning", "deepspeed", "transformers", "peft")
+_PACKAGES = (
+    "rwkv_rlhf",
+    "torch",
+    "pytorch-lightning",
+    "triton",
+    "deepspeed",
+    "transformers",
+    "peft",
+)
 _VERSIONS, _HEAD_SIZE = (4, 6, 7), 64
 
 
@@ -43,6 +53,7 @@ def doctor(options: DoctorOptions) -> None:
             "nvcc": _compiler(build.cuda_compiler(8, 0)),
         },
         "kernels": kernels,
+        "timings": {name: taken for device in devices for name, taken in _timings(device).items()},
         "warnings": {str(number): str(warning.message) for number, warning in enumerate(warned, 1)},
     }
     if options.json:
@@ -80,4 +91,22 @@ def _kernels(name: str) -> dict[str, str]:
                 verdict = f"FAILS: {failure}"
             label = f"WKV-{version}, {str(dtype).removeprefix('torch.')}, {name}"
             results[label] = f"{backend.description}, {verdict}"
+    return results
+
+
+def _timings(name: str) -> dict[str, str]:
+    """Of each backend for RWKV-7, forward and backward."""
+    device, results = torch.device(name), {}
+    dtype, shape = (
+        (torch.bfloat16, (8, 1024, 2048))
+        if device.type == "cuda"
+        else (torch.float32, (2, 128, 256))
+    )
+    for backend_name, backend in BACKENDS.items():
+        if backend.supports(7, _HEAD_SIZE, device):
+            label = f"{backend_name} on {name}, {shape[0]} x {shape[1]} tokens of width {shape[2]}"
+            problem = find_problem(backend, 7, _HEAD_SIZE, dtype, device)
+            results[label] = (
+                problem or f"{1000 * time_wkv7(backend_name, *shape, dtype, device):.3g} ms"
+            )
     return results

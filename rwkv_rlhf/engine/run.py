@@ -24,6 +24,7 @@ from rwkv_rlhf.engine.startup_report import print_startup_report
 from rwkv_rlhf.engine.takeover import TakeoverPlan, lock_run_folder, plan_takeover
 from rwkv_rlhf.engine.trainer import TrainerSetup, build_trainer, quiet_libraries
 from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.kernels import force_backend
 from rwkv_rlhf.models.factory import attach_adapter, build_backbone
 from rwkv_rlhf.models.parameters import fingerprint as fingerprint_weights
 from rwkv_rlhf.optim import FUSED_BACKWARD_OPTIMIZERS
@@ -46,7 +47,7 @@ def run_training(method_name: str, module_class: type[TrainingModule], options: 
     """Raises UserError for bad input, TrainingError if it fails, and Interrupted on a signal."""
     check_options(options)
     folder = RunFolder.from_options(options, method_name)
-    with lock_run_folder(folder):
+    with lock_run_folder(folder), force_backend(options.model.kernel):
         takeover = plan_takeover(folder, options, local_input_paths(options))
         return _train(method_name, module_class, options, takeover)
 

@@ -1,5 +1,6 @@
 """The WKV operators on a packed batch. `reference.py` defines what they compute."""
 
-from rwkv_rlhf.kernels.ops import choose_backend, wkv4, wkv6, wkv7
+from rwkv_rlhf.kernels.ops import wkv4, wkv6, wkv7
+from rwkv_rlhf.kernels.registry import choose_backend, force_backend
 
-__all__ = ["choose_backend", "wkv4", "wkv6", "wkv7"]
+__all__ = ["choose_backend", "force_backend", "wkv4", "wkv6", "wkv7"]

@@ -76,6 +76,14 @@ class Backend(ABC):
     advice = ""  # on how to make it work
 
     @abstractmethod
+    def supports(self, version: int, size: int, device: torch.device) -> bool:
+        """Whether it is meant for that operator and head size on that device."""
+
+    def tolerance(self, dtype: torch.dtype) -> float:
+        """How far it may be from the reference, as a fraction of a tensor's largest entry."""
+        return max(torch.finfo(dtype).eps, 1e-4)
+
+    @abstractmethod
     def prepare(self, version: int, size: int, dtype: torch.dtype, device: torch.device) -> object:
         """Builds what it needs for that head size, or raises BuildError."""
 

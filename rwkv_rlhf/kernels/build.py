@@ -11,6 +11,7 @@ import platform
 import shlex
 import shutil
 import subprocess
+import sysconfig
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
@@ -48,8 +49,15 @@ def cuda_compiler(major: int, minor: int) -> Compiler:
     """Compiles CUDA for a GPU of that compute capability."""
     homes = [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH")]
     places = [*(f"{home}/bin/nvcc" for home in homes if home), "nvcc", "/usr/local/cuda/bin/nvcc"]
+    # The extra `cuda` goes before an nvcc that happens to be there.
+    places[-2:-2] = map(
+        str, sorted(Path(sysconfig.get_path("purelib")).glob("nvidia/cu*/bin/nvcc"))
+    )
     found = next(filter(None, map(shutil.which, places)), "nvcc")
-    flags = ("-std=c++17", "-O3", f"-arch=sm_{major}{minor}", "-Xcompiler=-fPIC")
+    flags: tuple[str, ...] = ("-std=c++17", "-O3", f"-arch=sm_{major}{minor}", "-Xcompiler=-fPIC")
+    libraries = Path(found).parent.parent / "lib"  # pip's toolkit has no lib64, where nvcc looks
+    if (libraries / "libcudart_static.a").exists():
+        flags += (f"-L{libraries}",)
     return Compiler((found, *flags), ("--version",))
 
 
@@ -106,6 +114,8 @@ def _compile(source: Path, compiler: Compiler, target: Path) -> Path:
 def _run(command: Sequence[str]) -> str:
     try:
         done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    except FileNotFoundError as error:
+        raise BuildError(f"the compiler {command[0]} is missing") from error
     except OSError as error:
         raise BuildError(f"cannot run {command[0]}: {error.strerror}") from error
     if done.returncode:

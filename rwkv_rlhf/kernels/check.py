@@ -27,9 +27,11 @@ def check(
             error = thread.submit(_error, backend, version, size, dtype, device).result()
         except BuildError:
             raise
-        except RuntimeError as failure:
+        except Exception as failure:  # Triton's compiler has errors of its own
+            if "C compiler" in str(failure):  # which Triton needs for its launcher
+                raise BuildError(first_line(failure)) from failure
             raise MismatchError(f"it does not run: {first_line(failure)}") from failure
-    if not error <= max(torch.finfo(dtype).eps, 1e-4):
+    if not error <= backend.tolerance(dtype):
         raise MismatchError(f"it differs from the reference by {error:.1e}")
     return error
 

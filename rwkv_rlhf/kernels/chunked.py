@@ -121,6 +121,9 @@ class Chunked(Backend):
 
     description = "the PyTorch fallback"
 
+    def supports(self, version: int, size: int, device: torch.device) -> bool:
+        return True
+
     def prepare(self, version: int, size: int, dtype: torch.dtype, device: torch.device) -> None:
         """It needs nothing."""
 

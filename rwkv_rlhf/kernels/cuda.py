@@ -1,6 +1,7 @@
-"""The CUDA backend: binds the kernels in `cuda/`, and trusts none until it has checked it."""
+"""The CUDA backend: binds the kernels in `cuda/`."""
 
 import ctypes
+import re
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -11,9 +12,9 @@ from torch import Tensor
 from rwkv_rlhf import bundled
 from rwkv_rlhf.kernels import build
 from rwkv_rlhf.kernels.backend import Backend, Call, pointer, source_and_flags
-from rwkv_rlhf.kernels.check import check
 
 _SCALARS = {torch.float32: "float", torch.bfloat16: "__nv_bfloat16", torch.float16: "__half"}
+_TOO_NEW = re.compile(b"driver version is insufficient|unsupported toolchain")
 _IN_FP32 = {4: (0, 1), 6: (1,), 7: (1,)}  # the exponents, which rounding would harm most
 
 
@@ -21,11 +22,17 @@ class Cuda(Backend):
     """The CUDA kernels."""
 
     description = "the CUDA kernel"
-    advice = "install a CUDA toolkit that knows this GPU, with nvcc on the PATH or in CUDA_HOME"
+    advice = (
+        "install the extra `cuda`; or install a CUDA toolkit that knows this GPU and is no newer "
+        "than its driver, with nvcc on the PATH or in CUDA_HOME"
+    )
 
     def __init__(self) -> None:
         self.sources = bundled.folder("cuda")
         self._libraries: dict[tuple[object, ...], ctypes.CDLL] = {}
+
+    def supports(self, version: int, size: int, device: torch.device) -> bool:
+        return device.type == "cuda"
 
     def compiler(self, device: torch.device) -> build.Compiler:
         """nvcc, for that GPU's architecture."""
@@ -51,11 +58,6 @@ class Cuda(Backend):
             library = build.load(self.sources / f"{name}.cu", compiler)
             library.wkv_forward.restype = library.wkv_backward.restype = ctypes.c_char_p
             self._libraries[key] = library
-            try:
-                check(self, *key)
-            except BaseException:
-                del self._libraries[key]
-                raise
         return self._libraries[key]
 
     def forward(self, call: Call) -> tuple[Tensor, Tensor]:
@@ -81,6 +83,8 @@ class Cuda(Backend):
         arguments = map(pointer, (batch, call.inputs, call.state, *others))
         with self.using(device):
             error = getattr(library, f"wkv_{direction}")(*arguments)
+        if error and _TOO_NEW.search(error):
+            raise build.BuildError("the CUDA toolkit is newer than the GPU's driver")
         if error:
             raise RuntimeError(f"The WKV-{call.version} kernel failed to launch: {error.decode()}.")
 

@@ -1,28 +1,18 @@
-"""Registers the operators with `torch.library`, and chooses the backend that runs them.
+"""Registers the operators with `torch.library`.
 
 Inputs may be fp32, bf16 or fp16; states and all sums are fp32. Only the inputs and the final
 states are kept for the backward pass.
 """
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from rwkv_rlhf.kernels.backend import Backend, Call, head_size
-from rwkv_rlhf.kernels.build import BuildError
-from rwkv_rlhf.kernels.check import MismatchError
-from rwkv_rlhf.kernels.chunked import Chunked
-from rwkv_rlhf.kernels.cpu import Cpu
-from rwkv_rlhf.kernels.cuda import Cuda
+from rwkv_rlhf.kernels.backend import Backend, Call
+from rwkv_rlhf.kernels.registry import BACKENDS, choose_backend
 from rwkv_rlhf.packing import Segments
-
-# A native backend has the name of its device type.
-BACKENDS: dict[str, Backend] = {"cpu": Cpu(), "cuda": Cuda(), "chunked": Chunked()}
-
-_without_kernel: set[str] = set()  # device types that were warned about
 
 
 def wkv4(
@@ -67,31 +57,6 @@ def wkv7(
     """`reference.wkv7`, for w between -1 and 0."""
     y, final = _forward(7, [r, w, k, v, a, b], state.float(), *segments, backend)
     return y, final
-
-
-def choose_backend(
-    version: int, channels: int, dtype: torch.dtype, device: torch.device
-) -> Backend:
-    """The fastest backend that works, for a state whose last axis has `channels` entries."""
-    if device.type in _without_kernel:
-        return BACKENDS["chunked"]
-    reason = f"There is no native WKV kernel for {device.type} devices."
-    if native := BACKENDS.get(device.type):
-        try:
-            native.prepare(version, head_size(version, channels), dtype, device)
-            return native
-        except MismatchError as error:
-            reason = (
-                f"The native WKV kernel failed its check: {error}. "
-                "Please report this, with the output of `rwkv-rlhf doctor`."
-            )
-        except BuildError as error:
-            reason = (
-                f"The native WKV kernel could not be built ({error}). To get it, {native.advice}."
-            )
-    _without_kernel.add(device.type)
-    warnings.warn(f"{reason} Using the slower PyTorch fallback.", stacklevel=2)
-    return BACKENDS["chunked"]
 
 
 def _backend(name: str, call: Call) -> Backend:

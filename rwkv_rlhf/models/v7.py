@@ -79,7 +79,9 @@ class TimeMix(MatrixMixer):
         if v_first is None:
             v_first = v
         else:
-            v = v.addcmul(v_first - v, (self.v0[0] + xv @ self.v1 @ self.v2).sigmoid())
+            residual = (self.v0[0] + xv @ self.v1 @ self.v2).sigmoid()
+            # The kernel runs in v's dtype, which the fp32 bias must not widen under autocast.
+            v = v.addcmul(v_first - v, residual).to(v.dtype)
         erased, k = k * self.k_k[0], k * (1 + (rate - 1) * self.k_a[0])
 
         r, w, k, v, rate, erased = (

@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import warnings
 from collections.abc import Iterable
 from pkgutil import resolve_name
 from typing import Any
@@ -91,6 +92,13 @@ def build_optimizer(
             f"{options.name} refused: {first_line(error)}. Check optim.args."
         ) from error
     except Exception as error:  # DeepSpeed's errors about CUDA are nothing narrower
+        if kind.__name__ == "FusedAdam":
+            warnings.warn(
+                f"DeepSpeed's FusedAdam could not be built ({first_line(error)[:200]}). "
+                "Using torch's fused AdamW.",
+                stacklevel=2,
+            )
+            return torch.optim.AdamW(groups, **{"fused": fused} | arguments | options.args)
         raise UserError(
             f"{kind.__name__} could not be built: {first_line(error)[:200]}. It needs a compiler "
             "that suits torch. --optim.name torch.optim.AdamW needs none."

@@ -35,6 +35,8 @@ class ModelOptions:
     """Texts that each become one new token. The embeddings grow to fit."""
     activation_checkpointing: bool = False
     """Compute each block again in the backward pass: far less memory, and more time."""
+    kernel: Literal["auto", "triton", "cuda", "cpu", "chunked"] = "auto"
+    """The WKV backend. auto takes the first of these that works here."""
     compile: bool = False
     """Compile the blocks with torch.compile. The first steps are slow."""
 

@@ -146,3 +146,10 @@ def test_doctor(capsys):
     report = json.loads(capsys.readouterr().out)
     assert report["versions"]["torch"] == torch.__version__
     assert "native CPU kernel, within" in report["kernels"]["WKV-7, float32, cpu"]
+    assert [name.split()[0] for name in report["timings"] if " on cpu" in name] == [
+        "cpu",
+        "chunked",
+    ]
+    assert all(
+        taken.endswith(" ms") for name, taken in report["timings"].items() if " on cpu" in name
+    )

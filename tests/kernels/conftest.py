@@ -1,18 +1,52 @@
 import pytest
 import torch
 
-from rwkv_rlhf.kernels import ops
+from rwkv_rlhf.kernels import registry
 from tests.kernels.emulated import Emulated
+from tests.kernels.interpreted import Interpreted
 
-EMULATED = Emulated()
+EMULATED, INTERPRETED = Emulated(), Interpreted()
+ON_A_GPU = ["cuda", "triton"]
 
 
-@pytest.fixture(params=["cpu", "chunked", "emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
-def backend(request, monkeypatch):
-    """Its name. While it is cuda, so is the default device."""
-    monkeypatch.setitem(ops.BACKENDS, "emulated", EMULATED)
-    with torch.device("cuda" if request.param == "cuda" else "cpu"):
+@pytest.fixture(
+    params=[
+        "cpu",
+        "chunked",
+        "emulated",
+        "interpreted",
+        *(pytest.param(name, marks=pytest.mark.gpu) for name in ON_A_GPU),
+    ]
+)
+def backend(request, monkeypatch, version):
+    """Its name. While it is one for a GPU, that is the default device."""
+    if request.param in ("interpreted", "triton") and version != 7:
+        pytest.skip("Triton has WKV-7 only")
+    if request.param == "interpreted":
+        request.getfixturevalue("interpreter")
+    monkeypatch.setitem(registry.BACKENDS, "emulated", EMULATED)
+    monkeypatch.setitem(registry.BACKENDS, "interpreted", INTERPRETED)
+    with torch.device("cuda" if request.param in ON_A_GPU else "cpu"):
         yield request.param
+
+
+@pytest.fixture
+def interpreter():
+    if torch.cuda.is_available():
+        pytest.skip("Triton is compiled here, for the GPU")
+
+
+@pytest.fixture
+def candidates(monkeypatch):
+    """Makes these backends the ones that are tried, before the fallback."""
+
+    def use(**backends):
+        listed = backends | {"chunked": registry.BACKENDS["chunked"]}
+        monkeypatch.setattr(registry, "BACKENDS", listed)
+        monkeypatch.setattr(registry, "_chosen", {})
+        monkeypatch.setattr(registry, "_warned", set())
+
+    return use
 
 
 @pytest.fixture(autouse=True)

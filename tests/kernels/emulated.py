@@ -9,6 +9,9 @@ HOST = ("g++", "-std=c++20", "-pthread", "-x", "c++")
 
 
 class Emulated(Cuda):
+    def supports(self, version, size, device):
+        return True
+
     def compiler(self, device):
         return build.Compiler((*HOST, "-O1", "-fPIC"))
 

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from rwkv_rlhf.kernels import build, cpu, ops
+from rwkv_rlhf.kernels import build, cpu
 from tests.helpers import ROOT, tiny_rwkv
 
 
@@ -77,11 +77,11 @@ def test_builds_without_a_cache(source, monkeypatch):
 
 
 @pytest.mark.parametrize("compiler", ["/no/such/compiler", "false"])
-def test_without_a_compiler_the_fallback_warns_once(monkeypatch, compiler):
+def test_without_a_compiler_the_fallback_warns_once(monkeypatch, candidates, compiler):
     models, tokens = [tiny_rwkv(4), tiny_rwkv(7)], torch.randint(256, (2, 9))
     native = [model(tokens) for model in models]
     monkeypatch.setenv("CXX", compiler)
-    monkeypatch.setattr(ops, "_without_kernel", set())
+    candidates(cpu=cpu.Cpu())
     monkeypatch.setattr(cpu, "library", cpu.library.__wrapped__)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

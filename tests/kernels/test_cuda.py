@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from rwkv_rlhf import bundled, kernels
-from rwkv_rlhf.kernels import build, check, ops
+from rwkv_rlhf.kernels import build, check
 from rwkv_rlhf.kernels.backend import Call
 from rwkv_rlhf.packing import pack_rows
 from tests.helpers import all_pairs, tiny_reward_model
@@ -30,13 +30,6 @@ def nvcc():
     if not shutil.which(build.cuda_compiler(8, 0).command[0]):
         assert not os.environ.get("RWKV_RLHF_REQUIRE_NVCC"), "nvcc is missing"
         pytest.skip("needs nvcc")
-
-
-@pytest.fixture
-def native(monkeypatch):
-    """Makes a backend the one that models on the CPU get."""
-    monkeypatch.setattr(ops, "_without_kernel", set())
-    return lambda backend: monkeypatch.setitem(ops.BACKENDS, "cpu", backend)
 
 
 def changed(folder, name, change):
@@ -84,15 +77,17 @@ def test_the_real_library_loads_and_reports_that_it_cannot_launch(nvcc):
         def compiler(self, device):
             return build.cuda_compiler(9, 0)
 
-    with pytest.raises(check.MismatchError, match=r"failed to launch: .*(driver|device)"):
-        WithoutGpu().prepare(7, 8, torch.float32, torch.device("cpu"))
+    with pytest.raises(
+        build.BuildError, match=r"newer than the GPU's driver|failed to launch: .*device"
+    ):
+        check.check(WithoutGpu(), 7, 8, torch.float32, torch.device("cpu"))
 
 
 @pytest.mark.parametrize("version", VERSIONS)
-def test_a_whole_reward_step(native, version):
+def test_a_whole_reward_step(candidates, version):
     model = tiny_reward_model(version)
     expected = reward_step(model)
-    native(EMULATED)
+    candidates(cuda=EMULATED)
     torch.testing.assert_close(reward_step(model), expected, atol=1e-5, rtol=1e-4)
     assert kernels.choose_backend(version, 16, torch.float32, torch.device("cpu")) is EMULATED
 
@@ -103,7 +98,7 @@ def test_a_whole_reward_step_on_a_gpu_and_on_a_side_stream(version):
     model = tiny_reward_model(version)
     expected = reward_step(model)
     with warnings.catch_warnings(), torch.cuda.stream(torch.cuda.Stream()):
-        warnings.filterwarnings("error", ".*fallback")
+        warnings.filterwarnings("error", ".*which is slower")
         torch.testing.assert_close(reward_step(model.cuda()), expected, atol=1e-4, rtol=1e-3)
 
 
@@ -111,23 +106,25 @@ def test_a_whole_reward_step_on_a_gpu_and_on_a_side_stream(version):
     ("right", "wrong"),
     [("s.dot(token.r)", "s.dot(token.k)"), ("? 0 : d_w", "? 0 : NAN")],
 )
-def test_a_wrong_kernel_is_reported_and_never_used(native, tmp_path, right, wrong):
+def test_a_wrong_kernel_is_reported_and_never_used(candidates, tmp_path, right, wrong):
     model, broken = tiny_reward_model(), Emulated()
     expected = reward_step(model)
     broken.sources = changed(tmp_path / "cuda", "matrix.cu", lambda x: x.replace(right, wrong))
-    native(broken)
+    candidates(cuda=broken)
     with pytest.warns(UserWarning, match="differs from the reference") as warned:
         torch.testing.assert_close(reward_step(model), expected, atol=1e-5, rtol=1e-4)
     assert len(warned) == 1
 
 
-def test_without_nvcc_one_warning_says_how_to_get_the_kernel(native):
+def test_without_nvcc_one_warning_says_how_to_get_the_kernel(candidates):
     class WithoutNvcc(Emulated):
         def compiler(self, device):
             return build.Compiler(("absent/nvcc",))
 
-    native(WithoutNvcc())
-    with pytest.warns(UserWarning, match="install a CUDA toolkit") as warned:
+    candidates(cuda=WithoutNvcc())
+    with pytest.warns(
+        UserWarning, match="absent/nvcc is missing.*install the extra `cuda`"
+    ) as warned:
         reward_step(tiny_reward_model())
     assert len(warned) == 1
 

@@ -20,6 +20,9 @@ class Cpu(Backend):
     description = "the native CPU kernel"
     advice = "install a C++ compiler with OpenMP, such as g++, or name one in CXX"
 
+    def supports(self, version: int, size: int, device: torch.device) -> bool:
+        return device.type == "cpu"
+
     def prepare(self, version: int, size: int, dtype: torch.dtype, device: torch.device) -> object:
         return library(version, size)
 

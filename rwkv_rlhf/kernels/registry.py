@@ -1,0 +1,89 @@
+"""Chooses the backend that runs an operator: the first that serves it and matches the reference."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.kernels.backend import Backend, head_size
+from rwkv_rlhf.kernels.build import BuildError
+from rwkv_rlhf.kernels.check import MismatchError, check
+from rwkv_rlhf.kernels.chunked import Chunked
+from rwkv_rlhf.kernels.cpu import Cpu
+from rwkv_rlhf.kernels.cuda import Cuda
+from rwkv_rlhf.kernels.triton import Triton
+
+# In the order in which they are tried. The last serves everything, and is not checked.
+BACKENDS: dict[str, Backend] = {
+    "triton": Triton(),
+    "cuda": Cuda(),
+    "cpu": Cpu(),
+    "chunked": Chunked(),
+}
+
+_forced = "auto"
+_chosen: dict[tuple[object, ...], Backend] = {}
+_warned: set[str] = set()
+
+
+@contextmanager
+def force_backend(name: str) -> Iterator[None]:
+    """Within it, only that backend is tried, in the whole process. `auto` tries all."""
+    global _forced
+    before, _forced = _forced, name
+    try:
+        yield
+    finally:
+        _forced = before
+
+
+def choose_backend(
+    version: int, channels: int, dtype: torch.dtype, device: torch.device
+) -> Backend:
+    """For a state whose last axis has `channels` entries. Warns once of each that fails."""
+    key = (version, head_size(version, channels), dtype, device)
+    if (_forced, key) not in _chosen:
+        _chosen[_forced, key] = _first_that_works(*key)
+    return _chosen[_forced, key]
+
+
+def find_problem(
+    backend: Backend, version: int, size: int, dtype: torch.dtype, device: torch.device
+) -> str | None:
+    """Builds and checks a backend. If that fails, says why and what to do."""
+    name = backend.description[0].upper() + backend.description[1:]
+    try:
+        check(backend, version, size, dtype, device)
+    except MismatchError as error:
+        return f"{name} failed its check: {error}. Please report this, with `rwkv-rlhf doctor`."
+    except BuildError as error:
+        return f"{name} could not be built ({error}). To get it, {backend.advice}."
+    return None
+
+
+def _first_that_works(version: int, size: int, dtype: torch.dtype, device: torch.device) -> Backend:
+    fallback = BACKENDS["chunked"]
+    if _forced != "auto":
+        backend = BACKENDS[_forced]
+        problem: str | None = f"It does not serve WKV-{version} with heads of {size} on {device}."
+        if backend.supports(version, size, device):
+            problem = find_problem(backend, version, size, dtype, device)
+        if problem:
+            raise UserError(f"model.kernel is {_forced}. {problem} Or set it to auto.")
+        return backend
+    problems = []
+    for backend in BACKENDS.values():
+        if backend is fallback:
+            problems = problems or [f"There is no native WKV kernel for {device.type} devices."]
+        elif not backend.supports(version, size, device):
+            continue
+        elif problem := find_problem(backend, version, size, dtype, device):
+            problems.append(problem)
+            continue
+        break
+    if problems and (message := " ".join(problems)) not in _warned:
+        _warned.add(message)
+        warnings.warn(f"{message} Using {backend.description}, which is slower.", stacklevel=2)
+    return backend

@@ -1,0 +1,124 @@
+"""What can be shown of the Triton kernels without a GPU. `test_ops.py` runs them, too."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from rwkv_rlhf import bundled, kernels
+from rwkv_rlhf.kernels import check, reference, registry
+from rwkv_rlhf.kernels.triton import WARPS, precision
+from rwkv_rlhf.packing import pack_rows
+from tests.helpers import demo_rows, flags, metrics, run, saved, tiny_rwkv, write_rows
+from tests.kernels.conftest import EMULATED, INTERPRETED
+from tests.kernels.interpreted import Interpreted
+from tests.kernels.test_ops import assert_near, values_and_gradients
+
+CPU = torch.device("cpu")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("capability", "dtype"),
+    [(80, torch.float32), (90, torch.bfloat16), (90, torch.float16), (120, torch.bfloat16)],
+)
+def test_it_compiles_to_tensor_core_instructions(tmp_path, capability, dtype):
+    scalar = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}[dtype]
+    script, source = (
+        Path(__file__).with_name("compile_triton.py"),
+        bundled.folder("cuda") / "wkv7_triton.py",
+    )
+    command = [
+        sys.executable,
+        script,
+        source,
+        f"{capability}",
+        scalar,
+        precision(dtype),
+        f"{WARPS}",
+    ]
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    built = json.loads(subprocess.check_output(command, env=environment))
+    assert all(
+        built[name]["tensor_core_instructions"] for name in ("forward", "forward again", "backward")
+    )
+    assert (
+        max(kernel["shared_bytes"] for kernel in built.values()) <= 99 * 1024
+    )  # the least of these GPUs
+    if (capability, dtype) == (90, torch.bfloat16):
+        assert not any(kernel["spilled_bytes"] for kernel in built.values()), built
+
+
+def test_one_key_that_is_erased_again_and_again_stays_within_the_tolerance(
+    interpreter, monkeypatch
+):
+    """The worst case for inverting a chunk's triangle, and that of a run of one token."""
+    monkeypatch.setitem(registry.BACKENDS, "interpreted", INTERPRETED)
+    r, w, k, v, a, _, state = check.random_inputs(7, 32, 1, 1, 64)
+    a = a[:1].expand_as(a)
+    inputs = [*(x.bfloat16() for x in (r, 0 * w - 0.001, k, v, a, -a)), state]
+    segments = pack_rows(torch.zeros(1, 32)).segments
+    found = values_and_gradients(kernels.wkv7, inputs, segments, backend="interpreted")
+    assert_near(
+        found, values_and_gradients(reference.wkv7, [x.double() for x in inputs], segments), 4e-2
+    )
+
+
+@pytest.mark.slow
+def test_a_tiny_model_learns_as_well_with_its_rounding(
+    interpreter, sft, candidates, tmp_path, capsys
+):
+    data = write_rows(tmp_path / "few.jsonl", demo_rows("replies", 2))
+    sft |= {"model.base": saved(tiny_rwkv(head_size=16), tmp_path / "base.pth"), "optim.lr": 0.02}
+    sft |= {"data.train": data, "data.val": None, "data.val_fraction": 0, "data.max_length": 32}
+    sft |= {"trainer.precision": "bf16-mixed", "trainer.max_steps": 15}
+    run("sft", sft | {"output_dir": tmp_path / "scalar"})
+    candidates(triton=INTERPRETED)
+    run("sft", sft)
+    assert "with the Triton kernel" in capsys.readouterr().err
+    expected, found = (
+        metrics(folder, "train/loss") for folder in (tmp_path / "scalar", sft["output_dir"])
+    )
+    assert found == pytest.approx(expected, rel=0.03) and found[-1] < 0.5 * found[0]
+
+
+def test_a_backend_that_fails_disables_only_itself(interpreter, candidates):
+    class Wrong(Interpreted):
+        def forward(self, call):
+            return super().forward(call._replace(state=0 * call.state))
+
+    candidates(triton=Wrong(), cuda=EMULATED)
+    with pytest.warns(UserWarning, match="Triton kernel failed its check.*Using the CUDA kernel"):
+        assert kernels.choose_backend(7, 16, torch.float32, CPU) is EMULATED
+    candidates(triton=INTERPRETED, cuda=EMULATED)
+    chosen = [
+        kernels.choose_backend(version, size, torch.float32, CPU)
+        for version, size in ((7, 16), (7, 8), (6, 8))
+    ]
+    assert chosen == [INTERPRETED, EMULATED, EMULATED]
+
+
+def test_an_option_forces_a_backend(sft, capsys, error_of):
+    assert "does not serve WKV-7 with heads of 8 on cpu" in error_of(
+        "sft", *flags(sft | {"model.kernel": "triton"})
+    )
+    run("sft", sft | {"model.kernel": "chunked", "trainer.max_steps": 1})
+    assert "with the PyTorch fallback" in capsys.readouterr().err
+    assert kernels.choose_backend(7, 8, torch.float32, CPU) is registry.BACKENDS["cpu"]
+
+
+def test_bf16_reaches_every_layers_kernel_as_bf16(candidates):
+    class Watching(type(registry.BACKENDS["cpu"])):
+        def forward(self, call):
+            dtypes.append(call.values.dtype)
+            return super().forward(call)
+
+    dtypes = []
+    candidates(cpu=Watching())
+    with torch.autocast("cpu", torch.bfloat16):
+        tiny_rwkv(layers=3)(torch.randint(256, (1, 5)))
+    assert set(dtypes) == {torch.bfloat16}
