@@ -18,7 +18,8 @@ from rwkv_rlhf.data.examples import Truncation, encode, truncate
 from rwkv_rlhf.data.kinds import PREFERENCE
 from rwkv_rlhf.data.records import read_records
 from rwkv_rlhf.models import Architecture
-from rwkv_rlhf.packing import Span, TokenKind, span
+from rwkv_rlhf.models.reward_model import RewardBatch
+from rwkv_rlhf.packing import Span, TokenKind, pack_segments, span
 from rwkv_rlhf.text import ByteTokenizer, ChatFormat, WorldTokenizer
 from tests import oracles
 from tests.helpers import noised
@@ -65,8 +66,15 @@ def stepper(model: nn.Module, rewards: Callable[[], Tensor]) -> Step:
     return step
 
 
-def ours(model: RewardModel, groups: Sequence[Sequence[Span]]) -> Step:
-    return stepper(model, lambda: model(model.pack(groups)))
+def ours(model: RewardModel, groups: Sequence[Sequence[Span]], share_prefixes: bool = True) -> Step:
+    def rewards() -> Tensor:
+        if share_prefixes:
+            return model(model.pack(groups))
+        sequences = [sequence for group in groups for sequence in group]
+        batch = pack_segments(sequences, [-1] * len(sequences))
+        return model(RewardBatch(batch, batch.ends))
+
+    return stepper(model, rewards)
 
 
 def peer(name: str, model: RewardModel, pairs: Pairs) -> Step:
@@ -93,10 +101,11 @@ def contender(name: str, version: int) -> Step:
     if name == "ours, compiled":
         model.rwkv.compile_blocks()
     elif name == "ours, not forked":
-        pairs = alone
+        return ours(model, pairs, share_prefixes=False)
     elif name == "ours, not forked, padded":
         longest = max(len(side) for (side,) in alone)
-        pairs = [[np.resize(side, (longest, 2))] for (side,) in alone]
+        padded = [[np.resize(side, (longest, 2))] for (side,) in alone]
+        return ours(model, padded, share_prefixes=False)
     return ours(model, pairs) if name.startswith("ours") else peer(name, model, pairs)
 
 
@@ -183,9 +192,47 @@ def ranking() -> None:
     model, group = build(7, 256), random_group(512, 8, 64)
     steps = {
         "forked": ours(model, [group]),
-        "separate": ours(model, [[sequence] for sequence in group]),
+        "separate": ours(model, [group], share_prefixes=False),
     }
     assert np.ptp([step() for step in steps.values()]) < 1e-4
     forked, separate = interleaved(steps, 5).values()
     title = "A step on 8 replies of 64 tokens behind a prompt of 512, seconds"
     report(title, ("Forked", "Separate", "Ratio"), [(forked, separate, separate / forked)])
+
+
+def system_prompt() -> None:
+    """The baseline shares a pair's prompt and no more: there each pair's system prompt differs."""
+    model, rng = build(7, 256), np.random.default_rng(0)
+
+    def random(length: int, kind: TokenKind) -> Span:
+        return span(rng.integers(256, size=length), kind)
+
+    def pair(system: Span) -> list[Span]:
+        prompt = np.concatenate([system, random(64, TokenKind.PROMPT)])
+        return [np.concatenate([prompt, random(64, TokenKind.RESPONSE)]) for _ in range(2)]
+
+    shared = random(1024, TokenKind.PROMPT)
+    batches = {
+        "one system prompt": [pair(shared) for _ in range(PAIRS)],
+        "one for each pair": [pair(random(1024, TokenKind.PROMPT)) for _ in range(PAIRS)],
+    }
+    seconds = interleaved({name: ours(model, pairs) for name, pairs in batches.items()}, 3)
+    rows = [
+        (name, len(model.pack(batches[name]).batch.tokens), taken, taken / min(seconds.values()))
+        for name, taken in seconds.items()
+    ]
+    title = f"A step on {PAIRS} pairs behind a system prompt of 1,024 tokens"
+    report(title, ("", "Tokens", "Seconds", "Ratio"), rows)
+
+
+def even_lengths() -> None:
+    """The peers' best case: no padding, and no shared prefix."""
+    rows, rng = [], np.random.default_rng(0)
+    for version, (fastest, *_) in PEERS.items():
+        pairs = [[span(rng.integers(1, 256, size=128), 1) for _ in range(2)] for _ in range(4)]
+        model = build(version, 256)
+        steps = {"ours": ours(model, pairs), fastest: peer(fastest, model, pairs)}
+        assert np.ptp([step() for step in steps.values()]) < 1e-3
+        own, theirs = interleaved(steps, 3).values()
+        rows.append((f"RWKV-{version}", own, f"{fastest}: {theirs:.2f}", theirs / own))
+    report("A step on 8 rows of 128 tokens, seconds", ("", "Ours", "Peer", "Ratio"), rows)

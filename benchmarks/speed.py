@@ -8,6 +8,7 @@ from functools import partial
 
 from benchmarks import generation, reward_step
 from benchmarks.common import interleaved, report
+from rwkv_rlhf.cli.allocator import keep_freed_memory
 
 
 def start_up() -> None:
@@ -26,6 +27,8 @@ def start_up() -> None:
 
 SECTIONS = {
     "step": reward_step.against_peers,
+    "even": reward_step.even_lengths,
+    "system_prompt": reward_step.system_prompt,
     "ranking": reward_step.ranking,
     "memory": reward_step.memory,
     "length": reward_step.length,
@@ -35,10 +38,16 @@ SECTIONS = {
     "start_up": start_up,
 }
 
+
+def run_section(name: str) -> None:
+    keep_freed_memory()  # as the commands do; memory is measured in processes without it
+    SECTIONS[name]()
+
+
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - SECTIONS.keys():
         sys.exit(f"There is no section {unknown.pop()}. There are: {', '.join(SECTIONS)}.")
     for name in sys.argv[1:] or SECTIONS:
         # A process for each, since the peers leave many gigabytes in the heap.
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            pool.submit(SECTIONS[name]).result()
+            pool.submit(run_section, name).result()

@@ -2,6 +2,9 @@ import gc
 import os
 from pathlib import Path
 
+if not Path("/dev/nvidiactl").exists():  # Triton reads it as it is imported
+    os.environ["TRITON_INTERPRET"] = "1"
+
 import pytest
 import torch
 
@@ -14,11 +17,11 @@ os.environ.update(
     MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo", HF_HUB_OFFLINE="1", DS_ACCELERATOR="cpu"
 )
 
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
-
 
 def pytest_configure(config):
+    # In pyproject.toml, this would import Lightning, and so Triton, before the lines above.
+    advice = "ignore::lightning_fabric.utilities.warnings.PossibleUserWarning"
+    config.addinivalue_line("filterwarnings", advice)
     if hasattr(config, "workerinput"):  # pytest-xdist's workers have filled the cores already
         os.environ["OMP_NUM_THREADS"] = "1"
         torch.set_num_threads(1)

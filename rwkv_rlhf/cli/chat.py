@@ -26,7 +26,7 @@ def chat(options: ChatOptions) -> None:
     model = load_backbone_mmap(options.model, options.tokenizer, options.trust_remote_code)
     if options.state:
         model.load_tuned_state(options.state)
-    materialize(model, best_device(options.device))
+    materialize(model, best_device(options.device), getattr(torch, options.dtype))
     model.chat_format = model.chat_format.resolve(model.chat_format.template, has_roles=True)
     sampling = options.sampling
     sampler = Sampler(model, sampling, sampling.top_p, sampling.top_k)
@@ -70,7 +70,7 @@ def _judge(options: ChatOptions) -> Scorer | None:
     from rwkv_rlhf.rewards.source import Group
 
     reward = WeightedReward(options.reward, [], options.trust_remote_code)
-    reward.to(best_device(options.device), torch.float32)
+    reward.to(best_device(options.device), getattr(torch, options.dtype))
 
     def judge(prompt: Text, texts: list[str], replies: list[Reply]) -> list[float]:
         return reward([Group(Record(prompt, ()), texts, replies)])["score"]

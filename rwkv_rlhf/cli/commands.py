@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rwkv_rlhf import bundled, console
+from rwkv_rlhf.cli.allocator import keep_freed_memory
 from rwkv_rlhf.methods import METHODS
 from rwkv_rlhf.methods.launch import parse_run_options, run_method
 from rwkv_rlhf.options import tools
@@ -32,6 +33,7 @@ def command_options() -> dict[str, Any]:
 
 def run_command(name: str, arguments: Sequence[str]) -> None:
     """`name` is one of `command_options`."""
+    keep_freed_memory()
     if name in METHODS:
         _train(name, arguments)
         return

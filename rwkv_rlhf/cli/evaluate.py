@@ -30,7 +30,7 @@ def evaluate(options: EvalOptions) -> None:
     if options.report:
         check_target(Path(options.report).expanduser())
     reward = ModelReward(options.model, bool(options.policy), trusted=options.trust_remote_code)
-    reward.to(best_device(options.device), torch.float32)
+    reward.to(best_device(options.device), getattr(torch, options.dtype))
     report = _policies(options, reward) if options.policy else _accuracy(options, reward)
 
     if options.json:
@@ -63,7 +63,7 @@ def _policies(options: EvalOptions, reward: ModelReward) -> Report:
         template = model.chat_format.template or reward.chat_formats[0].template
         has_roles = any(record.has_roles for record in records)
         model.chat_format = replace(model.chat_format, template=template).resolve(None, has_roles)
-        return materialize(model, best_device(options.device))
+        return materialize(model, best_device(options.device), getattr(torch, options.dtype))
 
     records = read_records(options.data, PROMPT_ONLY, options, held_out=True)
     distinct = list(dict.fromkeys(record.prompt for record in records))

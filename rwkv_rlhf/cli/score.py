@@ -35,7 +35,7 @@ def score(options: ScoreOptions) -> None:
         )
     if options.explain and len(reward.models) > 1:
         raise UserError("--explain takes one --model.")
-    reward.to(best_device(options.device), torch.float32)
+    reward.to(best_device(options.device), getattr(torch, options.dtype))
 
     rows: list[tuple[Any, ...]] = []
     members = reward.score_heads(records, show_progress=True).split(

@@ -25,6 +25,28 @@ def attached_trainer(module: "LightningModule") -> "Trainer | None":
     return module._trainer
 
 
+@contextmanager
+def no_copy_to_host_at_teardown(module: "LightningModule") -> Iterator[None]:
+    """Lightning ends by moving the model and the optimizer to the CPU, where they may not fit."""
+    from pytorch_lightning.strategies import strategy
+
+    move_optimizers = vars(strategy)["_optimizers_to_device"]
+
+    def move_unless_to_host(optimizers: Any, device: torch.device) -> None:
+        if device.type != "cpu":
+            move_optimizers(optimizers, device)
+
+    vars(strategy)["_optimizers_to_device"], vars(module)["cpu"] = (
+        move_unless_to_host,
+        lambda: module,
+    )
+    try:
+        yield
+    finally:
+        vars(strategy)["_optimizers_to_device"] = move_optimizers
+        del vars(module)["cpu"]
+
+
 def set_max_steps(trainer: "Trainer", steps: int) -> None:
     """The run's length follows from the world size, which only a finished Trainer knows."""
     trainer.fit_loop.epoch_loop.max_steps = steps

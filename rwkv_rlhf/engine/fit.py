@@ -49,7 +49,8 @@ def fit(
             if isinstance(model, Backbone):
                 model.compile_blocks()
     try:
-        trainer.fit(module.train())
+        with compat.no_copy_to_host_at_teardown(module):
+            trainer.fit(module.train())
     except (StoppedBySignalError, RuntimeError) as error:
         if checkpointing.stop_signal:
             saved = logger.folder.checkpoint(module.completed_steps).path

@@ -16,6 +16,8 @@ class LoadOptions:
     """Let a Hugging Face model run the code in its repository."""
     device: str = "auto"
     """auto, cpu, cuda, cuda:1 and so on."""
+    dtype: Literal["float32", "bfloat16", "float16"] = "float32"
+    """The number format of the weights. States and rewards stay in float32."""
 
 
 @dataclass(frozen=True, kw_only=True)

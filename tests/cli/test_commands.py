@@ -118,6 +118,29 @@ def test_score(tmp_path, capsys):
     assert scores[1] == pytest.approx(model.score("", ["a", "b"]).tolist(), abs=1e-5)
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_score_eval_and_chat_in_half_precision(tmp_path, capsys, monkeypatch, dtype):
+    model = tiny_reward_model()
+    model.save_pretrained(tmp_path / "rm")
+    model.rwkv.save_pretrained(tmp_path / "policy")
+    data = write_rows(tmp_path / "rows.jsonl", [{"prompt": "p", "chosen": "a", "rejected": "b"}])
+    common = [f"--model={tmp_path}/rm", f"--data={data}", "--json", f"--dtype={dtype}"]
+    main(["score", *common])
+    scores, exact = (
+        json.loads(capsys.readouterr().out)["scores"],
+        model.score("p", ["a", "b"]).tolist(),
+    )
+    assert scores == pytest.approx(exact, abs=0.1) and scores != pytest.approx(exact, abs=1e-6)
+
+    short = "--sampling.max_new_tokens=3"
+    policies = [f"--{side}={tmp_path}/policy" for side in ("policy", "baseline")]
+    main(["eval", *common, *policies, short, "--report=null"])
+    assert json.loads(capsys.readouterr().out)["kl"] == pytest.approx(0, abs=0.2)
+    monkeypatch.setattr(sys, "stdin", io.StringIO("Hi\n"))
+    main(["chat", f"--model={tmp_path}/policy", f"--dtype={dtype}", short, "--seed=0"])
+    assert capsys.readouterr().out.strip()
+
+
 def test_export_refuses_to_lose_anything(tmp_path, error_of):
     model = tiny_rwkv()
     model.emb.weight.data[0, 0] = 1e6

@@ -1,9 +1,13 @@
+import subprocess
+import sys
+from unittest import mock
+
 import pytest
 import torch
 from torch._dynamo.utils import counters
 
 from rwkv_rlhf import RWKV
-from tests.helpers import assert_same_weights, flags, run, saved, tiny_rwkv
+from tests.helpers import ROOT, assert_same_weights, flags, run, saved, tiny_rwkv, trained
 from tests.ranks import on_ranks
 
 SGD = {"optim.name": "sgd", "optim.lr": 0.05}
@@ -54,3 +58,36 @@ def test_compiled_blocks_have_one_graph_for_all_lengths_and_train_alike(
     assert not counters["graph_break"]
     assert counters["stats"]["unique_graphs"] == 4  # the first block and the rest; train and probe
     assert_same_weights(rm["output_dir"], tmp_path / "eager", atol=1e-5)
+
+
+def test_teardown_moves_neither_the_model_nor_the_optimizer(sft):
+    spies = [
+        mock.patch.object(torch.nn.Module, "cpu", autospec=True),
+        mock.patch("lightning_fabric.utilities.optimizer._optimizer_to_device"),
+    ]
+    with spies[0] as move_model, spies[1] as move_optimizer:
+        module = trained("sft", sft | {"trainer.max_steps": 1})
+        assert not move_model.called and not move_optimizer.called
+        module.trainer.strategy.teardown()  # the control
+        assert move_model.called and move_optimizer.called
+
+
+def test_only_the_commands_keep_freed_memory_and_only_within_the_bound():
+    code = """
+import sys, time
+from rwkv_rlhf.cli import allocator, main
+def kept():
+    resident = lambda: int(open("/proc/self/statm").read().split()[1]) * 4096
+    before, block = resident(), bytearray(b"x") * 2**27
+    del block
+    return resident() - before, resident
+assert kept()[0] < 2**24
+try: main(["rm", "--no.such=1"])
+except SystemExit: pass
+amount, resident = kept()
+before, allocator.MAX_KEPT_BYTES = resident(), 2**26
+for _ in range(300):
+    if before - resident() < 2**26: time.sleep(0.1)
+assert amount > 2**26 and before - resident() > 2**26
+"""
+    subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 
@@ -32,7 +34,7 @@ def backend(request, monkeypatch, version):
 
 @pytest.fixture
 def interpreter():
-    if torch.cuda.is_available():
+    if not os.environ.get("TRITON_INTERPRET"):
         pytest.skip("Triton is compiled here, for the GPU")
 
 

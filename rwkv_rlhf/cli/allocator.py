@@ -1,0 +1,43 @@
+"""Has glibc keep the memory that a step frees, so that the next step does not fault it in again.
+
+That is for the process's owner to decide, so only our commands do it, and `train()` does not.
+"""
+
+import ctypes
+import os
+import platform
+import threading
+import time
+from functools import cache
+
+MAX_KEPT_BYTES = 2**31 - 1  # the most that mallopt takes
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+class _MallocInfo(ctypes.Structure):
+    _fields_ = (
+        ("before", ctypes.c_size_t * 8),
+        ("free_bytes", ctypes.c_size_t),
+        ("after", ctypes.c_size_t),
+    )
+
+
+@cache
+def keep_freed_memory() -> None:
+    """Does nothing without glibc 2.33, or if the user has tuned it through MALLOC_ variables."""
+    if platform.libc_ver()[0] != "glibc" or any(name.startswith("MALLOC_") for name in os.environ):
+        return
+    libc = ctypes.CDLL(None)
+    if not hasattr(libc, "mallinfo2"):
+        return
+    libc.mallinfo2.restype = _MallocInfo
+    libc.mallopt(_M_MMAP_MAX, 0)
+    libc.mallopt(_M_TRIM_THRESHOLD, MAX_KEPT_BYTES)
+
+    def trim_past_the_bound() -> None:  # the threshold alone sees only the end of the heap
+        while True:
+            time.sleep(1)
+            if libc.mallinfo2().free_bytes > MAX_KEPT_BYTES:
+                libc.malloc_trim(0)
+
+    threading.Thread(target=trim_past_the_bound, daemon=True).start()
