@@ -37,6 +37,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "two_ranks" in item.fixturenames and not item.get_closest_marker("quick"):
             item.add_marker(pytest.mark.slow)
+        if "[interpreted" in item.name and "forking" not in item.name:  # as is Triton's interpreter
+            item.add_marker(pytest.mark.slow)
 
 
 def pytest_runtest_setup(item):

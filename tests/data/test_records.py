@@ -1,5 +1,6 @@
 import gzip
 import json
+from functools import partial
 
 import pytest
 
@@ -14,6 +15,8 @@ from tests.helpers import record_of, write_rows
 USER, YES, NO = Message("user", "Hi"), Message("assistant", "Yes"), Message("assistant", "No")
 CSV = 'prompt,preferred,alternate\n"a, ""b""\nc",007,NA\n,é,null\n'
 RECORDS = [Record('a, "b"\nc', ("007", "NA")), Record("", ("é", "null"))]
+
+gzipped = partial(gzip.compress, mtime=0)  # or the tests' ids would differ between workers
 
 
 def read(path, **options):
@@ -50,7 +53,7 @@ def test_conversations_that_part_before_the_last_reply():
         CSV.encode(),
         CSV.encode("utf-8-sig"),
         CSV.encode("utf-16"),
-        gzip.compress(CSV.encode()),
+        gzipped(CSV.encode()),
         CSV.replace("\n", "\r\n").encode(),
         ("\n" + CSV + ",,\n\n").encode(),
         ' Prompt ;CHOSEN;reject\n"a, ""b""\nc";007;NA\n;é;null'.encode(),
@@ -99,7 +102,7 @@ def test_every_bad_record_is_named_by_line_and_cause(tmp_path, capsys):
         ("a.csv", b'chosen,rejected\nx,"y\nx,y\n', "line 2: a quote"),
         ("a.csv", "chosen,rejected\n你好,再见\n".encode("gbk"), "--data.encoding gbk"),
         ("a.jsonl", b"", "no records"),
-        ("a.jsonl.gz", gzip.compress(b'{"chosen": "a"}')[:-9], "Cannot read"),
+        ("a.jsonl.gz", gzipped(b'{"chosen": "a"}')[:-9], "Cannot read"),
         ("a.doc", b"", "format"),
     ],
 )

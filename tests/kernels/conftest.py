@@ -58,3 +58,9 @@ def several_threads():
     torch.set_num_threads(max(before, 2))
     yield
     torch.set_num_threads(before)
+
+
+@pytest.fixture(autouse=True)
+def without_tf32():
+    """The `rwkv` package turns it on as it is imported."""
+    torch.backends.cuda.matmul.allow_tf32 = False

@@ -115,7 +115,9 @@ def test_one_rank_gets_only_empty_replies(ppo, two_ranks, strategy):
     assert any(replies[0::2]) and not any(replies[1::2])
 
 
-@pytest.mark.parametrize(("accumulation", "ranks"), [(1, 1), (3, 1), (2, 2)])
+@pytest.mark.parametrize(
+    ("accumulation", "ranks"), [(1, 1), (3, 1), pytest.param(2, 2, marks=pytest.mark.slow)]
+)
 def test_the_rate_never_rises_after_the_warm_up(ppo, accumulation, ranks):
     ppo |= {"trainer.accumulate_grad_batches": accumulation, "trainer.devices": ranks}
     ppo |= {"trainer.max_steps": 10, "optim.warmup": 2}

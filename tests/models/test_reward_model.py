@@ -9,7 +9,7 @@ import pytest
 import torch
 from pytorch_lightning import Trainer
 
-from rwkv_rlhf import RWKV, RewardConfig, RewardModel, loss_function
+from rwkv_rlhf import RWKV, RewardConfig, RewardModel, loss_function, packing
 from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.models import scoring
@@ -57,7 +57,8 @@ def test_rewards_match_transformers(padding):
 
 @pytest.mark.parametrize("version", VERSIONS)
 @pytest.mark.parametrize("padding", ["skip", "embed"])
-def test_one_packed_pass_equals_separate_passes(version, padding):
+def test_one_packed_pass_equals_separate_passes(monkeypatch, version, padding):
+    monkeypatch.setattr(packing, "MIN_TOKENS_SAVED", 2)
     model, (x_p, x_a, m_p, m_a) = tiny_reward_model(version, padding=padding), padded_pairs()
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     separate = model(x_p, prompt_mask=m_p), model(x_a, prompt_mask=m_a)
