@@ -174,6 +174,13 @@ def raise_recompile_limit(limit: int) -> None:
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, limit)
 
 
+def disable_duck_sizing() -> None:
+    """Or `torch.compile` takes two sizes that are equal by chance to be so always."""
+    from torch.fx.experimental import _config
+
+    _config.use_duck_shape = False
+
+
 def set_attention_implementation(config: Any, name: str) -> None:
     """Of a transformers model that has been built from that config."""
     config._attn_implementation = name

@@ -73,7 +73,7 @@ def _first_that_works(version: int, size: int, dtype: torch.dtype, device: torch
         if problem:
             raise UserError(f"model.kernel is {_forced}. {problem} Or set it to auto.")
         return backend
-    problems = []
+    problems: list[str] = []
     for backend in BACKENDS.values():
         if backend is fallback:
             problems = problems or [f"There is no native WKV kernel for {device.type} devices."]

@@ -66,6 +66,7 @@ class Backbone(nn.Module, ABC):
         """Blocks of one kind share their graphs, and a graph serves batches of any size."""
         # There is one for each kind of call: training, frozen, sampling, and a size of exactly 1.
         compat.raise_recompile_limit(64)
+        compat.disable_duck_sizing()
         for block in self.blocks:
             block.compile(dynamic=True)
 

@@ -98,7 +98,8 @@ def build_optimizer(
                 "Using torch's fused AdamW.",
                 stacklevel=2,
             )
-            return torch.optim.AdamW(groups, **{"fused": fused} | arguments | options.args)
+            arguments["fused"] = fused
+            return torch.optim.AdamW(groups, **arguments | options.args)
         raise UserError(
             f"{kind.__name__} could not be built: {first_line(error)[:200]}. It needs a compiler "
             "that suits torch. --optim.name torch.optim.AdamW needs none."
