@@ -10,7 +10,7 @@ from rwkv_rlhf.objectives.preference import pairwise_accuracy
 
 
 class Pairs:
-    """`example`, `chosen`, `rejected`, `probability` and `margin` are each [pairs]."""
+    """`chosen`, `rejected`, `probability` and `margin` are each [pairs]."""
 
     def __init__(self, examples: Sequence[Example], margin: float, device: torch.device) -> None:
         places, labels, start = [], [], 0
@@ -19,16 +19,22 @@ class Pairs:
                 places.append((number, start + i, start + j))
                 labels.append((chance, margin + example.margin if chance > 0.5 else 0.0))
             start += len(example.responses)
-        self.count = len(examples)
-        self.example, self.chosen, self.rejected = torch.tensor(places, device=device).T
-        self.probability, self.margin = torch.tensor(labels, device=device).T
+        example, chosen, rejected = torch.tensor(places).T
+        probability, margins = torch.tensor(labels).T
+        self.chosen, self.rejected, self.probability, self.margin = (
+            column.to(device, non_blocking=True)
+            for column in (chosen, rejected, probability, margins)
+        )
+        decided = (probability > 0.5).nonzero()[:, 0]
+        self._decided = decided.to(device, non_blocking=True)
+        self._all_mean, self._decided_mean = (
+            _GroupMean(example, device),
+            _GroupMean(example[decided], device),
+        )
 
-    def mean_per_example(self, values: Tensor, mask: Tensor | None = None) -> Tensor:
+    def mean_per_example(self, values: Tensor) -> Tensor:
         """[pairs, ...] -> [examples, ...], so that a long ranking weighs as much as a pair."""
-        member = self.example == torch.arange(self.count, device=values.device)[:, None]
-        member = member if mask is None else member & mask
-        with torch.autocast(values.device.type, enabled=False):
-            return torch.matmul((member / member.sum(1, keepdim=True))[member.any(1)], values)
+        return self._all_mean(values)
 
     def expected_loss(self, loss: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
         """[pairs]: `loss(winner indices, loser indices)`, with both orders mixed by the label."""
@@ -38,9 +44,24 @@ class Pairs:
 
     def accuracy_and_margin(self, rewards: Tensor) -> dict[str, Tensor]:
         """From [responses]; a value for each example that is not all ties."""
-        chosen, rejected = rewards.detach()[self.chosen], rewards.detach()[self.rejected]
-        decided = self.probability > 0.5
+        chosen, rejected = (
+            rewards.detach()[side[self._decided]] for side in (self.chosen, self.rejected)
+        )
         return {
-            "accuracy": self.mean_per_example(pairwise_accuracy(chosen, rejected), decided),
-            "margin": self.mean_per_example(chosen - rejected, decided),
+            "accuracy": self._decided_mean(pairwise_accuracy(chosen, rejected)),
+            "margin": self._decided_mean(chosen - rejected),
         }
+
+
+class _GroupMean:
+    """Averages the rows that have one label. The host finds them, so the device never waits."""
+
+    def __init__(self, labels: Tensor, device: torch.device) -> None:
+        _, groups, sizes = labels.unique(return_inverse=True, return_counts=True)
+        self.groups, self.sizes = (found.to(device, non_blocking=True) for found in (groups, sizes))
+
+    def __call__(self, values: Tensor) -> Tensor:
+        sums = values.new_zeros(len(self.sizes), *values.shape[1:]).index_add(
+            0, self.groups, values
+        )
+        return sums / self.sizes.view(-1, *[1] * (values.ndim - 1))

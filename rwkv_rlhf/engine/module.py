@@ -194,6 +194,10 @@ class TrainingModule(LightningModule, ABC):
         """Once the strategy has set the model up."""
         return build_weight_updater(self, self.options.trainer.gradient_clip_val or 0.0)
 
+    def to_device(self, values: Tensor | Sequence[Any]) -> Tensor:
+        """In fp32. Unlike `torch.tensor(..., device=)`, it does not wait for the device."""
+        return torch.as_tensor(values, dtype=torch.float32).to(self.device, non_blocking=True)
+
     def split_microbatches(self, indices: Sequence[int], tokens: Sequence[int]) -> list[MicroBatch]:
         """This rank's micro-batches of those examples, which have those counts of tokens."""
         return self.context.batch_schedule.split_microbatches(indices, tokens, self.global_rank)

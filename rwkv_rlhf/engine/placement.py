@@ -13,7 +13,7 @@ from rwkv_rlhf.models.parameters import layer_units, materialize
 def place_models(module: nn.Module, setup: TrainerSetup) -> None:
     """Copies the weights of the module's children a block at a time, and shards each in turn."""
     strategy, dtype = setup.trainer.strategy, setup.weight_dtype
-    device = torch.device("cpu") if strategy.root_device.type == "cpu" else strategy.root_device
+    device = strategy.root_device
     for model in module.children():
         if setup.zero_stage < 3:
             materialize(model, device, dtype)

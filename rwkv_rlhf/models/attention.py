@@ -13,35 +13,39 @@ class Cache(NamedTuple):
     """Rows that were forked share their keys: each is a list of places in one pool."""
 
     pools: dict[int, tuple[Tensor, Tensor]]  # each layer's keys and values, [pool, heads, size]
-    places: Tensor  # [rows, longest]
-    lengths: Tensor  # [rows]
+    places: Tensor  # [rows, longest], on the host
+    lengths: Tensor  # [rows], on the host
 
 
 class AttentionLayout:
-    """Who sees whom in one forward pass. Each layer adds its keys and values to `cache`."""
+    """Who sees whom in one forward pass. Each layer adds its keys and values to `cache`.
+
+    It is worked out on the host, so that a pass waits for the device once, and no layer does.
+    """
 
     def __init__(self, batch: PackedBatch, before: Cache | None) -> None:
-        starts, lengths, parents = batch.segments.table.T
+        starts, lengths, parents = batch.segments.table.cpu().T
         nothing = Cache({}, starts.new_zeros(batch.roots, 0), starts.new_zeros(batch.roots))
         self.before = before = before or nothing
         pooled = next((len(keys) for keys, _ in before.pools.values()), 0)
-        self.positions = torch.empty_like(batch.tokens)
-        self.groups: list[tuple[Tensor, Tensor, Tensor, Tensor]] = []
+        device, all_positions = batch.tokens.device, starts.new_empty(len(batch.tokens))
+        self.groups: list[list[Tensor]] = []
 
         def extend(rows: slice, places: Tensor, known: Tensor) -> tuple[Tensor, Tensor]:
             total = known + lengths[rows]
             width = int(total.max()) if len(total) else 0
-            at = torch.arange(width, device=starts.device) - known[:, None]
+            at = torch.arange(width) - known[:, None]
             old = F.pad(places, (0, width - places.shape[1]))
             new = torch.where(at < lengths[rows, None], pooled + starts[rows, None] + at, 0)
             places = torch.where(at < 0, old, new)
             if lengths[rows].any():
-                step = torch.arange(int(lengths[rows].max()), device=starts.device)
+                step = torch.arange(int(lengths[rows].max()))
                 real = step < lengths[rows, None]
                 queries = torch.where(real, starts[rows, None] + step, 0)
                 positions = torch.where(real, known[:, None] + step, 0)
-                self.positions[queries[real]] = positions[real]
-                self.groups.append((queries, real, positions, places))
+                all_positions[queries[real]] = positions[real]
+                group = (queries, real.flatten().nonzero()[:, 0], positions, places)
+                self.groups.append([part.to(device, non_blocking=True) for part in group])
             return places, total
 
         above, levels = slice(0), [(before.places, before.lengths)]
@@ -49,6 +53,7 @@ class AttentionLayout:
             rows = parents[level] - above.start if level.start else slice(None)
             levels.append(extend(level, *(tensor[rows] for tensor in levels[-1])))
             above = level
+        self.positions = all_positions.to(device, non_blocking=True)
         tables, totals = zip(*levels[1:], strict=True)
         width = max(table.shape[1] for table in tables)
         places = torch.cat([F.pad(table, (0, width - table.shape[1])) for table in tables])
@@ -76,5 +81,5 @@ def packed_attention(
         mixed = F.scaled_dot_product_attention(
             q, k, v, seen, scale=options.get("scaling"), enable_gqa=True
         )
-        outputs.append(mixed.transpose(1, 2)[real])
+        outputs.append(mixed.transpose(1, 2).flatten(0, 1)[real])
     return torch.cat(outputs)[None], None

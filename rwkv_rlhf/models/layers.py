@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from rwkv_rlhf.models.token_shift import token_shift
 from rwkv_rlhf.packing import PackedBatch
 
 
@@ -64,7 +65,7 @@ class Block(nn.Module):
     def __init__(self, width: int, att: nn.Module, ffn: nn.Module, first: bool) -> None:
         super().__init__()
         self.ln0 = nn.LayerNorm(width) if first else nn.Identity()
-        self.ln1, self.ln2 = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.ln1, self.ln2 = BranchNorm(width), BranchNorm(width)
         self.att, self.ffn = att, ffn
 
     def forward(
@@ -76,18 +77,32 @@ class Block(nn.Module):
         """
         x = self.ln0(x)
         now = self.ln1(x)
-        before, att_shift = shift(now, state.att_shift, batch)
+        before, att_shift = token_shift(now, state.att_shift, batch)
         mixed, wkv, v_first = self.att(now, before, state.wkv, fresh, batch.segments, v_first)
         x = x + mixed
         now = self.ln2(x)
-        before, ffn_shift = shift(now, state.ffn_shift, batch)
+        before, ffn_shift = token_shift(now, state.ffn_shift, batch)
         return x + self.ffn(now, before), v_first, LayerState(att_shift, wkv, ffn_shift)
 
 
-def shift(x: Tensor, initial: Tensor, batch: PackedBatch) -> tuple[Tensor, Tensor]:
-    """Each token's predecessor, and each segment's last token."""
-    known = torch.cat([x, initial.to(x.dtype)])
-    return known.index_select(0, batch.previous), known.index_select(0, batch.last)
+class BranchNorm(nn.LayerNorm):
+    """Opens a residual branch. Under autocast, all that follows is in half precision.
+
+    Only the residual stream needs fp32, in which the branch would move twice the bytes.
+    """
+
+    def forward(self, x: Tensor) -> Tensor:
+        device = x.device.type
+        if not torch.is_autocast_enabled(device):
+            return super().forward(x)
+        dtype = torch.get_autocast_dtype(device)
+        normed = F.layer_norm(x, self.normalized_shape, eps=self.eps).to(dtype)
+        return torch.addcmul(self.bias.to(dtype), normed, self.weight.to(dtype))
+
+
+def mix(start: Tensor, change: Tensor, weight: Tensor) -> Tensor:
+    """start + change * weight, in `start`'s dtype. `weight` has a value for each channel."""
+    return start.addcmul(change, weight[0].to(start.dtype))
 
 
 def squared_relu(x: Tensor) -> Tensor:
@@ -122,7 +137,7 @@ class HeadNorm(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         """[tokens, heads, head size] -> [tokens, width]"""
         normed = F.layer_norm(x, x.shape[-1:], eps=self.eps)
-        return torch.addcmul(self.bias, normed.flatten(1), self.weight)
+        return torch.addcmul(self.bias.to(x.dtype), normed.flatten(1), self.weight.to(x.dtype))
 
 
 def ramp(width: int) -> Tensor:

@@ -43,6 +43,7 @@ class Transformer(Backbone):
         self.lm_head.weight = nn.Parameter(causal.get_output_embeddings().weight.data)
         config.tie_word_embeddings = False
         compat.set_attention_implementation(config, _ATTENTION)
+        self._rotary_embeddings: list[Any] = []
         for module in self.modules():
             if isinstance(module, nn.Dropout):
                 module.p = 0.0
@@ -50,6 +51,7 @@ class Transformer(Backbone):
             if frequencies is not None:  # as a buffer, half precision would round it
                 del module.inv_freq
                 module.inv_freq = frequencies
+                self._rotary_embeddings.append(module)
 
     @classmethod
     def load(cls, path: Path, trust_remote_code: bool) -> "Transformer":
@@ -105,6 +107,8 @@ class Transformer(Backbone):
         if self.activation_checkpointing and not body.is_gradient_checkpointing:
             body.gradient_checkpointing_enable({"use_reentrant": False})
         x = self.emb(batch.tokens)
+        for rotary in self._rotary_embeddings:  # or it would copy them to the device in every pass
+            rotary.inv_freq = rotary.inv_freq.to(x.device)
         x = x if extra is None else x + extra.to(x.dtype)
         found = body(
             inputs_embeds=x[None],
@@ -115,6 +119,7 @@ class Transformer(Backbone):
         return found.last_hidden_state[0], attention_layout.cache
 
     def select_states(self, state: Cache, rows: Tensor) -> Cache:
+        rows = rows.cpu()
         return Cache(state.pools, state.places[rows], state.lengths[rows])
 
     def prepare_kernel(self, dtype: torch.dtype, device: torch.device) -> str:

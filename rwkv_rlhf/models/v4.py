@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from rwkv_rlhf.kernels import wkv4
 from rwkv_rlhf.models.architecture import Architecture
-from rwkv_rlhf.models.layers import Depth, linear, ramp, squared_relu, vector
+from rwkv_rlhf.models.layers import Depth, linear, mix, ramp, squared_relu, vector
 from rwkv_rlhf.packing import Segments
 
 
@@ -39,9 +39,9 @@ class TimeMix(nn.Module):
         v_first: None,
     ) -> tuple[Tensor, Tensor, None]:
         change = x - before
-        k = self.key(before.addcmul(change, self.time_mix_k[0]))
-        v = self.value(before.addcmul(change, self.time_mix_v[0]))
-        r = self.receptance(before.addcmul(change, self.time_mix_r[0]))
+        k = self.key(mix(before, change, self.time_mix_k))
+        v = self.value(mix(before, change, self.time_mix_v))
+        r = self.receptance(mix(before, change, self.time_mix_r))
         y, state = wkv4(-self.time_decay.float().exp(), self.time_first, k, v, state, segments)
         return self.output(r.sigmoid() * y), state, None
 
@@ -60,7 +60,7 @@ class ChannelMix(nn.Module):
 
     def forward(self, x: Tensor, before: Tensor) -> Tensor:
         change = x - before
-        k = self.key(before.addcmul(change, self.time_mix_k[0]))
-        r = self.receptance(before.addcmul(change, self.time_mix_r[0]))
+        k = self.key(mix(before, change, self.time_mix_k))
+        r = self.receptance(mix(before, change, self.time_mix_r))
         y: Tensor = r.sigmoid() * self.value(squared_relu(k))
         return y

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from rwkv_rlhf.kernels import wkv6
 from rwkv_rlhf.models.architecture import Architecture
-from rwkv_rlhf.models.layers import Depth, HeadNorm, MatrixMixer, linear, ramp, vector
+from rwkv_rlhf.models.layers import Depth, HeadNorm, MatrixMixer, linear, mix, ramp, vector
 from rwkv_rlhf.models.v4 import ChannelMix
 from rwkv_rlhf.packing import Segments
 
@@ -43,12 +43,12 @@ class GatedMixer(MatrixMixer):
         """`mixed` is the input of k, v, r and any gate. The decay is e^-e^decay."""
         layers = (self.key, self.value, self.receptance)
         k, v, r = (
-            f(mix).unflatten(1, self.head_shape) for f, mix in zip(layers, mixed, strict=False)
+            layer(x).unflatten(1, self.head_shape) for layer, x in zip(layers, mixed, strict=False)
         )
         # Past 10 the decay is 0 already, and an infinite w would turn its zero gradient into NaN.
         w = -decay.float().clamp(max=10).exp()
         y, state = wkv6(r, w.expand(r.shape), k, v, state, segments)
-        y = self.ln_x(y + (r * k * bonus).sum(-1, keepdim=True) * v)
+        y = self.ln_x(y + (r * k * bonus.to(r.dtype)).sum(-1, keepdim=True) * v)
         return self.output(y * F.silu(self.gate(mixed[3])) if self.gate else y), state, None
 
 
@@ -57,10 +57,13 @@ class TimeMix(GatedMixer):
 
     def __init__(self, shape: Architecture, depth: Depth) -> None:
         super().__init__(shape, depth)
-        mix = ramp(shape.width) ** depth.falling
-        self.time_mix_k, self.time_mix_v = vector(mix.clone()), vector(mix + 0.3 * depth.rising)
-        self.time_mix_r = vector(mix.sqrt())
-        self.time_mix_g = vector(mix.sqrt()) if self.gate else None
+        fraction = ramp(shape.width) ** depth.falling
+        self.time_mix_k, self.time_mix_v = (
+            vector(fraction.clone()),
+            vector(fraction + 0.3 * depth.rising),
+        )
+        self.time_mix_r = vector(fraction.sqrt())
+        self.time_mix_g = vector(fraction.sqrt()) if self.gate else None
         decay, bonus = (
             nn.Parameter(tensor if shape.revision == 2 else tensor.mean(1))
             for tensor in self.first_decay_and_bonus(depth)
@@ -80,7 +83,7 @@ class TimeMix(GatedMixer):
     ) -> tuple[Tensor, Tensor, None]:
         change, heads = x - before, self.head_shape[0]
         mixes = (self.time_mix_k, self.time_mix_v, self.time_mix_r, self.time_mix_g)
-        mixed = [before.addcmul(change, mix[0]) for mix in mixes if mix is not None]
+        mixed = [mix(before, change, weight) for weight in mixes if weight is not None]
         bonus = self.time_faaaa if self.time_first is None else self.time_first.exp()
         assert bonus is not None
         decay, state = self.time_decay.view(heads, -1), self.initial_state(state, fresh)

@@ -7,7 +7,7 @@ from einops import einsum
 from torch import Tensor, nn
 
 from rwkv_rlhf.models.architecture import Architecture
-from rwkv_rlhf.models.layers import Depth, linear, ramp, squared_relu, vector
+from rwkv_rlhf.models.layers import Depth, linear, mix, ramp, squared_relu, vector
 from rwkv_rlhf.models.v5 import GatedMixer
 from rwkv_rlhf.packing import Segments
 
@@ -18,10 +18,10 @@ class TimeMix(GatedMixer):
     def __init__(self, shape: Architecture, depth: Depth) -> None:
         super().__init__(shape, depth)
         width, mix_rank, decay_rank = shape.width, shape.ranks["mix"], shape.ranks["decay"]
-        mix = ramp(width) ** depth.falling
-        self.time_maa_x, self.time_maa_w, self.time_maa_k = (vector(1 - mix) for _ in range(3))
-        self.time_maa_v = vector(1 - mix - 0.3 * depth.rising)
-        self.time_maa_r, self.time_maa_g = (vector(1 - mix.sqrt()) for _ in range(2))
+        fraction = ramp(width) ** depth.falling
+        self.time_maa_x, self.time_maa_w, self.time_maa_k = (vector(1 - fraction) for _ in range(3))
+        self.time_maa_v = vector(1 - fraction - 0.3 * depth.rising)
+        self.time_maa_r, self.time_maa_g = (vector(1 - fraction.sqrt()) for _ in range(2))
         self.time_maa_w1 = nn.Parameter(torch.zeros(width, 5 * mix_rank))
         self.time_maa_w2 = nn.Parameter(torch.empty(5, mix_rank, width).uniform_(-0.01, 0.01))
         decay, bonus = self.first_decay_and_bonus(depth)
@@ -39,11 +39,13 @@ class TimeMix(GatedMixer):
         v_first: None,
     ) -> tuple[Tensor, Tensor, None]:
         change = before - x
-        low = (x.addcmul(change, self.time_maa_x[0]) @ self.time_maa_w1).tanh()
+        low = (mix(x, change, self.time_maa_x) @ self.time_maa_w1).tanh()
         low = low.unflatten(1, (5, -1))
         learned = einsum(low, self.time_maa_w2, "t part rank, part rank width -> part t width")
         fixed = [getattr(self, f"time_maa_{part}") for part in "wkvrg"]
-        xw, *mixed = (x.addcmul(change, a[0] + b) for a, b in zip(fixed, learned, strict=True))
+        xw, *mixed = (
+            x.addcmul(change, a[0].to(x.dtype) + b) for a, b in zip(fixed, learned, strict=True)
+        )
         decay = self.time_decay[0].float() + (xw @ self.time_decay_w1).tanh() @ self.time_decay_w2
         decay, state = decay.unflatten(1, self.head_shape), self.initial_state(state, fresh)
         return self.attend(mixed, decay, self.time_faaaa, state, segments)
@@ -62,7 +64,7 @@ class ChannelMix(nn.Module):
 
     def forward(self, x: Tensor, before: Tensor) -> Tensor:
         change = before - x
-        k = self.key(x.addcmul(change, self.time_maa_k[0]))
-        r = self.receptance(x.addcmul(change, self.time_maa_r[0]))
+        k = self.key(mix(x, change, self.time_maa_k))
+        r = self.receptance(mix(x, change, self.time_maa_r))
         y: Tensor = r.sigmoid() * self.value(squared_relu(k))
         return y

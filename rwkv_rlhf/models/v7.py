@@ -13,6 +13,7 @@ from rwkv_rlhf.models.layers import (
     HeadNorm,
     MatrixMixer,
     linear,
+    mix,
     orthogonal,
     ramp,
     squared_relu,
@@ -28,7 +29,7 @@ class TimeMix(MatrixMixer):
         width, heads = shape.width, shape.heads
         super().__init__(heads, width // heads, shape.tuned_state)
 
-        def mix(power: float) -> nn.Parameter:
+        def first_mix(power: float) -> nn.Parameter:
             return vector(1 - ramp(width) ** (power * depth.falling))
 
         def low_rank(name: str) -> tuple[nn.Parameter, nn.Parameter]:
@@ -40,8 +41,8 @@ class TimeMix(MatrixMixer):
         within = torch.linspace(-1, 1, width // heads, device="cpu").repeat(heads)
         zigzag, slope = within * within.abs(), across - 0.5
 
-        self.x_r, self.x_w, self.x_k = mix(0.2), mix(0.9), mix(0.7)
-        self.x_v, self.x_a, self.x_g = mix(0.7), mix(0.9), mix(0.2)
+        self.x_r, self.x_w, self.x_k = map(first_mix, (0.2, 0.9, 0.7))
+        self.x_v, self.x_a, self.x_g = map(first_mix, (0.7, 0.9, 0.2))
         self.w0 = vector(-5.5 + 6 * across ** (1 + depth.rising**0.3) + 2.5 * zigzag)
         self.w1, self.w2 = low_rank("w")
         self.a0 = vector(-0.19 + 0.3 * zigzag + 0.4 * slope)
@@ -70,19 +71,19 @@ class TimeMix(MatrixMixer):
     ) -> tuple[Tensor, Tensor, Tensor]:
         change = before - x
         mixes = (self.x_r, self.x_w, self.x_k, self.x_v, self.x_a, self.x_g)
-        xr, xw, xk, xv, xa, xg = (x.addcmul(change, mix[0]) for mix in mixes)
+        xr, xw, xk, xv, xa, xg = (mix(x, change, weight) for weight in mixes)
 
         r, k, v = self.receptance(xr), self.key(xk), self.value(xv)
-        w = -math.exp(-0.5) * (self.w0[0] + (xw @ self.w1).tanh() @ self.w2).sigmoid()
-        rate = (self.a0[0] + xa @ self.a1 @ self.a2).sigmoid()
+        w0, a0, k_k, k_a = (p[0].to(x.dtype) for p in (self.w0, self.a0, self.k_k, self.k_a))
+        w = -math.exp(-0.5) * (w0 + (xw @ self.w1).tanh() @ self.w2).float().sigmoid()
+        rate = (a0 + xa @ self.a1 @ self.a2).sigmoid()
         gate = (xg @ self.g1).sigmoid() @ self.g2
         if v_first is None:
             v_first = v
         else:
-            residual = (self.v0[0] + xv @ self.v1 @ self.v2).sigmoid()
-            # The kernel runs in v's dtype, which the fp32 bias must not widen under autocast.
-            v = v.addcmul(v_first - v, residual).to(v.dtype)
-        erased, k = k * self.k_k[0], k * (1 + (rate - 1) * self.k_a[0])
+            residual = (self.v0[0].to(x.dtype) + xv @ self.v1 @ self.v2).sigmoid()
+            v = v.addcmul(v_first - v, residual)
+        erased, k = k * k_k, k * (1 + (rate - 1) * k_a)
 
         r, w, k, v, rate, erased = (
             tensor.unflatten(1, self.head_shape) for tensor in (r, w, k, v, rate, erased)
@@ -91,7 +92,7 @@ class TimeMix(MatrixMixer):
         y, state = wkv7(
             r, w, k, v, -erased, erased * rate, self.initial_state(state, fresh), segments
         )
-        bonus = (r * k * self.r_k).sum(-1, keepdim=True) * v
+        bonus = (r * k * self.r_k.to(x.dtype)).sum(-1, keepdim=True) * v
         return self.output((self.ln_x(y) + bonus.flatten(1)) * gate), state, v_first
 
 
@@ -105,5 +106,5 @@ class ChannelMix(nn.Module):
         self.value = linear(shape.ffn_width, shape.width, gain=0)
 
     def forward(self, x: Tensor, before: Tensor) -> Tensor:
-        y: Tensor = self.value(squared_relu(self.key(x.addcmul(before - x, self.x_k[0]))))
+        y: Tensor = self.value(squared_relu(self.key(mix(x, before - x, self.x_k))))
         return y

@@ -84,7 +84,7 @@ class DPOModule(OfflineModule):
                 table[index, : len(example.responses)]
                 for index, example in zip(indices, examples, strict=True)
             ]
-            ref_log_probs = torch.cat(rows).to(log_probs)
+            ref_log_probs = self.to_device(torch.cat(rows))
         rewards = implicit_reward(options.loss, log_probs, ref_log_probs, lengths)
         pairs = Pairs(examples, margin, self.device)
 
@@ -118,7 +118,7 @@ class DPOModule(OfflineModule):
         lengths = [length for example in examples for length in example.response_lengths]
         per_token = compute_log_probs(self.model, pack_examples(examples, self.device)).log_probs
         sums = torch.stack([response.sum() for response in per_token.split(lengths)])
-        return sums, per_token.new_tensor(lengths)
+        return sums, self.to_device(lengths)
 
     def _log_probs_of_split(self, split: Sequence[Example]) -> Tensor:
         most_responses = max((len(example.responses) for example in split), default=1)

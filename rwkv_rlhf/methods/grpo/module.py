@@ -33,7 +33,7 @@ class GRPOModule(OnlineModule):
     ) -> Tensor:
         options, prompts = self.options.grpo, microbatch.indices
         old_log_probs, ref_log_probs, advantages = (
-            rollout.select_tokens(per_token, prompts).to(self.device)
+            self.to_device(rollout.select_tokens(per_token, prompts))
             for per_token in (rollout.log_probs, rollout.ref_log_probs, estimates.advantages)
         )
         batch = pack_examples([rollout.examples[index] for index in prompts], self.device)

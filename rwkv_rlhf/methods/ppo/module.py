@@ -77,7 +77,7 @@ class PPOModule(OnlineModule):
 
         def select(per_token: Tensor | None) -> Tensor:
             assert per_token is not None
-            return rollout.select_tokens(per_token, prompts).to(self.device)
+            return self.to_device(rollout.select_tokens(per_token, prompts))
 
         # SFT examples ride in the same batch, after the replies, at a temperature of 1.
         examples = [rollout.examples[index] for index in prompts]

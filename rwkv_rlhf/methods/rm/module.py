@@ -64,14 +64,14 @@ class RewardModelingModule(OfflineModule):
             losses = torch.stack(list(map(self._listwise_loss, examples, rankings, losses)))
         losses = losses + options.centering * pairs.mean_per_example((chosen + rejected).square())
         if self.training and (heads := head_rewards.shape[1]) > 1:
-            losses = losses * losses.new_tensor(
+            losses = losses * self.to_device(
                 [_bootstrap_weights(example, heads) for example in examples]
             )
 
         metrics = {"loss": losses.mean(-1), "reward": rewards, **pairs.accuracy_and_margin(rewards)}
         if self.training:
             lengths = [len(response) for example in examples for response in example.responses]
-            length_correlation = correlation(rewards, rewards.new_tensor(lengths))
+            length_correlation = correlation(rewards, self.to_device(lengths))
             metrics["loss"] = metrics["loss"] + options.length_penalty * length_correlation.square()
             return metrics | {"length_correlation": length_correlation[None]}
         metrics |= {f"head_{head}": values for head, values in enumerate(head_rewards.T)}
