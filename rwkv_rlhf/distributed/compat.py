@@ -169,16 +169,29 @@ def call_before_threads_are_joined(function: Callable[[], None]) -> None:
     threading._register_atexit(function)  # type: ignore[attr-defined]
 
 
-def raise_recompile_limit(limit: int) -> None:
-    """Lets `torch.compile` keep at least that many graphs of one function."""
-    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, limit)
+@contextmanager
+def dynamic_compile_settings() -> Iterator[None]:
+    """For `torch.compile` to make one graph for all sizes, and to fail in the forward pass."""
+    from torch._dynamo import config as dynamo
+    from torch._functorch import config as functorch
+    from torch.fx.experimental import _config as shapes
+
+    with (
+        # There is a graph for each kind of block and call: training, frozen, sampling. DDP's own
+        # splitting of graphs is for whole models.
+        dynamo.patch(recompile_limit=64, optimize_ddp=False),
+        functorch.patch(force_non_lazy_backward_lowering=True),  # type: ignore[attr-defined]
+        # Or sizes that are equal, or 1, by chance would be taken to be so always.
+        shapes.patch(use_duck_shape=False, backed_size_oblivious=True),  # type: ignore[attr-defined]
+    ):
+        yield
 
 
-def disable_duck_sizing() -> None:
-    """Or `torch.compile` takes two sizes that are equal by chance to be so always."""
-    from torch.fx.experimental import _config
+def compile_error_class() -> type[Exception]:
+    """The base of the errors of `torch.compile` itself."""
+    from torch._dynamo.exc import TorchDynamoException
 
-    _config.use_duck_shape = False
+    return TorchDynamoException
 
 
 def set_attention_implementation(config: Any, name: str) -> None:

@@ -110,6 +110,15 @@ def deepspeed_strategy(
     return strategy
 
 
+def precision_in_config(name: str) -> str | None:
+    """The `trainer.precision` that a DeepSpeed config calls for, if it leaves no choice."""
+    config = _without_auto(read_json(Path(name).expanduser()))
+    bf16, fp16 = (config.get(key, {}).get("enabled") for key in ("bf16", "fp16"))
+    if bf16 or fp16:
+        return "bf16-mixed" if bf16 else "16-mixed"
+    return "32-true" if bf16 is False else None
+
+
 def _users_config(path: Path, precision: str) -> dict[str, Any]:
     config = _without_auto(read_json(path))
     for key, option in _SET_BY_OPTIONS.items():

@@ -23,8 +23,9 @@ from rwkv_rlhf.engine.placement import place_models
 from rwkv_rlhf.engine.progress import StepProgressBar
 from rwkv_rlhf.engine.saving import load_checkpoint
 from rwkv_rlhf.engine.takeover import TakeoverPlan
+from rwkv_rlhf.engine.token_budget import size_microbatches
 from rwkv_rlhf.errors import Interrupted, TrainingError, UserError
-from rwkv_rlhf.models import Backbone
+from rwkv_rlhf.models.compilation import BlockCompiler
 
 
 def fit(
@@ -44,10 +45,9 @@ def fit(
     trainer.callbacks = callbacks  # type: ignore[attr-defined]
     trainer.loggers = [*user_loggers, logger]  # `trainer.logger` is the first
     _configure_loop(trainer, module)
+    module.throughput.watch(module.backbone, module.backbones)
     if module.options.model.compile:
-        for model in module.modules():
-            if isinstance(model, Backbone):
-                model.compile_blocks()
+        BlockCompiler().compile(block for model in module.backbones for block in model.blocks)
     try:
         with compat.no_copy_to_host_at_teardown(module):
             trainer.fit(module.train())
@@ -91,6 +91,8 @@ class _StartupCallback(Callback):
         self.module, self.logger, self.takeover = module, logger, takeover
 
     def setup(self, *_: Any, **__: Any) -> None:
+        self.module.place_reward_models()
+        size_microbatches(self.module)
         place_models(self.module, self.module.context.trainer_setup)
 
     def on_fit_start(self, trainer: Trainer, *_: Any) -> None:

@@ -29,6 +29,7 @@ from rwkv_rlhf.distributed.sharding import full_state_dict
 from rwkv_rlhf.engine.custom_loss import CustomLoss
 from rwkv_rlhf.engine.logger import RunFolderLogger
 from rwkv_rlhf.engine.metrics import MeanMetrics, Metrics
+from rwkv_rlhf.engine.throughput import ThroughputMeter
 from rwkv_rlhf.engine.trainer import TrainerSetup
 from rwkv_rlhf.engine.updaters import LossClosure, WeightUpdater, build_weight_updater
 from rwkv_rlhf.errors import TrainingError
@@ -97,6 +98,7 @@ class TrainingModule(LightningModule, ABC):
         self.custom_loss = CustomLoss(spec, self.custom_loss_arguments) if spec else None
         self.train_metrics, self.val_metrics = MeanMetrics(), MeanMetrics()
         self.completed_steps = self.skipped_updates = self.consecutive_skipped_updates = 0
+        self.throughput = ThroughputMeter()
         self.validation_results: dict[int, Metrics] = {}  # by step
         self.samples_to_log: list[dict[str, Any]] = []  # of the last step, for samples.jsonl
         self._start_time = time.perf_counter()
@@ -128,6 +130,9 @@ class TrainingModule(LightningModule, ABC):
     def max_example_tokens(self, example: Example) -> int:
         """The most tokens that the example can bring to a micro-batch."""
         return example.num_tokens
+
+    def place_reward_models(self) -> None:
+        """Moves to the device any models that no strategy sees, as they are not submodules."""
 
     def prepare_reference(self) -> None:
         """Called with the untrained model on its device, before any checkpoint is loaded."""
@@ -188,6 +193,11 @@ class TrainingModule(LightningModule, ABC):
     def backbone(self) -> Backbone:
         """The language model within `model`."""
         return next(module for module in self.model.modules() if isinstance(module, Backbone))
+
+    @property
+    def backbones(self) -> list[Backbone]:
+        """That one, and those of any reference model and critic."""
+        return [module for module in self.modules() if isinstance(module, Backbone)]
 
     @cached_property
     def weight_updater(self) -> WeightUpdater:
@@ -274,7 +284,8 @@ class TrainingModule(LightningModule, ABC):
     def training_step(self, batch: Tensor) -> None:
         """`batch` holds the indices of all ranks' examples."""
         if len(batch):
-            self.run_step(batch.tolist())
+            with self.throughput.measure():
+                self.run_step(batch.tolist())
             self.completed_steps += 1
             compat.set_global_step(self.trainer, self.completed_steps)
             self._set_learning_rates()
@@ -311,6 +322,7 @@ class TrainingModule(LightningModule, ABC):
             "seconds": round(time.perf_counter() - self._start_time, 2),
         }
         means = self.train_metrics.compute_and_reset()
+        means |= self.throughput.compute_and_reset(self.context.trainer_setup)
         self._log_metrics(progress | means | {"train/skipped": self.skipped_updates})
         for logger in self.loggers:
             if isinstance(logger, RunFolderLogger):

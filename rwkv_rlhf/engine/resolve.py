@@ -6,6 +6,8 @@ from dataclasses import is_dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+from rwkv_rlhf.engine.device_defaults import compiles_by_default
+from rwkv_rlhf.engine.trainer import TrainerSetup
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.imports import is_label
 from rwkv_rlhf.models import Architecture
@@ -47,7 +49,11 @@ def check_options(options: RunOptions) -> None:
 
 
 def resolve_options(
-    options: Options, run_folder: Path, architecture: Architecture, template: str | None
+    options: Options,
+    run_folder: Path,
+    architecture: Architecture,
+    template: str | None,
+    setup: TrainerSetup,
 ) -> Options:
     """Fills in each default that depends on other options, the model or the data.
 
@@ -63,6 +69,8 @@ def resolve_options(
         "overwrite": False,
         "resume": None,
     }
+    if options.model.compile is None:
+        changes["model.compile"] = compiles_by_default(options, architecture, setup)
     return replace_options(options, changes).with_method_defaults()
 
 

@@ -4,7 +4,6 @@ All that can be checked is checked before `fit`, and the run folder is only lock
 """
 
 from dataclasses import dataclass
-from itertools import chain
 from pathlib import Path
 
 import torch
@@ -14,6 +13,7 @@ from rwkv_rlhf.data.dataset import load_dataset
 from rwkv_rlhf.data.schedule import BatchSchedule
 from rwkv_rlhf.engine import components
 from rwkv_rlhf.engine.checkpointing import CheckpointCallback
+from rwkv_rlhf.engine.device_defaults import allow_tf32, with_trainer_defaults
 from rwkv_rlhf.engine.fingerprint import check_resumable, compute_run_fingerprint
 from rwkv_rlhf.engine.fit import fit
 from rwkv_rlhf.engine.logger import RunFolderLogger
@@ -22,6 +22,7 @@ from rwkv_rlhf.engine.resolve import check_options, local_input_paths, resolve_o
 from rwkv_rlhf.engine.run_folder import RunFolder
 from rwkv_rlhf.engine.startup_report import print_startup_report
 from rwkv_rlhf.engine.takeover import TakeoverPlan, lock_run_folder, plan_takeover
+from rwkv_rlhf.engine.token_budget import longest_example_tokens
 from rwkv_rlhf.engine.trainer import TrainerSetup, build_trainer, quiet_libraries
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.kernels import force_backend
@@ -49,7 +50,9 @@ def run_training(method_name: str, module_class: type[TrainingModule], options: 
     folder = RunFolder.from_options(options, method_name)
     with lock_run_folder(folder), force_backend(options.model.kernel):
         takeover = plan_takeover(folder, options, local_input_paths(options))
-        return _train(method_name, module_class, options, takeover)
+        options = with_trainer_defaults(options, takeover)
+        with allow_tf32(bool(options.trainer.tf32)):
+            return _train(method_name, module_class, options, takeover)
 
 
 def _train(
@@ -113,14 +116,14 @@ def _build_module(
     backbone.chat_format = data.chat_format
 
     options = resolve_options(
-        options, folder.path, backbone.architecture, data.chat_format.template
+        options, folder.path, backbone.architecture, data.chat_format.template, setup
     )
     schedule = BatchSchedule(
         batch_size=options.data.batch_size,
         accumulation_steps=options.trainer.accumulate_grad_batches,
         world_size=setup.trainer.world_size,
         seed=options.seed,
-        max_tokens=options.data.max_tokens,
+        max_tokens=options.data.max_tokens or None,
     )
     total_steps = _count_steps(options, schedule.steps_per_epoch(len(data.train)))
     context = RunContext(method_name, options, data, schedule, total_steps, setup)
@@ -138,11 +141,8 @@ def _count_steps(options: RunOptions, steps_per_epoch: int) -> int:
 
 
 def _check_token_budget(module: TrainingModule) -> None:
-    budget, data = module.options.data.max_tokens, module.context.data
-    if not budget:
-        return
-    needed = max(map(module.max_example_tokens, chain(data.train, data.val)))
-    if needed > budget:
+    budget = module.options.data.max_tokens
+    if budget and (needed := longest_example_tokens(module)) > budget:
         raise UserError(
             f"One record can take {needed:,} tokens, and data.max_tokens is {budget:,}. "
             "Raise it, or lower data.max_length."

@@ -3,12 +3,10 @@
 from statistics import mean
 
 import torch
-from torch import nn
 
 from rwkv_rlhf import console
-from rwkv_rlhf.engine.memory import MemoryLayout, activation_bytes, model_state_bytes
-from rwkv_rlhf.engine.module import RunContext, TrainingModule
-from rwkv_rlhf.models import Backbone
+from rwkv_rlhf.engine.memory import count_trainable, estimate_memory, memory_layout
+from rwkv_rlhf.engine.module import TrainingModule
 from rwkv_rlhf.optim import FUSED_BACKWARD_OPTIMIZERS, peak_lr
 
 
@@ -22,30 +20,28 @@ def print_startup_report(module: TrainingModule) -> None:
         f"Model: {module.backbone.architecture}, {origin}; tokenizer {chat_format.tokenizer.name}, "
         f"template {chat_format.template}."
     )
-    sizes = [parameter.numel() for parameter in module.parameters()]
-    trainable, layout = _count_trainable(module), _memory_layout(context)
-    state_bytes = model_state_bytes(trainable, sum(sizes) - trainable, max(sizes), layout)
-    tokens = _typical_microbatch_tokens(module)
-    activations = sum(
-        activation_bytes(
-            model.architecture, tokens, setup.compute_dtype.itemsize, model.activation_checkpointing
-        )
-        for model in module.modules()
-        if isinstance(model, Backbone) and _count_trainable(model)
-    )
-    console.info(f"Parameters: {trainable:,} trainable of {sum(sizes):,}.")
+    total = sum(parameter.numel() for parameter in module.parameters())
+    console.info(f"Parameters: {count_trainable(module):,} trainable of {total:,}.")
+    estimate, tokens = estimate_memory(module), _typical_microbatch_tokens(module)
     console.info(
-        f"Memory for a rank, estimated: {console.format_bytes(state_bytes)} for weights, "
-        f"gradients and the optimizer, and {console.format_bytes(activations)} for a micro-batch "
-        f"of {tokens:,} tokens."
+        f"Memory for a rank, estimated: {console.format_bytes(estimate.model_state)} for weights, "
+        f"gradients and the optimizer, and {console.format_bytes(estimate.microbatch(tokens))} for "
+        f"a micro-batch of {tokens:,} tokens."
     )
     console.info(
         f"Run: {context.total_steps:,} steps of {context.batch_schedule.global_batch_size} records "
         f"at a peak learning rate of {options.optim.lr:g}, on {setup.trainer.world_size} "
-        f"{module.device.type} device(s) with {kernel}."
+        f"{module.device.type} device(s) with {kernel}, in {_describe_arithmetic(module)}."
     )
+    layout = memory_layout(setup, options.optim.name)
     if layout.bytes_per_weight < 4 and not layout.master_weights:
         _warn_of_lost_updates(module)
+
+
+def _describe_arithmetic(module: TrainingModule) -> str:
+    precision, options = module.context.trainer_setup.trainer.precision, module.options
+    tf32 = " with TF32" if options.trainer.tf32 else ""
+    return f"{precision}{tf32}{', compiled' if options.model.compile else ''}"
 
 
 def _warn_of_lost_updates(module: TrainingModule) -> None:
@@ -71,24 +67,6 @@ def _warn_of_lost_updates(module: TrainingModule) -> None:
         f"Warning: the trained weights are in {str(dtype).removeprefix('torch.')} with no fp32 "
         f"master copy, so {extent}. AdamW with trainer.precision bf16-mixed keeps one.",
         "yellow",
-    )
-
-
-def _count_trainable(model: nn.Module) -> int:
-    return sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
-
-
-def _memory_layout(context: RunContext) -> MemoryLayout:
-    setup, optimizer = context.trainer_setup, context.options.optim.name
-    deepspeed = setup.deepspeed
-    return MemoryLayout(
-        setup.trainer.world_size,
-        setup.zero_stage,
-        optimizer,
-        setup.weight_dtype.itemsize,
-        master_weights=deepspeed is not None and optimizer not in FUSED_BACKWARD_OPTIMIZERS,
-        offload_optimizer=bool(deepspeed and deepspeed.offloads("optimizer")),
-        offload_weights=bool(deepspeed and deepspeed.offloads("param")),
     )
 
 

@@ -8,6 +8,7 @@ from rwkv_rlhf.engine.run_folder import RunFolder
 from rwkv_rlhf.options.config_file import read_config_file
 from rwkv_rlhf.options.dotted import flatten, option_types
 from rwkv_rlhf.options.run import RunOptions
+from rwkv_rlhf.storage.checkpoint import Checkpoint
 
 _NEVER_INHERITED = {"output_dir", "overwrite", "resume"}
 _REWARD_SOURCES = {"reward.model", "reward.function"}
@@ -20,7 +21,13 @@ def find_stored_config(options: RunOptions, method_name: str) -> Path | None:
         folder = own if own.checkpoints() else None
     else:
         folder = RunFolder.containing(Path(options.resume).expanduser()) if options.resume else None
-    return folder.config if folder and folder.config in folder.own_outputs() else None
+    return _own_config(folder)
+
+
+def read_stored_options(checkpoint: Checkpoint, options_class: type[RunOptions]) -> dict[str, Any]:
+    """By dotted name, those of the run that wrote it. Empty if it has left its run folder."""
+    config = _own_config(RunFolder.containing(checkpoint.path))
+    return inherited_options(config, options_class, given=()) if config else {}
 
 
 def inherited_options(
@@ -38,3 +45,7 @@ def inherited_options(
         replaced |= {*_REWARD_SOURCES, "reward.weights", "reward.ensemble"}
     stored = flatten(read_config_file(str(config)), types)
     return {name: value for name, value in stored.items() if name in types.keys() - replaced}
+
+
+def _own_config(folder: RunFolder | None) -> Path | None:
+    return folder.config if folder and folder.config in folder.own_outputs() else None

@@ -47,7 +47,8 @@ class SavedModelVerifier:
         if not gap <= _MAX_LOST_FRACTION * change + _FP32_NOISE * max(_rms(trained_outputs), 1):
             return f"its outputs are off by {gap:.3g}, and training changed them by {change:.3g}"
         # The live model rounds in its own way, so this can only catch weights gathered wrongly.
-        rounding = 0.01 if module.trainer.precision == "32-true" else 0.2
+        in_fp32 = module.trainer.precision == "32-true" and not module.options.trainer.tf32
+        rounding = 0.01 if in_fp32 else 0.2
         live_gap = float((saved_outputs - live_outputs).abs().max())
         if not live_gap <= rounding * max(float(live_outputs.abs().max()), 1):
             return f"its outputs are off by {live_gap:.3g}"

@@ -71,6 +71,10 @@ def packed_attention(
     if not torch.is_grad_enabled():
         attention_layout.cache.pools[module.layer_idx] = (key, value)
 
+    if not key.is_cpu:  # with a mask and grouped keys, a GPU would keep every attention weight
+        groups = query.shape[1] // key.shape[1]
+        key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
+
     outputs = []
     for queries, real, positions, places in attention_layout.groups:
         distance = positions[:, None, :, None] - torch.arange(places.shape[1], device=key.device)

@@ -10,10 +10,10 @@ import torch
 from beartype import beartype
 from torch import Tensor, nn
 
-from rwkv_rlhf.distributed import compat
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.models.adapters import Adapter
 from rwkv_rlhf.models.architecture import Architecture
+from rwkv_rlhf.models.compilation import BlockCompiler
 from rwkv_rlhf.models.heads import LanguageHead
 from rwkv_rlhf.packing import PackedBatch, pack_rows
 from rwkv_rlhf.storage.model_folder import ADAPTER, model_files, writing_model
@@ -63,12 +63,8 @@ class Backbone(nn.Module, ABC):
         return {}
 
     def compile_blocks(self) -> None:
-        """Blocks of one kind share their graphs, and a graph serves batches of any size."""
-        # There is one for each kind of call: training, frozen, sampling, and a size of exactly 1.
-        compat.raise_recompile_limit(64)
-        compat.disable_duck_sizing()
-        for block in self.blocks:
-            block.compile(dynamic=True)
+        """With `torch.compile`, for batches of any size."""
+        BlockCompiler().compile(self.blocks)
 
     @beartype
     def save_pretrained(self, folder: str | Path) -> None:

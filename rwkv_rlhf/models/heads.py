@@ -88,6 +88,11 @@ def _logits(hidden: Tensor, matrix: Tensor) -> Tensor:
     return (hidden.expand(len(blocks), -1, -1) @ blocks.mT).transpose(0, 1).flatten(1)
 
 
+def rows_per_chunk(vocab_size: int, on_cpu: bool) -> int:
+    """How many tokens' logits exist at a time."""
+    return max((_CPU_LOGITS if on_cpu else _GPU_LOGITS) // vocab_size, 1)
+
+
 def _chunks(hidden: Tensor, matrix: Tensor) -> list[slice]:
-    rows = max((_CPU_LOGITS if hidden.is_cpu else _GPU_LOGITS) // len(matrix), 1)
+    rows = rows_per_chunk(len(matrix), hidden.is_cpu)
     return [slice(start, start + rows) for start in range(0, len(hidden), rows)]

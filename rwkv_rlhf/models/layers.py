@@ -105,6 +105,11 @@ def mix(start: Tensor, change: Tensor, weight: Tensor) -> Tensor:
     return start.addcmul(change, weight[0].to(start.dtype))
 
 
+def head_dot(a: Tensor, b: Tensor) -> Tensor:
+    """[tokens, heads, size] twice -> [tokens, heads, 1], in `a`'s dtype even under autocast."""
+    return (a * b.to(a.dtype)).sum(-1, keepdim=True, dtype=a.dtype)
+
+
 def squared_relu(x: Tensor) -> Tensor:
     """relu(x) squared, which keeps less for the backward pass."""
     y: Tensor = _SquaredReLU.apply(x)
@@ -136,7 +141,8 @@ class HeadNorm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """[tokens, heads, head size] -> [tokens, width]"""
-        normed = F.layer_norm(x, x.shape[-1:], eps=self.eps)
+        with torch.autocast(x.device.type, enabled=False):  # on a GPU it would return fp32
+            normed = F.layer_norm(x, x.shape[-1:], eps=self.eps)
         return torch.addcmul(self.bias.to(x.dtype), normed.flatten(1), self.weight.to(x.dtype))
 
 

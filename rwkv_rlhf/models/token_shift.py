@@ -9,7 +9,7 @@ from rwkv_rlhf.packing import PackedBatch
 
 
 def token_shift(x: Tensor, initial: Tensor, batch: PackedBatch) -> tuple[Tensor, Tensor]:
-    """[tokens, width], [roots, width] -> each token's predecessor, and each segment's last token."""
+    """[tokens, width], [roots, width] -> each token's predecessor, and each segment's last one."""
     before, last = _TokenShift.apply(
         x, initial.to(x.dtype), batch.previous, batch.last, batch.segments.table
     )

@@ -9,7 +9,16 @@ from torch.nn import functional as F
 
 from rwkv_rlhf.kernels import wkv6
 from rwkv_rlhf.models.architecture import Architecture
-from rwkv_rlhf.models.layers import Depth, HeadNorm, MatrixMixer, linear, mix, ramp, vector
+from rwkv_rlhf.models.layers import (
+    Depth,
+    HeadNorm,
+    MatrixMixer,
+    head_dot,
+    linear,
+    mix,
+    ramp,
+    vector,
+)
 from rwkv_rlhf.models.v4 import ChannelMix
 from rwkv_rlhf.packing import Segments
 
@@ -48,7 +57,7 @@ class GatedMixer(MatrixMixer):
         # Past 10 the decay is 0 already, and an infinite w would turn its zero gradient into NaN.
         w = -decay.float().clamp(max=10).exp()
         y, state = wkv6(r, w.expand(r.shape), k, v, state, segments)
-        y = self.ln_x(y + (r * k * bonus.to(r.dtype)).sum(-1, keepdim=True) * v)
+        y = self.ln_x(y + head_dot(r * k, bonus) * v)
         return self.output(y * F.silu(self.gate(mixed[3])) if self.gate else y), state, None
 
 

@@ -12,6 +12,7 @@ from rwkv_rlhf.models.layers import (
     Depth,
     HeadNorm,
     MatrixMixer,
+    head_dot,
     linear,
     mix,
     orthogonal,
@@ -92,7 +93,7 @@ class TimeMix(MatrixMixer):
         y, state = wkv7(
             r, w, k, v, -erased, erased * rate, self.initial_state(state, fresh), segments
         )
-        bonus = (r * k * self.r_k.to(x.dtype)).sum(-1, keepdim=True) * v
+        bonus = head_dot(r * k, self.r_k) * v
         return self.output((self.ln_x(y) + bonus.flatten(1)) * gate), state, v_first
 
 

@@ -84,7 +84,7 @@ def _prepared(arguments: Sequence[str], types: Mapping[str, Any]) -> Iterator[st
             yield from (flag, _to_yaml(read_config_file(source), types, f" in {source}"))
         elif kind == list[str] and (equals or rest):  # kept from YAML, where 007 is a number
             lists.setdefault(flag, []).extend(_texts(flag, value if equals else rest.pop(0)))
-        elif kind is bool and not equals and (not rest or rest[0].startswith("--")):
+        elif kind in (bool, bool | None) and not equals and (not rest or rest[0].startswith("--")):
             yield f"{flag}=true"
         else:
             yield flag + equals + value

@@ -7,6 +7,7 @@ from rwkv_rlhf.options.ranges import ranged
 
 Schedule = Literal["cosine", "linear", "constant"]
 Template = Literal["chat", "plain"]
+Precision = Literal["32-true", "bf16-mixed", "bf16-true", "16-mixed", "bf16", 32, 16]
 # A Lightning object: its name, or {class_path: ..., init_args: {...}}.
 Component = dict[str, Any] | str
 
@@ -37,8 +38,8 @@ class ModelOptions:
     """Compute each block again in the backward pass: far less memory, and more time."""
     kernel: Literal["auto", "triton", "cuda", "cpu", "chunked"] = "auto"
     """The WKV backend. auto takes the first of these that works here."""
-    compile: bool = False
-    """Compile the blocks with torch.compile. The first steps are slow."""
+    compile: bool | None = None
+    """Compile the blocks with torch.compile. The first steps are slow. Unset: RWKV, on a GPU."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,8 +72,8 @@ class DataOptions(ReadOptions):
     """Tokens in a prompt and one response. Prompts are cut from the left."""
     batch_size: int = ranged(16, 1)
     """Records in a micro-batch, on each device."""
-    max_tokens: int | None = ranged(None, 1)
-    """The most tokens in a micro-batch. A fuller one is split, and the step stays the same."""
+    max_tokens: int | None = ranged(None, 0)
+    """A micro-batch with more tokens is split. 0: no limit. Unset: what fits, on a GPU."""
     cache_dir: str | None = None
     """Where tokenised data is kept. Unset: ~/.cache/rwkv_rlhf/data."""
 
@@ -121,8 +122,10 @@ class TrainerOptions:
     """Machines. Unset: as many as torchrun or SLURM started."""
     strategy: str = "auto"
     """auto, ddp, fsdp, deepspeed_stage_1, _2, _3, _2_offload, _3_offload, or DeepSpeed's JSON."""
-    precision: Literal["32-true", "bf16-mixed", "bf16-true", "16-mixed", "bf16", 32, 16] = "32-true"
-    """The number format."""
+    precision: Precision | None = None
+    """The number format. Unset: bf16-mixed on a GPU that has bf16, and 32-true elsewhere."""
+    tf32: bool | None = None
+    """Let fp32 matrix products use a GPU's tensor cores. Unset: where the GPU has TF32."""
     accumulate_grad_batches: int = ranged(1, 1)
     """Gradient accumulation: micro-batches in one step, on each device."""
     gradient_clip_val: float | None = ranged(1.0, 0)
@@ -214,6 +217,11 @@ class RunOptions:
     def step_limit(self) -> int | None:
         """The method's own limit on the steps, beside the trainer's."""
         return None
+
+    @property
+    def loss_depends_on_microbatches(self) -> bool:
+        """Whether splitting a micro-batch would change the step's gradient."""
+        return False
 
     def check(self) -> None:
         """Raises UserError if the method's options cannot go together."""

@@ -134,8 +134,7 @@ class OnlineModule(TrainingModule):
             + self.options.algorithm_options.samples * self.options.sampling.max_new_tokens
         )
 
-    def on_train_start(self) -> None:
-        super().on_train_start()
+    def place_reward_models(self) -> None:
         self.reward.to(self.device, self.context.trainer_setup.weight_dtype)
 
     def on_stop_signal(self) -> None:

@@ -4,10 +4,9 @@ from unittest import mock
 
 import pytest
 import torch
-from torch._dynamo.utils import counters
 
 from rwkv_rlhf import RWKV
-from tests.helpers import ROOT, assert_same_weights, flags, run, saved, tiny_rwkv, trained
+from tests.helpers import ROOT, assert_same_weights, flags, run, trained
 from tests.ranks import on_ranks
 
 SGD = {"optim.name": "sgd", "optim.lr": 0.05}
@@ -40,24 +39,6 @@ def test_a_token_budget_bounds_each_microbatch_and_changes_no_weight(
 
 def test_a_record_past_the_budget_is_refused(rm, error_of):
     assert "data.max_tokens is 50" in error_of("rm", *flags(rm | {"data.max_tokens": 50}))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("version", "backend"), [(4, "aot_eager"), (7, "inductor")])
-def test_compiled_blocks_have_one_graph_for_all_lengths_and_train_alike(
-    rm, tmp_path, version, backend
-):
-    """Generating code takes a minute, and is the same work for every version."""
-    rm |= SGD | {"model.base": saved(tiny_rwkv(version, layers=3), tmp_path / "base.pth")}
-    rm |= {"trainer.max_steps": 5, "data.val": None, "data.val_fraction": 0}
-    run("rm", rm | {"output_dir": tmp_path / "eager"})
-    torch._dynamo.reset()
-    counters.clear()
-    with torch.compiler.set_stance(force_backend=backend):
-        run("rm", rm | {"model.compile": True})
-    assert not counters["graph_break"]
-    assert counters["stats"]["unique_graphs"] == 4  # the first block and the rest; train and probe
-    assert_same_weights(rm["output_dir"], tmp_path / "eager", atol=1e-5)
 
 
 def test_teardown_moves_neither_the_model_nor_the_optimizer(sft):

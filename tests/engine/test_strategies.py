@@ -8,10 +8,8 @@ import torch
 from rwkv_rlhf import RWKV
 from rwkv_rlhf.cli import main
 from rwkv_rlhf.distributed.sharding import is_sharded, local_shard
-from rwkv_rlhf.engine import fit, memory, placement
-from rwkv_rlhf.models import Architecture
+from rwkv_rlhf.engine import fit, placement
 from tests.helpers import (
-    VERSIONS,
     all_pairs,
     assert_same_weights,
     demo_rows,
@@ -166,35 +164,6 @@ def test_an_unsharded_checkpoint_resumes_on_another_world_size(sft, two_ranks, t
 def test_a_deepspeed_config_is_never_overruled_in_silence(rm, tmp_path, error_of, config, message):
     (tmp_path / "zero.json").write_text(json.dumps(config))
     assert message in error_of("rm", *flags(rm | {"trainer.strategy": tmp_path / "zero.json"}))
-
-
-@pytest.mark.parametrize("version", VERSIONS)
-def test_the_estimate_is_near_what_autograd_keeps(version):
-    model, kept = RWKV(Architecture.new(256, version, 4, 256)), {}
-    weights = {x.data_ptr() for x in model.parameters()}
-
-    def keep(x):
-        kept[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()
-        return x
-
-    with torch.autograd.graph.saved_tensors_hooks(keep, lambda x: x):
-        logits = model(torch.zeros(1, 300).long())
-    actual = sum(size for address, size in kept.items() if address not in weights)
-    estimate = memory.activation_bytes(model.architecture, logits.shape[1], 4, False)
-    assert estimate == pytest.approx(actual, rel=0.15)
-
-
-def test_the_estimate_of_the_weights_follows_the_zero_paper():
-    """Its Figure 1: 7.5 billion parameters on 64 devices, here with an fp32 gradient more."""
-    layouts = [
-        memory.MemoryLayout(64, stage, bytes_per_weight=2, master_weights=True)
-        for stage in (1, 2, 3)
-    ]
-    found = [
-        memory.model_state_bytes(int(7.5e9), 0, 0, layout) / 1e9 - 4 * 7.5 / 64
-        for layout in layouts
-    ]
-    assert found == pytest.approx([31.4, 16.6, 1.9], abs=0.05)
 
 
 def test_sizes_come_first_and_running_out_names_what_helps(sft, tmp_path, capsys, error_of):

@@ -49,7 +49,7 @@ class DPOModule(OfflineModule):
     def __init__(self, context: RunContext, backbone: Backbone) -> None:
         super().__init__(context, backbone)
         self.ref_log_probs: dict[str, Tensor] = {}  # of each split: [examples, most responses]
-        self._ref_cache_file = _ref_cache_file(context, backbone)
+        self._ref_fingerprint = fingerprint(backbone)
 
     def prepare_reference(self) -> None:
         wanted = self.custom_loss.argument_names if self.custom_loss else ()
@@ -57,8 +57,9 @@ class DPOModule(OfflineModule):
             "ref_" in name for name in wanted
         ):
             return
-        if not any_rank(not self._ref_cache_file.exists(), self.device):
-            self.ref_log_probs = load_file(self._ref_cache_file)
+        cache_file = _ref_cache_file(self.context, self._ref_fingerprint)
+        if not any_rank(not cache_file.exists(), self.device):
+            self.ref_log_probs = load_file(cache_file)
             return
         console.info("Computing the reference model's log-probabilities, once.")
         splits = {"train": self.context.data.train, "val": self.context.data.val}
@@ -66,9 +67,7 @@ class DPOModule(OfflineModule):
             name: self._log_probs_of_split(split) for name, split in splits.items()
         }
         if self.local_rank == 0:
-            atomic.write_shared(
-                self._ref_cache_file, lambda path: save_file(self.ref_log_probs, path)
-            )
+            atomic.write_shared(cache_file, lambda path: save_file(self.ref_log_probs, path))
 
     def compute_loss(
         self, examples: Sequence[Example], indices: Sequence[int]
@@ -136,12 +135,14 @@ class DPOModule(OfflineModule):
         return all_reduce_sum(table).cpu()
 
 
-def _ref_cache_file(context: RunContext, reference_model: Backbone) -> Path:
+def _ref_cache_file(context: RunContext, model_fingerprint: str) -> Path:
     """Named for all that decides the log-probabilities, down to their rounding."""
     data, setup = context.data, context.trainer_setup
-    inputs = [fingerprint(reference_model), data.digest, data.val_digest, context.batch_schedule]
+    inputs = [model_fingerprint, data.digest, data.val_digest, context.batch_schedule]
     arithmetic = [
         setup.trainer.precision,
+        context.options.trainer.tf32,
+        context.options.model.compile,
         setup.sharding_description,
         setup.trainer.strategy.root_device.type,
     ]

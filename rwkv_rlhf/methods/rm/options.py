@@ -33,6 +33,11 @@ class RewardRunOptions(RunOptions):
 
     rm: RewardModelingOptions = field(default_factory=RewardModelingOptions)
 
+    @property
+    def loss_depends_on_microbatches(self) -> bool:
+        """The correlation with length is taken within each."""
+        return self.rm.length_penalty > 0
+
     def check(self) -> None:
         """Refuses two objectives at once."""
         if self.loss and self.rm.ranking != "pairs":
