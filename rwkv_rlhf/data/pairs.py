@@ -58,10 +58,11 @@ class _GroupMean:
 
     def __init__(self, labels: Tensor, device: torch.device) -> None:
         _, groups, sizes = labels.unique(return_inverse=True, return_counts=True)
-        self.groups, self.sizes = (found.to(device, non_blocking=True) for found in (groups, sizes))
+        self.groups: Tensor = groups.to(device, non_blocking=True)
+        self.sizes: Tensor = sizes.to(device, non_blocking=True)
 
     def __call__(self, values: Tensor) -> Tensor:
-        sums = values.new_zeros(len(self.sizes), *values.shape[1:]).index_add(
+        sums: Tensor = values.new_zeros(len(self.sizes), *values.shape[1:]).index_add(
             0, self.groups, values
         )
         return sums / self.sizes.view(-1, *[1] * (values.ndim - 1))

@@ -121,7 +121,7 @@ def _activation_bytes(
         setup.weight_dtype.itemsize,
     )
     vectors, in_fp32, ffn_vectors = _SAVED_VECTORS[shape.version]
-    block = shape.width * (vectors * value + in_fp32 * (4 - value) + 4 * (residual - value))
+    block: float = shape.width * (vectors * value + in_fp32 * (4 - value) + 4 * (residual - value))
     block = (block + shape.ffn_width * ffn_vectors * value) * _SAVED_FRACTION[adapter]
     in_flight = shape.width * (5 * value + 10)  # the gradients within one block
     if adapter == "lora":  # peft casts a layer's input to the dtype of its own weights

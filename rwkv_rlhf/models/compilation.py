@@ -31,9 +31,10 @@ class BlockCompiler:
                     return compiled(*arguments, **keywords)
                 except compat.compile_error_class() as error:
                     self.has_failed = True
+                    cause = first_line(getattr(error, "inner_exception", error))
                     console.info(
                         "Warning: torch.compile failed, so the blocks run in eager mode, which is "
-                        f"slower: {first_line(error)}. --model.compile false skips the attempt.",
+                        f"slower: {cause}. --model.compile false skips the attempt.",
                         "yellow",
                     )
             # Graphs that exist stay in use: activation checkpointing must repeat a call as it was.

@@ -152,4 +152,6 @@ class RWKV(Backbone):
             wkv = torch.zeros(2, shape.width, device=like.device)
             wkv[1] = -1e30
         shift = like.new_zeros(roots, shape.width)
-        return [LayerState(shift, wkv.expand(roots, *wkv.shape), shift)] * len(self.blocks)
+        # Laid out as any other state is, so that a compiled block needs no graph of its own for it.
+        wkv = wkv.repeat(roots, *[1] * wkv.ndim)
+        return [LayerState(shift, wkv, shift.clone())] * len(self.blocks)

@@ -51,7 +51,8 @@ def test_no_shape_of_tree_compiles_again():
 def test_on_two_ranks(sft, tmp_path, two_ranks, baseline, strategy):
     sft |= SGD | {"model.base": saved(tiny_rwkv(4, layers=1), tmp_path / "base.pth")}
     sft |= {"model.activation_checkpointing": strategy == "fsdp", "trainer.max_steps": 3}
-    assert on_ranks(run_compiled, "sft", sft | two_ranks(strategy)) == [2, 2]
+    graphs = 3 if strategy == "fsdp" else 2  # its recomputation differs: the input is no view
+    assert on_ranks(run_compiled, "sft", sft | two_ranks(strategy)) == [graphs] * 2
     assert_same_weights(sft["output_dir"], baseline("sft", sft), atol=1e-5)
 
 
