@@ -17,9 +17,12 @@ test-slow: .venv/dev.stamp
 
 test-all: test test-slow
 
-test-gpu: .venv/dev.stamp
-	$(BIN)/pytest -m gpu
-	$(BIN)/python -m benchmarks.kernel
+# GPU_PYTHON names an environment of your own, with its own torch, in place of .venv.
+GPU_PYTHON ?= $(BIN)/python
+test-gpu: $(if $(filter $(BIN)/python,$(GPU_PYTHON)),.venv/dev.stamp)
+	$(GPU_PYTHON) -m pytest -m gpu tests/kernels tests/engine/test_on_a_gpu.py
+	$(GPU_PYTHON) -m benchmarks.kernel
+	$(GPU_PYTHON) -m benchmarks.gpu_step
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .

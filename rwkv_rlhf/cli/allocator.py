@@ -10,13 +10,15 @@ import threading
 import time
 from functools import cache
 
-MAX_KEPT_BYTES = 2**31 - 1  # the most that mallopt takes
+# The heap may exceed the most that was in use within the last minute by this much.
+MAX_SPARE_BYTES, WINDOW_SECONDS = 2**31, 60
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 class _MallocInfo(ctypes.Structure):
     _fields_ = (
-        ("before", ctypes.c_size_t * 8),
+        ("before", ctypes.c_size_t * 7),
+        ("used_bytes", ctypes.c_size_t),
         ("free_bytes", ctypes.c_size_t),
         ("after", ctypes.c_size_t),
     )
@@ -32,12 +34,15 @@ def keep_freed_memory() -> None:
         return
     libc.mallinfo2.restype = _MallocInfo
     libc.mallopt(_M_MMAP_MAX, 0)
-    libc.mallopt(_M_TRIM_THRESHOLD, MAX_KEPT_BYTES)
+    libc.mallopt(_M_TRIM_THRESHOLD, -1)  # never; it would see only the end of the heap anyway
 
-    def trim_past_the_bound() -> None:  # the threshold alone sees only the end of the heap
+    def trim_past_the_bound() -> None:
+        recently_used: list[int] = []
         while True:
             time.sleep(1)
-            if libc.mallinfo2().free_bytes > MAX_KEPT_BYTES:
+            heap = libc.mallinfo2()
+            recently_used = [*recently_used, heap.used_bytes][-WINDOW_SECONDS:]
+            if heap.used_bytes + heap.free_bytes > max(recently_used) + MAX_SPARE_BYTES:
                 libc.malloc_trim(0)
 
     threading.Thread(target=trim_past_the_bound, daemon=True).start()

@@ -66,7 +66,7 @@ assert kept()[0] < 2**24
 try: main(["rm", "--no.such=1"])
 except SystemExit: pass
 amount, resident = kept()
-before, allocator.MAX_KEPT_BYTES = resident(), 2**26
+before, allocator.MAX_SPARE_BYTES, allocator.WINDOW_SECONDS = resident(), 2**26, 2
 for _ in range(300):
     if before - resident() < 2**26: time.sleep(0.1)
 assert amount > 2**26 and before - resident() > 2**26
