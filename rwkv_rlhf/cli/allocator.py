@@ -9,6 +9,7 @@ import platform
 import threading
 import time
 from functools import cache
+from pathlib import Path
 
 # The heap may exceed the most that was in use within the last minute by this much.
 MAX_SPARE_BYTES, WINDOW_SECONDS = 2**31, 60
@@ -42,7 +43,14 @@ def keep_freed_memory() -> None:
             time.sleep(1)
             heap = libc.mallinfo2()
             recently_used = [*recently_used, heap.used_bytes][-WINDOW_SECONDS:]
-            if heap.used_bytes + heap.free_bytes > max(recently_used) + MAX_SPARE_BYTES:
+            # The heap still counts what an earlier trim gave back, and the process more than it.
+            held = min(heap.used_bytes + heap.free_bytes, _private_resident_bytes())
+            if held > max(recently_used) + MAX_SPARE_BYTES:
                 libc.malloc_trim(0)
 
     threading.Thread(target=trim_past_the_bound, daemon=True).start()
+
+
+def _private_resident_bytes() -> int:
+    _, resident, shared, *_ = map(int, Path("/proc/self/statm").read_text().split())
+    return (resident - shared) * os.sysconf("SC_PAGE_SIZE")
