@@ -35,7 +35,9 @@ def hh_pairs(count: int) -> tuple[Pairs, int]:
     records = read_records(str(fixtures() / "data/hh/train.jsonl.gz"), PREFERENCE)
     chosen = [records[i] for i in np.random.default_rng(0).permutation(len(records))[:count]]
     examples = [
-        truncate(encode(record, ChatFormat(WorldTokenizer(), "chat")), Truncation(1024))
+        truncate(
+            encode(record, ChatFormat(WorldTokenizer(), "chat"), for_reward=True), Truncation(1024)
+        )
         for record in chosen
     ]
     pairs = [example.sequences() for example in examples]

@@ -12,8 +12,7 @@ from safetensors.torch import load_file
 
 from rwkv_rlhf import RWKV, RewardConfig, RewardModel, bundled
 from rwkv_rlhf.cli import main
-from rwkv_rlhf.data.columns import Fields
-from rwkv_rlhf.data.schemas import SCHEMAS
+from rwkv_rlhf.data.fields import Fields
 from rwkv_rlhf.engine import run as engine_run
 from rwkv_rlhf.models import Architecture
 from rwkv_rlhf.options.run import ReadOptions
@@ -73,8 +72,8 @@ def demo_rows(name, count):
 
 
 def record_of(kind, row, **options):
-    fields = Fields(row, ReadOptions(**options))
-    return kind.finish(SCHEMAS[kind.schema(fields)].read(fields), fields)
+    (record,) = kind.read(Fields(row, ReadOptions(**options)))[1]
+    return record
 
 
 def flags(options):

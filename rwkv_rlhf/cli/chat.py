@@ -3,6 +3,7 @@
 import secrets
 import sys
 from contextlib import closing, suppress
+from pathlib import Path
 
 import torch
 
@@ -16,7 +17,9 @@ from rwkv_rlhf.models import load_backbone_mmap
 from rwkv_rlhf.models.parameters import materialize
 from rwkv_rlhf.options.tools import ChatOptions
 from rwkv_rlhf.storage.model_folder import refuse_reward_model
-from rwkv_rlhf.text import Text
+from rwkv_rlhf.text import Message, Text
+from rwkv_rlhf.text.settings import with_chat_options
+from rwkv_rlhf.text.tools import read_tools
 
 
 def chat(options: ChatOptions) -> None:
@@ -27,13 +30,18 @@ def chat(options: ChatOptions) -> None:
     if options.state:
         model.load_tuned_state(options.state)
     materialize(model, best_device(options.device), getattr(torch, options.dtype))
-    model.chat_format = model.chat_format.resolve(model.chat_format.template, has_roles=True)
-    sampling = options.sampling
+    sampling, tools = options.sampling, _read_tools(options.tools)
+    chat_format = with_chat_options(model.chat_format, options, sampling.thinking)
+    model.chat_format = chat_format.resolve(chat_format.template, has_roles=True)
+    if not model.chat_format.is_chat and (tools or sampling.thinking is not None):
+        raise UserError(
+            f"Tools and thinking need a chat, and {options.model} was trained on plain text."
+        )
     sampler = Sampler(model, sampling, sampling.top_p, sampling.top_k)
 
     def begin() -> Conversation:
         seed = secrets.randbits(32) if options.seed is None else options.seed
-        return Conversation(sampler, options.system, seed)
+        return Conversation(sampler, options.system, seed, tools)
 
     if typed := sys.stdin.isatty():
         with suppress(ImportError):
@@ -45,20 +53,29 @@ def chat(options: ChatOptions) -> None:
     with suppress(EOFError):
         while True:
             line = input("\n> " if typed else "").encode(errors="replace").decode()
+            command, _, result = line.partition(" ")
+            message = Message("tool", result) if command == "/tool" else Message("user", line)
             if line.strip() == "/reset":
                 conversation = begin()
             elif line.strip() and judge:
                 with suppress(KeyboardInterrupt):
-                    best = conversation.best_reply(line, options.best_of, judge)
+                    best = conversation.best_reply(message, options.best_of, judge)
                     print(console.escape_controls(best), flush=True)
             elif line.strip():
                 with (
                     suppress(KeyboardInterrupt),
-                    closing(conversation.stream_reply(line)) as pieces,
+                    closing(conversation.stream_reply(message)) as pieces,
                 ):
                     for piece in pieces:
                         print(console.escape_controls(piece), end="", flush=True)
                 print(flush=True)
+
+
+def _read_tools(path: str | None) -> str:
+    try:
+        return read_tools(Path(path).expanduser().read_text(encoding="utf-8-sig")) if path else ""
+    except (OSError, UnicodeError, UserError) as error:
+        raise UserError(f"Cannot read the tools in {path}: {error}") from error
 
 
 def _judge(options: ChatOptions) -> Scorer | None:

@@ -1,6 +1,8 @@
 """`rwkv-rlhf data`"""
 
 import json
+from collections import Counter
+from collections.abc import Iterable
 from contextlib import suppress
 from itertools import groupby, islice
 
@@ -9,18 +11,30 @@ from rich.text import Text
 
 from rwkv_rlhf import console
 from rwkv_rlhf.data import kinds
-from rwkv_rlhf.data.columns import Fields, format_columns
-from rwkv_rlhf.data.examples import Example, Truncation
+from rwkv_rlhf.data.examples import (
+    EARLIER_REASONING,
+    Example,
+    Truncation,
+    count_earlier_reasoning,
+    encode,
+    truncate_and_count,
+)
+from rwkv_rlhf.data.fields import Fields
+from rwkv_rlhf.data.prompts import before_the_reply
+from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.data.records import Reader, read_records
 from rwkv_rlhf.data.schemas import SCHEMAS
 from rwkv_rlhf.data.sources import Source, find_sources
 from rwkv_rlhf.data.statistics import DataStatistics, compute_statistics
+from rwkv_rlhf.data.trees import flatten_trees
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.models.factory import load_chat_format
 from rwkv_rlhf.options.tools import DataCommandOptions
 from rwkv_rlhf.packing import TokenKind
 from rwkv_rlhf.text import ChatFormat
-from rwkv_rlhf.text.messages import as_messages
+from rwkv_rlhf.text.messages import as_json, as_messages, content
+from rwkv_rlhf.text.parsing import expand_templated
+from rwkv_rlhf.text.settings import for_training
 
 
 def data(options: DataCommandOptions) -> None:
@@ -35,63 +49,119 @@ def data(options: DataCommandOptions) -> None:
         has_roles |= record.has_roles
     if left_out := checked.check_bad_records(complete=True):
         console.info(left_out, "yellow")
+    truncation, generates = _truncation(options, kind), kind is kinds.PROMPT_ONLY
+    chat_format = for_training(
+        load_chat_format(options.model), given, generates, options.sampling.thinking
+    ).resolve(given.template, has_roles)
     records = (record for _, record in Reader(sources, kind, given))
     if options.json:
-        for record in records:
-            print(json.dumps(record.as_json()))
+        counts = checked.notes + _print_json(records, chat_format, truncation, options.task)
+        for remark in [*checked.remarks(), *(f"{n:,} {note}." for note, n in counts.items())]:
+            console.info(remark)
         return
 
-    chat_format = load_chat_format(options.model).resolve(given.template, has_roles)
     val = read_records(given.val, kind, given, held_out=True) if given.val else []
-    found = compute_statistics(
-        records, val, chat_format, Truncation(given.max_length, kind is kinds.PREFERENCE)
-    )
+    found = compute_statistics(records, val, chat_format, truncation)
     found.cut.update(checked.notes)
     console.out.print(f"Schema: {' or '.join(checked.schemas)}, read as {kind.name}.")
-    if checked.unused:
-        console.out.print(f"These columns are not used: {format_columns(checked.unused)}.")
+    for remark in checked.remarks():
+        console.out.print(remark, soft_wrap=True)
     console.out.print(f"Tokenizer {chat_format.tokenizer.name}, template {chat_format.template}.")
-    if found.first:
-        _show(found.first, chat_format)
+    if kind is kinds.STEPWISE:
+        _show_steps(next(record for _, record in Reader(sources, kind, given)))
+    elif found.first:
+        _show(found.first, chat_format, truncation.for_reward)
     _summarise(found, given.max_length, len(val))
 
 
 def _likeliest(sources: list[Source], options: DataCommandOptions) -> kinds.DatasetKind:
-    for row in islice(sources[0].rows(options.data), 100):
+    for row in flatten_trees(islice(sources[0].rows(options.data), 100)):
         with suppress(UserError):
             fields = Fields(row.values, options.data)
             name = kinds.ANY_KIND.schema(fields)
-            if len(roles := SCHEMAS[name].roles.split()) > 1:
+            roles = SCHEMAS[name].roles.split()
+            if roles == ["steps"]:
+                return kinds.STEPWISE
+            if len(roles) > 1 or roles == ["responses"] or "second" in fields.names:
                 return kinds.PREFERENCE
-            if (
-                roles == ["messages"]
-                and as_messages(fields.text("messages"), "")[-1].role == "user"
-            ):
-                return kinds.PROMPT_ONLY
-            count = len(SCHEMAS[name].read(fields).responses)
+            if roles == ["messages"]:
+                turns = fields.text("messages")
+                if not isinstance(turns, str) and len(before_the_reply(turns)) == len(turns):
+                    return kinds.PROMPT_ONLY
+            count = len(kinds.ANY_KIND.read(fields)[1][0].responses)
             return kinds.BY_TASK[("ppo", "sft", "rm")[min(count, 2)]]
     return kinds.PREFERENCE
 
 
-def _show(example: Example, chat_format: ChatFormat) -> None:
+def _truncation(options: DataCommandOptions, kind: kinds.DatasetKind) -> Truncation:
+    max_length = options.data.max_length
+    if kind is not kinds.PROMPT_ONLY:
+        return Truncation(max_length, keep_eos=kind is kinds.PREFERENCE and options.task != "dpo")
+    # A run would refuse lengths that leave no tokens, which is no reason not to show the data.
+    for_prompt = max_length - options.sampling.max_new_tokens
+    return Truncation(for_prompt if for_prompt > 1 else max_length)
+
+
+def _print_json(
+    records: Iterable[Record], chat_format: ChatFormat, truncation: Truncation, task: str | None
+) -> Counter[str]:
+    """Returns what it has counted."""
+    counts = Counter[str]()
+    for record in records:
+        fields = record.as_json()
+        turns = as_messages(record.prompt, "user")
+        if chat_format.is_chat and (expanded := expand_templated(turns)) != turns:
+            fields["prompt"] = as_json(expanded)
+        count_earlier_reasoning(record, chat_format, counts)
+        if task in ("sft", "dpo"):
+            example = truncate_and_count(encode(record, chat_format, False), truncation, counts)
+            fields["trained"] = _trained_text(example, chat_format) if example else []
+        print(json.dumps(fields))
+    return counts
+
+
+def _trained_text(example: Example, chat_format: ChatFormat) -> list[str]:
+    """Each run of tokens that carry loss. An end token that has no text adds none."""
+    tokenizer, texts = chat_format.tokenizer, []
+    for sequence in example.sequences():
+        for kind, run in groupby(sequence.tolist(), lambda token: token[1]):
+            if kind == TokenKind.RESPONSE:
+                texts.append(tokenizer.decode([token for token, _ in run]).removesuffix("\0"))
+    return texts
+
+
+def _show_steps(record: Record) -> None:
+    rows = [(text, "good" if label else "bad") for text, label in record.steps]
+    console.out.print(f"\nThe first record: {console.escape_controls(content(record.prompt))}")
+    console.out.print(console.table(("Step", "Label"), rows))
+
+
+def _show(example: Example, chat_format: ChatFormat, for_reward: bool) -> None:
+    marked = "Responses are" if for_reward else "Text that is trained is"
     console.out.print(
-        "\nThe first record as the model sees it. Responses are green, and ¶ is the end token."
+        f"\nThe first record as the model sees it. {marked} ⟦green⟧, and ¶ is the end token."
     )
-    parts = {"Prompt": example.prompt} | {
-        f"Response {n}": response for n, response in enumerate(example.responses, 1)
-    }
+    parts = {"Prompt": example.prompt}
+    for index in range(len(example.responses)):
+        *forks, whole = example.branches(index)
+        parts |= {f"Response {index + 1}, fork {n}": fork for n, fork in enumerate(forks, 1)}
+        parts[f"Response {index + 1}"] = whole
+    tokenizer = chat_format.tokenizer
     for title, tokens in parts.items():
         shown = Text(f"{title}:\n", "bold")
-        for (end, kind), run in groupby(
-            tokens.tolist(), lambda x: (x[0] == chat_format.tokenizer.eos_token_id, x[1])
-        ):
-            ids = [token for token, _ in run]
-            words = (
-                "¶" * len(ids)
-                if end
-                else console.escape_controls(chat_format.tokenizer.decode(ids))
+        for kind, run in groupby(tokens.tolist(), lambda token: token[1]):
+            ids = groupby(
+                (token for token, _ in run), lambda token: token == tokenizer.eos_token_id
             )
-            shown.append(words, "not bold " + ("green" if kind == TokenKind.RESPONSE else "blue"))
+            words = "".join(
+                "¶" * len(list(same)) if is_end else tokenizer.decode(list(same))
+                for is_end, same in ids
+            )
+            words, is_response = console.escape_controls(words), kind == TokenKind.RESPONSE
+            shown.append(
+                f"⟦{words}⟧" if is_response else words,
+                "not bold green" if is_response else "not bold blue",
+            )
         console.out.print(shown, soft_wrap=True)
 
 
@@ -111,6 +181,8 @@ def _summarise(found: DataStatistics, max_length: int, val: int) -> None:
         "Records": found.records,
         **(cut or {f"Cut at max_length {max_length}": 0}),
     }
+    if count := found.cut.pop(EARLIER_REASONING, 0):  # a table would break the option in two
+        console.out.print(f"{count:,} records {EARLIER_REASONING}.", soft_wrap=True)
     facts |= {what.capitalize(): n for what, n in (+found.cut).items() if "cut" not in what}
     facts["Duplicates"] = found.duplicates
     if found.longer:

@@ -1,7 +1,7 @@
 """`rwkv-rlhf eval`"""
 
 import json
-from dataclasses import replace
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import mean
 
@@ -11,6 +11,7 @@ import torch
 from rwkv_rlhf import console
 from rwkv_rlhf.cli.device import best_device
 from rwkv_rlhf.data.kinds import PREFERENCE, PROMPT_ONLY
+from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.data.records import read_records
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.evaluation.accuracy import accuracy_report, categories
@@ -21,6 +22,7 @@ from rwkv_rlhf.models.parameters import materialize
 from rwkv_rlhf.options.tools import EvalOptions
 from rwkv_rlhf.rewards.model import ModelReward
 from rwkv_rlhf.storage.model_folder import refuse_reward_model
+from rwkv_rlhf.text.messages import without_prefill
 
 
 def evaluate(options: EvalOptions) -> None:
@@ -62,7 +64,10 @@ def _policies(options: EvalOptions, reward: ModelReward) -> Report:
         model = load_backbone_mmap(source, trust_remote_code=options.trust_remote_code)
         template = model.chat_format.template or reward.chat_formats[0].template
         has_roles = any(record.has_roles for record in records)
-        model.chat_format = replace(model.chat_format, template=template).resolve(None, has_roles)
+        chat_format = model.chat_format.with_settings(
+            template=template, thinking=options.sampling.thinking
+        )
+        model.chat_format = chat_format.resolve(None, has_roles)
         return materialize(model, best_device(options.device), getattr(torch, options.dtype))
 
     records = read_records(options.data, PROMPT_ONLY, options, held_out=True)
@@ -78,6 +83,9 @@ def _policies(options: EvalOptions, reward: ModelReward) -> Report:
         theirs = sample(baseline, prompts, options.sampling, [options.seed, 1])
         if baseline.chat_format.tokenizer.equals(policy.chat_format.tokenizer):
             kl = kl_from(baseline, policy, ours, options.sampling.temperature)
-    return policy_report(
-        lambda records: reward.score_heads(records, show_progress=True).mean(-1), ours, theirs, kl
-    )
+
+    def judge(records: Sequence[Record]) -> torch.Tensor:
+        whole = [record._replace(prompt=without_prefill(record.prompt)) for record in records]
+        return reward.score_heads(whole, show_progress=True).mean(-1)
+
+    return policy_report(judge, ours, theirs, kl)

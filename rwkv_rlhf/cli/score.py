@@ -8,13 +8,13 @@ from rich.text import Text
 
 from rwkv_rlhf import console
 from rwkv_rlhf.cli.device import best_device
-from rwkv_rlhf.data.kinds import ANY_KIND
+from rwkv_rlhf.data.kinds import SCORABLE
 from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.data.records import read_records
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.options.tools import ScoreOptions
 from rwkv_rlhf.rewards.model import ModelReward
-from rwkv_rlhf.text import as_text
+from rwkv_rlhf.text import as_prompt, as_text
 from rwkv_rlhf.text.messages import as_json, content
 
 
@@ -23,9 +23,9 @@ def score(options: ScoreOptions) -> None:
     if bool(options.data) == bool(options.response):
         raise UserError("Give --response TEXT (once for each response), or else --data FILE.")
     if options.data:
-        records = read_records(options.data, ANY_KIND, options)
+        records = read_records(options.data, SCORABLE, options, keep=True)
     else:
-        records = [Record(as_text(options.prompt), tuple(map(as_text, options.response)))]
+        records = [Record(as_prompt(options.prompt), tuple(map(as_text, options.response)))]
     if not all(record.responses for record in records):
         raise UserError("The data has prompts with no response to score.")
     reward = ModelReward(options.model, options.normalize, trusted=options.trust_remote_code)
@@ -52,7 +52,8 @@ def score(options: ScoreOptions) -> None:
             for index, trace in enumerate(result["traces"], len(rows) - len(shown)):
                 rows[index] = (*rows[index][:-1], _coloured(trace))
         if options.json:
-            print(json.dumps(result))
+            own_columns = {} if record.columns is None else {"record": record.columns}
+            print(json.dumps(result | own_columns, default=str))
     if not options.json:
         header = ("Record", "Score", *["Spread"] * options.spread, "Response")
         console.out.print(console.table(header, rows))

@@ -109,8 +109,19 @@ def _key(
         reader.kind.name,
         truncation,
     ]
-    settings += [options.columns, options.labels, options.encoding, options.on_error]
-    settings += [options.template, chat_format.template, tokenizer.name, tokenizer.special_tokens]
+    settings += [
+        options.columns,
+        options.labels,
+        options.encoding,
+        options.quoting,
+        options.on_error,
+    ]
+    settings += [
+        options.template,
+        chat_format.as_stored(),
+        tokenizer.name,
+        tokenizer.special_tokens,
+    ]
     code = map(Path.read_bytes, sorted([*package.glob("data/*.py"), *package.glob("text/*.py")]))
     everything = b"".join([repr(settings).encode(), *tokenizer.files().values(), *code])
     return hashlib.sha256(everything).hexdigest()[:32]
@@ -157,7 +168,7 @@ def _build(
         "counts": +counts,
         "columns": list(columns),
         "schemas": list(reader.schemas),
-        "unused": reader.unused,
+        "remarks": reader.remarks(),
         "left_out": reader.check_bad_records(),
         "sizes": sizes,
     }

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 from rwkv_rlhf import console
 from rwkv_rlhf.data.cache import load_or_build_cache
-from rwkv_rlhf.data.columns import format_columns
 from rwkv_rlhf.data.examples import Example, Truncation
 from rwkv_rlhf.data.fingerprint import release_1_digest
 from rwkv_rlhf.data.kinds import DatasetKind
@@ -57,8 +56,8 @@ def load_dataset(
         console.info(
             f"{name}: {about['count']:,} records, as {' or '.join(about['schemas'])}{notes}."
         )
-        if about["unused"]:
-            console.info(f"These columns are not used: {format_columns(about['unused'])}.")
+        for remark in about["remarks"]:
+            console.info(remark, "yellow" if remark.startswith("Warning") else None)
         return ExampleStore(folder), about
 
     train, about = load("Data", Reader(sources[0], kind, options), options)

@@ -2,14 +2,29 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from rwkv_rlhf.data.record import Record, comparisons
-from rwkv_rlhf.packing import Span, TokenKind, span
-from rwkv_rlhf.text import ChatFormat, Text
-from rwkv_rlhf.text.messages import content
+from rwkv_rlhf.packing import Span, TokenKind, shared_length, span
+from rwkv_rlhf.text import ChatFormat
+from rwkv_rlhf.text.messages import as_messages, content
+from rwkv_rlhf.text.renderer import Pieces, without_earlier_reasoning
+from rwkv_rlhf.text.rwkv_renderer import RWKVRenderer
+
+EARLIER_REASONING = (
+    "in which a reply sees earlier turns' reasoning (--data.drop_earlier_reasoning true hides it)"
+)
+
+
+class Fork(NamedTuple):
+    """A turn as it was written, where the rest of its response shows it changed."""
+
+    response: int
+    start: int  # the tokens of that response which it follows
+    tokens: Span
 
 
 class Example(NamedTuple):
@@ -22,20 +37,40 @@ class Example(NamedTuple):
     ranks: tuple[int, ...] = ()
     probability: float = 1.0
     record: Record | None = None  # kept for a prompt, whose text a reward will need
+    forks: tuple[Fork, ...] = ()
 
     @property
     def num_tokens(self) -> int:
-        """With the prompt counted once."""
-        return len(self.prompt) + sum(map(len, self.responses))
+        """With what the sequences share counted once."""
+        in_forks = sum(len(fork.tokens) for fork in self.forks)
+        return len(self.prompt) + sum(map(len, self.responses)) + in_forks
+
+    @property
+    def longest_response(self) -> int:
+        """The most tokens that follow the prompt."""
+        in_forks = (fork.start + len(fork.tokens) for fork in self.forks)
+        return max([*map(len, self.responses), *in_forks], default=0)
 
     @property
     def response_lengths(self) -> list[int]:
-        """The tokens that carry loss, in each response."""
-        return [int((response[:, 1] == TokenKind.RESPONSE).sum()) for response in self.responses]
+        """The tokens that carry loss, in each response with its forks."""
+        return [
+            sum(int((branch[:, 1] == TokenKind.RESPONSE).sum()) for branch in self.branches(index))
+            for index in range(len(self.responses))
+        ]
+
+    def branches(self, index: int) -> list[Span]:
+        """What follows the prompt in each fork of that response, and then the response itself."""
+        response, forks = self.responses[index], [f for f in self.forks if f.response == index]
+        return [*(np.concatenate([response[: f.start], f.tokens]) for f in forks), response]
 
     def sequences(self) -> list[Span]:
-        """The prompt joined with each response."""
-        return [np.concatenate([self.prompt, response]) for response in self.responses]
+        """The prompt joined with each branch of each response."""
+        return [
+            np.concatenate([self.prompt, branch])
+            for index in range(len(self.responses))
+            for branch in self.branches(index)
+        ]
 
     def comparisons(self) -> list[tuple[int, int, float]]:
         """For each two responses: their indices, and the probability that the first wins."""
@@ -49,35 +84,59 @@ class Truncation(NamedTuple):
     # A reward is always read at the end token. A language model must not learn to stop mid-word.
     keep_eos: bool = True
 
+    @property
+    def for_reward(self) -> bool:
+        """Whether the examples are a reward model's."""
+        return self.keep_eos
 
-def encode(record: Record, chat_format: ChatFormat) -> Example:
-    """Tokenises a record, at its full length."""
+
+def encode(record: Record, chat_format: ChatFormat, for_reward: bool) -> Example:
+    """Tokenises a record, at its full length, for a reward model or for a language model."""
     with_roles = not record.document and chat_format.shows_roles(record.prompt, *record.responses)
-
-    def encode_response(text: Text) -> Span:
-        pieces = chat_format.encode_response(text, with_roles, record.prompt)
-        return np.concatenate(
-            [
-                span(tokens, TokenKind.RESPONSE if own else TokenKind.PROMPT)
-                for tokens, own in pieces
-            ]
-        )
-
+    if record.responses and chat_format.thinking is not None:  # it says itself whether it thinks
+        chat_format = replace(chat_format, thinking=None)
+    tokens = chat_format.encode_prompt(record.prompt, with_roles)
+    encoded = [
+        chat_format.encode_response(record.prompt, tokens, response, with_roles, for_reward)
+        for response in record.responses
+    ]
+    prompt, forks = span(tokens, TokenKind.PROMPT), list[Fork]()
+    if all(len(sequences) == 1 and sequences[0][0].tokens == tokens for sequences in encoded):
+        responses = [_joined(pieces[1:]) for (pieces,) in encoded]
+    else:
+        spans = [list(map(_joined, sequences)) for sequences in encoded]
+        shared = min(shared_length(prompt, sequence) for group in spans for sequence in group)
+        prompt, responses = prompt[:shared], [group[-1][shared:] for group in spans]
+        for index, (*earlier, whole) in enumerate(spans):
+            for sequence in earlier:
+                start = shared_length(whole, sequence)
+                if len(trained := np.flatnonzero(sequence[:, 1])):
+                    forks.append(Fork(index, start - shared, sequence[start : trained[-1] + 1]))
     return Example(
-        span(chat_format.encode_prompt(record.prompt, with_roles), TokenKind.PROMPT),
-        tuple(map(encode_response, record.responses)),
+        prompt,
+        tuple(responses),
         record.margin,
         tuple(len(content(response)) for response in record.responses),
         record.ranks,
         record.probability,
         None if record.responses else record,
+        tuple(forks),
     )
+
+
+def count_earlier_reasoning(record: Record, chat_format: ChatFormat, counts: Counter[str]) -> None:
+    """Templates differ on whether a reply sees it, so a user should know which this one does."""
+    if chat_format.drop_earlier_reasoning or not isinstance(chat_format.renderer, RWKVRenderer):
+        return
+    turns = as_messages(record.prompt, "user")
+    turns += as_messages(record.responses[0], "assistant") if record.responses else ()
+    if len(turns) > 2 and without_earlier_reasoning(turns) != turns:
+        counts[EARLIER_REASONING] += 1
 
 
 def truncate(example: Example, truncation: Truncation) -> Example:
     """The prompt loses its start, but keeps a quarter of the length. Responses lose their end."""
-    max_length = truncation.max_length
-    longest = max(map(len, example.responses), default=0)
+    max_length, longest = truncation.max_length, example.longest_response
     kept = min(len(example.prompt), max(max_length - longest, max_length // 4))
     if kept == len(example.prompt) and kept + longest <= max_length:
         return example
@@ -85,7 +144,12 @@ def truncate(example: Example, truncation: Truncation) -> Example:
     remaining = max_length - kept
     tail = slice(remaining - 1, -1) if truncation.keep_eos else slice(remaining, None)
     responses = tuple(np.delete(response, tail, axis=0) for response in example.responses)
-    return example._replace(prompt=prompt, responses=responses)
+    forks = tuple(
+        fork._replace(tokens=fork.tokens[: remaining - fork.start])
+        for fork in example.forks
+        if fork.start < remaining
+    )
+    return example._replace(prompt=prompt, responses=responses, forks=forks)
 
 
 def truncate_and_count(
@@ -93,18 +157,26 @@ def truncate_and_count(
 ) -> Example | None:
     """Counts all that is cut or dropped."""
     example = truncate(whole, truncation)
-    if _identical(example.responses):
+    if _identical(example.responses) and not example.forks:
         why = "identical" if _identical(whole.responses) else "identical once cut"
         counts[f"dropped, responses {why}"] += 1
         return None
+    if example is not whole and not truncation.keep_eos and 0 in example.response_lengths:
+        counts["dropped, nothing to train once cut"] += 1
+        return None
     counts["with the prompt cut"] += len(example.prompt) < len(whole.prompt)
-    counts["with a response cut"] += _longest(example) < _longest(whole)
+    counts["with a response cut"] += example.longest_response < whole.longest_response
     counts["with an empty response"] += 0 in example.characters
     return example
 
 
-def _longest(example: Example) -> int:
-    return max(map(len, example.responses), default=0)
+def _joined(pieces: Pieces) -> Span:
+    joined = np.empty((sum(len(piece.tokens) for piece in pieces), 2), np.int64)
+    start = 0
+    for tokens, is_trained in pieces:
+        rows = joined[start : (start := start + len(tokens))]
+        rows[:, 0], rows[:, 1] = tokens, TokenKind.RESPONSE if is_trained else TokenKind.PROMPT
+    return joined
 
 
 def _identical(responses: Sequence[Span]) -> bool:

@@ -30,6 +30,8 @@ def example_digest(example: Example) -> bytes:
     digest = hashlib.blake2b(json.dumps([labels, columns], default=str).encode(), digest_size=8)
     for part in parts:
         digest.update(part.astype("<i8", copy=False).tobytes())
+    for response, start, tokens in example.forks:
+        digest.update(np.vstack([[response, start], tokens]).astype("<i8").tobytes())
     return digest.digest()
 
 
@@ -45,7 +47,9 @@ def release_1_digest(
         tokens, notes, sizes, keys = [], [], [], []
         for record in chunk:
             try:
-                example = truncate_and_count(encode(record, chat_format), truncation, Counter())
+                example = truncate_and_count(
+                    encode(record, chat_format, truncation.for_reward), truncation, Counter()
+                )
             except UserError:  # a bad record that was left out
                 continue
             if example is None:

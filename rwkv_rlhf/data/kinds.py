@@ -1,19 +1,27 @@
 """What each command needs of a row, and so which schemas it picks from."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import lru_cache
 
-from rwkv_rlhf.data.columns import Fields, format_columns
+from rwkv_rlhf.data.columns import format_columns
+from rwkv_rlhf.data.fields import Fields
+from rwkv_rlhf.data.labels import are_both_bad, thumbs
+from rwkv_rlhf.data.paths import search
+from rwkv_rlhf.data.ratings import THUMBS_DOWN
 from rwkv_rlhf.data.record import Record
-from rwkv_rlhf.data.schemas import SCHEMAS, Content, schemas_with
+from rwkv_rlhf.data.schemas import MAX_RANKED, SCHEMAS, TOO_MANY_RANKED, Content, schemas_with
+from rwkv_rlhf.data.suggestions import columns_option, suggest_option
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.text.messages import as_messages
 
-MAX_RANKED = 2000  # the pairs grow as its square
-TOO_MANY_RANKED = f"over {MAX_RANKED:,} responses are ranked for one prompt; split them up"
+
+class LeftOut(Exception):
+    """A sound row that has nothing to teach. The message follows a count of such rows."""
 
 
-class DatasetKind(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class DatasetKind:
     """What a command needs of a row."""
 
     name: str
@@ -21,58 +29,102 @@ class DatasetKind(NamedTuple):
     example_roles: str
     finish: Callable[[Record, Fields], Record] = lambda record, _: record
 
+    def read(self, row: Fields) -> tuple[str, list[Record]]:
+        """The schema's name, and the row's records. Raises UserError or LeftOut."""
+        if row.layout:
+            self._check_layout(row)
+        read = SCHEMAS[schema := self.schema(row)].read(row)
+        records = [read] if isinstance(read, Record) else read[: 1 if self is PROMPT_ONLY else None]
+        return schema, [self.finish(record, row) for record in records]
+
     def schema(self, row: Fields) -> str:
         """The name of the schema that fits the row. Raises UserError if none does."""
-        fitting = [
-            name for name in self.schemas if row.names.keys() >= set(SCHEMAS[name].roles.split())
-        ]
-        if not fitting:
+        if not (name := _first_fit(self, tuple(row.names), tuple(row.options.columns))):
             raise UserError(self._explain_no_schema(row))
-        given = row.options.columns.keys()  # what the user has named goes first
-        return max(fitting, key=lambda name: len(given & SCHEMAS[name].roles.split()))
+        return name
+
+    def _check_layout(self, row: Fields) -> None:
+        assert row.layout
+        row.read.update(row.layout.markers)
+        for when, reason, kinds in row.layout.omissions:
+            if self.name in kinds and search(when, row.row):
+                raise LeftOut(f"left out, as {reason}")
+        if "steps" in row.names and self not in (STEPWISE, PROMPT_ONLY):
+            raise UserError(
+                f"these are {row.layout.name}, which rate the steps of one response, and this "
+                f"command needs {self.name}"
+            )
+        if row.layout.ratings and not row.is_named("score") and self in (PREFERENCE, SUPERVISED):
+            given = row.options.columns
+            raise UserError(
+                "it has several ratings. Name the one that ranks the responses: "
+                f"{columns_option(given | {'score': row.layout.ratings})}. For SFT on every "
+                f"response, however it is rated: {columns_option(given | {'score': None})}"
+            )
 
     def _explain_no_schema(self, row: Fields) -> str:
+        guess = suggest_option(row, 2 if self is PREFERENCE else 1)
         if row.names.keys() >= {"first", "second"}:
-            return (
-                "nothing says which response won. Name that column: --data.columns '{label: NAME}'"
-            )
+            option = guess or "--data.columns '{label: NAME}'"
+            return f"nothing says which response won. Name that column: {option}"
         roles = self.example_roles.split()
         named = ", ".join(f"{role}: NAME" for role in dict.fromkeys(["prompt", *roles]))
-        fix = f"Name yours: --data.columns '{{{named}}}'"
-        if not row.names:
+        fix = (
+            f"Name yours, perhaps so: {guess}"
+            if guess
+            else f"Name yours: --data.columns '{{{named}}}'"
+        )
+        if not row.names and not guess:
             numbers = ", ".join(f"{role}: {number}" for number, role in enumerate(roles, 1))
             fix += f". If the file has no header, say where each is, such as '{{{numbers}}}'"
         return f"no {self.name} are found in the columns {format_columns(row.row)}. {fix}"
 
 
-def _is_marked_bad(row: Fields) -> bool:
-    return "first" not in row.names and str(row.get("label")).lower() in ("false", "0")
+@lru_cache(maxsize=256)
+def _first_fit(kind: DatasetKind, roles: tuple[str, ...], named: tuple[str, ...]) -> str | None:
+    """What the user has named goes first."""
+    fitting = {name: set(SCHEMAS[name].roles.split()) for name in kind.schemas}
+    fitting = {name: needed for name, needed in fitting.items() if needed.issubset(roles)}
+    return max(fitting, key=lambda name: len(fitting[name].intersection(named)), default=None)
+
+
+def is_single_reply(row: Fields) -> bool:
+    """Whether a label or a score in it is about one reply, and not about a comparison."""
+    return row.names.keys().isdisjoint(("first", "rejected", "responses", "ranking"))
 
 
 def _as_preference(record: Record, row: Fields) -> Record:
     if len(record.responses) > MAX_RANKED:
         raise UserError(TOO_MANY_RANKED)
-    if len(record.responses) < 2 and "score" not in row.names:
-        kind = "a reply that is labelled by itself" if "label" in row.names else "one response"
-        raise UserError(f"it has {kind}, and a preference needs two to compare")
+    if len(record.responses) < 2 and not row.names.keys() >= {"response", "score"}:
+        is_labelled = "label" in row.names or thumbs(row)
+        kind = "a reply that is labelled by itself" if is_labelled else "one response"
+        fix = (
+            f". Name the columns, perhaps so: {guess}" if (guess := suggest_option(row, 2)) else ""
+        )
+        raise UserError(f"it has {kind}, and a preference needs two to compare{fix}")
     if len(record.responses) < 2 and not record.prompt:
         raise UserError("the prompt is empty, so nothing says what to compare the response with")
     return record
 
 
 def _as_supervised(record: Record, row: Fields) -> Record:
-    best = as_messages(record.responses[0], "assistant")
-    if not any(turn.role == "assistant" and turn.content.strip() for turn in best):
+    if are_both_bad(row) or (not record.document and is_single_reply(row) and thumbs(row) == "bad"):
+        raise LeftOut(THUMBS_DOWN)
+    prompt, turns = record.prompt, as_messages(record.responses[0], "assistant")
+    own = [index for index, turn in enumerate(turns) if turn.is_trained]
+    if not any(turns[index].assistant_text().strip() for index in own):
         raise UserError("the reply is empty, so there is nothing to learn")
-    if not record.document and _is_marked_bad(row):
-        raise UserError(f"its {row.names['label']} marks the reply as bad, so it is no example")
-    return Record(record.prompt, record.responses[:1], document=record.document)
+    if all(turn.loss for turn in turns):
+        return Record(prompt, record.responses[:1], document=record.document)
+    prompt = (as_messages(prompt, "user") if prompt else ()) + turns[: own[0]]
+    return Record(prompt, (turns[own[0] : own[-1] + 1],))
 
 
 def _as_prompt(record: Record, row: Fields) -> Record:
     if not record.prompt:
         raise UserError("the prompt is empty")
-    return Record(record.prompt, (), columns=row.row)
+    return Record(record.prompt, (), columns=row.original)
 
 
 PREFERENCE = DatasetKind(
@@ -85,7 +137,28 @@ SUPERVISED = DatasetKind(
     "replies", schemas_with(Content.REPLY, Content.COMPARISON), "response", _as_supervised
 )
 PROMPT_ONLY = DatasetKind("prompts", schemas_with(Content.PROMPT), "prompt", _as_prompt)
+STEPWISE = DatasetKind("step labels", schemas_with(Content.STEPS), "")
 ANY_KIND = DatasetKind(
-    "records", schemas_with(Content.COMPARISON, Content.REPLY, Content.PROMPT), "chosen rejected"
+    "records",
+    schemas_with(Content.STEPS, Content.COMPARISON, Content.REPLY, Content.PROMPT),
+    "chosen rejected",
 )
-BY_TASK = {"rm": PREFERENCE, "sft": SUPERVISED, "ppo": PROMPT_ONLY}
+_UNLABELLED = {
+    "chosen and rejected": "chosen and rejected responses",
+    "scored responses": "candidates",
+}
+SCORABLE = DatasetKind(
+    "responses",
+    [
+        *(_UNLABELLED.get(name, name) for name in schemas_with(Content.COMPARISON, Content.REPLY)),
+        *schemas_with(Content.CANDIDATES, Content.PROMPT),
+    ],
+    "response",
+)
+BY_TASK = {
+    "rm": PREFERENCE,
+    "sft": SUPERVISED,
+    "ppo": PROMPT_ONLY,
+    "dpo": PREFERENCE,
+    "grpo": PROMPT_ONLY,
+}

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 from rwkv_rlhf.text import Text
 from rwkv_rlhf.text.messages import as_json
 
+Place = tuple[int, int]  # a source's number, and the line in it
+
 
 class Record(NamedTuple):
     """A row once it is read: a prompt and its responses, best first."""
@@ -18,6 +20,7 @@ class Record(NamedTuple):
     probability: float = 1.0  # that the better of two is really preferred
     document: bool = False  # text that no one says, and so is never shown as a chat
     columns: Mapping[str, Any] | None = None  # as in the file, where they are needed
+    steps: tuple[tuple[str, bool], ...] = ()  # of the one response, and whether each is good
 
     @property
     def has_roles(self) -> bool:
@@ -32,8 +35,18 @@ class Record(NamedTuple):
             for name in names
             if getattr(self, name) != self._field_defaults[name]
         }
+        if self.steps:
+            unusual["steps"] = [{"text": text, "label": label} for text, label in self.steps]
         responses = list(map(as_json, self.responses))
         return {"prompt": as_json(self.prompt), "responses": responses} | unusual
+
+
+def sort_by_score(record: Record, scores: Sequence[float]) -> Record:
+    """Puts the responses best first. Equal scores become a tie."""
+    order = sorted(range(len(scores)), key=lambda index: -scores[index])
+    levels = {score: rank for rank, score in enumerate(sorted(set(scores), reverse=True))}
+    ranks = tuple(levels[scores[i]] for i in order) if len(levels) < len(scores) else ()
+    return record._replace(responses=tuple(record.responses[i] for i in order), ranks=ranks)
 
 
 def comparisons(

@@ -1,20 +1,35 @@
 """Turns rows into records, and keeps account of those that are bad."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from rwkv_rlhf import console
-from rwkv_rlhf.data.columns import Fields, check_roles
-from rwkv_rlhf.data.kinds import BY_TASK, MAX_RANKED, PREFERENCE, TOO_MANY_RANKED, DatasetKind
-from rwkv_rlhf.data.record import Record
-from rwkv_rlhf.data.schemas import RATED, SCHEMAS, sort_by_score
+from rwkv_rlhf.data.columns import check_roles, format_columns
+from rwkv_rlhf.data.fields import Fields
+from rwkv_rlhf.data.kinds import (
+    BY_TASK,
+    PREFERENCE,
+    PROMPT_ONLY,
+    SUPERVISED,
+    DatasetKind,
+    LeftOut,
+    is_single_reply,
+)
+from rwkv_rlhf.data.labels import thumbs, unknown_label
+from rwkv_rlhf.data.ratings import Rated, as_ranking, best_replies, group_by_prompt
+from rwkv_rlhf.data.record import Place, Record
+from rwkv_rlhf.data.schemas import MAX_RANKED, RATED, TOO_MANY_RANKED
 from rwkv_rlhf.data.sources import Source, find_sources
+from rwkv_rlhf.data.suggestions import (
+    columns_option,
+    mapping_option,
+    rating_columns,
+    suggest_option,
+)
+from rwkv_rlhf.data.trees import flatten_trees
 from rwkv_rlhf.errors import UserError, join_first
 from rwkv_rlhf.options.run import ReadOptions
-from rwkv_rlhf.text import Text
-
-Place = tuple[int, int]  # the source's number, and the line
 
 
 class Reader:
@@ -30,50 +45,107 @@ class Reader:
         self.schemas, self.notes = Counter[str](), Counter[str]()
         self._columns: dict[str, Any] = {}  # as an ordered set
         self._read: set[str] = set()
-        self._rows = self._unprompted = 0
+        self._rows = 0
         self._problems: dict[tuple[int, str], list[int]] = {}  # the lines of each cause
+        self._first_row: Fields | None = None
 
     def __iter__(self) -> Iterator[tuple[Place, Record]]:
-        rated: dict[Text, list[tuple[Place, Record, float]]] = {}
-        for number, source in enumerate(self.sources):
-            rows = console.progress(
-                f"Reading {console.escape_controls(source.name)}",
-                "rows",
-                items=source.rows(self.options),
+        held: list[Rated] = []  # until all are read
+        doubtful: dict[Place, tuple[str, str]] = {}  # a column, and its word that may mean bad
+        for place, row, schema, record in self._records():
+            if self.kind is PREFERENCE and schema == RATED:
+                held.append(Rated(place, record, row.number("score")))
+            elif self.kind is SUPERVISED and not record.document and is_single_reply(row):
+                if not thumbs(row) and (unknown := unknown_label(row)):
+                    doubtful[place] = unknown
+                score = row.number_or_none("score")
+                if held or doubtful or score is not None:  # all that follow too, for their order
+                    held.append(Rated(place, record, score))
+                else:
+                    yield place, record
+            else:
+                yield place, record
+        if self.kind is PREFERENCE:
+            yield from self._rankings(held)
+        else:
+            certain = [row for row in held if not self._refuse_label(row.place, doubtful)]
+            yield from ((row.place, row.record) for row in best_replies(certain, self.notes))
+
+    def remarks(self) -> list[str]:
+        """On the columns that were not used, once all is read."""
+        if not self.unused or not (row := self._first_row):
+            return []
+        but = ", except by a reward function" if self.kind is PROMPT_ONLY else ""
+        remarks = [f"These columns are not used{but}: {format_columns(self.unused)}."]
+        if self.kind is PROMPT_ONLY and (guess := suggest_option(row)):
+            remarks.append(f"Some look like responses. To train on those, try: {guess}")
+        if self.kind is not SUPERVISED or not is_single_reply(row):
+            return remarks
+        if rating := next(filter(self.unused.__contains__, rating_columns(row)), None):
+            option = columns_option(self.options.columns | {"score": rating})
+            remarks.append(
+                f"Warning: every reply is learned, whatever its {rating}. To learn the best to "
+                f"each prompt: {option}"
             )
-            for line, values, problem in rows:
+        if row.names.get("label") in self.unused:
+            remarks.append(
+                f"Warning: every reply is learned, whatever its {row.names['label']}. To leave "
+                "some out: --data.labels '{VALUE: bad}'"
+            )
+        return remarks
+
+    def _records(self) -> Iterator[tuple[Place, Fields, str, Record]]:
+        for number, source in enumerate(self.sources):
+            title = f"Reading {console.escape_controls(source.name)}"
+            rows = console.progress(title, "rows", items=source.rows(self.options))
+            for line, values, problem in flatten_trees(rows):
                 self._rows += 1
+                row = None
                 try:
                     if problem:
                         raise UserError(problem)
                     row = Fields(values, self.options)
-                    schema = self.kind.schema(row)
-                    record = self.kind.finish(SCHEMAS[schema].read(row), row)
-                    score = row.number("score") if schema == RATED else 0
+                    schema, records = self.kind.read(row)
+                    if schema == RATED and self.kind is PREFERENCE:
+                        row.number("score")
+                except LeftOut as reason:
+                    self.notes[str(reason)] += 1
+                    records = []
                 except UserError as error:
                     self.reject((number, line), str(error))
                     continue
-                self.schemas[schema] += 1
-                self._unprompted += not (record.prompt or record.document)
-                self._columns |= values
-                self._read.update(record.columns or row.read)
-                record = record._replace(columns=values) if self.keep else record
-                if schema == RATED and self.kind is PREFERENCE:
-                    rated.setdefault(record.prompt, []).append(((number, line), record, score))
-                else:
-                    yield (number, line), record
-        if self._unprompted:
-            self.notes["with no prompt"] = self._unprompted
-        for same_prompt in rated.values():
-            places, records, scores = zip(*same_prompt, strict=True)
-            if len(records) > MAX_RANKED:
-                for place in places:
-                    self.reject(place, TOO_MANY_RANKED)
-            elif len(records) > 1:
-                responses = tuple(record.responses[0] for record in records)
-                yield places[0], sort_by_score(records[0]._replace(responses=responses), scores)
+                assert row
+                for record in records:
+                    self.schemas[f"{schema} ({row.layout.name})" if row.layout else schema] += 1
+                    if not (record.prompt or record.document):
+                        self.notes["with no prompt"] += 1
+                    kept = record._replace(columns=values) if self.keep else record
+                    yield (number, line), row, schema, kept
+                self._first_row = self._first_row or row
+                self._columns |= row.row
+                self._read |= row.read
+
+    def _rankings(self, rated: Sequence[Rated]) -> Iterator[tuple[Place, Record]]:
+        for group in group_by_prompt(rated):
+            if len(group) > MAX_RANKED:
+                for row in group:
+                    self.reject(row.place, TOO_MANY_RANKED)
+            elif len(group) > 1:
+                yield group[0].place, as_ranking(group)
             else:
                 self.notes["dropped, the only response to its prompt"] += 1
+
+    def _refuse_label(self, place: Place, doubtful: Mapping[Place, tuple[str, str]]) -> bool:
+        """Where a column's other values are good or bad, a word that we do not know may be bad."""
+        if place not in doubtful or (found := doubtful[place])[0] not in self._read:
+            return False
+        meanings = self.options.labels | {found[1]: "bad"}
+        self.reject(
+            place,
+            f"its {found[0]} is {found[1]!r:.20}. Say whether that is good or bad, in this form: "
+            f"{mapping_option('labels', meanings)}",
+        )
+        return True
 
     @property
     def unused(self) -> list[str]:
@@ -101,7 +173,9 @@ class Reader:
         if count == self._rows:
             raise UserError(report)
         if count > 10 and not complete:
-            task = "".join(f" --task {name}" for name, kind in BY_TASK.items() if kind is self.kind)
+            task = next(
+                (f" --task {name}" for name, kind in BY_TASK.items() if kind is self.kind), ""
+            )
             report += f"\n`rwkv-rlhf data FILE{task}` lists them all."
         if self.options.on_error == "stop":
             raise UserError(f"{report}\nFix them, or leave them out with --data.on_error skip.")

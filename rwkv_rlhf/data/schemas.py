@@ -1,85 +1,36 @@
 """What a row means. `SCHEMAS` is the one table."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from enum import Flag, auto
-from typing import Any, NamedTuple
+from itertools import product
+from typing import NamedTuple
 
-from rwkv_rlhf.data.columns import Fields, format_columns, normalize_name
-from rwkv_rlhf.data.record import Record
+from rwkv_rlhf.data.columns import normalize_name
+from rwkv_rlhf.data.fields import Fields
+from rwkv_rlhf.data.labels import is_tie, winner
+from rwkv_rlhf.data.prompts import before_the_reply, read_prompt, with_system
+from rwkv_rlhf.data.record import Record, sort_by_score
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.text import Text
-from rwkv_rlhf.text.messages import as_messages
+from rwkv_rlhf.text.messages import as_messages, content
+from rwkv_rlhf.text.parsing import is_message
 
-_WINNERS = {
-    **dict.fromkeys(("first", "a", "modela", "left"), "first"),
-    **dict.fromkeys(("second", "b", "modelb", "right"), "second"),
-    **dict.fromkeys(("tie", "tiebothbad", "draw", "equal", "same", "both", "neither"), "tie"),
-}
+MAX_RANKED = 2000  # the pairs grow as its square
+TOO_MANY_RANKED = f"over {MAX_RANKED:,} responses are ranked for one prompt; split them up"
 _ITEM_TEXTS = ("response", "answer", "completion", "text", "content")
 _ITEM_SCORES = ("score", "overallscore", "rating", "reward", "rank")
 
 
-def _prompt(row: Fields) -> Text:
-    """With the system message and the history, whichever columns hold them."""
-    given = [role for role in ("prompt", "instruction", "input") if row.get(role) not in (None, "")]
-    parts = list(dict.fromkeys(map(row.text, given)))
-    if not parts and row.get("messages") is not None:
-        prompt = _before_the_reply(row.text("messages"))
-    elif all(isinstance(part, str) for part in parts):
-        prompt = "\n".join(map(str, parts))
-        prompt = as_messages(prompt, "user") if "instruction" in given else prompt
-    elif len(parts) > 1:
-        raise UserError(
-            f"it has two prompts, in {format_columns(row.names[role] for role in given)}"
-        )
-    else:
-        (prompt,) = parts
-    if row.get("history") not in (None, "[]"):
-        pairs = row.items("history")
-        if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
-            raise UserError("history must be a list of [question, answer] pairs")
-        said = [
-            {"role": r, "content": text}
-            for pair in pairs
-            for r, text in zip(("user", "assistant"), pair, strict=True)
-        ]
-        prompt = as_messages(row.text("history", said), "user") + as_messages(prompt, "user")
-    return _with_system(row, prompt)
-
-
-def _with_system(row: Fields, prompt: Text) -> Text:
-    if not row.get("system"):
-        return prompt
-    turns = as_messages(prompt, "user") if prompt else ()
-    system = (
-        () if turns and turns[0].role == "system" else as_messages(row.text("system"), "system")
-    )
-    return system + turns
-
-
-def _before_the_reply(turns: Text) -> Text:
-    while not isinstance(turns, str) and turns and turns[-1].role == "assistant":
-        turns = turns[:-1]
-    return turns
-
-
 def _ranked(row: Fields, sides: Sequence[Text], scores: Sequence[float] | None = None) -> Record:
     """Without scores, the best is first."""
-    prompt = _prompt(row)
+    prompt = read_prompt(row)
     if not all(isinstance(side, str) for side in sides):
         prompt, sides = _parted(prompt, sides)
-        prompt = _with_system(row, prompt)
+        prompt = with_system(row, prompt)
     margin = row.number("margin") if row.get("margin") not in (None, "") else 0.0
     record = Record(prompt, tuple(sides), margin)
     return sort_by_score(record, scores) if scores else record
-
-
-def sort_by_score(record: Record, scores: Sequence[float]) -> Record:
-    """Puts the responses best first. Equal scores become a tie."""
-    order = sorted(range(len(scores)), key=lambda index: -scores[index])
-    levels = {score: rank for rank, score in enumerate(sorted(set(scores), reverse=True))}
-    ranks = tuple(levels[scores[i]] for i in order) if len(levels) < len(scores) else ()
-    return record._replace(responses=tuple(record.responses[i] for i in order), ranks=ranks)
 
 
 def _parted(prompt: Text, sides: Sequence[Text]) -> tuple[Text, Sequence[Text]]:
@@ -120,16 +71,40 @@ def _check_chosen(row: Fields) -> None:
         )
 
 
-def _chosen_alone(row: Fields) -> Record:
+def _chosen_alone(row: Fields) -> list[Record]:
     _check_chosen(row)
-    return _ranked(row, [row.text("chosen")])
+    return [_ranked(row, [side]) for side in _alternatives(row, "chosen")]
 
 
-def _pair(row: Fields) -> Record:
+def _alternatives(row: Fields, role: str) -> list[Text]:
+    """A list of texts, or of conversations, is several responses. One of messages is one."""
+    value = row.value(role)
+    if isinstance(value, list) and all(isinstance(item, str | list) for item in value):
+        return [row.text(role, item) for item in value]
+    return [row.text(role)]
+
+
+def _pair(row: Fields) -> Record | list[Record]:
     _check_chosen(row)
+    if isinstance(row.get("chosen"), list) or isinstance(row.get("rejected"), list):
+        chosen, rejected = _alternatives(row, "chosen"), _alternatives(row, "rejected")
+        if len(chosen) * len(rejected) > MAX_RANKED:
+            raise UserError(TOO_MANY_RANKED)
+        scores = [0, 0] if is_tie(row) else None
+        if row.get("probability") in (None, ""):
+            return [_ranked(row, pair, scores) for pair in product(chosen, rejected)]
     if row.get("probability") not in (None, ""):
         return _soft(row, "chosen", "rejected")
-    return _two(row, "chosen", "rejected")
+    return _two(row, "chosen", "rejected", [0, 0] if is_tie(row) else None)
+
+
+def _both_lists(row: Fields) -> Record:
+    """Each response once, to be scored."""
+    chosen, rejected = _alternatives(row, "chosen"), _alternatives(row, "rejected")
+    if len(chosen) == len(rejected) == 1:
+        pair = _pair(row)
+        return pair if isinstance(pair, Record) else pair[0]
+    return _ranked(row, chosen + rejected)
 
 
 def _against_the_conversation(row: Fields) -> Record:
@@ -141,25 +116,7 @@ def _against_the_conversation(row: Fields) -> Record:
 
 
 def _labelled(row: Fields) -> Record:
-    def key(value: Any) -> str:
-        word = str(value).strip().lower().replace(",", ".")
-        word = {"yes": "true", "no": "false"}.get(word, word)  # as YAML reads them in data.labels
-        return word.removesuffix(".0") if word.lstrip("-")[:1].isdigit() else normalize_name(word)
-
-    label = row.value("label")
-    named = {normalize_name(row.names[side]): side for side in ("first", "second")}
-    named = {name: side for name, side in named.items() if not name.isdigit()}
-    winners = (
-        _WINNERS | named | {key(value): meaning for value, meaning in row.options.labels.items()}
-    )
-    if key(label) not in winners:
-        example = "{1: first, 2: second}" if key(label) == "2" else "{0: first, 1: second}"
-        raise UserError(
-            f"{row.names['label']} is {label!r:.20}, which does not say whether "
-            f"{row.names['first']} (first) or {row.names['second']} (second) won. Say what each "
-            f"value means, in this form: --data.labels '{example}'"
-        )
-    scores = {"first": [1, 0], "second": [0, 1], "tie": [0, 0]}[winners[key(label)]]
+    scores = {"first": [1, 0], "second": [0, 1], "tie": [0, 0]}[winner(row)]
     return _two(row, "first", "second", scores)
 
 
@@ -218,17 +175,34 @@ def _conversation(row: Fields, role: str = "messages") -> Record:
         return Record("", (turns,), document=True)
     if role == "messages" and turns[-1].role != "assistant" and "response" in row.names:
         return _completion(row)
-    own = [number for number, turn in enumerate(turns) if turn.role == "assistant"]
-    if isinstance(given := row.value(role), list):
-        learned = [i for i in own if given[i].get("weight", given[i].get("loss_weight")) != 0]
-        if learned and learned != own[own.index(learned[0]) :][: len(learned)]:
-            raise UserError(
-                "a reply of weight 0 lies between two that count; split the conversation"
-            )
-        own = learned
-    if not own:
-        raise UserError("no turn is the assistant's, so there is nothing to learn")
-    return Record(_with_system(row, turns[: own[0]]), (turns[own[0] : own[-1] + 1],))
+    if not (own := [number for number, turn in enumerate(turns) if turn.is_trained]):
+        raise UserError("no turn is the assistant's to train, so there is nothing to learn")
+    return Record(with_system(row, turns[: own[0]]), (turns[own[0] : own[-1] + 1],))
+
+
+def _candidates(row: Fields) -> Record:
+    """In the file's order, unless they hold their own scores."""
+    with suppress(UserError):
+        return _self_scored(row)
+    sides = []
+    for item in row.items("responses"):
+        is_object = isinstance(item, dict) and not is_message(item)
+        held = next(filter(None, map(item.get, _ITEM_TEXTS)), item) if is_object else item
+        sides.append(row.text("responses", [] if held is None else held))
+    return _ranked(row, sides)
+
+
+def _steps(row: Fields) -> list[Record]:
+    records = []
+    for path in filter(None, row.value("steps")):
+        if not all(label in (0, 1) for _, label in path):
+            raise UserError("the label of a step must be true or false")
+        steps = tuple((content(row.text("steps", text or "")), bool(label)) for text, label in path)
+        solution = "\n".join(text for text, _ in steps)
+        records.append(Record(read_prompt(row), (solution,), steps=steps))
+    if not records:
+        raise UserError("it has no step with a label")
+    return records
 
 
 class Content(Flag):
@@ -238,6 +212,8 @@ class Content(Flag):
     REPLY = auto()  # one response to imitate
     REPLY_OR_RANKING = auto()  # only the cell tells whether it lists several, best first
     PROMPT = auto()
+    CANDIDATES = auto()  # responses to score, which need no label
+    STEPS = auto()  # a response whose steps are each good or bad
 
 
 class Schema(NamedTuple):
@@ -245,7 +221,7 @@ class Schema(NamedTuple):
 
     content: Content
     roles: str  # that its row has
-    read: Callable[[Fields], Record]
+    read: Callable[[Fields], Record | list[Record]]
 
 
 RATED = "a response and its score"  # rows that share a prompt are joined into a ranking
@@ -266,6 +242,12 @@ SCHEMAS = {
     "a ranking": Schema(Content.COMPARISON, "ranking", _ranking),
     "scored responses": Schema(Content.COMPARISON, "responses", _self_scored),
     RATED: Schema(Content.COMPARISON, "response score", _completion),
+    "chosen and rejected responses": Schema(Content.CANDIDATES, "chosen rejected", _both_lists),
+    "candidates": Schema(Content.CANDIDATES, "responses", _candidates),
+    "two candidates": Schema(
+        Content.CANDIDATES, "first second", lambda row: _two(row, "first", "second")
+    ),
+    "step labels": Schema(Content.STEPS, "steps", _steps),
     "the chosen response alone": Schema(Content.REPLY | Content.PROMPT, "chosen", _chosen_alone),
     "a conversation": Schema(Content.REPLY | Content.REPLY_OR_RANKING, "messages", _conversation),
     "a prompt and its output": Schema(
@@ -273,11 +255,13 @@ SCHEMAS = {
     ),
     "text": Schema(Content.REPLY, "text", lambda row: _conversation(row, "text")),
     **{
-        f"a prompt, in {role}": Schema(Content.PROMPT, role, lambda row: Record(_prompt(row), ()))
+        f"a prompt, in {role}": Schema(
+            Content.PROMPT, role, lambda row: Record(read_prompt(row), ())
+        )
         for role in ("prompt", "instruction", "input", "messages")
     },
     "a prompt, in text": Schema(
-        Content.PROMPT, "text", lambda row: Record(_before_the_reply(row.text("text")), ())
+        Content.PROMPT, "text", lambda row: Record(before_the_reply(row.text("text")), ())
     ),
 }
 

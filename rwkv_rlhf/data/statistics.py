@@ -4,7 +4,13 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from rwkv_rlhf.data.examples import Example, Truncation, encode, truncate_and_count
+from rwkv_rlhf.data.examples import (
+    Example,
+    Truncation,
+    count_earlier_reasoning,
+    encode,
+    truncate_and_count,
+)
 from rwkv_rlhf.data.record import Record, comparisons
 from rwkv_rlhf.data.split import split_keys, text_key
 from rwkv_rlhf.text import ChatFormat
@@ -45,12 +51,13 @@ def compute_statistics(
     prompts, responses, together = found.lengths.values()
     seen, preferred, keys = set[int](), set[int](), set[int]()
     for record in records:
-        whole = encode(record, chat_format)
+        whole = encode(record, chat_format, truncation.for_reward)
         kept = truncate_and_count(whole, truncation, found.cut)
+        count_earlier_reasoning(record, chat_format, found.cut)
         found.first, found.records = found.first or kept, found.records + 1
         prompts.append(len(whole.prompt))
         responses += map(len, whole.responses)
-        together.append(len(whole.prompt) + max(map(len, whole.responses), default=0))
+        together.append(len(whole.prompt) + whole.longest_response)
 
         prompt, *sides = map(text_key, (record.prompt, *record.responses))
         found.duplicates += (key := hash((prompt, *sides))) in seen

@@ -19,13 +19,20 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rwkv_rlhf.data.examples import Example, Truncation, encode, truncate_and_count
+from rwkv_rlhf.data.examples import (
+    Example,
+    Fork,
+    Truncation,
+    count_earlier_reasoning,
+    encode,
+    truncate_and_count,
+)
 from rwkv_rlhf.data.fingerprint import example_digest
-from rwkv_rlhf.data.record import Record
-from rwkv_rlhf.data.records import Place
+from rwkv_rlhf.data.record import Place, Record
 from rwkv_rlhf.data.split import split_keys
 from rwkv_rlhf.errors import UserError
-from rwkv_rlhf.text import ChatFormat, Message
+from rwkv_rlhf.text import ChatFormat, as_text
+from rwkv_rlhf.text.messages import as_json
 
 PARTS = ("tokens", "notes", "sizes", "keys", "digests")
 
@@ -50,16 +57,22 @@ def tokenize_chunk(
     digests, counts, problems = [], Counter[str](), []
     for place, record in records:
         try:
-            example = truncate_and_count(encode(record, chat_format), truncation, counts)
+            example = truncate_and_count(
+                encode(record, chat_format, truncation.for_reward), truncation, counts
+            )
         except UserError as error:
             problems.append((place, str(error)))
             continue
+        count_earlier_reasoning(record, chat_format, counts)
         if example:
-            parts = (example.prompt, *example.responses)
-            asked = example.record and (record.prompt, record.columns)
+            parts = (example.prompt, *example.responses, *(fork.tokens for fork in example.forks))
+            asked = example.record and (as_json(record.prompt), record.columns)
             labels = (example.margin, example.characters, example.ranks, example.probability)
             keys += [(len(notes), key) for key in split_keys(record)]
-            notes.append(json.dumps([list(map(len, parts)), *labels, asked], default=str).encode())
+            forks = [(fork.response, fork.start) for fork in example.forks]
+            notes.append(
+                json.dumps([list(map(len, parts)), *labels, asked, forks], default=str).encode()
+            )
             sizes.append((example.num_tokens, len(notes[-1])))
             digests.append(example_digest(example))
             spans += parts
@@ -86,16 +99,19 @@ class ExampleStore(Sequence[Example]):
         (start, at), (length, size) = (
             table[self._chosen[index]] for table in (self._starts, self._sizes)
         )
-        lengths, margin, characters, ranks, chance, asked = json.loads(
+        lengths, margin, characters, ranks, chance, asked, places = json.loads(
             self._notes[at : at + size].tobytes()
         )
         tokens = np.stack(np.divmod(self._tokens[start : start + length].astype(np.int64), 2), 1)
         prompt, *responses = np.split(tokens, np.cumsum(lengths[:-1], dtype=int))
+        forks = tuple(
+            Fork(response, start, responses.pop(len(characters))) for response, start in places
+        )
         if asked:
-            text = asked[0] if isinstance(asked[0], str) else tuple(map(Message._make, asked[0]))
+            text = asked[0] if isinstance(asked[0], str) else as_text(asked[0])
             asked = Record(text, (), columns=asked[1])
         return Example(
-            prompt, tuple(responses), margin, tuple(characters), tuple(ranks), chance, asked
+            prompt, tuple(responses), margin, tuple(characters), tuple(ranks), chance, asked, forks
         )
 
     def digest(self) -> str:

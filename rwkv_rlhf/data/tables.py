@@ -16,6 +16,7 @@ from rwkv_rlhf.options.run import ReadOptions
 
 _HEADER_WITHIN = 20  # rows; titles may lie above it
 _MAX_UNPACKED_BYTES = 2**32  # bytes in a workbook
+_NO_QUOTES = "Add --data.quoting false if quotes are only text in this file"
 
 
 class Line(NamedTuple):
@@ -32,7 +33,9 @@ def csv_rows(file: TextIO, options: ReadOptions, likeliest: str) -> Iterator[Row
 
     def fit(dialect: tuple[str, bool]) -> tuple[int, bool, int, int]:
         file.seek(0)
-        sample = islice(_lines(io.StringIO(file.read(2**16)), *dialect), _HEADER_WITHIN)
+        sample = islice(
+            _lines(io.StringIO(file.read(2**16)), *dialect, options.quoting), _HEADER_WITHIN
+        )
         rows = [line.cells for line in sample if line.cells]
         widths = [len(cells) for cells in rows] or [0]
         header = max(rows, key=lambda cells: count_known_columns(cells, options), default=[])
@@ -43,7 +46,7 @@ def csv_rows(file: TextIO, options: ReadOptions, likeliest: str) -> Iterator[Row
     delimiter = max(dict.fromkeys(likeliest + ",;\t|"), key=lambda x: fit((x, False)))
     spaced = fit((delimiter, False))[1]
     file.seek(0)
-    return _named(_lines(file, delimiter, spaced), options, ragged=False)
+    return _named(_lines(file, delimiter, spaced, options.quoting), options, ragged=False)
 
 
 def sheet_rows(path: Path, sheet: str | None, options: ReadOptions) -> Iterator[Row]:
@@ -93,18 +96,43 @@ def sheet_rows(path: Path, sheet: str | None, options: ReadOptions) -> Iterator[
             raise UserError(f"it is no sound workbook: {first_line(error)}") from error
 
 
-def _lines(file: TextIO, delimiter: str, spaced: bool) -> Iterator[Line]:
+def _lines(file: TextIO, delimiter: str, spaced: bool, quoting: bool | None) -> Iterator[Line]:
     reader = csv.reader(
-        bounded_lines(file), delimiter=delimiter, skipinitialspace=spaced, strict=True
+        bounded_lines(file),
+        delimiter=delimiter,
+        skipinitialspace=spaced,
+        strict=True,
+        quoting=csv.QUOTE_NONE if quoting is False else csv.QUOTE_MINIMAL,
     )
     while True:
         number = reader.line_num + 1
         try:
-            yield Line(number, next(reader))
+            cells = next(reader)
         except StopIteration:
             return
         except csv.Error as error:
-            yield Line(number, [], f"a quote is misplaced or never closed ({error})")
+            yield Line(number, [], f"a quote is misplaced or never closed ({error}). {_NO_QUOTES}")
+            continue
+        if quoting is None and reader.line_num > number and _are_whole_rows(cells, delimiter):
+            yield Line(
+                number,
+                [],
+                f"a quote joins lines {number} to {reader.line_num}, which look like rows of their "
+                f"own. {_NO_QUOTES}, or --data.quoting true if they are one record",
+            )
+        else:
+            yield Line(number, cells)
+
+
+def _are_whole_rows(cells: Sequence[str], delimiter: str) -> bool:
+    """Indented code has tabs and prose has commas, and neither is taken for rows."""
+    lines = list(filter(str.strip, delimiter.join(cells).splitlines()))
+    widths = {line.count(delimiter) + 1 for line in lines}
+    if len(lines) < 2 or len(widths) > 1 or any(line.startswith(delimiter) for line in lines[1:]):
+        return False
+    if delimiter == "\t":
+        return min(widths) > 1
+    return min(widths) > 2 and not any(f"{delimiter} " in line for line in lines)
 
 
 def _named(lines: Iterator[Line], options: ReadOptions, ragged: bool) -> Iterator[Row]:

@@ -7,12 +7,9 @@ from typing import Any
 import torch
 
 from rwkv_rlhf.distributed.zero import precision_in_config
-from rwkv_rlhf.engine.stored_options import read_stored_options
-from rwkv_rlhf.engine.takeover import TakeoverPlan
 from rwkv_rlhf.engine.trainer import TrainerSetup
 from rwkv_rlhf.models import Architecture
 from rwkv_rlhf.optim import FUSED_BACKWARD_OPTIMIZERS
-from rwkv_rlhf.options.dotted import get_option, replace_options
 from rwkv_rlhf.options.run import RunOptions, TrainerOptions
 
 _AMPERE = (8, 0)  # the first GPUs with bf16 and TF32
@@ -30,23 +27,10 @@ def gpu_capability(options: TrainerOptions) -> tuple[int, int] | None:
     return min(map(torch.cuda.get_device_capability, indices), default=None)
 
 
-def with_trainer_defaults(options: RunOptions, takeover: TakeoverPlan) -> RunOptions:
-    """Fills in what the Trainer needs. A resumed run takes its own values, on any device."""
-    if takeover.resume_from:
-        stored = read_stored_options(takeover.resume_from, type(options))
-        defaults: dict[str, Any] = {
-            "trainer.precision": takeover.resume_from.read_metadata().fingerprint.get(
-                "trainer.precision", "32-true"
-            ),
-            "trainer.tf32": stored.get("trainer.tf32") or False,
-            "model.compile": stored.get("model.compile") or False,
-            "data.max_tokens": stored.get("data.max_tokens") or 0,
-        }
-    else:
-        has_bf16 = (gpu_capability(options.trainer) or (0, 0)) >= _AMPERE
-        defaults = {"trainer.precision": _precision(options, has_bf16), "trainer.tf32": has_bf16}
-    unset = {name: value for name, value in defaults.items() if get_option(options, name) is None}
-    return replace_options(options, unset)
+def device_defaults(options: RunOptions) -> dict[str, Any]:
+    """By dotted name, what a new run needs before its Trainer is built."""
+    has_bf16 = (gpu_capability(options.trainer) or (0, 0)) >= _AMPERE
+    return {"trainer.precision": _precision(options, has_bf16), "trainer.tf32": has_bf16}
 
 
 def compiles_by_default(options: RunOptions, shape: Architecture, setup: TrainerSetup) -> bool:

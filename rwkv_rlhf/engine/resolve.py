@@ -6,7 +6,8 @@ from dataclasses import is_dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from rwkv_rlhf.engine.device_defaults import compiles_by_default
+from rwkv_rlhf.engine.device_defaults import compiles_by_default, device_defaults
+from rwkv_rlhf.engine.stored_options import resumed_defaults
 from rwkv_rlhf.engine.trainer import TrainerSetup
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.imports import is_label
@@ -15,6 +16,8 @@ from rwkv_rlhf.models.factory import SIZES
 from rwkv_rlhf.optim import FUSED_BACKWARD_OPTIMIZERS, optimizer_class
 from rwkv_rlhf.options.dotted import as_list, get_option, option_types, replace_options
 from rwkv_rlhf.options.run import RunOptions
+from rwkv_rlhf.storage.checkpoint import Checkpoint
+from rwkv_rlhf.text import ChatFormat
 
 Options = TypeVar("Options", bound=RunOptions)
 
@@ -48,11 +51,20 @@ def check_options(options: RunOptions) -> None:
         _check_fused_backward(options)
 
 
+def fill_early_defaults(options: Options, resume_from: Checkpoint | None) -> Options:
+    """What the Trainer and the data need resolved: from the device, or from the resumed run."""
+    defaults = (
+        resumed_defaults(resume_from, type(options)) if resume_from else device_defaults(options)
+    )
+    unset = {name: value for name, value in defaults.items() if get_option(options, name) is None}
+    return replace_options(options, unset)
+
+
 def resolve_options(
     options: Options,
     run_folder: Path,
     architecture: Architecture,
-    template: str | None,
+    chat_format: ChatFormat,
     setup: TrainerSetup,
 ) -> Options:
     """Fills in each default that depends on other options, the model or the data.
@@ -63,7 +75,9 @@ def resolve_options(
     changes |= {f"model.{name}": getattr(architecture, name) or None for name in SIZES}
     changes |= {
         "adapter.kind": _adapter_kind(options),
-        "data.template": template,
+        "data.template": chat_format.template,
+        "data.template_version": chat_format.version,
+        "data.drop_earlier_reasoning": chat_format.drop_earlier_reasoning,
         "optim.lr": _default_lr(options) if options.optim.lr is None else options.optim.lr,
         "output_dir": str(run_folder.absolute()),
         "overwrite": False,

@@ -10,15 +10,21 @@ import torch
 
 from rwkv_rlhf import console
 from rwkv_rlhf.data.dataset import load_dataset
+from rwkv_rlhf.data.kinds import PROMPT_ONLY
 from rwkv_rlhf.data.schedule import BatchSchedule
 from rwkv_rlhf.engine import components
 from rwkv_rlhf.engine.checkpointing import CheckpointCallback
-from rwkv_rlhf.engine.device_defaults import allow_tf32, with_trainer_defaults
+from rwkv_rlhf.engine.device_defaults import allow_tf32
 from rwkv_rlhf.engine.fingerprint import check_resumable, compute_run_fingerprint
 from rwkv_rlhf.engine.fit import fit
 from rwkv_rlhf.engine.logger import RunFolderLogger
 from rwkv_rlhf.engine.module import RunContext, TrainingModule
-from rwkv_rlhf.engine.resolve import check_options, local_input_paths, resolve_options
+from rwkv_rlhf.engine.resolve import (
+    check_options,
+    fill_early_defaults,
+    local_input_paths,
+    resolve_options,
+)
 from rwkv_rlhf.engine.run_folder import RunFolder
 from rwkv_rlhf.engine.startup_report import print_startup_report
 from rwkv_rlhf.engine.takeover import TakeoverPlan, lock_run_folder, plan_takeover
@@ -31,6 +37,7 @@ from rwkv_rlhf.models.parameters import fingerprint as fingerprint_weights
 from rwkv_rlhf.optim import FUSED_BACKWARD_OPTIMIZERS
 from rwkv_rlhf.options.run import RunOptions
 from rwkv_rlhf.storage.model_folder import refuse_reward_model
+from rwkv_rlhf.text.settings import for_training
 
 
 @dataclass(frozen=True)
@@ -50,7 +57,7 @@ def run_training(method_name: str, module_class: type[TrainingModule], options: 
     folder = RunFolder.from_options(options, method_name)
     with lock_run_folder(folder), force_backend(options.model.kernel):
         takeover = plan_takeover(folder, options, local_input_paths(options))
-        options = with_trainer_defaults(options, takeover)
+        options = fill_early_defaults(options, takeover.resume_from)
         with allow_tf32(bool(options.trainer.tf32)):
             return _train(method_name, module_class, options, takeover)
 
@@ -110,14 +117,14 @@ def _build_module(
     base_fingerprint = fingerprint_weights(backbone) if options.model.base else "new"
     attach_adapter(backbone, options.adapter, module_class.needs_reference_model)
     truncation = module_class.truncation(options)
-    data = load_dataset(
-        options.data, module_class.dataset_kind, backbone.chat_format, truncation, options.seed
+    kind = module_class.dataset_kind
+    chat_format = for_training(
+        backbone.chat_format, options.data, kind is PROMPT_ONLY, options.thinking
     )
+    data = load_dataset(options.data, kind, chat_format, truncation, options.seed)
     backbone.chat_format = data.chat_format
 
-    options = resolve_options(
-        options, folder.path, backbone.architecture, data.chat_format.template, setup
-    )
+    options = resolve_options(options, folder.path, backbone.architecture, data.chat_format, setup)
     schedule = BatchSchedule(
         batch_size=options.data.batch_size,
         accumulation_steps=options.trainer.accumulate_grad_batches,

@@ -9,6 +9,8 @@ from rwkv_rlhf.options.config_file import read_config_file
 from rwkv_rlhf.options.dotted import flatten, option_types
 from rwkv_rlhf.options.run import RunOptions
 from rwkv_rlhf.storage.checkpoint import Checkpoint
+from rwkv_rlhf.storage.model_folder import read_config
+from rwkv_rlhf.text import ByteTokenizer, ChatFormat
 
 _NEVER_INHERITED = {"output_dir", "overwrite", "resume"}
 _REWARD_SOURCES = {"reward.model", "reward.function"}
@@ -24,10 +26,24 @@ def find_stored_config(options: RunOptions, method_name: str) -> Path | None:
     return _own_config(folder)
 
 
-def read_stored_options(checkpoint: Checkpoint, options_class: type[RunOptions]) -> dict[str, Any]:
-    """By dotted name, those of the run that wrote it. Empty if it has left its run folder."""
+def resumed_defaults(checkpoint: Checkpoint, options_class: type[RunOptions]) -> dict[str, Any]:
+    """By dotted name, the run's own values of the options for which unset means a choice.
+
+    They hold also if the command unsets them, or the checkpoint has left its run folder.
+    """
     config = _own_config(RunFolder.containing(checkpoint.path))
-    return inherited_options(config, options_class, given=()) if config else {}
+    stored = inherited_options(config, options_class, given=()) if config else {}
+    model = read_config(checkpoint.model_folder)
+    chat_format = ChatFormat(ByteTokenizer()).with_stored(model)
+    return {
+        "trainer.precision": checkpoint.read_metadata().fingerprint.get("trainer.precision", 32),
+        "trainer.tf32": stored.get("trainer.tf32") or False,
+        "model.compile": stored.get("model.compile") or False,
+        "data.max_tokens": stored.get("data.max_tokens") or 0,
+        "data.template": chat_format.template,
+        "data.template_version": chat_format.version,
+        "data.drop_earlier_reasoning": chat_format.drop_earlier_reasoning,
+    }
 
 
 def inherited_options(

@@ -7,6 +7,8 @@ from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.generation.sampler import Prefill, Reply, Sampler
 from rwkv_rlhf.packing import TokenKind, span
 from rwkv_rlhf.text import Message, Text
+from rwkv_rlhf.text.messages import as_messages
+from rwkv_rlhf.text.parsing import with_tools
 
 Scorer = Callable[[Text, list[str], list[Reply]], list[float]]
 
@@ -14,25 +16,26 @@ Scorer = Callable[[Text, list[str], list[Reply]], list[float]]
 class Conversation:
     """A model that was trained on plain text is given each line to continue."""
 
-    def __init__(self, sampler: Sampler, system: str, seed: int) -> None:
+    def __init__(self, sampler: Sampler, system: str, seed: int, tools: object = None) -> None:
         self.sampler, self.seed = sampler, seed
         self.is_chat = sampler.model.chat_format.is_chat
-        self.turns = [Message("system", system)] if system else []
+        opening = with_tools((Message("system", system),) if system else (), tools)
+        self.turns = list(as_messages(opening, "system"))
         self._prefilled: list[int] = []
         self._context: Prefill | None = None
 
-    def stream_reply(self, words: str) -> Generator[str, None, None]:
+    def stream_reply(self, message: Message) -> Generator[str, None, None]:
         """Yields the reply in pieces. If it is broken off, what was yielded counts as said."""
-        self.turns.append(Message("user", words))
+        self.turns.append(message)
         steps = self.sampler.stream(self._prefill_new_tokens(), [(self.seed, len(self.turns))])
-        said = text = ""
+        opening, said, text = self.sampler.model.chat_format.reply_opening(self._prompt()), "", ""
         try:
             for (reply,) in steps:
                 if math.isnan(reply.log_probs[-1]):
                     raise UserError("The model's outputs are not finite: its weights are ruined.")
-                text = self.sampler.decode(reply)
-                text = text.lstrip() if self.is_chat else text
-                if piece := self._without_partial_end(text)[len(said) :]:
+                text = opening + self.sampler.decode(reply)
+                text, certain = map(self._trimmed, (text, self._without_partial_end(text)))
+                if piece := certain[len(said) :]:
                     said += piece
                     yield piece
             rest, said = text[len(said) :], text
@@ -40,9 +43,9 @@ class Conversation:
         finally:
             self.turns.append(Message("assistant", said))
 
-    def best_reply(self, words: str, samples: int, judge: Scorer) -> str:
+    def best_reply(self, message: Message, samples: int, judge: Scorer) -> str:
         """The reply that the judge scores highest."""
-        self.turns.append(Message("user", words))
+        self.turns.append(message)
         said = ""
         try:
             *_, replies = self.sampler.stream(
@@ -54,6 +57,9 @@ class Conversation:
         finally:
             self.turns.append(Message("assistant", said))
         return said
+
+    def _trimmed(self, text: str) -> str:
+        return text.strip() if self.is_chat else text
 
     def _prompt(self) -> Text:
         return tuple(self.turns) if self.is_chat else "".join(turn.content for turn in self.turns)

@@ -45,7 +45,7 @@ class Sampler:
     ) -> None:
         self.model, self.options, self.top_p, self.top_k = model, options, top_p, top_k
         self.stops = [*model.chat_format.stop_strings, *options.stop]
-        self.stop_tokens = {model.chat_format.tokenizer.eos_token_id, *options.stop_tokens}
+        self.stop_tokens = {*model.chat_format.stop_tokens, *options.stop_tokens}
         if not all(self.stops):
             raise UserError("sampling.stop cannot hold an empty text.")
         if not all(0 <= token < model.architecture.vocab_size for token in self.stop_tokens):
@@ -125,9 +125,11 @@ class Sampler:
         return text[: min((text.index(stop) for stop in self.stops if stop in text), default=None)]
 
     def reply_text(self, prompt: Text, reply: Reply) -> str:
-        """As a reward or a user is shown it: a turn has no spaces around it."""
-        text = self.decode(reply)
-        return text.strip() if self.model.chat_format.shows_roles(prompt) else text
+        """As a reward or a user is shown it: with any prefill, and no spaces around a turn."""
+        chat_format, text = self.model.chat_format, self.decode(reply)
+        if chat_format.shows_roles(prompt):
+            return (chat_format.reply_opening(prompt) + text).strip()
+        return text.removeprefix(chat_format.trailing_spaces(prompt))
 
     def _extend(self, reply: Reply, token: int, log_prob: float) -> None:
         reply.tokens.append(token)

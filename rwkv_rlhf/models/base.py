@@ -79,7 +79,7 @@ class Backbone(nn.Module, ABC):
                 self.adapter.write(
                     staged / ADAPTER,
                     weights,
-                    self.chat_format.template if self.has_tokenizer else None,
+                    self.chat_format.as_stored() if self.has_tokenizer else {},
                 )
 
     def model_files(self, weight_names: Iterable[str], **config: object) -> dict[str, bytes]:

@@ -14,6 +14,7 @@ from rwkv_rlhf.models.layouts import Layout, to_layout
 from rwkv_rlhf.models.probe import computing_in_fp32, probe_logits, thin_out
 from rwkv_rlhf.models.rwkv import RWKV
 from rwkv_rlhf.storage import atomic
+from rwkv_rlhf.storage.model_folder import chat_format_files
 from rwkv_rlhf.storage.ownership import find_foreign_files, write_manifest
 from rwkv_rlhf.storage.weights import Weights, read_torch_file, read_weights
 
@@ -92,9 +93,8 @@ def export(model: RWKV, target: Path, layout: Layout, dtype: torch.dtype) -> Non
             staged.mkdir()
             save_file(to_layout(weights, layout), staged / "model.safetensors", {"format": "pt"})
             atomic.write_json(staged / "config.json", _config(model, dtype))
-            for name, data in (
-                model.chat_format.tokenizer.files() if model.has_tokenizer else {}
-            ).items():
+            files = chat_format_files(model.chat_format) if model.has_tokenizer else {}
+            for name, data in files.items():
                 (staged / name).write_bytes(data)
             write_manifest(staged)
         stored = RWKV.load_mmap(staged).state_dict()
@@ -142,6 +142,7 @@ def _config(model: RWKV, dtype: torch.dtype) -> dict[str, Any]:
         "bos_token_id": end,
         "eos_token_id": end,
         "dtype": str(dtype).removeprefix("torch."),
+        **(model.chat_format.as_stored() if model.has_tokenizer else {}),
     }
     if shape.version == 4:
         # Rescaling guards fp16 against overflow, and changes the logits a little.

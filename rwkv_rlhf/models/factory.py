@@ -6,7 +6,7 @@ from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.models import RWKV, Architecture, Backbone, load_backbone_mmap
 from rwkv_rlhf.models.adapters import Lora, StateTuning, adapter_folder, read_adapter_config
 from rwkv_rlhf.options.run import AdapterOptions, ModelOptions
-from rwkv_rlhf.storage.model_folder import load_tokenizer
+from rwkv_rlhf.storage.model_folder import is_reward_model, load_tokenizer
 from rwkv_rlhf.text import ChatFormat, ExtendedTokenizer, WorldTokenizer
 
 SIZES = ("version", "layers", "width", "head_size")
@@ -22,6 +22,8 @@ def build_backbone(options: ModelOptions) -> Backbone:
         rwkv.use_tokenizer(tokenizer)
     else:
         rwkv = load_backbone_mmap(options.base, options.tokenizer, options.trust_remote_code)
+        if _is_world_chat_model(rwkv, options.base):
+            rwkv.chat_format = replace(rwkv.chat_format, template="chat")
     if options.state:
         if options.base is None:
             raise UserError(
@@ -45,9 +47,7 @@ def attach_adapter(rwkv: Backbone, options: AdapterOptions, as_reference: bool =
     if options.path:
         folder = adapter_folder(options.path)
         rwkv.adapter = Lora.from_pretrained(rwkv, folder, as_reference)
-        rwkv.chat_format = replace(
-            rwkv.chat_format, template=read_adapter_config(folder)["template"]
-        )
+        rwkv.chat_format = rwkv.chat_format.with_stored(read_adapter_config(folder))
     elif options.kind == "lora":
         rwkv.adapter = Lora(rwkv, options.rank, options.alpha, options.targets)
     elif options.kind == "state":
@@ -61,3 +61,10 @@ def load_chat_format(options: ModelOptions) -> ChatFormat:
     tokenizer = load_tokenizer(options.tokenizer or WorldTokenizer.name)
     special = options.special_tokens
     return ChatFormat(ExtendedTokenizer(tokenizer, special) if special else tokenizer)
+
+
+def _is_world_chat_model(model: Backbone, source: str) -> bool:
+    """World and G1 models were trained on chats, though their files store no template."""
+    if not model.has_tokenizer or model.chat_format.template:
+        return False
+    return model.chat_format.tokenizer.name == WorldTokenizer.name and not is_reward_model(source)

@@ -31,7 +31,7 @@ from rwkv_rlhf.storage.lightning_checkpoint import embed_model_files
 from rwkv_rlhf.storage.locate import locate
 from rwkv_rlhf.storage.model_folder import read_config
 from rwkv_rlhf.storage.weights import Weights, read_weights
-from rwkv_rlhf.text import as_text
+from rwkv_rlhf.text import as_prompt, as_text
 
 Messages = Sequence[Mapping[str, Any]]
 Responses = str | Sequence[str | Messages | Mapping[str, Any]]
@@ -150,7 +150,7 @@ class RewardModel(compat.NeedsPytorchLightning, LightningModule):
                 "This model was trained to score after its padding, so it has no trace."
             )
         check_scorable_length(record := _record(prompt, [response]))
-        example = encode(record, self.rwkv.chat_format)
+        example = encode(record, self.rwkv.chat_format, for_reward=True)
         batch = pack(example.sequences()).to(self.rwkv.device)
         positions = torch.arange(len(example.prompt) - 1, len(batch.tokens))
         rewards = self(RewardBatch(batch, positions)).cpu()
@@ -333,7 +333,7 @@ class RewardModel(compat.NeedsPytorchLightning, LightningModule):
             record.prompt, *record.responses
         ):
             warnings.warn("Scoring messages with a model trained on plain text.", stacklevel=2)
-        example = encode(record, chat_format)
+        example = encode(record, chat_format, for_reward=True)
         if self.args.padding == "skip":
             return [example.sequences()] if record.responses else []
         length = self._padded_length()
@@ -367,7 +367,7 @@ class RewardModel(compat.NeedsPytorchLightning, LightningModule):
 
 def _record(prompt: str | Messages, responses: Responses) -> Record:
     responses = [responses] if isinstance(responses, str) else responses
-    return Record(as_text(prompt), tuple(map(as_text, responses)))
+    return Record(as_prompt(prompt), tuple(map(as_text, responses)))
 
 
 def _own(weights: Weights) -> Weights:

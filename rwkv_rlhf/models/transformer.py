@@ -16,7 +16,7 @@ from rwkv_rlhf.models.base import Backbone
 from rwkv_rlhf.models.heads import LanguageHead
 from rwkv_rlhf.models.layouts import REWARD_KEYS
 from rwkv_rlhf.packing import PackedBatch, pack_rows
-from rwkv_rlhf.storage.model_folder import read_config, with_stored_settings
+from rwkv_rlhf.storage.model_folder import with_stored_settings
 from rwkv_rlhf.storage.weights import read_weights
 from rwkv_rlhf.text.pretrained import load_pretrained_chat_format
 
@@ -76,7 +76,7 @@ class Transformer(Backbone):
         if hasattr(causal.config, "auto_map"):
             model.remote_code_files = {file.name: file.read_bytes() for file in path.glob("*.py")}
         model.chat_format = with_stored_settings(
-            load_pretrained_chat_format(path, trust_remote_code), read_config(path)
+            load_pretrained_chat_format(path, trust_remote_code), path
         )
         model.use_tokenizer(model.chat_format.tokenizer)
         return model
@@ -127,7 +127,7 @@ class Transformer(Backbone):
 
     def transformers_config(self) -> dict[str, Any]:
         ours = {"format_version", "tokenizer", "special_tokens", "template", "reward", "dtype"}
-        ours.add("starting_logits")
+        ours |= {"starting_logits", "chat_format"}
         config = {key: value for key, value in self.config.to_dict().items() if key not in ours}
         return config | {"vocab_size": self.architecture.vocab_size}
 

@@ -20,6 +20,8 @@ class SamplingOptions:
     """Texts that end a reply, beside the start of the user's next turn."""
     stop_tokens: list[int] = field(default_factory=list)
     """Token ids that end a reply, beside the end token."""
+    thinking: bool | None = None
+    """Have the model reason before it answers, or not. Unset: as the model was trained."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +38,8 @@ class RewardOptions:
     """Standardise our reward models by their validation mean and standard deviation."""
     ensemble: Literal["min", "mean_less_spread", "mean"] | None = None
     """Join all heads of all our reward models into one source. Unset: each model is a source."""
+    strip_reasoning: bool = False
+    """Show reward models only the answer after </think>. Functions get the whole reply."""
     timeout: float | None = ranged(None, 0, exclusive=True)
     """Seconds that one call of a function may take. Past them, the run saves and stops."""
     label: str | None = None
@@ -83,6 +87,11 @@ class OnlineRunOptions(RunOptions):
     def minibatches(self) -> int:
         """The optimizer updates that share an iteration's prompts."""
         return self.algorithm_options.minibatches
+
+    @property
+    def thinking(self) -> bool | None:
+        """`sampling.thinking`."""
+        return self.sampling.thinking
 
     @property
     def step_limit(self) -> int | None:

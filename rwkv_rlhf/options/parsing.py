@@ -17,6 +17,7 @@ from rwkv_rlhf.options.ranges import check_ranges
 from rwkv_rlhf.options.trl import trl_hint
 
 Options = TypeVar("Options")
+_INDEXED_PATH = re.compile(r"(?<=: )[\w.]+\[[\w.\[\]*-]+(?=\s*[,}])")
 
 
 def flag_names(arguments: Sequence[str]) -> set[str]:
@@ -84,12 +85,18 @@ def _prepared(arguments: Sequence[str], types: Mapping[str, Any]) -> Iterator[st
             yield from (flag, _to_yaml(read_config_file(source), types, f" in {source}"))
         elif kind == list[str] and (equals or rest):  # kept from YAML, where 007 is a number
             lists.setdefault(flag, []).extend(_texts(flag, value if equals else rest.pop(0)))
+        elif flag.endswith("columns") and (equals or rest):  # YAML would end a path at its bracket
+            yield f"{flag}={_INDEXED_PATH.sub(_quoted_path, value if equals else rest.pop(0))}"
         elif kind in (bool, bool | None) and not equals and (not rest or rest[0].startswith("--")):
             yield f"{flag}=true"
         else:
             yield flag + equals + value
     for flag, values in lists.items():
         yield f"{flag}={json.dumps(values, ensure_ascii=False)}"
+
+
+def _quoted_path(found: re.Match[str]) -> str:
+    return json.dumps(found[0])
 
 
 def _texts(flag: str, value: str) -> list[str]:

@@ -46,10 +46,14 @@ class ModelOptions:
 class ReadOptions:
     """How files are read."""
 
-    columns: dict[str, str | int] = field(default_factory=dict)
-    """The column for a role, as {chosen: best}. Numbers count from 1 in a file with no header."""
-    labels: dict[Any, Literal["first", "second", "tie"]] = field(default_factory=dict)
-    """Which response each value of a label column prefers, as {0: first, 1: second}."""
+    columns: dict[str, str | int | None] = field(default_factory=dict)
+    """A role's column, as {chosen: best}: a name, a path such as a.b[0], a number, or null."""
+    labels: dict[Any, Literal["first", "second", "tie", "good", "bad"]] = field(
+        default_factory=dict
+    )
+    """What each value of a label column means, as {0: first, 1: second} or {meh: bad}."""
+    quoting: bool | None = None
+    """Whether quotes enclose a table's cells. Unset: they do, and a doubtful row is refused."""
     encoding: str | None = None
     """Of text files, such as gbk. Unset: UTF-8, or UTF-16."""
     on_error: Literal["stop", "skip"] = "stop"
@@ -57,7 +61,17 @@ class ReadOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class DataOptions(ReadOptions):
+class ChatFormatOptions:
+    """How a conversation is shown to the model. A trained model remembers both."""
+
+    chat_template: str | None = None
+    """A file with a Jinja chat template, to use in place of the model's."""
+    drop_earlier_reasoning: bool | None = None
+    """Hide the reasoning of turns before the user's last. Unset: as the model, or false."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataOptions(ChatFormatOptions, ReadOptions):
     """The data."""
 
     train: list[str] = field(default_factory=list)
@@ -68,6 +82,8 @@ class DataOptions(ReadOptions):
     """The fraction to split off when val is unset. 0 trains without validation."""
     template: Template | None = None
     """How text with no roles is shown: as chat turns, or plain. Unset: as the base, or the data."""
+    template_version: Literal[1, 2] | None = None
+    """Unset: 2. In 1, a reply ends with no blank line, and a prompt keeps its trailing spaces."""
     max_length: int = ranged(1024, 4)
     """Tokens in a prompt and one response. Prompts are cut from the left."""
     batch_size: int = ranged(16, 1)
@@ -184,6 +200,7 @@ class RunOptions:
         "adapter.path",
         "data.train",
         "data.val",
+        "data.chat_template",
         "trainer.strategy",
         "loss",
     )
@@ -212,6 +229,11 @@ class RunOptions:
     def minibatches(self) -> int:
         """The optimizer updates that share a step's records."""
         return 1
+
+    @property
+    def thinking(self) -> bool | None:
+        """`sampling.thinking`, if the method generates."""
+        return None
 
     @property
     def step_limit(self) -> int | None:

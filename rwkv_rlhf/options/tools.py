@@ -5,7 +5,7 @@ from typing import Literal
 
 from rwkv_rlhf.options.online import RewardOptions, SamplingOptions
 from rwkv_rlhf.options.ranges import ranged
-from rwkv_rlhf.options.run import DataOptions, ModelOptions, ReadOptions
+from rwkv_rlhf.options.run import ChatFormatOptions, DataOptions, ModelOptions, ReadOptions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,7 +55,7 @@ class ChatSamplingOptions(SamplingOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ChatOptions(LoadOptions):
+class ChatOptions(ChatFormatOptions, LoadOptions):
     """Talk to a language model."""
 
     model: str
@@ -66,6 +66,8 @@ class ChatOptions(LoadOptions):
     """For a model that comes with none."""
     system: str = ""
     """A system message."""
+    tools: str | None = None
+    """A JSON file with a list of tool definitions. Answer a call with /tool RESULT."""
     sampling: ChatSamplingOptions = field(default_factory=ChatSamplingOptions)
     seed: int | None = ranged(None, 0)
     """Unset: other replies each time."""
@@ -116,10 +118,11 @@ class DataCommandOptions:
 
     data: DataOptions = field(default_factory=DataOptions)
     model: ModelOptions = field(default_factory=ModelOptions)
-    task: Literal["rm", "sft", "ppo"] | None = None
+    sampling: SamplingOptions = field(default_factory=SamplingOptions)
+    task: Literal["rm", "sft", "dpo", "ppo", "grpo"] | None = None
     """Read it as that command would. Unset: as its columns suggest."""
     json: bool = False
-    """Print one normalised record a line."""
+    """Print one normalised record a line. For sft and dpo, with the text that is trained."""
 
 
 @dataclass(frozen=True, kw_only=True)

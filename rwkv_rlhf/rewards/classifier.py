@@ -9,7 +9,7 @@ import torch
 from rwkv_rlhf.errors import UserError, first_line, join_first
 from rwkv_rlhf.rewards.source import Group, RewardSource
 from rwkv_rlhf.text import Message, Text
-from rwkv_rlhf.text.messages import as_json, content
+from rwkv_rlhf.text.messages import content, messages_and_tools
 
 _BATCH = 16
 
@@ -81,8 +81,8 @@ class ClassifierReward(RewardSource):
     def _shown(self, prompt: Text, reply: str) -> Any:
         if self.tokenizer.chat_template:
             turns = (Message("user", prompt),) if isinstance(prompt, str) else prompt
-            messages = as_json((*turns, Message("assistant", reply)))
-            return self.tokenizer.apply_chat_template(messages, tokenize=False)
+            messages, tools = messages_and_tools((*turns, Message("assistant", reply)))
+            return self.tokenizer.apply_chat_template(messages, tools=tools, tokenize=False)
         joined = isinstance(prompt, str) and (prompt[-1:].isspace() or not reply[:1].isalnum())
         return content(prompt) + ("" if joined else " ") + reply
 

@@ -16,7 +16,7 @@ from rwkv_rlhf.errors import RewardError
 from rwkv_rlhf.imports import import_function, wanted_arguments
 from rwkv_rlhf.rewards.source import Group, RewardSource
 from rwkv_rlhf.rewards.timeout import TimeLimit, TimeLimitExceeded
-from rwkv_rlhf.text.messages import as_json
+from rwkv_rlhf.text.messages import messages_and_tools
 
 _OWN = ("prompts", "completions", "completion_ids")
 
@@ -72,10 +72,12 @@ def _describe_place(error: BaseException, function: object) -> str:
     return f" It was at {file}, line {lines[-1]}." if lines else ""
 
 
-def _as_given(record: Record) -> str | list[dict[str, str]]:
+def _as_given(record: Record) -> str | list[dict[str, Any]]:
     """A transcript was read as messages, but the function expects what the file holds."""
     given = (record.columns or {}).get("prompt")
-    return given if isinstance(given, str) else as_json(record.prompt)
+    if isinstance(given, str) or isinstance(record.prompt, str):
+        return given if isinstance(given, str) else str(record.prompt)
+    return messages_and_tools(record.prompt)[0]
 
 
 def _run_coroutine(coroutine: Coroutine[Any, Any, Any]) -> Any:

@@ -15,6 +15,8 @@ from rwkv_rlhf.rewards.model import ModelReward
 from rwkv_rlhf.rewards.source import Group, RewardSource
 from rwkv_rlhf.storage.locate import locate
 from rwkv_rlhf.storage.model_folder import read_config
+from rwkv_rlhf.text.messages import without_prefill
+from rwkv_rlhf.text.reasoning import split_reasoning
 
 
 class WeightedReward:
@@ -27,6 +29,7 @@ class WeightedReward:
             raise UserError("Name a reward: --reward.model DIR, or --reward.function file.py:name.")
         functions = [FunctionReward(spec, columns, options.timeout) for spec in options.function]
         self.sources: list[RewardSource] = [*_models(options, trusted), *functions]
+        self.strip_reasoning = options.strip_reasoning
         self.weights = options.weights or [1.0] * len(self.sources)
         if len(self.weights) != len(self.sources) or not all(map(math.isfinite, self.weights)):
             raise UserError(
@@ -35,7 +38,11 @@ class WeightedReward:
 
     def __call__(self, groups: Sequence[Group]) -> dict[str, list[float]]:
         texts = [text for group in groups for text in group.texts]
-        opinions = [_checked(source, groups, texts) for source in self.sources]
+        for_models = list(map(self._as_shown_to_models, groups))
+        opinions = [
+            _checked(source, groups if isinstance(source, FunctionReward) else for_models, texts)
+            for source in self.sources
+        ]
         for text, values in zip(texts, zip(*opinions, strict=True), strict=True):
             if all(value is None for value in values):
                 names = " and ".join(source.name for source in self.sources)
@@ -58,6 +65,12 @@ class WeightedReward:
         """Moves the sources' models."""
         for source in self.sources:
             source.to(device, dtype)
+
+    def _as_shown_to_models(self, group: Group) -> Group:
+        """Each reply holds the prefill already. One that never ends its reasoning has no answer."""
+        record = group.record._replace(prompt=without_prefill(group.record.prompt))
+        answers = [split_reasoning(text)[1] for text in group.texts]
+        return group._replace(record=record, texts=answers if self.strip_reasoning else group.texts)
 
 
 def _models(options: RewardOptions, trusted: bool) -> list[RewardSource]:

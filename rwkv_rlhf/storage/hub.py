@@ -16,6 +16,7 @@ _NAME = re.compile(
 )
 _SMALL_FILES = ["config.json", "tokenizer*.json", "rwkv_vocab*.txt", "special_tokens_map.json"]
 _SMALL_FILES += ["chat_template.jinja", "tokenizer.model", "vocab.*", "merges.txt", "*.py"]
+_SMALL_FILES += ["generation_config.json"]
 
 
 class HubName(NamedTuple):

@@ -23,9 +23,11 @@ from rwkv_rlhf.text import (
     Tokenizer,
     WorldTokenizer,
 )
+from rwkv_rlhf.text.chat_format import LATEST_TEMPLATE_VERSION
 
 FORMAT_VERSION = 1
 ADAPTER = "adapter"
+_GENERATION_CONFIG = "generation_config.json"
 # Release 1 wrote no manifest, and only these.
 _RELEASE_1_FILES = {"config.json", "model.safetensors", JsonTokenizer.name, WorldTokenizer.FILE}
 _RELEASE_1_FILES |= {"tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"}
@@ -41,13 +43,23 @@ def model_files(chat_format: ChatFormat | None, config: dict[str, Any]) -> dict[
     text = {
         "tokenizer": chat_format and chat_format.tokenizer.name,
         "special_tokens": chat_format.tokenizer.special_tokens if chat_format else (),
-        "template": chat_format and chat_format.template,
+        **(chat_format.as_stored() if chat_format else {"template": None}),
     }
     stored = json.dumps({"format_version": FORMAT_VERSION, **text, **config}, indent=2) + "\n"
     return {
-        **(chat_format.tokenizer.files() if chat_format else {}),
+        **(chat_format_files(chat_format) if chat_format else {}),
         "config.json": stored.encode(),
     }
+
+
+def chat_format_files(chat_format: ChatFormat) -> dict[str, bytes]:
+    """The tokenizer, and what other tools read of the chat format."""
+    files = dict(chat_format.tokenizer.files())
+    if chat_format.jinja:
+        files["chat_template.jinja"] = chat_format.jinja.encode()
+    if chat_format.generation_config is not None:
+        files[_GENERATION_CONFIG] = json.dumps(chat_format.generation_config, indent=2).encode()
+    return files
 
 
 @contextmanager
@@ -95,16 +107,23 @@ def read_chat_format(path: Path, vocab_size: int) -> ChatFormat | None:
         tokenizer = load_tokenizer(name)
     else:
         return None
-    return with_stored_settings(ChatFormat(tokenizer), config)
+    return with_stored_settings(ChatFormat(tokenizer), path)
 
 
-def with_stored_settings(chat_format: ChatFormat, config: dict[str, Any]) -> ChatFormat:
-    """Adds the special tokens and the template that a `config.json` holds."""
+def with_stored_settings(chat_format: ChatFormat, path: Path) -> ChatFormat:
+    """Adds the special tokens, the template and the generation settings that a folder holds."""
+    config = read_json(path / "config.json") if (path / "config.json").is_file() else {}
+    if config.keys().isdisjoint(["format_version", "chat_format"]):  # an export has only the second
+        config = {}
+    if (path / _GENERATION_CONFIG).is_file():
+        chat_format = replace(chat_format, generation_config=read_json(path / _GENERATION_CONFIG))
     if special_tokens := config.get("special_tokens"):
         chat_format = replace(
             chat_format, tokenizer=ExtendedTokenizer(chat_format.tokenizer, special_tokens)
         )
-    return replace(chat_format, template=config.get("template") or chat_format.template)
+    if (version := (stored := chat_format.with_stored(config)).version) > LATEST_TEMPLATE_VERSION:
+        raise UserError(f"{path} has version {version} of the chat template. Upgrade rwkv_rlhf.")
+    return stored
 
 
 def load_tokenizer(source: str) -> Tokenizer:
@@ -123,7 +142,12 @@ def load_tokenizer(source: str) -> Tokenizer:
     raise UserError(f"{path} holds no tokenizer.json.")
 
 
+def is_reward_model(source: str) -> bool:
+    """Whether its weights have a reward head."""
+    return any("pred_reward." in name for name in read_weights(locate(source)))
+
+
 def refuse_reward_model(source: str | None) -> None:
     """Its backbone has moved on without its language head."""
-    if source and any("pred_reward." in name for name in read_weights(locate(source))):
+    if source and is_reward_model(source):
         raise UserError(f"{source} is a reward model. Name a language model.")

@@ -1,7 +1,8 @@
 """From text and conversations to token ids, and back."""
 
 from rwkv_rlhf.text.chat_format import ChatFormat
-from rwkv_rlhf.text.messages import Message, Text, as_text
+from rwkv_rlhf.text.messages import Message, Text
+from rwkv_rlhf.text.parsing import as_prompt, as_text
 from rwkv_rlhf.text.tokenizers import (
     ByteTokenizer,
     ExtendedTokenizer,
@@ -19,5 +20,6 @@ __all__ = [
     "Text",
     "Tokenizer",
     "WorldTokenizer",
+    "as_prompt",
     "as_text",
 ]

@@ -1,28 +1,24 @@
-"""The templates: how a prompt and a response become the tokens that a model sees.
+"""How a prompt and a response become the tokens that a model sees, in training and in use.
 
-    chat     <end>System: …\\n\\nUser: …\\n\\nAssistant:    then     ` …<end>`
-    plain    <end>prompt                                then     `response<end>`
-
-The end token opens a text as it does in pre-training, where it parts the documents. Messages are
-always shown as a chat; the template decides how text with no roles is shown.
+Messages are always shown as a chat. For text with no roles the template decides: `chat` makes it a
+turn, and `plain` shows `<end>prompt` and then `response<end>`.
 """
 
-import re
-from collections.abc import Iterator
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from itertools import groupby
-from typing import NamedTuple
+from functools import cached_property
+from typing import Any
 
 from rwkv_rlhf.options.run import Template
-from rwkv_rlhf.text.messages import Message, Text, as_messages
+from rwkv_rlhf.text.jinja_renderer import JinjaRenderer
+from rwkv_rlhf.text.messages import Text, Turns, as_messages, split_prefill
+from rwkv_rlhf.text.parsing import expand_templated
+from rwkv_rlhf.text.reasoning import CLOSE
+from rwkv_rlhf.text.renderer import Piece, Pieces, Renderer
+from rwkv_rlhf.text.rwkv_renderer import RWKVRenderer
 from rwkv_rlhf.text.tokenizers import Tokenizer
 
-
-class Piece(NamedTuple):
-    """Some tokens of a response, and whether they carry loss."""
-
-    tokens: list[int]
-    loss_mask: bool  # true for what the assistant says
+LATEST_TEMPLATE_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -31,6 +27,12 @@ class ChatFormat:
 
     tokenizer: Tokenizer
     template: Template | None = None  # None until a training run has resolved it
+    # In 1, a reply ends with no blank line, and a plain prompt keeps the spaces at its end.
+    version: int = 1
+    jinja: str | None = None  # the user's own chat template
+    drop_earlier_reasoning: bool = False
+    thinking: bool | None = None  # for generation; None leaves it to the model
+    generation_config: Mapping[str, Any] | None = None  # of transformers, handed on unchanged
 
     def resolve(self, wanted: Template | None, has_roles: bool) -> "ChatFormat":
         """Decides, once for a run, whether it is a chat.
@@ -39,6 +41,41 @@ class ChatFormat:
         """
         return replace(self, template=wanted or ("chat" if has_roles else self.template) or "plain")
 
+    def with_settings(self, **settings: Any) -> "ChatFormat":
+        """Replaces the fields that are not given as None."""
+        return replace(
+            self, **{name: value for name, value in settings.items() if value is not None}
+        )
+
+    def as_stored(self) -> dict[str, Any]:
+        """As model folders and adapters hold it. Never rename a key."""
+        settings = {
+            "version": self.version,
+            "chat_template": self.jinja,
+            "drop_earlier_reasoning": self.drop_earlier_reasoning,
+            "thinking": self.thinking,
+        }
+        return {"template": self.template, "chat_format": settings}
+
+    def with_stored(self, stored: Mapping[str, Any]) -> "ChatFormat":
+        """Reads `as_stored`. Release 1 stored the template alone."""
+        settings = stored.get("chat_format") or {}
+        return replace(
+            self,
+            template=stored.get("template") or self.template,
+            version=settings.get("version", 1),
+            jinja=settings.get("chat_template"),
+            drop_earlier_reasoning=settings.get("drop_earlier_reasoning", False),
+            thinking=settings.get("thinking"),
+        )
+
+    @cached_property
+    def renderer(self) -> Renderer:
+        """A Jinja template's, if the user or the tokenizer has one, and otherwise RWKV's."""
+        if self.jinja or self.tokenizer.has_chat_template:
+            return JinjaRenderer(self.tokenizer, self.drop_earlier_reasoning, self.jinja)
+        return RWKVRenderer(self.tokenizer, self.drop_earlier_reasoning)
+
     @property
     def is_chat(self) -> bool:
         """What `resolve` decided."""
@@ -46,8 +83,18 @@ class ChatFormat:
 
     @property
     def stop_strings(self) -> list[str]:
-        """The texts that end a reply, as the end token does."""
-        return ["\n\nUser:"] if self.is_chat else []
+        """The texts that end a reply."""
+        return self.renderer.stop_strings if self.is_chat else []
+
+    @property
+    def stop_tokens(self) -> set[int]:
+        """The end token; and with a Jinja template, those of `generation_config.json`."""
+        listed = (self.generation_config or {}).get("eos_token_id")
+        if not isinstance(self.renderer, JinjaRenderer):
+            listed = None
+        ids = listed if isinstance(listed, list) else [listed]
+        known = (token for token in ids if type(token) is int and 0 <= token < self.tokenizer.size)
+        return {self.tokenizer.eos_token_id, *known}
 
     def shows_roles(self, *texts: Text) -> bool:
         """Whether these are rendered as turns. Messages are, even outside a chat."""
@@ -55,38 +102,53 @@ class ChatFormat:
 
     def encode_prompt(self, prompt: Text, with_roles: bool) -> list[int]:
         """All that the model sees before its reply."""
-        if isinstance(prompt, str) and not with_roles:
-            return [self.tokenizer.eos_token_id, *self.tokenizer.encode(prompt)]
-        turns = as_messages(prompt, "user") if prompt else ()
-        if turns[-1:] != (opening := (Message("assistant", ""),)):  # a transcript may end so
-            turns += opening
-        return [
-            self.tokenizer.eos_token_id,
-            *(token for piece in self._pieces(turns) for token in piece.tokens),
-        ]
+        if with_roles or not isinstance(prompt, str):
+            return self.renderer.encode_prompt(*self._history_and_prefill(prompt), self.thinking)
+        tokens = self.tokenizer.encode(prompt.removesuffix(self.trailing_spaces(prompt)))
+        start = [self.tokenizer.eos_token_id]
+        if isinstance(self.renderer, JinjaRenderer):
+            start = self.tokenizer.start_tokens
+        has_start = self.version > 1 and tokens[: len(start)] == start
+        return (tokens if has_start else start + tokens) or [self.tokenizer.eos_token_id]
 
-    def encode_response(self, response: Text, with_roles: bool, prompt: Text = "") -> list[Piece]:
-        """A response may be several turns, and the user's are not the assistant's to say."""
-        if isinstance(response, str) and not with_roles:
-            pieces = [Piece(self.tokenizer.encode(response), True)]
-        else:
-            turns = as_messages(response, "assistant")
-            pieces = list(self._pieces(turns))[turns[0].role == "assistant" :]
-        return [*pieces, Piece([self.tokenizer.eos_token_id], True)]
+    def encode_response(
+        self,
+        prompt: Text,
+        prompt_tokens: list[int],
+        response: Text,
+        with_roles: bool,
+        for_reward: bool,
+    ) -> list[Pieces]:
+        """As `Renderer.encode_response`. A reward model reads the conversation once, and whole."""
+        if isinstance(prompt, str) and isinstance(response, str) and not with_roles:
+            spaces = "" if response.startswith(" ") else self.trailing_spaces(prompt)
+            tokens = [*self.tokenizer.encode(spaces + response), self.tokenizer.eos_token_id]
+            return [[Piece(prompt_tokens, False), Piece(tokens, True)]]
+        turns = as_messages(response, "assistant")
+        if for_reward and not all(turn.loss for turn in turns):
+            turns = tuple(turn._replace(loss=True) for turn in turns)
+        blank_line = self.version > 1 and not for_reward
+        history, prefill = self._history_and_prefill(prompt)
+        sequences = self.renderer.encode_response(
+            history, prefill, prompt_tokens, turns, blank_line
+        )
+        return sequences[-1:] if for_reward else sequences
 
-    def _pieces(self, turns: tuple[Message, ...]) -> Iterator[Piece]:
-        """The assistant also says the next speaker's name, which is how its turn stops."""
-        texts, loss_mask = [], False
-        for number, turn in enumerate(turns):
-            texts.append((loss_mask, "\n\n" * (number > 0) + f"{turn.role.capitalize()}:"))
-            loss_mask = turn.role == "assistant"
-            texts.append((loss_mask, _words(turn)))
-        for loss_mask, run in groupby(texts, key=lambda pair: pair[0]):
-            yield Piece(self.tokenizer.encode("".join(text for _, text in run)), loss_mask)
+    def reply_opening(self, prompt: Text) -> str:
+        """What the prompt holds of the reply. A block that only turns thinking off is no part."""
+        if not self.shows_roles(prompt):
+            return ""
+        history, prefill = self._history_and_prefill(prompt)
+        opening = self.renderer.reply_opening(history, prefill, self.thinking)
+        return "" if not prefill and CLOSE in opening else opening
 
+    def trailing_spaces(self, prompt: Text) -> str:
+        """Of a plain prompt. They go to the reply, as a word's token holds the space before it."""
+        if self.version == 1 or not isinstance(prompt, str):
+            return ""
+        return prompt[len(prompt.rstrip(" ")) :]
 
-def _words(message: Message) -> str:
-    words = message.content.replace("\r\n", "\n").strip()
-    if message.role != "assistant":  # a blank line would end the turn
-        words = re.sub(r"\n{2,}", "\n", words)
-    return f" {words}".rstrip()
+    def _history_and_prefill(self, prompt: Text) -> tuple[Turns, str]:
+        keeps_empty = isinstance(self.renderer, JinjaRenderer)  # a template may need a question
+        turns = as_messages(prompt, "user") if prompt or keeps_empty else ()
+        return split_prefill(expand_templated(turns))

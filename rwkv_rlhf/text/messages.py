@@ -1,106 +1,101 @@
-"""Text with or without roles, read from the forms that users have."""
+"""Text with or without roles, and its JSON form."""
 
-import re
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+import json
+from typing import Any, NamedTuple
 
-from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.text.reasoning import with_reasoning
+
+
+class ToolCall(NamedTuple):
+    """An assistant's call of a function."""
+
+    name: str
+    arguments: str  # a JSON object
+    id: str = ""
+
+    def as_json(self) -> dict[str, Any]:
+        """In OpenAI's layout, with the arguments parsed as chat templates expect them."""
+        function = {"name": self.name, "arguments": json.loads(self.arguments)}
+        return ({"id": self.id} if self.id else {}) | {"type": "function", "function": function}
 
 
 class Message(NamedTuple):
     """One turn of a conversation."""
 
-    role: str  # system, user or assistant
+    role: str  # system, user, assistant or tool
     content: str
+    reasoning_content: str = ""  # if it came in a field of its own, and not in tags
+    tool_calls: tuple[ToolCall, ...] = ()
+    tool_call_id: str = ""  # these two say which call a tool's message answers
+    name: str = ""
+    tools: str = ""  # a JSON list of their definitions, on the opening system message
+    loss: bool = True  # false for an assistant's turn that is only context
+    prefix: bool = False  # a prompt's last message, which the reply continues
+
+    @property
+    def is_trained(self) -> bool:
+        """Whether it would carry loss in a response."""
+        return self.role == "assistant" and self.loss
+
+    def as_json(self) -> dict[str, Any]:
+        """With no field that is at its default."""
+        fields = self._asdict() | {
+            "tool_calls": [call.as_json() for call in self.tool_calls] or (),
+            "tools": self.tools and json.loads(self.tools),
+        }
+        defaults = self._field_defaults
+        return {name: value for name, value in fields.items() if value != defaults.get(name)}
+
+    def assistant_text(self) -> str:
+        """Reasoning, content and tool calls, as RWKV's G1 models write them."""
+        if not (self.reasoning_content or self.tool_calls):
+            return self.content
+        calls = (
+            compact_json({"name": call.name, "arguments": json.loads(call.arguments)})
+            for call in self.tool_calls
+        )
+        parts = [self.content.strip(), *(f"```json\n{call}\n```" for call in calls)]
+        return with_reasoning(self.reasoning_content, "\n".join(filter(None, parts)))
 
 
-Text = str | tuple[Message, ...]
-
-MEDIA = {"image", "images", "audio", "audios", "video", "videos"}
-_ROLES = {
-    **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("user", "human", "prompter"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "bot", "model"), "assistant"),
-}
-_TURN = re.compile(r"(?:\A\s*|\n\n)(System|Human|User|Assistant):")
+Turns = tuple[Message, ...]
+Text = str | Turns
 
 
-def as_text(value: object) -> Text:
-    """Reads a string, a transcript with `Human:` or `User:` turns, a message or a list of them."""
-    if isinstance(value, str):
-        return _transcript(_checked(value)) or value
-    if isinstance(value, Mapping | Message):
-        return (_message(value),)
-    if isinstance(value, Sequence) and not isinstance(value, bytes):
-        return tuple(map(_message, value))
-    raise UserError(f"expected text or a list of messages, and found {value!r:.40}")
+def compact_json(value: object) -> str:
+    """With no spaces, and no escapes for letters."""
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
 
 
-def is_message(value: object) -> bool:
-    """Whether it is a dict with a role and content."""
-    if not isinstance(value, Mapping) or not value.keys() & {"content", "value"}:
-        return False
-    return str(value.get("role", value.get("from"))).lower() in _ROLES
-
-
-def as_messages(text: Text, role: str) -> tuple[Message, ...]:
+def as_messages(text: Text, role: str) -> Turns:
     """Plain text becomes one turn in that role."""
     return (Message(role, text),) if isinstance(text, str) else text
 
 
-def as_json(text: Text) -> str | list[dict[str, str]]:
-    """Messages become dicts."""
-    return text if isinstance(text, str) else [message._asdict() for message in text]
+def as_json(text: Text) -> str | list[dict[str, Any]]:
+    """Messages become dicts, which `as_text` reads back."""
+    return text if isinstance(text, str) else [message.as_json() for message in text]
+
+
+def messages_and_tools(turns: Turns) -> tuple[list[dict[str, Any]], list[Any] | None]:
+    """The two arguments of `apply_chat_template`."""
+    messages = [turn.as_json() for turn in turns]
+    tools = messages[0].pop("tools", None) if messages else None
+    return messages[1:] if tools and not messages[0]["content"] else messages, tools
 
 
 def content(text: Text) -> str:
     """The words alone."""
-    return text if isinstance(text, str) else "\n\n".join(message.content for message in text)
+    return text if isinstance(text, str) else "\n\n".join(turn.assistant_text() for turn in text)
 
 
-def _checked(text: str) -> str:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise UserError(f"the text holds half a character, {text[error.start]!a}") from None
-    return text
+def split_prefill(turns: Turns) -> tuple[Turns, str]:
+    """A prompt's finished turns, and the start of the reply that it holds."""
+    if turns and (turns[-1].prefix or turns[-1] == Message("assistant", "")):
+        return turns[:-1], turns[-1].assistant_text()
+    return turns, ""
 
 
-def _transcript(text: str) -> tuple[Message, ...]:
-    before, *parts = _TURN.split(text.replace("\r\n", "\n"))
-    if before or "Assistant" not in parts[2::2]:
-        return ()
-    turns = zip(parts[::2], parts[1::2], strict=True)
-    return tuple(Message(_ROLES[role.lower()], words.strip()) for role, words in turns)
-
-
-def _message(value: object) -> Message:
-    if isinstance(value, Message):
-        return value
-    if not isinstance(value, Mapping):
-        raise UserError(f"a message needs a role and a content, and this is {value!r:.40}")
-    role, words = value.get("role", value.get("from")), value.get("content", value.get("value"))
-    if str(role).lower() not in _ROLES:
-        raise UserError(f"a message has the role {role!r:.40}; use system, user or assistant")
-    if value.get("tool_calls") or value.get("function_call"):
-        raise UserError("a message calls a tool, and only its text could be trained on")
-    if kind := next(filter(value.get, MEDIA), None):
-        raise UserError(f"a message has {kind}, and only text can be trained on")
-    if isinstance(words, list):
-        words = "".join(map(_part, words))
-    if not isinstance(words, str):
-        raise UserError(f"a message's content must be text, and is {words!r:.40}")
-    return Message(_ROLES[str(role).lower()], _checked(words))
-
-
-def _part(part: object) -> str:
-    if isinstance(part, str):
-        return part
-    held = part if isinstance(part, Mapping) else {}
-    words = next((held[key] for key in ("text", "value") if held.get(key) is not None), None)
-    if held.get("type", "text") != "text" or not isinstance(words, str):
-        kind = held.get("type", part)
-        raise UserError(
-            f"a message has a part of type {kind!r:.30}, and only text can be trained on"
-        )
-    return words
+def without_prefill(prompt: Text) -> Text:
+    """For a reader that is given the whole reply."""
+    return prompt if isinstance(prompt, str) else split_prefill(prompt)[0]

@@ -22,6 +22,8 @@ class Tokenizer(ABC):
     size: int  # one more than the largest id
     eos_token_id = 0  # the token between documents
     special_tokens: tuple[str, ...] = ()  # that a user added; they have the last ids
+    bos_token = eos_token = "<|rwkv_tokenizer_end_of_text|>"  # as a Jinja template writes them
+    has_chat_template = False
 
     @abstractmethod
     def encode(self, text: str) -> list[int]:
@@ -34,6 +36,37 @@ class Tokenizer(ABC):
     @abstractmethod
     def files(self) -> dict[str, bytes]:
         """What a model folder holds of this tokenizer."""
+
+    @property
+    def start_tokens(self) -> list[int]:
+        """What a text with no roles starts with."""
+        return [self.eos_token_id]
+
+    @property
+    def control_tokens(self) -> list[str]:
+        """The tokens with which a Jinja template may mark turns."""
+        return [self.eos_token]
+
+    def apply_chat_template(self, messages: list[Any], source: str | None, **options: Any) -> str:
+        """As the method of transformers, whose dialect of Jinja the templates are written in."""
+        try:
+            from transformers.utils.chat_template_utils import render_jinja_template
+        except ImportError as error:
+            raise UserError(
+                "A Jinja template needs transformers: install the extra `hf`."
+            ) from error
+        tokens = {"bos_token": self.bos_token, "eos_token": self.eos_token}
+        return str(
+            render_jinja_template([messages], chat_template=source, **tokens, **options)[0][0]
+        )
+
+    def encode_rendered(self, text: str) -> list[int]:
+        """As `encode`, for what a template wrote, in which `eos_token` stands for the end token."""
+        first, *others = text.split(self.eos_token)
+        ids = self.encode(first)
+        for part in others:
+            ids += [self.eos_token_id, *self.encode(part)]
+        return ids
 
     def decode_each(self, ids: Sequence[int]) -> list[str]:
         """What each token adds to the text. A character goes to the token that completes it."""
@@ -132,6 +165,13 @@ class JsonTokenizer(Tokenizer):
         self.eos_token_id = next(
             (vocabulary[token] for token in self._ENDS if token in vocabulary), 0
         )
+        self.eos_token = self._inner.id_to_token(self.eos_token_id) or self.eos_token
+        self.bos_token = self.eos_token
+
+    @property
+    def control_tokens(self) -> list[str]:
+        added = (token.content for token in self._inner.get_added_tokens_decoder().values())
+        return [self.eos_token, *filter(str.strip, added)]
 
     def encode(self, text: str) -> list[int]:
         return list(self._inner.encode(text, add_special_tokens=False).ids)
@@ -159,6 +199,22 @@ class ExtendedTokenizer(Tokenizer):
             inner.eos_token_id,
             self._inner.size + len(self._ids),
         )
+        self.bos_token, self.eos_token = inner.bos_token, inner.eos_token
+        self.has_chat_template = inner.has_chat_template
+
+    @property
+    def start_tokens(self) -> list[int]:
+        return self._inner.start_tokens
+
+    @property
+    def control_tokens(self) -> list[str]:
+        return [*self._inner.control_tokens, *self.special_tokens]
+
+    def apply_chat_template(self, messages: list[Any], source: str | None, **options: Any) -> str:
+        return self._inner.apply_chat_template(messages, source, **options)
+
+    def encode_rendered(self, text: str) -> list[int]:
+        return self.encode(text) if self.has_chat_template else super().encode_rendered(text)
 
     def encode(self, text: str) -> list[int]:
         ids = []

@@ -84,8 +84,7 @@ def test_the_precision_under_deepspeed(tmp_path, config, optimizer, expected):
     (path := tmp_path / "zero.json").write_text(json.dumps(config))
     options = parse_run_options("sft", flags({"trainer.strategy": path, "optim.name": optimizer}))
     with mock.patch.object(device_defaults, "gpu_capability", return_value=H100):
-        found = device_defaults.with_trainer_defaults(options, mock.Mock(resume_from=None))
-    assert found.trainer.precision == expected
+        assert device_defaults.device_defaults(options)["trainer.precision"] == expected
 
 
 @pytest.mark.parametrize(

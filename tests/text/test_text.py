@@ -6,6 +6,8 @@ import rwkv
 import tokenizers
 from rwkv.rwkv_tokenizer import TRIE_TOKENIZER
 
+from rwkv_rlhf.data.examples import encode
+from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.storage.model_folder import load_tokenizer
 from rwkv_rlhf.text import (
     ByteTokenizer,
@@ -51,8 +53,8 @@ def test_a_tokenizer_json_neither_cuts_nor_pads(tmp_path):
     assert tokenizer.decode([*tokenizer.encode(SAMPLE), 99999]) == SAMPLE
 
 
-def said(pieces):
-    return [token for piece in pieces for token in piece.tokens]
+def said(chat_format, response):
+    return encode(Record("q", (response,)), chat_format, False).responses[0][:, 0].tolist()
 
 
 def test_the_chat_template():
@@ -69,18 +71,15 @@ def test_the_chat_template():
     )
     assert shown(chat_format.encode_prompt(prompt, True)) == expected
     assert shown(chat_format.encode_prompt("Hi", True)) == "\0User: Hi\n\nAssistant:"
-    assert shown(said(chat_format.encode_response("Yes.", True))) == " Yes.\0"
-    assert shown(said(chat_format.encode_response("", True))) == "\0"
+    assert shown(said(chat_format, "Yes.")) == " Yes.\0"
+    assert shown(said(chat_format, "")) == "\0"
 
 
 def test_the_plain_template_changes_nothing():
     chat_format = ChatFormat(ByteTokenizer(), "plain")
     assert not chat_format.shows_roles("a", "b")
     assert (
-        shown(
-            chat_format.encode_prompt("The sky\n\n", False)
-            + said(chat_format.encode_response(" is", False))
-        )
+        shown(chat_format.encode_prompt("The sky\n\n", False) + said(chat_format, " is"))
         == "\0The sky\n\n is\0"
     )
 

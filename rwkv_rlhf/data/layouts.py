@@ -1,0 +1,185 @@
+"""Public data sets and exports whose columns have no usual names. `LAYOUTS` is the one table.
+
+A layout only says where each role is, as a JMESPath expression. The schemas then read it.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from rwkv_rlhf.data.paths import search
+
+
+class Omission(NamedTuple):
+    """Rows that are sound and have nothing to teach. They are left out and counted."""
+
+    when: str
+    reason: str
+    kinds: tuple[str, ...] = ("preferences", "replies", "responses")  # names of `DatasetKind`s
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """It is known by its columns."""
+
+    name: str
+    has: tuple[str, ...]
+    columns: Mapping[str, str] = field(default_factory=dict)  # by role
+    labels: Mapping[Any, str] = field(default_factory=dict)  # as `data.labels`
+    lacks: tuple[str, ...] = ()
+    when: str | None = None  # must hold too
+    lifted: str | None = None  # an object whose keys count as columns
+    markers: tuple[str, ...] = ()  # columns that only its omissions read
+    omissions: tuple[Omission, ...] = ()
+    ratings: str | None = None  # the likeliest of several, of which the user must choose one
+
+
+_ANNOTATIONS = "annotations[?!was_cancelled].result[]"
+_WINNER_COLUMNS = "join('', [winner_model_a, winner_model_b, winner_tie || `0`][].to_string(@))"
+_WINNER_DIGITS = {"100": "first", "010": "second", "001": "tie", "000": "tie"}
+_PREDICTIONS = ", ".join(f'"prediction {number}"' for number in range(1, 5))
+
+LAYOUTS = (
+    Layout(
+        "Arena 55k",
+        has=("prompt", "response_a", "response_b", "winner_model_a", "winner_model_b"),
+        when="type(parse(prompt)) == 'array'",
+        columns={
+            "first": "dialogue(parse(prompt), parse(response_a))",
+            "second": "dialogue(parse(prompt), parse(response_b))",
+            "label": _WINNER_COLUMNS,
+        },
+        labels=_WINNER_DIGITS,
+    ),
+    Layout(
+        "one column for each winner",
+        has=("winner_model_a", "winner_model_b"),
+        lacks=("winner",),
+        columns={"label": _WINNER_COLUMNS},
+        labels=_WINNER_DIGITS,
+    ),
+    Layout(
+        "SHP",
+        has=("history", "human_ref_A", "human_ref_B", "labels"),
+        columns={
+            "prompt": "history",
+            "first": "human_ref_A",
+            "second": "human_ref_B",
+            "label": "labels",
+        },
+        labels={1: "first", 0: "second"},
+    ),
+    Layout(
+        "HelpSteer3",
+        has=("response1", "response2", "overall_preference"),
+        columns={"label": "overall_preference"},
+        labels={0: "tie"} | {n: "first" if n < 0 else "second" for n in (-3, -2, -1, 1, 2, 3)},
+    ),
+    Layout("HelpSteer", has=("response", "helpfulness", "correctness"), ratings="helpfulness"),
+    Layout(
+        "FineGrainedRLHF",
+        has=("prediction 1", "prediction 4", "preference"),
+        columns={"responses": f"[{_PREDICTIONS}]", "scores": "wins(parse(preference), `4`)"},
+    ),
+    Layout(
+        "distilabel",
+        has=("generations", "ratings"),
+        lacks=("responses", "completions"),
+        columns={"responses": "generations"},
+    ),
+    Layout(
+        "OpenAI preferences",
+        has=("input", "preferred_output", "non_preferred_output"),
+        when="type(input) == 'object'",
+        columns={
+            "prompt": "input.messages",
+            "tools": "input.tools",
+            "chosen": "preferred_output",
+            "rejected": "non_preferred_output",
+        },
+    ),
+    Layout(
+        "WebGPT",
+        has=("question", "answer_0", "answer_1"),
+        when="question.full_text",
+        columns={"prompt": "question.full_text"},
+    ),
+    Layout(
+        "Summarize from feedback",
+        has=("info", "summaries", "choice"),
+        columns={
+            "prompt": 'join(`"\\n\\n"`, [info.title, info.post || info.article][?@])',
+            "first": "summaries[0].text",
+            "second": "summaries[1].text",
+            "label": "choice",
+        },
+        labels={0: "first", 1: "second"},
+    ),
+    Layout(
+        "Label Studio",
+        has=("data", "annotations"),
+        when="type(data) == 'object'",
+        lifted="data",
+        columns={
+            # The share of the annotators who chose the left one. Who chose neither counts half.
+            "probability": f"avg(({_ANNOTATIONS} | [?type == 'pairwise'].value.selected)"
+            "[].to_number((@ == 'left' && `1`) || (@ == 'right' && `0`) || `0.5`))"
+        },
+        omissions=(Omission(f"!({_ANNOTATIONS})", "cancelled or not yet annotated"),),
+    ),
+    Layout(
+        "a message tree",  # as `trees.py` flattens it
+        has=("prompt", "responses", "scores", "fork"),
+        markers=("fork",),
+        omissions=(
+            Omission(
+                "fork == 'deleted'", "deleted", ("preferences", "replies", "responses", "prompts")
+            ),
+            Omission("fork == 'unranked'", "not ranked"),
+            Omission("!responses", "a prompt with no reply"),
+            Omission("length(responses) == `1`", "the only reply to its prompt", ("preferences",)),
+        ),
+    ),
+    Layout(
+        "problems and solutions",
+        has=("problem", "solution"),
+        lacks=("response", "completion", "output", "prompt", "question", "instruction", "input"),
+        columns={"response": "solution"},
+    ),
+    Layout(
+        "TRL's step labels",
+        has=("completions", "labels"),
+        lacks=("scores", "ratings", "rewards"),
+        when="type(parse(labels)) == 'array'",
+        columns={"steps": "labelled_steps(parse(completions), parse(labels))"},
+    ),
+    Layout(
+        "Math-Shepherd's step labels",
+        has=("input", "label"),
+        when="type(input) == 'string' && contains(input, ' ки') && contains(input, 'Step 1:')",
+        columns={"prompt": "before(input, 'Step 1:')", "steps": "marked_steps(input, label, 'ки')"},
+    ),
+    Layout(
+        "PRM800K's step labels",
+        has=("question", "label"),
+        when="question.problem && type(label.steps) == 'array'",
+        columns={"prompt": "question.problem", "steps": "rated_steps(label.steps)"},
+    ),
+)
+LAYOUT_COLUMNS = {"human_ref_A", "human_ref_B", "generations", "solution", "summaries"}
+"""Beside the usual names, those by which a header is known."""
+
+
+def find_layout(row: Mapping[str, Any]) -> Layout | None:
+    """The first that fits."""
+    for layout in _with_columns(tuple(row)):
+        if not layout.when or search(layout.when, row):
+            return layout
+    return None
+
+
+@lru_cache(maxsize=256)
+def _with_columns(columns: tuple[str, ...]) -> list[Layout]:
+    present = set(columns)
+    return [x for x in LAYOUTS if present.issuperset(x.has) and present.isdisjoint(x.lacks)]

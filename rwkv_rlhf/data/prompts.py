@@ -1,0 +1,64 @@
+"""A row's prompt, from whichever columns hold its parts."""
+
+from rwkv_rlhf.data.cells import parse_cell
+from rwkv_rlhf.data.columns import format_columns
+from rwkv_rlhf.data.fields import Fields
+from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.text import Text, as_prompt
+from rwkv_rlhf.text.messages import as_messages, content
+from rwkv_rlhf.text.parsing import with_tools
+from rwkv_rlhf.text.reasoning import CLOSE, OPEN
+
+
+def read_prompt(row: Fields) -> Text:
+    """With the system message and the history, whichever columns hold them."""
+    given = [role for role in ("prompt", "instruction", "input") if row.get(role) not in (None, "")]
+    parts = list(dict.fromkeys(row.text(role, read=as_prompt) for role in given))
+    if not parts and row.get("messages") is not None:
+        prompt = before_the_reply(row.text("messages"))
+    elif all(isinstance(part, str) for part in parts):
+        prompt = "\n".join(map(str, parts))
+        prompt = as_messages(prompt, "user") if "instruction" in given else prompt
+    elif len(parts) > 1:
+        raise UserError(
+            f"it has two prompts, in {format_columns(row.names[role] for role in given)}"
+        )
+    else:
+        (prompt,) = parts
+    if row.get("history") not in (None, "[]"):
+        pairs = row.items("history")
+        if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+            raise UserError("history must be a list of [question, answer] pairs")
+        said = [
+            {"role": r, "content": text}
+            for pair in pairs
+            for r, text in zip(("user", "assistant"), pair, strict=True)
+        ]
+        prompt = as_messages(row.text("history", said), "user") + as_messages(prompt, "user")
+    return with_system(row, prompt)
+
+
+def with_system(row: Fields, prompt: Text) -> Text:
+    """Adds the system message and the tools."""
+    if row.get("system"):
+        turns = as_messages(prompt, "user") if prompt else ()
+        if turns and turns[0].role == "system" and not turns[0].content:  # it only holds tools
+            prompt = (turns[0]._replace(content=content(row.text("system"))), *turns[1:])
+        elif not turns or turns[0].role != "system":
+            prompt = as_messages(row.text("system"), "system") + turns
+    if not (tools := row.get("tools")):
+        return prompt
+    if "{" not in str(tools) and not row.is_named("tools"):  # names at most, and no definitions
+        row.ignore("tools")
+        return prompt
+    return with_tools(prompt, parse_cell(tools) if isinstance(tools, str) else tools)
+
+
+def before_the_reply(turns: Text) -> Text:
+    """Of a conversation. A last turn that is marked so, or still reasoning, is a prefill."""
+    while not isinstance(turns, str) and turns and turns[-1].role == "assistant":
+        words = turns[-1].content.strip()
+        if turns[-1].prefix or (words.startswith(OPEN) and CLOSE not in words):
+            return as_prompt(turns)
+        turns = turns[:-1]
+    return turns

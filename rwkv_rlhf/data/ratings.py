@@ -1,0 +1,58 @@
+"""Rows that each rate one response. What they mean shows only once all of them are read."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from rwkv_rlhf.data.record import Place, Record, sort_by_score
+from rwkv_rlhf.text import Text
+
+THUMBS_DOWN = "left out, as their label marks the reply as bad"
+
+
+class Rated(NamedTuple):
+    """A record with one response."""
+
+    place: Place
+    record: Record
+    score: float | None
+
+
+def group_by_prompt(rows: Sequence[Rated]) -> list[list[Rated]]:
+    """In the order of each prompt's first row."""
+    groups: dict[Text, list[Rated]] = {}
+    for row in rows:
+        groups.setdefault(row.record.prompt, []).append(row)
+    return list(groups.values())
+
+
+def as_ranking(group: Sequence[Rated]) -> Record:
+    """Of the responses to one prompt."""
+    responses = tuple(row.record.responses[0] for row in group)
+    return sort_by_score(
+        group[0].record._replace(responses=responses), [row.score or 0 for row in group]
+    )
+
+
+def best_replies(rows: Sequence[Rated], notes: Counter[str]) -> Iterator[Rated]:
+    """For SFT, in order. Scores of only 1, 0 and -1 are thumbs, and others rank within a prompt."""
+    scores = {row.score for row in rows if row.score is not None}
+    are_thumbs = 1 in scores and len(scores) > 1 and scores <= {-1, 0, 1}
+    rated = [row for row in rows if row.score is not None]
+    groups = {group[0].record.prompt: group for group in group_by_prompt(rated)}
+    best = {prompt: max(row.score or 0 for row in group) for prompt, group in groups.items()}
+    for row in rows:
+        prompt = row.record.prompt
+        if row.score is None:
+            yield row
+        elif are_thumbs and row.score < 1:
+            notes[THUMBS_DOWN] += 1
+        elif prompt and row.score < best[prompt]:
+            notes["left out, as another reply to their prompt has a higher score"] += 1
+        else:
+            if len(scores) > 1 and not are_thumbs and (not prompt or len(groups[prompt]) == 1):
+                span = f"from {min(scores):g} to {max(scores):g}"
+                notes[
+                    f"learned whatever their score ({span}), as their prompt has no other reply"
+                ] += 1
+            yield row

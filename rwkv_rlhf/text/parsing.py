@@ -1,0 +1,196 @@
+"""Reads text, transcripts and messages from the forms that users have."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.text.messages import Message, Text, ToolCall, Turns, as_messages
+from rwkv_rlhf.text.reasoning import OPEN, split_reasoning
+from rwkv_rlhf.text.tools import read_tool_calls, read_tools
+
+MEDIA = {"image", "images", "audio", "audios", "video", "videos"}
+_CALL = "function_call"
+_ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human", "prompter"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "bot", "model"), "assistant"),
+    **dict.fromkeys(("tool", "function", "observation", "tool_response", "ipython"), "tool"),
+    **dict.fromkeys((_CALL, "tool_call"), _CALL),
+}
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+_LOSS_KEYS = ("loss", "train", "training", "weight", "loss_weight", "loss_scale")
+_TURN = re.compile(r"(?:\A\s*|\n\n)(System|Human|User|Assistant):")
+_LOOSE_TURN = re.compile(r"(?:\A *|\n)(System|Human|User|Assistant):")
+
+
+def as_text(value: object) -> Text:
+    """Reads a string, a transcript with `Human:` or `User:` turns, a message or a list of them."""
+    if isinstance(value, str):
+        return _transcript(_checked(value)) or value
+    if isinstance(value, Mapping | Message):
+        return (_message(value),)
+    if isinstance(value, Sequence) and not isinstance(value, bytes):
+        return _with_calls_joined(value)
+    raise UserError(f"expected text or a list of messages, and found {value!r:.40}")
+
+
+def as_prompt(value: object) -> Text:
+    """As `as_text`. A last message of the assistant's is a prefill, which the reply continues."""
+    if isinstance(turns := as_text(value), str) or not turns:
+        return turns
+    last = turns[-1]
+    if last.role != "assistant" or last.tool_calls or not last.assistant_text():
+        return expand_templated(turns)
+    if isinstance(value, str):  # the space at its end says where the reply starts
+        last = last._replace(content=last.content + value[len(value.rstrip()) :])
+    return (*turns[:-1], last._replace(prefix=True))
+
+
+def expand_templated(turns: Turns) -> Turns:
+    """If the user's last message is itself a prompt that ends in `Assistant:`, its turns."""
+    if not turns or turns[-1].role != "user" or "Assistant:" not in turns[-1].content:
+        return turns
+    preamble, *parts = _LOOSE_TURN.split(turns[-1].content.replace("\r\n", "\n"))
+    if parts[-2:-1] != ["Assistant"] or not {"User", "Human"} & set(parts[::2]):
+        return turns
+    *held, reply = _turns(parts)
+    if reply.content and not reply.content.startswith(OPEN):  # a dialogue that is quoted
+        return turns
+    system = [Message("system", preamble.strip())] if preamble.strip() else []
+    prefill = [Message("assistant", parts[-1].lstrip(), prefix=True)] if reply.content else []
+    return (*turns[:-1], *system, *held, *prefill)
+
+
+def with_tools(prompt: Text, definitions: object) -> Text:
+    """The prompt's system message holds them, and is added if there is none."""
+    if not (tools := read_tools(definitions)):
+        return prompt
+    turns = as_messages(prompt, "user") if prompt else ()
+    if turns and turns[0].role == "system":
+        return (turns[0]._replace(tools=tools), *turns[1:])
+    return (Message("system", "", tools=tools), *turns)
+
+
+def is_message(value: object) -> bool:
+    """Whether it is a dict with a role, and content or tool calls."""
+    if not isinstance(value, Mapping) or not value.keys() & {"content", "value", "tool_calls"}:
+        return False
+    return role_of(value) is not None
+
+
+def role_of(message: Mapping[str, Any]) -> str | None:
+    """Our name for it, or None if it has no role that we know."""
+    return _ROLES.get(str(message.get("role", message.get("from"))).lower())
+
+
+def _checked(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise UserError(f"the text holds half a character, {text[error.start]!a}") from None
+    return text
+
+
+def _transcript(text: str) -> Turns:
+    before, *parts = _TURN.split(text.replace("\r\n", "\n"))
+    return () if before or "Assistant" not in parts[2::2] else _turns(parts)
+
+
+def _turns(parts: Sequence[str]) -> Turns:
+    pairs = zip(parts[::2], parts[1::2], strict=True)
+    return tuple(Message(_ROLES[role.lower()], words.strip()) for role, words in pairs)
+
+
+def _with_calls_joined(values: Sequence[object]) -> Turns:
+    """ShareGPT gives a call a message of its own. It belongs to any assistant's turn before it."""
+    turns: list[Message] = []
+    for value in values:
+        turn, last = _message(value), turns[-1] if turns else None
+        is_call = turn.tool_calls and isinstance(value, Mapping) and role_of(value) == _CALL
+        is_bare_call = is_call and not (turn.content or turn.reasoning_content)
+        if is_bare_call and last and last.role == "assistant" and last.loss == turn.loss:
+            turns[-1] = last._replace(tool_calls=last.tool_calls + turn.tool_calls)
+        else:
+            turns.append(turn)
+    return tuple(turns)
+
+
+def _message(value: object) -> Message:
+    if isinstance(value, Message):
+        return value
+    if not isinstance(value, Mapping):
+        raise UserError(f"a message needs a role and a content, and this is {value!r:.40}")
+    role, words = role_of(value), value.get("content", value.get("value"))
+    if not role:
+        given = value.get("role", value.get("from"))
+        raise UserError(
+            f"a message has the role {given!r:.40}; use system, user, assistant or tool"
+        )
+    if kind := next(filter(value.get, MEDIA), None):
+        raise UserError(f"a message has {kind}, and only text can be trained on")
+    if role == "assistant" and len(value) == 2 and isinstance(words, str):
+        return Message(role, _checked(words))
+    if role in ("assistant", _CALL):
+        return _assistant_message(value, words, role == _CALL)
+    if role == "tool":
+        is_text = isinstance(words, str) or (isinstance(words, list) and all(map(_is_part, words)))
+        result = _words(words if is_text else json.dumps(words, ensure_ascii=False))
+        call_id, name = (_checked(str(value.get(key) or "")) for key in ("tool_call_id", "name"))
+        return Message(role, result, tool_call_id=call_id, name=name)
+    tools = read_tools(value.get("tools") or value.get("functions")) if role == "system" else ""
+    return Message(role, _words(words), tools=tools)
+
+
+def _assistant_message(value: Mapping[str, Any], words: Any, is_call: bool) -> Message:
+    reasoning = next(filter(None, map(value.get, _REASONING_KEYS)), "")
+    calls: tuple[ToolCall, ...]
+    if is_call and isinstance(words, str) and words.lstrip().startswith(OPEN):
+        reasoning, words = split_reasoning(words)
+    if is_call:
+        calls, words = read_tool_calls(words), ""
+    else:
+        calls = read_tool_calls(value.get("tool_calls") or value.get(_CALL))
+    if isinstance(words, list):
+        thoughts = [part for part in words if _part_type(part) in _REASONING_KEYS]
+        reasoning = reasoning or [part.get("thinking", part.get("text")) for part in thoughts]
+        words = [part for part in words if part not in thoughts]
+    flags = (str(value.get(key)).lower() for key in _LOSS_KEYS)
+    return Message(
+        "assistant",
+        _words("" if words is None and (calls or reasoning) else words),
+        _words(reasoning) if isinstance(reasoning, str | list) else "",
+        calls,
+        loss={"false", "0", "0.0", "no"}.isdisjoint(flags),
+        prefix=value.get("prefix") is True,
+    )
+
+
+def _words(words: object) -> str:
+    if isinstance(words, list):
+        words = "".join(map(_part, words))
+    if not isinstance(words, str):
+        raise UserError(f"a message's content must be text, and is {words!r:.40}")
+    return _checked(words)
+
+
+def _part_type(part: object) -> object:
+    return part.get("type") if isinstance(part, Mapping) else None
+
+
+def _is_part(part: object) -> bool:
+    return _part_type(part) in ("text", "image_url", *MEDIA)
+
+
+def _part(part: object) -> str:
+    if isinstance(part, str):
+        return part
+    held = part if isinstance(part, Mapping) else {}
+    words = next((held[key] for key in ("text", "value") if held.get(key) is not None), None)
+    if held.get("type", "text") != "text" or not isinstance(words, str):
+        kind = held.get("type", part)
+        raise UserError(
+            f"a message has a part of type {kind!r:.30}, and only text can be trained on"
+        )
+    return words

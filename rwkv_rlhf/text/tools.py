@@ -1,0 +1,63 @@
+"""Reads tool definitions and calls, in OpenAI's layout and in ShareGPT's."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.text.messages import ToolCall
+
+
+def read_tools(definitions: object) -> str:
+    """As a JSON list in OpenAI's layout. Empty if there are none."""
+    functions = [_without_nulls(function) for function, _ in _functions(definitions, "a tool")]
+    tools = [{"type": "function", "function": function} for function in functions]
+    return _dumps(tools) if tools else ""
+
+
+def read_tool_calls(calls: object) -> tuple[ToolCall, ...]:
+    """From one call or a list of them, either of which may be JSON text."""
+    found = []
+    for function, call_id in _functions(calls, "a tool call"):
+        given = function.get("arguments", function.get("parameters"))
+        arguments = _parsed(given, "the arguments of a tool call") or {}
+        if not isinstance(arguments, Mapping):
+            raise UserError(f"the arguments of a tool call need names, and are {given!r:.40}")
+        found.append(ToolCall(function["name"], _dumps(arguments), call_id))
+    return tuple(found)
+
+
+def _functions(value: object, what: str) -> list[tuple[Mapping[str, Any], str]]:
+    """Each one's own fields, and its id."""
+    value, found = _parsed(value, what) or [], []
+    for given in value if isinstance(value, list | tuple) else [value]:
+        item = _parsed(given, what)
+        function = (item.get("function") or item) if isinstance(item, Mapping) else None
+        if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+            raise UserError(f"{what} needs a name, and this is {given!r:.40}")
+        _dumps(function["name"])
+        found.append((function, str(item.get("id") or "")))
+    return found
+
+
+def _parsed(value: object, what: str) -> Any:
+    if not isinstance(value, str):
+        return value
+    try:
+        return json.loads(value) if value.strip() else None
+    except (ValueError, RecursionError):
+        raise UserError(f"{what} must be JSON, and this is {value!r:.40}") from None
+
+
+def _dumps(value: object) -> str:
+    try:
+        return json.dumps(value, ensure_ascii=False, default=str).encode().decode()
+    except UnicodeEncodeError:
+        raise UserError("a tool or its call holds half a character") from None
+
+
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives each definition the keys of all the others, as nulls."""
+    if not isinstance(value, Mapping):
+        return value
+    return {key: _without_nulls(item) for key, item in value.items() if item is not None}
