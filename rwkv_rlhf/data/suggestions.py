@@ -26,12 +26,13 @@ _PATTERNS = {
 _ALIASES = {
     normalize_name(name): role
     for role, names in reversed(ROLES.items())
+    if role != "thumbs"  # whose names, such as good, may as well be a response's
     for name in names.split()
-    if role != "thumbs"
 }
 _SCHEMAS = (
     "chosen rejected",
     "first second label",
+    "first second probability",
     "responses scores",
     "response score",
     "response",

@@ -126,13 +126,13 @@ def _lines(file: TextIO, delimiter: str, spaced: bool, quoting: bool | None) -> 
 
 def _are_whole_rows(cells: Sequence[str], delimiter: str) -> bool:
     """Indented code has tabs and prose has commas, and neither is taken for rows."""
-    lines = list(filter(str.strip, delimiter.join(cells).splitlines()))
+    lines = list(filter(str.strip, delimiter.join(cells).split("\n")))
     widths = {line.count(delimiter) + 1 for line in lines}
-    if len(lines) < 2 or len(widths) > 1 or any(line.startswith(delimiter) for line in lines[1:]):
+    if len(lines) < 2 or widths != {len(cells)} or any(line[0] == delimiter for line in lines[1:]):
         return False
     if delimiter == "\t":
-        return min(widths) > 1
-    return min(widths) > 2 and not any(f"{delimiter} " in line for line in lines)
+        return len(cells) > 1
+    return len(cells) > 2 and not any(f"{delimiter} " in line for line in lines)
 
 
 def _named(lines: Iterator[Line], options: ReadOptions, ragged: bool) -> Iterator[Row]:
@@ -159,6 +159,8 @@ def _named(lines: Iterator[Line], options: ReadOptions, ragged: bool) -> Iterato
             any(map(str.strip, cells[width:])) or (len(cells) < width and not ragged)
         ):
             problem = f"{len(cells)} cells, and the header has {width}"
+            if any("\n" in cell for cell in cells):
+                problem += f". A quote joins it to the next line. {_NO_QUOTES}"
         if problem:
             yield Row(number, {}, problem)
         elif [cell.strip("\ufeff ") for cell in cells[:width]] != header:  # files that were joined

@@ -42,7 +42,7 @@ def test_workers_store_what_one_process_would_make(options, monkeypatch):
     monkeypatch.setattr(cache, "_CHUNK", 4)
     data = load(options, ChatFormat(WorldTokenizer()), Truncation(12))
     expected = [
-        truncate(encode(x, data.chat_format), Truncation(12))
+        truncate(encode(x, data.chat_format, True), Truncation(12))
         for x in read_records(options.train, PREFERENCE)
     ]
     expected = [x for x in expected if not np.array_equal(*x.responses[:2])]

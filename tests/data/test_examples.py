@@ -22,7 +22,7 @@ def test_cutting_is_from_the_left_and_counted():
     examples = filter(
         None,
         [
-            truncate_and_count(encode(record, chat_format), Truncation(12), counts)
+            truncate_and_count(encode(record, chat_format, True), Truncation(12), counts)
             for record in records
         ],
     )

@@ -162,8 +162,7 @@ def test_replies_of_weight_0_are_not_learned():
         (PREFERENCE, {"chosen": "a", "rejected": "b", "images": ["x.png"]}, "has images"),
         (SUPERVISED, {"messages": turns([{"type": "image"}], "a")}, "type 'image'"),
         (SUPERVISED, {"messages": turns([{"type": "input_audio"}], "a")}, "type 'input_audio'"),
-        (SUPERVISED, {"messages": turns("q", "a", tool_calls=[{}])}, "calls a tool"),
-        (SUPERVISED, {"messages": turns("q", "a"), "label": False}, "marks the reply as bad"),
+        (SUPERVISED, {"messages": turns("q", "a", tool_calls=[{}])}, "a tool call needs a name"),
     ],
 )
 def test_nothing_is_guessed_or_dropped(kind, row, message):

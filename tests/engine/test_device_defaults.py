@@ -100,6 +100,7 @@ def test_the_oldest_gpu_in_use_decides(changes, expected):
 def test_tf32_is_on_for_the_run_alone(sft):
     matmul, seen = torch.backends.cuda.matmul, []
     spy = LambdaCallback(on_train_start=lambda *_: seen.append(matmul.fp32_precision))
+    matmul.allow_tf32 = False  # the `rwkv` package turns it on as it is imported
     before = matmul.fp32_precision
     train("sft", options=sft | {"trainer.tf32": True, "trainer.max_steps": 1}, callbacks=[spy])
     assert seen == ["tf32"] and matmul.fp32_precision == before != "tf32"

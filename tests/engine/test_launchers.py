@@ -89,6 +89,8 @@ def test_in_a_slurm_job_of_one_task_we_start_the_ranks(monkeypatch):
     for name, value in srun_variables(0, 1).items():
         monkeypatch.setenv(name, value)
     monkeypatch.setattr(sys.modules["__main__"], "__file__", "train.py", raising=False)
-    trainer = build_trainer(TrainerOptions(accelerator="cpu", devices=2), False, None).trainer
+    trainer = build_trainer(
+        TrainerOptions(accelerator="cpu", devices=2, precision=32), False, None
+    ).trainer
     assert trainer.world_size == 2
     assert not trainer.strategy.cluster_environment.creates_processes_externally

@@ -163,7 +163,8 @@ def test_an_unsharded_checkpoint_resumes_on_another_world_size(sft, two_ranks, t
 )
 def test_a_deepspeed_config_is_never_overruled_in_silence(rm, tmp_path, error_of, config, message):
     (tmp_path / "zero.json").write_text(json.dumps(config))
-    assert message in error_of("rm", *flags(rm | {"trainer.strategy": tmp_path / "zero.json"}))
+    rm |= {"trainer.strategy": tmp_path / "zero.json", "trainer.precision": "32-true"}
+    assert message in error_of("rm", *flags(rm))
 
 
 def test_sizes_come_first_and_running_out_names_what_helps(sft, tmp_path, capsys, error_of):

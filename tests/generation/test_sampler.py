@@ -103,7 +103,7 @@ def test_a_stop_string_is_found_however_it_is_split(monkeypatch, said):
 def test_chat_never_shows_half_a_character_or_the_start_of_a_stop(monkeypatch):
     script(monkeypatch, " 好\n\nUs\n\nUser:".encode())
     chat = Conversation(Sampler(as_chat(tiny_rwkv()), SamplingOptions()), "", 0)
-    assert list(filter(None, chat.stream_reply("Hi"))) == ["好", "\n\nUs"]
+    assert list(filter(None, chat.stream_reply(Message("user", "Hi")))) == ["好", "\n\nUs"]
 
 
 def test_chat_carries_the_state_and_answers_as_from_the_whole_history():
@@ -111,15 +111,15 @@ def test_chat_carries_the_state_and_answers_as_from_the_whole_history():
     model.head.weight.data[128:] = model.head.weight.data[:33] = 0  # so that it says ASCII
     speaker = Sampler(as_chat(model), ChatSamplingOptions(temperature=0, max_new_tokens=8))
     chat = Conversation(speaker, "Be brief.", 0)
-    first = "".join(chat.stream_reply("One"))
+    first = "".join(chat.stream_reply(Message("user", "One")))
     model.emb.register_forward_hook(lambda _, given, __: sizes.append(len(given[0])))
-    second = "".join(chat.stream_reply("Two"))
+    second = "".join(chat.stream_reply(Message("user", "Two")))
     assert sizes[0] == len(f" {first}\n\nUser: Two\n\nAssistant:")
 
     turns = zip(
         ("system", "user", "assistant", "user"), ("Be brief.", "One", first, "Two"), strict=True
     )
-    whole = span(model.chat_format.encode_prompt(tuple(map(Message._make, turns)), True), 0)
+    whole = span(model.chat_format.encode_prompt(tuple(Message(*turn) for turn in turns), True), 0)
     assert second == speaker.decode(speaker.sample([whole], [[0]])[0][0])
     torch.testing.assert_close(chat._context, speaker.prefill([whole]), atol=1e-5, rtol=1e-5)
 

@@ -113,7 +113,8 @@ def test_the_reference_is_computed_once_and_outlasts_a_resume(dpo, tmp_path, mon
     with monkeypatch.context() as patch:
         patch.delattr(DPOModule, "_log_probs_of_split")
         run("dpo", dpo | {"resume": start, "output_dir": tmp_path / "cached"})
-    module._ref_cache_file.unlink()
+    (cached,) = dpo["data.cache_dir"].glob("reference-*")
+    cached.unlink()
     run("dpo", dpo | {"resume": start, "output_dir": tmp_path / "again"})
     for name in ("cached", "again"):
         assert_same_weights(tmp_path / name, dpo["output_dir"])

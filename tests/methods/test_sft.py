@@ -26,7 +26,7 @@ def turns(*words):
 
 def marked(row, limit=99):
     """The text that the model sees, in capitals where it learns and small letters elsewhere."""
-    example = encode(record_of(SUPERVISED, row), ChatFormat(ByteTokenizer(), "chat"))
+    example = encode(record_of(SUPERVISED, row), ChatFormat(ByteTokenizer(), "chat"), False)
     (sequence,) = truncate(example, Truncation(limit, keep_eos=False)).sequences()
     signs = {0: "e", 10: "n"}
     letters = [(signs.get(token, chr(token)), kind) for token, kind in sequence]

@@ -66,9 +66,9 @@ def test_its_own_template_with_the_loss_on_the_assistant(tmp_path, eos, stops):
     chat_format = load_backbone_mmap(tmp_path).chat_format
     assert chat_format.resolve("chat", has_roles=True).stop_strings == stops
     turns = tuple(map(Message, ["user", "assistant"] * 2, ["q", "a", "r", "r"]))
-    (sequence,) = encode(Record(turns[:1], (turns[1:],)), chat_format).sequences()
-    expected = chat_format.own.inner.apply_chat_template(
-        [x._asdict() for x in turns], return_dict=False
+    (sequence,) = encode(Record(turns[:1], (turns[1:],)), chat_format, False).sequences()
+    expected = chat_format.tokenizer.inner.apply_chat_template(
+        [x.as_json() for x in turns], return_dict=False
     )
     assert sequence[:, 0].tolist() == expected
     loss_mask = sequence[sequence[:, 1] == TokenKind.RESPONSE, 0]

@@ -1,0 +1,406 @@
+"""Public layouts and users' own, through `rwkv-rlhf data`. Each message's option is pasted."""
+
+import csv
+import json
+import re
+import shlex
+
+import pytest
+
+from rwkv_rlhf.cli import main
+from tests.helpers import tiny_reward_model, write_rows
+from tests.text.conversations import TOOLS, assistant, call, result, user
+
+
+@pytest.fixture
+def data(tmp_path, capsys):
+    """Returns the records and the messages. The records are None if the file is refused."""
+
+    def read(rows, *options, suffix="jsonl"):
+        path = tmp_path / f"rows.{suffix}"
+        if isinstance(rows, str):
+            path.write_text(rows)
+        elif suffix == "csv":
+            with path.open("w", newline="") as file:
+                csv.writer(file).writerows([rows[0], *(row.values() for row in rows)])
+        else:
+            write_rows(path, rows)
+        try:
+            main(["data", str(path), "--json", "--model.tokenizer=bytes", *options])
+        except SystemExit as stop:
+            assert stop.code == 2
+            return None, capsys.readouterr().err
+        out, err = capsys.readouterr()
+        return list(map(json.loads, out.splitlines())), err
+
+    return read
+
+
+def words(text):
+    return text if isinstance(text, str) else "|".join(turn["content"] for turn in text)
+
+
+def orders(records):
+    """As `prompt: best > next = its equal`."""
+    lines = []
+    for record in records:
+        ranks, line = record.get("ranks", range(99)), f"{words(record['prompt'])}:"
+        for index, response in enumerate(record["responses"]):
+            sign = " =" if ranks[index] == ranks[index - 1] else " >"
+            line += f"{sign if index else ''} {words(response)}"
+        lines.append(line)
+    return lines
+
+
+def learned(records):
+    pieces = [piece for record in records for piece in record["trained"]]
+    return [piece.removesuffix("User:").strip() for piece in pieces]
+
+
+def pasted(message):
+    return shlex.split(re.search(r"--data\.(columns|labels) '[^']+'|--data\.\w+ \w+", message)[0])
+
+
+def arena(a, b, tie, **turns):
+    cells = {name: json.dumps(texts) for name, texts in turns.items()}
+    return cells | {"winner_model_a": a, "winner_model_b": b, "winner_tie": tie}
+
+
+def task(*selected, cancelled=False, names=("prompt", "answer1", "answer2")):
+    results = [[{"type": "pairwise", "value": {"selected": side}}] for side in selected]
+    annotations = [{"was_cancelled": cancelled, "result": found} for found in results]
+    return {"data": dict(zip(names, "qab", strict=True)), "annotations": annotations}
+
+
+def node(role, text, rank=None, *replies, **fields):
+    return {"role": role, "text": text, "rank": rank, "replies": list(replies)} | fields
+
+
+def as_table(message, parent=None):
+    own = message | {"message_id": message["text"], "parent_id": parent}
+    below = [row for reply in own.pop("replies") for row in as_table(reply, message["text"])]
+    return [own, *below]
+
+
+AB = {"prompt": "q", "response_a": "a", "response_b": "b"}
+SHP = {"history": "q", "human_ref_A": "a", "human_ref_B": "b", "score_A": 1, "score_B": 1}
+HELP = {"context": [user("q")], "response1": "a", "response2": "b"}
+FOUR = {"question": "q"} | {f"prediction {n}": text for n, text in enumerate("abcd", 1)}
+PAIR = {"prompt": "q", "chosen": "a", "rejected": "b"}
+FOLLOW_UP = node("prompter", "r", None, node("assistant", "d", 1), node("assistant", "c", 0))
+TREE = node(
+    "prompter",
+    "q",
+    None,
+    node("assistant", "b", 1, node("prompter", "s", None, node("assistant", "e"))),
+    node("assistant", "a", 0, FOLLOW_UP),
+    node("assistant", "spam", None, deleted=True),
+)
+LAYOUTS = {
+    "Arena 55k": (
+        [
+            arena(0, 1, 0, prompt=["q", "r"], response_a=["a", "c"], response_b=["b", "d"]),
+            arena(0, 0, 1, prompt=["q"], response_a=["a"], response_b=["b"]),
+        ],
+        ["q: b|r|d > a|r|c", "q: a = b"],
+    ),
+    "one column for each winner": ([AB | arena(0, 1, 0)], ["q: b > a"]),
+    "Arena conversations": (
+        [
+            {f"conversation_{side}": [user("q"), assistant(side)] for side in "ab"} | {"winner": x}
+            for x in ("model_b", "tie (bothbad)", "Both bad")
+        ],
+        ["q: b > a", "q: a = b", "q: a = b"],
+    ),
+    "SHP": ([SHP | {"labels": 0}, SHP | {"labels": 1}], ["q: b > a", "q: a > b"]),
+    "equal scores": (
+        [PAIR | {"score_chosen": 3, "score_rejected": x} for x in (3.0, 1, "?")],
+        ["q: a = b", "q: a > b", "q: a > b"],
+    ),
+    "a pair that is a tie": ([PAIR | {"label": "tie"}], ["q: a = b"]),
+    "HelpSteer3": (
+        [HELP | {"overall_preference": x} for x in (-1, 0, 3)],
+        ["q: a > b", "q: a = b", "q: b > a"],
+    ),
+    "FineGrainedRLHF": ([FOUR | {"preference": [2, 2, 2, 0, 2, 2]}], ["q: d > b = c > a"]),
+    "distilabel": (
+        [{"instruction": "q", "generations": ["a", "b"], "ratings": [1, 2]}],
+        ["q: b > a"],
+    ),
+    "OpenAI": (
+        [
+            {
+                "input": {"messages": [user("q")]},
+                "preferred_output": [assistant("a")],
+                "non_preferred_output": [assistant("b")],
+            }
+        ],
+        ["q: a > b"],
+    ),
+    "WebGPT": (
+        [
+            {
+                "question": {"full_text": "q"},
+                "answer_0": "a",
+                "answer_1": "b",
+                "score_0": -1,
+                "score_1": 1,
+            }
+        ],
+        ["q: b > a"],
+    ),
+    "summaries": (
+        [
+            {
+                "info": {"post": None, "article": "q"},
+                "summaries": [{"text": "a"}, {"text": "b"}],
+                "choice": 1,
+            }
+        ],
+        ["q: b > a"],
+    ),
+    "Label Studio": (
+        [task("right"), task("left", cancelled=True), task(), task("left", "right")],
+        ["q: b > a", "q: a = b"],
+    ),
+    "a nested tree": ([{"prompt": TREE}], ["q: a > b", "q|a|r: c > d"]),
+    "a table of messages": (as_table(TREE), ["q: a > b", "q|a|r: c > d"]),
+    "two lists": (
+        [{"prompt": "q", "chosen": ["a", "b"], "rejected": ["c", "d"]}, PAIR | {"rejected": ["c"]}],
+        ["q: a > c", "q: a > d", "q: b > c", "q: b > d", "q: a > c"],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_a_public_layout_needs_no_option(data, name):
+    rows, expected = LAYOUTS[name]
+    assert orders(data(rows)[0]) == orders(data(rows, "--task=rm")[0]) == expected
+
+
+@pytest.mark.parametrize("name", ["Arena 55k", "SHP", "equal scores", "a table of messages"])
+def test_nor_as_csv(data, name):
+    rows, expected = LAYOUTS[name]
+    rows = [dict.fromkeys(key for row in rows for key in row) | row for row in rows]
+    assert orders(data(rows, suffix="csv")[0]) == expected
+
+
+def test_what_is_left_out_is_counted(data):
+    assert "2 left out, as cancelled or not yet annotated" in data(LAYOUTS["Label Studio"][0])[1]
+    assert data([task("left", "left", "right", "left")])[0][0]["probability"] == 0.75
+    message = data([TREE])[1]
+    assert "1 left out, as deleted" in message and "1 left out, as the only reply" in message
+    assert learned(data([TREE], "--task=sft")[0]) == ["a", "e", "c"]
+    assert learned(data(LAYOUTS["Arena conversations"][0], "--task=sft")[0]) == ["b"]
+    assert "contradict" in data([FOUR | {"preference": [1, 2, 1, 1, 1, 1]}])[1]
+
+
+RATED = [
+    {"prompt": "q", "response": x, "helpfulness": n, "correctness": 2} for n, x in enumerate("ba")
+]
+
+
+@pytest.mark.parametrize(
+    ("rows", "options"),
+    [
+        (RATED, []),
+        (
+            [{"prompt": "q", "response": x, "Stars given": n} for n, x in enumerate("ba")],
+            ["--task=rm"],
+        ),
+        ([{"prompt": "q", "better_reply": "a", "worse_reply": "b"}], []),
+        ([{"Ask": "q", "good": "a", "bad": "b"}], []),
+        ([{"item": {"question": "q", "winning answer": "a", "losing answer": "b"}}], []),
+        ([{"prompt": "q", "candidates": ["b", "a"], "judge_scores": [1, 2]}], ["--task=dpo"]),
+        ([{"prompt": "q", "prediction_1": "b", "prediction_2": "a", "my_vote": "second"}], []),
+        ([{"prompt": "q", "responses": ["a", "b"]}], []),
+        ([task("left", names=("prompt", "left_text", "right_text"))], []),
+    ],
+)
+def test_the_option_in_a_message_reads_the_file(data, rows, options):
+    records, message = data(rows, *options)
+    assert not records or not records[0]["responses"]
+    assert orders(data(rows, *options, *pasted(message))[0]) == ["q: a > b"]
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "csv"])
+def test_paths_reach_into_nested_records(data, suffix):
+    rows = [{"in": {"q": "q"}, "outs": [{"t": "b"}, {"t": "a"}], "a.b": "c"}]
+    option = "--data.columns={prompt: in.q, chosen: outs[1].t, rejected: %s}"
+    if suffix == "csv":
+        rows[0] |= {"prompt": "unused"}
+    assert orders(data(rows, option % "outs[0].t", suffix=suffix)[0]) == ["q: a > b"]
+    assert orders(data(rows, option % "a.b", suffix=suffix)[0]) == ["q: a > c"]
+    assert "outs[5].t is empty" in data(rows, option % "outs[5].t", suffix=suffix)[1]
+    assert "no JMESPath" in data(rows, option % "outs..t", suffix=suffix)[1]
+
+
+@pytest.mark.parametrize(
+    ("column", "up", "down"),
+    [
+        ("label", True, False),
+        ("label", 1, -1),
+        ("Label", "1.0", "0.0"),
+        ("label", "Yes", "NO"),
+        ("kto_tag", True, False),
+        ("feedback", "thumbs_up", "Thumbs down"),
+        ("vote", "👍🏽", "👎🏽"),
+        ("rating", "good", "bad"),
+        ("score", 1, 0),
+        ("label", "+", "-"),
+    ],
+)
+def test_sft_never_learns_a_thumbs_down(data, column, up, down):
+    rows = [{"prompt": x, "completion": x, column: label} for x, label in (("a", up), ("b", down))]
+    records, message = data(rows, "--task=sft")
+    assert learned(records) == ["a"] and "1 left out, as their label marks" in message
+    chats = [
+        {"messages": [user("q"), assistant(row["prompt"])], column: row[column]} for row in rows
+    ]
+    assert learned(data(chats, "--task=sft")[0]) == ["a"]
+
+
+def test_a_label_that_may_be_bad_is_asked_about_and_a_topic_is_not(data):
+    rows = [
+        {"prompt": x, "completion": x, "label": label}
+        for x, label in zip("ab", ("meh", "good"), strict=True)
+    ]
+    records, message = data(rows, "--task=sft")
+    assert records is None and learned(data(rows, "--task=sft", *pasted(message))[0]) == ["b"]
+    rows[1]["label"] = "sports"
+    records, message = data(rows, "--task=sft")
+    assert learned(records) == ["a", "b"] and "whatever its label" in message
+
+
+def test_ratings_are_never_ignored_in_silence(data):
+    records, message = data(RATED, "--task=sft")
+    assert records is None and learned(data(RATED, "--task=sft", *pasted(message))[0]) == ["a"]
+    assert learned(data(RATED, "--task=sft", "--data.columns={score: null}")[0]) == ["b", "a"]
+    rows = [{"prompt": q, "output": x, "quality": n} for q, x, n in ("qa2", "rb1", "qc5")]
+    records, message = data(rows, "--task=sft")
+    assert learned(records) == ["a", "b", "c"]
+    records, message = data(rows, "--task=sft", *pasted(message))
+    assert learned(records) == ["b", "c"] and "1 learned whatever their score" in message
+
+
+def option(text, rating):
+    return {"text": text, "rating": rating}
+
+
+PRM = [
+    {"completions": [option("a", 0)], "chosen_completion": 0},
+    {
+        "completions": [option("x", -1)],
+        "chosen_completion": None,
+        "human_completion": option("b", None),
+    },
+    {
+        "completions": [option("y", -1), option("z", None)],
+        "chosen_completion": None,
+        "human_completion": None,
+    },
+]
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        ({"prompt": "q", "completions": ["a", "b"], "labels": [True, False]}, ["a+ b-"]),
+        (
+            {
+                "input": "q Step 1: 1 - 1 ки\nStep 2: 0 + ки",
+                "label": "q Step 1: 1 - 1 +\nStep 2: 0 + -",
+            },
+            ["Step 1: 1 - 1+ Step 2: 0 +-"],
+        ),
+        ({"question": {"problem": "q"}, "label": {"steps": PRM}}, ["a+ x-", "a+ b+ y-"]),
+    ],
+)
+def test_step_labels_are_recognised_and_never_a_ranking(data, row, expected):
+    steps = [record["steps"] for record in data([row])[0]]
+    assert [" ".join(x["text"] + "-+"[x["label"]] for x in path) for path in steps] == expected
+    for command in ("sft", "rm"):
+        records, message = data([row], f"--task={command}")
+        assert records is None and "step labels" in message
+    assert orders(data([row], "--task=ppo")[0]) == ["q:"]
+
+
+@pytest.mark.parametrize("flag", [{"loss": False}, {"train": False}, {"weight": 0}])
+def test_a_masked_turn_is_only_context(data, flag):
+    masked = [assistant("x", **flag), user("r")]
+    rows = [
+        {"messages": [user("q"), assistant("a"), user("r"), *masked, assistant("b")]},
+        {"prompt": "q", "completion": [*masked, assistant("c"), user("s"), masked[0]]},
+    ]
+    records, _ = data(rows, "--task=sft")
+    assert learned(records) == ["a", "b", "c"] and orders(records) == ["q: a|r|x|r|b", "q|x|r: c"]
+
+
+def test_openai_and_sharegpt_tools_give_one_conversation(data):
+    calls = call("fig")["tool_calls"]
+    function = calls[0]["function"]
+    calls = [{"function": function | {"arguments": json.dumps(function["arguments"])}}]
+    openai = [user("q"), assistant(None, tool_calls=calls), {"role": "tool", "content": "50"}]
+    turns = [("human", "q"), ("function_call", json.dumps(function)), ("observation", "50")]
+    sharegpt = [{"from": role, "value": text} for role, text in [*turns, ("gpt", "a")]]
+    rows = [
+        {"messages": [*openai, assistant("a")], "tools": TOOLS},
+        {"conversations": sharegpt, "tools": json.dumps([TOOLS[0]["function"]])},
+    ]
+    (first, second), _ = data(rows, "--task=sft")
+    assert first == second and first["prompt"][0]["tools"] == TOOLS
+    assert learned([first]) == ['```json\n{"name":"weigh","arguments":{"fruit":"fig"}}\n```', "a"]
+    broken = [user("q"), call("x") | {"tool_calls": [{"name": "f", "arguments": "{"}]}, result("")]
+    assert "must be JSON" in data([{"messages": broken}], "--task=sft")[1]
+
+
+def test_earlier_reasoning_is_pointed_out(data):
+    rows = [{"messages": [user("q"), assistant("a", thinking="t"), user("r"), assistant("b")]}]
+    records, message = data(rows, "--task=sft")
+    again, message = data(rows, "--task=sft", *pasted(message))
+    assert learned(records) == learned(again) == ["<think>\nt\n</think>\na", "b"] and not message
+
+
+def test_a_quote_never_merges_rows_in_silence(data):
+    table = 'prompt\tchosen\trejected\nq\t"a\tb\nr\tc\td\ns\t1"\te\n'
+    for text in (table, table.replace('1"', "1"), table.replace('1"\te', '1\te"')):
+        records, message = data(text, suffix="tsv")
+        assert records is None and "line 2" in message
+        assert orders(data(text, *pasted(message), suffix="tsv")[0])[:2] == [
+            'q: "a > b',
+            "r: c > d",
+        ]
+    assert len(data(table, "--data.quoting=true", suffix="tsv")[0]) == 1
+    code = 'prompt\tcompletion\nq\t"if x:\n\treturn"\n'
+    assert orders(data(code, suffix="tsv")[0]) == ["q: if x:\n\treturn"]
+
+
+def test_a_problem_is_the_prompt_and_its_solution_the_reply(data):
+    row = {"problem": "q", "solution": "a", "answer": "1"}
+    assert orders(data([row])[0]) == ["q: a"] and orders(data([row], "--task=grpo")[0]) == ["q:"]
+    chat = row | {"messages": [{"role": "system", "content": "s"}, user("q"), assistant("b")]}
+    assert orders(data([chat], "--task=grpo")[0]) == ["s|q:"]
+
+
+def test_score_takes_unlabelled_candidates_and_keeps_each_rows_columns(tmp_path, capsys):
+    model = tiny_reward_model()
+    model.save_pretrained(tmp_path / "rm")
+    rows = [
+        {"id": 7, "prompt": "q", "responses": ["b", "a", "c"]},
+        {"prompt": "q", "responses": [{"text": "b"}, {"text": "a"}]},
+        {"prompt": "q", "response_a": "b", "response_b": "a"},
+        {"prompt": "q", "chosen": ["b"], "rejected": ["a", "c"]},
+    ]
+    main(
+        [
+            "score",
+            f"--model={tmp_path}/rm",
+            f"--data={write_rows(tmp_path / 'x.jsonl', rows)}",
+            "--json",
+        ]
+    )
+    found = list(map(json.loads, capsys.readouterr().out.splitlines()))
+    assert [line["record"] for line in found] == rows
+    expected = model.score("q", ["b", "a", "c"]).tolist()
+    for line, count in zip(found, (3, 2, 2, 3), strict=True):
+        assert line["scores"] == pytest.approx(expected[:count], abs=1e-5)
