@@ -11,6 +11,7 @@ TRL_NAMES = {
     "lora_r": "adapter.rank",
     "lora_alpha": "adapter.alpha",
     "lora_target_modules": "adapter.targets",
+    "chat_template_path": "data.chat_template",
     "dataset_name": "data.train",
     "dataset_train_split": "data.train",
     "dataset_test_split": "data.val",
