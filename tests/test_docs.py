@@ -84,7 +84,13 @@ def test_options_and_links_exist(page):
     text, groups = page.read_text(), "|".join({name.partition(".")[0] for name in OPTIONS})
     named = set(re.findall(rf"(?:`|--)((?:{groups})\.[a-z_]+)[` ]", text))
     others = {"model.safetensors", "adapter.json", "checkpoint.json", "tokenizer.json", "rm.trace"}
-    assert named - OPTIONS - others - {"trainer.global_step", "state.safetensors"} == set()
+    assert (
+        named
+        - OPTIONS
+        - others
+        - {"trainer.global_step", "state.safetensors", "chat_template.jinja"}
+        == set()
+    )
     links = re.findall(r"\]\(([^)#]+)", text)
     assert [link for link in links if not (page.parent / link).exists()] == []
 

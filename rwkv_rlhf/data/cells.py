@@ -1,4 +1,4 @@
-"""Lists and messages that were written into a table's cell."""
+"""What was written into a table's cell: a column's name, a list, or messages."""
 
 import ast
 import json
@@ -9,9 +9,15 @@ from typing import Any
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.text.parsing import is_message
 
+_PUNCTUATION = re.compile(r"[\W_]+")
 # The end of an item, and the space that numpy writes in place of a comma.
 _ITEM = re.compile(r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|[\d.}\]])(\s+(?=['"{\[\d-]))?""")
 _ROLE = re.compile(r"""['"]role['"]: ['"](system|user|assistant)""")
+
+
+def normalize_name(name: object) -> str:
+    """Case, spaces and underscores in a column's name do not count."""
+    return _PUNCTUATION.sub("", str(name).lower())
 
 
 def messages_in(cell: str) -> Any:

@@ -1,10 +1,10 @@
 """Which column plays which role."""
 
-import re
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from rwkv_rlhf.data.cells import normalize_name
 from rwkv_rlhf.data.layouts import LAYOUT_COLUMNS, Layout
 from rwkv_rlhf.data.paths import ColumnPath, parse_path
 from rwkv_rlhf.errors import UserError, did_you_mean, join_first
@@ -43,7 +43,6 @@ ROLES = {
     "user_feedback labels accepted approved is_correct correct helpful is_helpful verdict",
 }
 _THIRD = " ".join(map(_SIDES.format, "abc0123"))  # any that the two sides leave over
-_SOUND = re.compile(r"[\W_]+")
 _PROMPTS = {"prompt", "instruction", "input", "messages"}
 
 
@@ -53,11 +52,6 @@ class ColumnRoles(NamedTuple):
     names: dict[str, str]  # a column, or what to call a path in a message
     paths: dict[str, ColumnPath]
     labels: Mapping[Any, str]  # what the values of the label mean
-
-
-def normalize_name(name: object) -> str:
-    """Case, spaces and underscores in a column's name do not count."""
-    return _SOUND.sub("", str(name).lower())
 
 
 _KNOWN = {

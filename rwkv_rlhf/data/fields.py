@@ -21,7 +21,8 @@ class Fields:
     """A row, by role."""
 
     def __init__(self, row: Mapping[str, Any], options: ReadOptions) -> None:
-        self.original, self.options, self.layout = row, options, find_layout(row)
+        self.original, self.options = row, options
+        self.layout, row = find_layout(row)
         self.read: set[str] = set()  # the columns that were looked at
         if self.layout and self.layout.lifted:
             row = {**row[self.layout.lifted], **row}

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rwkv_rlhf.data.columns import normalize_name
+from rwkv_rlhf.data.cells import normalize_name
 from rwkv_rlhf.data.fields import Fields
 from rwkv_rlhf.errors import UserError
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from rwkv_rlhf.data.cells import normalize_name
 from rwkv_rlhf.data.paths import search
 
 
@@ -27,6 +28,7 @@ class Layout:
     has: tuple[str, ...]
     columns: Mapping[str, str] = field(default_factory=dict)  # by role
     labels: Mapping[Any, str] = field(default_factory=dict)  # as `data.labels`
+    may_have: tuple[str, ...] = ()
     lacks: tuple[str, ...] = ()
     when: str | None = None  # must hold too
     lifted: str | None = None  # an object whose keys count as columns
@@ -36,28 +38,30 @@ class Layout:
 
 
 _ANNOTATIONS = "annotations[?!was_cancelled].result[]"
-_WINNER_COLUMNS = "join('', [winner_model_a, winner_model_b, winner_tie || `0`][].to_string(@))"
-_WINNER_DIGITS = {"100": "first", "010": "second", "001": "tie", "000": "tie"}
+_WINNER_COLUMNS = "one_hot([winner_model_a, winner_model_b, winner_tie])"
+_WINNER_INDICES = {0: "first", 1: "second", 2: "tie"}
 _PREDICTIONS = ", ".join(f'"prediction {number}"' for number in range(1, 5))
 
 LAYOUTS = (
     Layout(
         "Arena 55k",
         has=("prompt", "response_a", "response_b", "winner_model_a", "winner_model_b"),
-        when="type(parse(prompt)) == 'array'",
+        may_have=("winner_tie",),
+        when="type(parse(response_a)) == 'array' && type(parse(response_b)) == 'array'",
         columns={
             "first": "dialogue(parse(prompt), parse(response_a))",
             "second": "dialogue(parse(prompt), parse(response_b))",
             "label": _WINNER_COLUMNS,
         },
-        labels=_WINNER_DIGITS,
+        labels=_WINNER_INDICES,
     ),
     Layout(
         "one column for each winner",
         has=("winner_model_a", "winner_model_b"),
+        may_have=("winner_tie",),
         lacks=("winner",),
         columns={"label": _WINNER_COLUMNS},
-        labels=_WINNER_DIGITS,
+        labels=_WINNER_INDICES,
     ),
     Layout(
         "SHP",
@@ -79,7 +83,7 @@ LAYOUTS = (
     Layout("HelpSteer", has=("response", "helpfulness", "correctness"), ratings="helpfulness"),
     Layout(
         "FineGrainedRLHF",
-        has=("prediction 1", "prediction 4", "preference"),
+        has=(*(f"prediction {number}" for number in range(1, 5)), "preference"),
         columns={"responses": f"[{_PREDICTIONS}]", "scores": "wins(parse(preference), `4`)"},
     ),
     Layout(
@@ -171,15 +175,25 @@ LAYOUT_COLUMNS = {"human_ref_A", "human_ref_B", "generations", "solution", "summ
 """Beside the usual names, those by which a header is known."""
 
 
-def find_layout(row: Mapping[str, Any]) -> Layout | None:
-    """The first that fits."""
-    for layout in _with_columns(tuple(row)):
-        if not layout.when or search(layout.when, row):
-            return layout
-    return None
+def find_layout(row: Mapping[str, Any]) -> tuple[Layout | None, Mapping[str, Any]]:
+    """The first that fits, and the row with its columns spelled as that layout spells them."""
+    for layout, names in _with_columns(tuple(row)):
+        renamed = dict(zip(names, row.values(), strict=True))
+        if not layout.when or search(layout.when, renamed):
+            return layout, renamed
+    return None, row
 
 
 @lru_cache(maxsize=256)
-def _with_columns(columns: tuple[str, ...]) -> list[Layout]:
-    present = set(columns)
-    return [x for x in LAYOUTS if present.issuperset(x.has) and present.isdisjoint(x.lacks)]
+def _with_columns(columns: tuple[str, ...]) -> list[tuple[Layout, list[str]]]:
+    present, found = list(map(normalize_name, columns)), []
+    for layout in LAYOUTS:
+        has, lacks = (set(map(normalize_name, names)) for names in (layout.has, layout.lacks))
+        if has.issubset(present) and lacks.isdisjoint(present):
+            spellings = {normalize_name(name): name for name in (*layout.has, *layout.may_have)}
+            names = [
+                spellings.get(key, name) if present.count(key) == 1 else name
+                for key, name in zip(present, columns, strict=True)
+            ]
+            found.append((layout, names))
+    return found

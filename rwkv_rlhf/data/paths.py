@@ -78,6 +78,16 @@ class _Functions(Functions):
             for role, words in zip(("user", "assistant"), turn, strict=True)
         ]
 
+    @_takes("array")
+    def _func_one_hot(self, flags: list[Any]) -> int:
+        """The index of the one that is set, or the last if that column is absent and none is."""
+        values = [parse_cell(str(flag or 0).strip().lower()) for flag in flags]
+        if flags[-1] is None and values.count(0) == len(values):
+            return len(values) - 1
+        if values.count(1) != 1 or values.count(0) != len(values) - 1:
+            raise UserError(f"one column of winners must be 1 and the others 0, not {flags!r:.40}")
+        return values.index(1)
+
     @_takes("array", "number")
     def _func_wins(self, winners: list[Any], count: int) -> list[int]:
         """From 1, 2 or 0 (a tie) for each pair in turn: how many others each response beats."""

@@ -6,7 +6,7 @@ from enum import Flag, auto
 from itertools import product
 from typing import NamedTuple
 
-from rwkv_rlhf.data.columns import normalize_name
+from rwkv_rlhf.data.cells import normalize_name
 from rwkv_rlhf.data.fields import Fields
 from rwkv_rlhf.data.labels import is_tie, winner
 from rwkv_rlhf.data.prompts import before_the_reply, read_prompt, with_system

@@ -8,7 +8,8 @@ from typing import Any
 
 import yaml
 
-from rwkv_rlhf.data.columns import ROLES, normalize_name
+from rwkv_rlhf.data.cells import normalize_name
+from rwkv_rlhf.data.columns import ROLES
 from rwkv_rlhf.data.fields import Fields
 
 _REPLY = "response|reply|replies|answer|completion|output|generation|prediction|candidate|solution"

@@ -105,6 +105,10 @@ LAYOUTS = {
         ["q: b|r|d > a|r|c", "q: a = b"],
     ),
     "one column for each winner": ([AB | arena(0, 1, 0)], ["q: b > a"]),
+    "as a spreadsheet spells it": (
+        [{name.upper(): value for name, value in (AB | arena("0.0", "1.0", "FALSE")).items()}],
+        ["q: b > a"],
+    ),
     "Arena conversations": (
         [
             {f"conversation_{side}": [user("q"), assistant(side)] for side in "ab"} | {"winner": x}
