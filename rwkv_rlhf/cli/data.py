@@ -110,8 +110,11 @@ def _print_json(
     for record in records:
         fields = record.as_json()
         turns = as_messages(record.prompt, "user")
-        if chat_format.is_chat and (expanded := expand_templated(turns)) != turns:
-            fields["prompt"] = as_json(expanded)
+        is_expanded = chat_format.is_chat and chat_format.version > 1
+        if is_expanded and (expanded := expand_templated(turns)) != turns:
+            fields["prompt"] = as_json(
+                expanded[:-1] if expanded[-1].prefix and not expanded[-1].content else expanded
+            )
         count_earlier_reasoning(record, chat_format, counts)
         if task in ("sft", "dpo"):
             example = truncate_and_count(encode(record, chat_format, False), truncation, counts)

@@ -22,6 +22,7 @@ from rwkv_rlhf.models.parameters import materialize
 from rwkv_rlhf.options.tools import EvalOptions
 from rwkv_rlhf.rewards.model import ModelReward
 from rwkv_rlhf.storage.model_folder import refuse_reward_model
+from rwkv_rlhf.text.chat_format import LATEST_TEMPLATE_VERSION
 from rwkv_rlhf.text.messages import without_prefill
 
 
@@ -67,6 +68,8 @@ def _policies(options: EvalOptions, reward: ModelReward) -> Report:
         chat_format = model.chat_format.with_settings(
             template=template, thinking=options.sampling.thinking
         )
+        if not model.chat_format.template:  # no run has chosen a version either
+            chat_format = chat_format.with_settings(version=LATEST_TEMPLATE_VERSION)
         model.chat_format = chat_format.resolve(None, has_roles)
         return materialize(model, best_device(options.device), getattr(torch, options.dtype))
 

@@ -52,8 +52,8 @@ def score(options: ScoreOptions) -> None:
             for index, trace in enumerate(result["traces"], len(rows) - len(shown)):
                 rows[index] = (*rows[index][:-1], _coloured(trace))
         if options.json:
-            own_columns = {} if record.columns is None else {"record": record.columns}
-            print(json.dumps(result | own_columns, default=str))
+            given = {"responses": list(map(as_json, record.responses)), "record": record.columns}
+            print(json.dumps(result | given if options.data else result, default=str))
     if not options.json:
         header = ("Record", "Score", *["Spread"] * options.spread, "Response")
         console.out.print(console.table(header, rows))

@@ -24,12 +24,15 @@ ROLES = {
     "text": "text",
     "chosen": "chosen preferred chosen_messages chosen_response",
     "rejected": "rejected reject alternate rejected_messages rejected_response",
-    "chosen_score": "chosen_score score_chosen chosen_rating rating_chosen chosen_avg_rating",
+    "chosen_score": "chosen_score score_chosen chosen_rating rating_chosen chosen_avg_rating "
+    "chosen_reward reward_chosen",
     "rejected_score": "rejected_score score_rejected rejected_rating rating_rejected "
-    "rejected_avg_rating",
+    "rejected_avg_rating rejected_reward reward_rejected",
+    "tie": "tie is_tie status",
     "margin": "margin",
     "probability": "probability",
     "response": "response completion output answer",
+    "reasoning": "reasoning_content thinking",
     "score": "score rating reward",
     "responses": "responses completions answers outputs",
     "scores": "scores ratings rewards",
@@ -55,7 +58,9 @@ class ColumnRoles(NamedTuple):
 
 
 _KNOWN = {
-    normalize_name(name) for names in (ROLES | {"thumbs": ""}).values() for name in names.split()
+    normalize_name(name)
+    for names in (ROLES | {"thumbs": "", "tie": ""}).values()
+    for name in names.split()
 }
 _KNOWN |= set(map(normalize_name, [*LAYOUT_COLUMNS, "problem"]))
 

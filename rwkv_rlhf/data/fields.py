@@ -20,7 +20,11 @@ from rwkv_rlhf.text.parsing import MEDIA
 class Fields:
     """A row, by role."""
 
-    def __init__(self, row: Mapping[str, Any], options: ReadOptions) -> None:
+    def __init__(
+        self, row: Mapping[str, Any], options: ReadOptions, is_table: bool = False
+    ) -> None:
+        """In a table that `is_table`, every cell is text, also one that holds a list."""
+        self.is_table, self.notes = is_table, set[str]()  # to be counted
         self.original, self.options = row, options
         self.layout, row = find_layout(row)
         self.read: set[str] = set()  # the columns that were looked at
@@ -37,12 +41,17 @@ class Fields:
         """None if the column is absent or the cell empty."""
         if role not in self.names:
             return None
-        if path := self._paths.get(role):
-            self.read.update(path.columns)
-            value = search(path.expression, self.row, path.columns)
-        else:
-            self.read.add(name := self.names[role])
-            value = self.row[name]
+        self.read.update(self._paths[role].columns if role in self._paths else [self.names[role]])
+        return self.peek(role)
+
+    def peek(self, role: str) -> Any:
+        """As `get`, and the column does not yet count as used."""
+        if role not in self.names:
+            return None
+        path = self._paths.get(role)
+        value = (
+            search(path.expression, self.row, path.columns) if path else self.row[self.names[role]]
+        )
         return None if value == [] else value
 
     def ignore(self, role: str) -> None:
@@ -95,9 +104,12 @@ class Fields:
         raise UserError(f"{self.names[role]} must be a number, and is {value!r:.40}")
 
     def number_or_none(self, role: str) -> float | None:
-        """For a column that may hold anything."""
-        if self.get(role) not in (None, ""):
-            with suppress(UserError):
-                return self.number(role)
-            self.ignore(role)
-        return None
+        """For a column that may hold anything. It counts as used only if it has a number."""
+        if (value := self.peek(role)) in (None, ""):
+            return None
+        try:
+            number = self.number(role, value)
+        except UserError:
+            return None
+        self.get(role)
+        return number

@@ -90,7 +90,8 @@ def _first_fit(kind: DatasetKind, roles: tuple[str, ...], named: tuple[str, ...]
 
 def is_single_reply(row: Fields) -> bool:
     """Whether a label or a score in it is about one reply, and not about a comparison."""
-    return row.names.keys().isdisjoint(("first", "rejected", "responses", "ranking"))
+    is_pair = "rejected" in row.names and not isinstance(row.peek("rejected"), bool)
+    return not is_pair and row.names.keys().isdisjoint(("first", "responses", "ranking"))
 
 
 def _as_preference(record: Record, row: Fields) -> Record:

@@ -1,5 +1,8 @@
 """What the value of a label means: which response won, or whether one reply is good."""
 
+import re
+from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
 from rwkv_rlhf.data.cells import normalize_name
@@ -15,16 +18,19 @@ _WINNERS = {
 }
 _GOOD = """true 1 + y t good great up thumbsup thumbup upvote upvoted like liked positive pos
 desirable desired accept accepted approve approved chosen preferred correct right helpful ok pass
-passed safe 👍 ✅ 好 是 赞"""
+passed safe excellent 👍 ✅ 好 是 赞"""
 _BAD = """false 0 - n f bad poor down thumbsdown thumbdown downvote downvoted dislike disliked
 negative neg undesirable undesired reject rejected disapprove disapproved incorrect wrong unhelpful
-nothelpful notgood notok fail failed harmful unsafe 👎 ❌ 差 坏 否 踩"""
+nothelpful notgood notok fail failed harmful unsafe terrible awful horrible 👎 ❌ 差 坏 否 踩"""
+_LABEL_NAME = re.compile("(label|rating|feedback|thumbs?|vote|judge?ment|verdict)$")
+_NEGATED_NAME = re.compile("(is)?(thumbs?down|bad|rejected|disliked?|downvoted?|undesirable)")
+_RATING_NAME = re.compile("score|rating|reward|stars")
 _THUMBS = dict.fromkeys(_GOOD.split(), "good") | dict.fromkeys(_BAD.split(), "bad")
 
 
 def label_key(value: Any) -> str:
     """The same for each spelling of a label."""
-    word = str(value).strip().lower().replace(",", ".")
+    word = str(value).strip().strip(":").lower().replace(",", ".")
     word = {"yes": "true", "no": "false"}.get(word, word)  # as YAML reads them in data.labels
     if word.lstrip("+-")[:1].isdigit():
         return word.removeprefix("+").removesuffix(".0")
@@ -51,14 +57,20 @@ def winner(row: Fields) -> str:
 
 def is_tie(row: Fields) -> bool:
     """Of a chosen and a rejected response: by their scores, or by a label."""
-    score = row.number_or_none("chosen_score")
-    if score is not None and score == row.number_or_none("rejected_score"):
-        return True
-    if "label" not in row.names:
+    if row.names.keys().isdisjoint(("chosen_score", "label", "tie")):
         return False
-    if (_WINNERS | _given_meanings(row)).get(label_key(row.get("label"))) == "tie":
-        return True
-    row.ignore("label")
+    chosen, rejected = map(row.number_or_none, ("chosen_score", "rejected_score"))
+    if chosen is not None and rejected is not None:
+        if chosen < rejected:
+            row.notes.add("whose rejected response has the higher score, and still loses")
+        if chosen == rejected:
+            return True
+    for role in row.names.keys() & {"label", "tie"}:
+        key = label_key(row.get(role))
+        is_flag = "tie" in normalize_name(row.names[role]) and key in ("true", "1")
+        if is_flag or (_WINNERS | _given_meanings(row)).get(key) == "tie":
+            return True
+        row.ignore(role)
     return False
 
 
@@ -70,29 +82,53 @@ def are_both_bad(row: Fields) -> bool:
 def thumbs(row: Fields) -> str | None:
     """good or bad, for a reply that is labelled by itself. None if no column says."""
     found = set()
-    for role in row.names.keys() & {"label", "thumbs", "score"}:
-        value = row.get(role)
-        key, is_number = (
-            label_key(value),
-            not isinstance(value, bool) and _is_number(label_key(value)),
-        )
+    for column, value in _label_cells(row):
+        key, name = label_key(value), normalize_name(column)
+        is_number = not isinstance(value, bool) and _is_number(key)
         meaning = _given_meanings(row).get(key)
-        if not meaning and not (role == "score" and is_number):  # where 0 is a rating like others
+        is_rating = column == row.names.get("score") or _RATING_NAME.search(name)
+        if not meaning and _NEGATED_NAME.fullmatch(name):
+            meaning = {"true": "bad", "1": "bad", "false": "good", "0": "good"}.get(key)
+        elif not meaning and not (is_number and is_rating):  # there 0 is a rating
             meaning = "bad" if is_number and key.startswith("-") else _THUMBS.get(key)
         if meaning in ("good", "bad"):
             found.add(meaning)
-        else:
-            row.ignore(role)
+            row.read.add(column)
     return min(found, default=None)  # any bad wins
 
 
 def unknown_label(row: Fields) -> tuple[str, str] | None:
-    """Where `thumbs` found nothing: the column and the word that may yet be one."""
-    for role in ("label", "thumbs"):
-        value = row.row.get(row.names.get(role, ""))
+    """Where `thumbs` found nothing: a column and its word, which may yet mean bad."""
+    if "bad" in row.labels.values():  # the user has said which do
+        return None
+    for column, value in _label_cells(row):
         if isinstance(value, str) and 0 < len(value.split()) <= 2 and not _is_number(value):
-            return row.names[role], value
+            return column, value
     return None
+
+
+def _label_cells(row: Fields) -> Iterator[tuple[str, Any]]:
+    """Whatever may say whether the reply is good. A label that is the reply is a class."""
+    if row.options.columns.get("thumbs", "") is None:
+        return
+    roles = {name: role for role, name in row.names.items()}
+    for column in dict.fromkeys([*roles, *row.row]):
+        role = roles.get(column)
+        if role in ("label", "thumbs", "score"):
+            value = row.peek(role)
+        elif role in (None, "rejected") and _is_label_name(column):
+            value = row.row[column]
+        else:
+            continue
+        for held in value.values() if isinstance(value, dict) else [value]:
+            if isinstance(held, str | int | float) and held != row.peek("response"):
+                yield column, held
+
+
+@lru_cache(maxsize=1024)
+def _is_label_name(column: str) -> bool:
+    name = normalize_name(column)
+    return bool(_LABEL_NAME.search(name) or _NEGATED_NAME.fullmatch(name))
 
 
 def _is_number(word: str) -> bool:

@@ -40,14 +40,16 @@ class Layout:
 _ANNOTATIONS = "annotations[?!was_cancelled].result[]"
 _WINNER_COLUMNS = "one_hot([winner_model_a, winner_model_b, winner_tie])"
 _WINNER_INDICES = {0: "first", 1: "second", 2: "tie"}
+_BY_SIGN = {0: "tie"} | {n: "first" if n < 0 else "second" for n in (-3, -2, -1, 1, 2, 3)}
 _PREDICTIONS = ", ".join(f'"prediction {number}"' for number in range(1, 5))
 
 LAYOUTS = (
     Layout(
         "Arena 55k",
-        has=("prompt", "response_a", "response_b", "winner_model_a", "winner_model_b"),
-        may_have=("winner_tie",),
-        when="type(parse(response_a)) == 'array' && type(parse(response_b)) == 'array'",
+        has=("prompt", "response_a", "response_b"),
+        may_have=("winner_model_a", "winner_model_b", "winner_tie"),
+        when="starts_with(to_string(prompt), '[') && type(parse(prompt)[0]) == 'string' "
+        "&& type(parse(response_a)) == 'array' && type(parse(response_b)) == 'array'",
         columns={
             "first": "dialogue(parse(prompt), parse(response_a))",
             "second": "dialogue(parse(prompt), parse(response_b))",
@@ -78,7 +80,13 @@ LAYOUTS = (
         "HelpSteer3",
         has=("response1", "response2", "overall_preference"),
         columns={"label": "overall_preference"},
-        labels={0: "tie"} | {n: "first" if n < 0 else "second" for n in (-3, -2, -1, 1, 2, 3)},
+        labels=_BY_SIGN,
+    ),
+    Layout(
+        "HelpSteer2's preferences",
+        has=("response_1", "response_2", "preference_strength"),
+        columns={"label": "preference_strength"},
+        labels=_BY_SIGN,
     ),
     Layout("HelpSteer", has=("response", "helpfulness", "correctness"), ratings="helpfulness"),
     Layout(
@@ -95,7 +103,7 @@ LAYOUTS = (
     Layout(
         "OpenAI preferences",
         has=("input", "preferred_output", "non_preferred_output"),
-        when="type(input) == 'object'",
+        when="input.messages",
         columns={
             "prompt": "input.messages",
             "tools": "input.tools",
@@ -128,7 +136,8 @@ LAYOUTS = (
         columns={
             # The share of the annotators who chose the left one. Who chose neither counts half.
             "probability": f"avg(({_ANNOTATIONS} | [?type == 'pairwise'].value.selected)"
-            "[].to_number((@ == 'left' && `1`) || (@ == 'right' && `0`) || `0.5`))"
+            "[].to_number((@ == 'left' && `1`) || (@ == 'right' && `0`) || `0.5`))",
+            "thumbs": f"{_ANNOTATIONS}.value.choices[] | [0]",
         },
         omissions=(Omission(f"!({_ANNOTATIONS})", "cancelled or not yet annotated"),),
     ),
@@ -151,12 +160,16 @@ LAYOUTS = (
         lacks=("response", "completion", "output", "prompt", "question", "instruction", "input"),
         columns={"response": "solution"},
     ),
-    Layout(
-        "TRL's step labels",
-        has=("completions", "labels"),
-        lacks=("scores", "ratings", "rewards"),
-        when="type(parse(labels)) == 'array'",
-        columns={"steps": "labelled_steps(parse(completions), parse(labels))"},
+    *(
+        Layout(
+            "TRL's step labels",
+            has=(steps, labels),
+            lacks=("scores", "ratings", "rewards"),
+            when=f"type(parse({steps})) == 'array' && type(parse({labels})) == 'array'",
+            columns={"steps": f"labelled_steps(parse({steps}), parse({labels}))"},
+        )
+        for steps in ("completions", "steps")
+        for labels in ("labels", "label")
     ),
     Layout(
         "Math-Shepherd's step labels",
@@ -179,7 +192,7 @@ def find_layout(row: Mapping[str, Any]) -> tuple[Layout | None, Mapping[str, Any
     """The first that fits, and the row with its columns spelled as that layout spells them."""
     for layout, names in _with_columns(tuple(row)):
         renamed = dict(zip(names, row.values(), strict=True))
-        if not layout.when or search(layout.when, renamed):
+        if not layout.when or search(layout.when, renamed, layout.has):
             return layout, renamed
     return None, row
 

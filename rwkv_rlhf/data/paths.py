@@ -46,11 +46,15 @@ def search(expression: str, row: Mapping[str, Any], columns: Sequence[str] = ())
     nested = {
         name: parse_cell(row[name])
         for name in columns
-        if isinstance(row[name], str) and re.search(rf'{re.escape(name)}"?[.\[]', expression)
+        if isinstance(row.get(name), str)
+        and row[name].startswith(("{", "["))
+        and re.search(rf'{re.escape(name)}"?[.\[]', expression)
     }
     try:
         return jmespath.search(expression, {**row, **nested}, _OPTIONS)
-    except (JMESPathError, TypeError, KeyError, IndexError) as error:
+    except UserError:
+        raise
+    except (JMESPathError, TypeError, LookupError, ValueError) as error:
         where = " or ".join(columns) or "a column"
         raise UserError(
             f"{where} does not hold what is expected: {first_line(error):.120}"

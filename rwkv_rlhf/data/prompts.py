@@ -48,7 +48,8 @@ def with_system(row: Fields, prompt: Text) -> Text:
             prompt = as_messages(row.text("system"), "system") + turns
     if not (tools := row.get("tools")):
         return prompt
-    if "{" not in str(tools) and not row.is_named("tools"):  # names at most, and no definitions
+    has_definitions = "{" in str(tools) and str(tools).lstrip().startswith(("[", "{"))
+    if not has_definitions and not row.is_named("tools"):  # names, or code
         row.ignore("tools")
         return prompt
     return with_tools(prompt, parse_cell(tools) if isinstance(tools, str) else tools)

@@ -37,7 +37,7 @@ def as_ranking(group: Sequence[Rated]) -> Record:
 def best_replies(rows: Sequence[Rated], notes: Counter[str]) -> Iterator[Rated]:
     """For SFT, in order. Scores of only 1, 0 and -1 are thumbs, and others rank within a prompt."""
     scores = {row.score for row in rows if row.score is not None}
-    are_thumbs = 1 in scores and len(scores) > 1 and scores <= {-1, 0, 1}
+    are_thumbs = scores in ({-1}, {-1, 1}, {0, 1}, {-1, 0, 1})
     rated = [row for row in rows if row.score is not None]
     groups = {group[0].record.prompt: group for group in group_by_prompt(rated)}
     best = {prompt: max(row.score or 0 for row in group) for prompt, group in groups.items()}

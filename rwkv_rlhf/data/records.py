@@ -17,7 +17,7 @@ from rwkv_rlhf.data.kinds import (
     is_single_reply,
 )
 from rwkv_rlhf.data.labels import thumbs, unknown_label
-from rwkv_rlhf.data.ratings import Rated, as_ranking, best_replies, group_by_prompt
+from rwkv_rlhf.data.ratings import THUMBS_DOWN, Rated, as_ranking, best_replies, group_by_prompt
 from rwkv_rlhf.data.record import Place, Record
 from rwkv_rlhf.data.schemas import MAX_RANKED, RATED, TOO_MANY_RANKED
 from rwkv_rlhf.data.sources import Source, find_sources
@@ -58,7 +58,7 @@ class Reader:
             elif self.kind is SUPERVISED and not record.document and is_single_reply(row):
                 if not thumbs(row) and (unknown := unknown_label(row)):
                     doubtful[place] = unknown
-                score = row.number_or_none("score")
+                score = row.number_or_none("score" if "score" in row.names else "label")
                 if held or doubtful or score is not None:  # all that follow too, for their order
                     held.append(Rated(place, record, score))
                 else:
@@ -73,15 +73,20 @@ class Reader:
 
     def remarks(self) -> list[str]:
         """On the columns that were not used, once all is read."""
-        if not self.unused or not (row := self._first_row):
+        if not (row := self._first_row):
             return []
         but = ", except by a reward function" if self.kind is PROMPT_ONLY else ""
-        remarks = [f"These columns are not used{but}: {format_columns(self.unused)}."]
+        unused = f"These columns are not used{but}: {format_columns(self.unused)}."
+        remarks = [unused] if self.unused else []
+        if self.notes[THUMBS_DOWN]:
+            option = columns_option(self.options.columns | {"thumbs": None, "label": None})
+            remarks.append(f"If the labels are classes, and not thumbs up and down: {option}")
         if self.kind is PROMPT_ONLY and (guess := suggest_option(row)):
             remarks.append(f"Some look like responses. To train on those, try: {guess}")
         if self.kind is not SUPERVISED or not is_single_reply(row):
             return remarks
-        if rating := next(filter(self.unused.__contains__, rating_columns(row)), None):
+        rating = next(filter(self.unused.__contains__, rating_columns(row)), None)
+        if rating and "score" not in row.names:
             option = columns_option(self.options.columns | {"score": rating})
             remarks.append(
                 f"Warning: every reply is learned, whatever its {rating}. To learn the best to "
@@ -104,7 +109,7 @@ class Reader:
                 try:
                     if problem:
                         raise UserError(problem)
-                    row = Fields(values, self.options)
+                    row = Fields(values, self.options, source.is_table)
                     schema, records = self.kind.read(row)
                     if schema == RATED and self.kind is PREFERENCE:
                         row.number("score")
@@ -121,6 +126,7 @@ class Reader:
                         self.notes["with no prompt"] += 1
                     kept = record._replace(columns=values) if self.keep else record
                     yield (number, line), row, schema, kept
+                self.notes.update(row.notes)
                 self._first_row = self._first_row or row
                 self._columns |= row.row
                 self._read |= row.read

@@ -6,13 +6,13 @@ from enum import Flag, auto
 from itertools import product
 from typing import NamedTuple
 
-from rwkv_rlhf.data.cells import normalize_name
+from rwkv_rlhf.data.cells import normalize_name, parse_cell
 from rwkv_rlhf.data.fields import Fields
 from rwkv_rlhf.data.labels import is_tie, winner
 from rwkv_rlhf.data.prompts import before_the_reply, read_prompt, with_system
 from rwkv_rlhf.data.record import Record, sort_by_score
 from rwkv_rlhf.errors import UserError
-from rwkv_rlhf.text import Text
+from rwkv_rlhf.text import Message, Text
 from rwkv_rlhf.text.messages import as_messages, content
 from rwkv_rlhf.text.parsing import is_message
 
@@ -38,6 +38,8 @@ def _parted(prompt: Text, sides: Sequence[Text]) -> tuple[Text, Sequence[Text]]:
     turns = [as_messages(side, "assistant") for side in sides]
     if all(side and side[0].role == "assistant" for side in turns):
         return prompt, turns
+    if not isinstance(prompt, str) and prompt and prompt[-1].prefix and turns[0][:1] != prompt[:1]:
+        turns = [(*prompt[:-1], prompt[-1]._replace(prefix=False), *side) for side in turns]
     for shared in reversed(range(1, min(map(len, turns)))):
         opening = turns[0][:shared]
         if all(side[:shared] == opening and side[shared].role == "assistant" for side in turns):
@@ -79,14 +81,27 @@ def _chosen_alone(row: Fields) -> list[Record]:
 def _alternatives(row: Fields, role: str) -> list[Text]:
     """A list of texts, or of conversations, is several responses. One of messages is one."""
     value = row.value(role)
+    if _has_list_cells(row):
+        value = parse_cell(value)
     if isinstance(value, list) and all(isinstance(item, str | list) for item in value):
         return [row.text(role, item) for item in value]
     return [row.text(role)]
 
 
+def _has_list_cells(row: Fields) -> bool:
+    """In a table, only where both sides are lists of texts: one alone may be an answer."""
+    cells = (row.peek("chosen"), row.peek("rejected")) if row.is_table else ("",)
+    lists = (parse_cell(cell) if str(cell).startswith("[") else None for cell in cells)
+    return all(isinstance(x, list) and x and all(isinstance(y, str) for y in x) for x in lists)
+
+
 def _pair(row: Fields) -> Record | list[Record]:
     _check_chosen(row)
-    if isinstance(row.get("chosen"), list) or isinstance(row.get("rejected"), list):
+    if (
+        isinstance(row.get("chosen"), list)
+        or isinstance(row.get("rejected"), list)
+        or _has_list_cells(row)
+    ):
         chosen, rejected = _alternatives(row, "chosen"), _alternatives(row, "rejected")
         if len(chosen) * len(rejected) > MAX_RANKED:
             raise UserError(TOO_MANY_RANKED)
@@ -166,7 +181,14 @@ def _completion(row: Fields) -> Record:
     value = row.value("response")
     if isinstance(value, list) and all(isinstance(item, str) for item in value):
         return _ranking(row, "response")
-    return _ranked(row, [row.text("response")])
+    response = row.text("response")
+    if (
+        isinstance(response, str)
+        and isinstance(row.peek("reasoning"), str)
+        and row.peek("reasoning")
+    ):
+        response = (Message("assistant", response, content(row.text("reasoning"))),)
+    return _ranked(row, [response])
 
 
 def _conversation(row: Fields, role: str = "messages") -> Record:
@@ -262,6 +284,9 @@ SCHEMAS = {
     },
     "a prompt, in text": Schema(
         Content.PROMPT, "text", lambda row: Record(before_the_reply(row.text("text")), ())
+    ),
+    "a prompt, in two conversations": Schema(
+        Content.PROMPT, "first second", lambda row: _two(row, "first", "second")
     ),
 }
 

@@ -29,6 +29,7 @@ class Source(ABC):
 
     name: str
     unit = "row"  # what the number in a message counts
+    is_table = False  # whose cells are all text
 
     @abstractmethod
     def rows(self, options: ReadOptions) -> Iterator[Row]:
@@ -52,6 +53,10 @@ class File(Source):
         if part and self.suffix != ".xlsx":
             raise UserError(f"{path} has no parts. Leave out #{part}.")
         self.unit = "row" if self.suffix in (".xlsx", ".parquet") else "line"
+
+    @property
+    def is_table(self) -> bool:  # type: ignore[override]
+        return self.suffix in (*_DELIMITERS, ".xlsx")
 
     def digest(self) -> str:
         with self.path.open("rb") as file:
@@ -204,5 +209,23 @@ def _found(name: str, splits: Sequence[str]) -> list[Source]:
 
 
 def _arrow_rows(batches: Iterable[Any]) -> Iterator[Row]:
-    rows = (row for batch in batches for row in batch.to_pylist())
+    rows = (
+        _without_null_arguments(row) if has_calls else row
+        for batch in batches
+        for has_calls in ["arguments: struct" in str(batch.schema)]
+        for row in batch.to_pylist()
+    )
     return (Row(number, row) for number, row in enumerate(rows, 1))
+
+
+def _without_null_arguments(value: Any, in_arguments: bool = False) -> Any:
+    """Arrow gives each tool call the arguments of all the others, as nulls."""
+    if isinstance(value, list):
+        return [_without_null_arguments(item, in_arguments) for item in value]
+    if not isinstance(value, dict):
+        return value
+    return {
+        key: _without_null_arguments(item, in_arguments or key == "arguments")
+        for key, item in value.items()
+        if item is not None or not in_arguments
+    }

@@ -127,12 +127,13 @@ def _lines(file: TextIO, delimiter: str, spaced: bool, quoting: bool | None) -> 
 def _are_whole_rows(cells: Sequence[str], delimiter: str) -> bool:
     """Indented code has tabs and prose has commas, and neither is taken for rows."""
     lines = list(filter(str.strip, delimiter.join(cells).split("\n")))
-    widths = {line.count(delimiter) + 1 for line in lines}
-    if len(lines) < 2 or widths != {len(cells)} or any(line[0] == delimiter for line in lines[1:]):
+    is_whole = [line.count(delimiter) + 1 == len(cells) for line in lines]
+    if len(lines) < 2 or len(cells) < 2 or lines[-1].startswith(delimiter):
         return False
     if delimiter == "\t":
-        return len(cells) > 1
-    return len(cells) > 2 and not any(f"{delimiter} " in line for line in lines)
+        return is_whole[0] and is_whole[-1]
+    is_prose = any(f"{delimiter} " in line for line in lines)
+    return all(is_whole) and len(cells) + len(lines) > 4 and not is_prose
 
 
 def _named(lines: Iterator[Line], options: ReadOptions, ragged: bool) -> Iterator[Row]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from rwkv_rlhf.data.cells import parse_cell
 from rwkv_rlhf.data.rows import Row
 from rwkv_rlhf.text.parsing import role_of
 
@@ -14,8 +15,11 @@ def flatten_trees(rows: Iterable[Row]) -> Iterator[Row]:
     messages: list[Row] = []
     for row in rows:
         values = row.values
+        if isinstance(cell := values.get("prompt"), str) and cell[:1] == "{" and "replies" in cell:
+            values = values | {"prompt": parse_cell(cell)}
         if (
             "message_id" in values
+            and "prompt" not in values
             and "role" in values
             and "text" in values
             and not _replies(values)

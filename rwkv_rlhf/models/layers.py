@@ -112,6 +112,8 @@ def head_dot(a: Tensor, b: Tensor) -> Tensor:
 
 def squared_relu(x: Tensor) -> Tensor:
     """relu(x) squared, which keeps less for the backward pass."""
+    if torch.compiler.is_compiling():  # torch 2.11 would compile the function's gradient to zero
+        return x.relu().square()
     y: Tensor = _SquaredReLU.apply(x)
     return y
 

@@ -83,7 +83,7 @@ class DataOptions(ChatFormatOptions, ReadOptions):
     template: Template | None = None
     """How text with no roles is shown: as chat turns, or plain. Unset: as the base, or the data."""
     template_version: Literal[1, 2] | None = None
-    """Unset: 2. In 1, a reply ends with no blank line, and a prompt keeps its trailing spaces."""
+    """Unset: 2. In 1, a reply ends with no blank line, and a prompt is taken as written."""
     max_length: int = ranged(1024, 4)
     """Tokens in a prompt and one response. Prompts are cut from the left."""
     batch_size: int = ranged(16, 1)

@@ -12,7 +12,6 @@ from typing import Any
 from rwkv_rlhf.options.run import Template
 from rwkv_rlhf.text.jinja_renderer import JinjaRenderer
 from rwkv_rlhf.text.messages import Text, Turns, as_messages, split_prefill
-from rwkv_rlhf.text.parsing import expand_templated
 from rwkv_rlhf.text.reasoning import CLOSE
 from rwkv_rlhf.text.renderer import Piece, Pieces, Renderer
 from rwkv_rlhf.text.rwkv_renderer import RWKVRenderer
@@ -27,7 +26,7 @@ class ChatFormat:
 
     tokenizer: Tokenizer
     template: Template | None = None  # None until a training run has resolved it
-    # In 1, a reply ends with no blank line, and a plain prompt keeps the spaces at its end.
+    # In 1, a reply ends with no blank line, and a prompt is taken as it is written.
     version: int = 1
     jinja: str | None = None  # the user's own chat template
     drop_earlier_reasoning: bool = False
@@ -151,4 +150,4 @@ class ChatFormat:
     def _history_and_prefill(self, prompt: Text) -> tuple[Turns, str]:
         keeps_empty = isinstance(self.renderer, JinjaRenderer)  # a template may need a question
         turns = as_messages(prompt, "user") if prompt or keeps_empty else ()
-        return split_prefill(expand_templated(turns))
+        return split_prefill(turns) if self.version == 1 else self.renderer.split_prompt(turns)

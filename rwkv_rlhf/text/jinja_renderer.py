@@ -6,7 +6,7 @@ the newest, and goes on in the sequence of the turn before if that is still a pr
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rwkv_rlhf.errors import UserError, first_line
 from rwkv_rlhf.text.messages import Message, Turns, messages_and_tools
@@ -43,6 +43,22 @@ class JinjaRenderer(Renderer):
     def stop_strings(self) -> list[str]:
         return [] if self._turn_end == self.tokenizer.eos_token else [self._turn_end]
 
+    def split_prompt(self, turns: Turns) -> tuple[Turns, str]:
+        """A prompt in this template stays one message, which then ends as `_after_question`."""
+        marker, controls = self._after_question, self.tokenizer.control_tokens
+        text = turns[0].content if len(turns) == 1 else ""
+        question_end = next((token for token in controls if marker.startswith(token)), marker)
+        if not (marker and text.count(question_end)):
+            return super().split_prompt(turns)
+        given, found, rest = text.rpartition(marker)
+        if found and not any(token in rest for token in controls):
+            rest = rest.removeprefix("\n")
+            is_default = rest.strip() == self.reply_opening((_QUESTION,), "", None).strip()
+            return (Message("user", given + marker),), "" if is_default else rest
+        if not text.rstrip().endswith(question_end) or (found and rest.count(question_end) < 2):
+            raise UserError("the prompt holds the chat template, and does not end with a question")
+        return (Message("user", text.rstrip().removesuffix(question_end) + marker),), ""
+
     def reply_opening(self, history: Turns, prefill: str, thinking: bool | None) -> str:
         return prefill.rstrip(" ") or opening_tags(self._prompt(history, "", thinking))
 
@@ -54,6 +70,8 @@ class JinjaRenderer(Renderer):
     def encode_response(
         self, history: Turns, prefill: str, prompt: list[int], turns: Turns, blank_line: bool
     ) -> list[Pieces]:
+        if (last := turns[-1].content.rstrip()).endswith(self._turn_end):  # templated already
+            turns = (*turns[:-1], turns[-1]._replace(content=last.removesuffix(self._turn_end)))
         whole, encode = history + join_prefill(prefill, turns), self.tokenizer.encode_rendered
         sequences, known, tail = list[Pieces](), list[int](), ""
         for index in range(len(history), len(whole)):
@@ -175,7 +193,11 @@ class JinjaRenderer(Renderer):
 
     def _render(self, turns: Turns, opens_reply: bool = False, thinking: bool | None = None) -> str:
         first, bos = turns[0] if turns else _QUESTION, self.tokenizer.bos_token
-        if first.content != _ASKED and (marker := self._after_question) and marker in first.content:
+        if (
+            first.content != _ASKED
+            and (marker := self._after_question)
+            and first.content.endswith(marker)
+        ):
             # It holds the template already, and so stands for all up to the first reply.
             text = self._render((_QUESTION, *turns[1:]), opens_reply, thinking)
             head, _, rest = text.partition(_ASKED)
@@ -189,13 +211,15 @@ class JinjaRenderer(Renderer):
             for message in messages:
                 if "reasoning_content" in message:
                     message[self._reasoning_field or ""] = message.pop("reasoning_content")
-            return self.tokenizer.apply_chat_template(
+            text = self.tokenizer.apply_chat_template(
                 messages, self.source, tools=tools, add_generation_prompt=opens_reply, **switches
             )
         except UserError:
             raise
         except Exception as error:  # a template may raise anything
             raise UserError(f"the chat template refuses it: {first_line(error)}") from error
+        _check_tools_are_shown(text, turns, tools or [])
+        return text
 
     def _as_expected(self, turn: Message) -> Message:
         """Puts reasoning where the template reads it, so that a field and tags come out alike."""
@@ -204,3 +228,15 @@ class JinjaRenderer(Renderer):
             return turn._replace(content=answer, reasoning_content=reasoning)
         content = with_reasoning(turn.reasoning_content, turn.content)
         return turn._replace(content=content, reasoning_content="")
+
+
+def _check_tools_are_shown(text: str, turns: Turns, tools: list[Any]) -> None:
+    """Some templates know nothing of tools, and pass over them."""
+    names = [tool["function"]["name"] for tool in tools]
+    names += [call.name for turn in turns for call in turn.tool_calls]
+    for name in names:
+        if text.count(name) < names.count(name) and name.isascii():  # it may be written escaped
+            raise UserError(
+                f"the chat template does not show the tool {name:.40}, or a call of it. Give one "
+                "that does with --data.chat_template"
+            )

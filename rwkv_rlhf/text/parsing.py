@@ -20,7 +20,7 @@ _ROLES = {
     **dict.fromkeys((_CALL, "tool_call"), _CALL),
 }
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
-_LOSS_KEYS = ("loss", "train", "training", "weight", "loss_weight", "loss_scale")
+_LOSS_KEYS = ("loss", "train", "training", "weight", "loss_weight", "loss_scale", "label")
 _TURN = re.compile(r"(?:\A\s*|\n\n)(System|Human|User|Assistant):")
 _LOOSE_TURN = re.compile(r"(?:\A *|\n)(System|Human|User|Assistant):")
 
@@ -42,25 +42,28 @@ def as_prompt(value: object) -> Text:
         return turns
     last = turns[-1]
     if last.role != "assistant" or last.tool_calls or not last.assistant_text():
-        return expand_templated(turns)
+        return turns
     if isinstance(value, str):  # the space at its end says where the reply starts
         last = last._replace(content=last.content + value[len(value.rstrip()) :])
     return (*turns[:-1], last._replace(prefix=True))
 
 
 def expand_templated(turns: Turns) -> Turns:
-    """If the user's last message is itself a prompt that ends in `Assistant:`, its turns."""
-    if not turns or turns[-1].role != "user" or "Assistant:" not in turns[-1].content:
+    """If the user's last message is itself a prompt with `User:` turns, those turns."""
+    text = turns[-1].content if turns and turns[-1].role == "user" else ""
+    if "User:" not in text and "Human:" not in text:
         return turns
-    preamble, *parts = _LOOSE_TURN.split(turns[-1].content.replace("\r\n", "\n"))
-    if parts[-2:-1] != ["Assistant"] or not {"User", "Human"} & set(parts[::2]):
+    preamble, *parts = _LOOSE_TURN.split(text.replace("\r\n", "\n"))
+    held = _turns(parts)
+    if not any(turn.role == "user" for turn in held):
         return turns
-    *held, reply = _turns(parts)
-    if reply.content and not reply.content.startswith(OPEN):  # a dialogue that is quoted
+    is_open = held[-1].role == "assistant" and held[-1].content[: len(OPEN)] in ("", OPEN)
+    if preamble.strip() and not is_open:  # a dialogue that is quoted
         return turns
+    if held[-1].role == "assistant":
+        held = (*held[:-1], Message("assistant", parts[-1].lstrip(), prefix=True))
     system = [Message("system", preamble.strip())] if preamble.strip() else []
-    prefill = [Message("assistant", parts[-1].lstrip(), prefix=True)] if reply.content else []
-    return (*turns[:-1], *system, *held, *prefill)
+    return (*turns[:-1], *system, *held)
 
 
 def with_tools(prompt: Text, definitions: object) -> Text:

@@ -31,8 +31,9 @@ def continue_prefill(prefill: str, rest: str) -> str:
     """Joins them. If both open the reasoning, it is opened once."""
     if prefill.lstrip().startswith(OPEN) and rest.lstrip().startswith(OPEN):
         rest = rest.lstrip()[common_length(prefill.lstrip(), rest.lstrip()) :]
-    if prefill.endswith(OPEN) and rest and not rest.startswith(">"):
-        rest = f">{rest}" if CLOSE in rest else f">{CLOSE}\n{rest.lstrip()}"
+    elif prefill.strip() in (OPEN, f"{OPEN}>") and rest and not rest.startswith(">"):
+        rest = rest if CLOSE in rest else f"{CLOSE}\n{rest.lstrip()}"  # an answer, and no reasoning
+        rest = f">{rest}" if prefill.endswith(OPEN) else rest
     return prefill.rstrip(" ") + rest if rest.startswith(" ") else prefill + rest
 
 

@@ -4,7 +4,8 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from rwkv_rlhf.text.messages import Message, Turns
+from rwkv_rlhf.text.messages import Message, Turns, split_prefill
+from rwkv_rlhf.text.parsing import expand_templated
 from rwkv_rlhf.text.reasoning import continue_prefill, split_reasoning
 from rwkv_rlhf.text.tokenizers import Tokenizer
 
@@ -53,6 +54,10 @@ class Renderer(ABC):
 
         `prompt` is the result of `encode_prompt`. `blank_line` is for RWKV's own template.
         """
+
+    def split_prompt(self, turns: Turns) -> tuple[Turns, str]:
+        """The history and the prefill, also of a prompt that holds the template already."""
+        return split_prefill(expand_templated(turns))
 
     def visible(self, turns: Turns) -> Turns:
         """As the model is shown them."""

@@ -102,13 +102,20 @@ def _words(message: Message) -> str:
 
 def _tool_entry(function: dict[str, Any]) -> str:
     """G1 lists the arguments alone. Which are required is added where not all are."""
-    schema = function.get("parameters") or function.get("arguments") or {}
+    schema: Any = next(
+        filter(None, map(function.get, ("parameters", "arguments", "input_schema"))), {}
+    )
     entry = {key: value for key, value in function.items() if key in ("name", "description")}
     if not isinstance(schema, dict) or not (
         "properties" in schema or schema.get("type") == "object"
     ):
         return compact_json(entry | {"arguments": schema})
     entry["arguments"] = arguments = schema.get("properties", {})
-    if isinstance(required := schema.get("required"), list) and len(required) < len(arguments):
+    required = schema.get("required")
+    if (
+        isinstance(required, list)
+        and isinstance(arguments, dict)
+        and len(required) < len(arguments)
+    ):
         entry["required"] = required
     return compact_json(entry)

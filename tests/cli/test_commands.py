@@ -66,7 +66,8 @@ def test_the_demo_files_are_what_the_rule_makes():
         (["score", "--model", "absent", "--response", "a"], "absent does not exist"),
     ],
 )
-def test_mistakes(error_of, arguments, message):
+def test_mistakes(error_of, tmp_path, monkeypatch, arguments, message):
+    monkeypatch.chdir(tmp_path)  # a run locks its default folder
     assert message in error_of(*arguments)
 
 

@@ -1,64 +1,13 @@
 """Public layouts and users' own, through `rwkv-rlhf data`. Each message's option is pasted."""
 
-import csv
 import json
-import re
-import shlex
 
 import pytest
 
 from rwkv_rlhf.cli import main
+from tests.data.command_output import learned, orders, pasted
 from tests.helpers import tiny_reward_model, write_rows
-from tests.text.conversations import TOOLS, assistant, call, result, user
-
-
-@pytest.fixture
-def data(tmp_path, capsys):
-    """Returns the records and the messages. The records are None if the file is refused."""
-
-    def read(rows, *options, suffix="jsonl"):
-        path = tmp_path / f"rows.{suffix}"
-        if isinstance(rows, str):
-            path.write_text(rows)
-        elif suffix == "csv":
-            with path.open("w", newline="") as file:
-                csv.writer(file).writerows([rows[0], *(row.values() for row in rows)])
-        else:
-            write_rows(path, rows)
-        try:
-            main(["data", str(path), "--json", "--model.tokenizer=bytes", *options])
-        except SystemExit as stop:
-            assert stop.code == 2
-            return None, capsys.readouterr().err
-        out, err = capsys.readouterr()
-        return list(map(json.loads, out.splitlines())), err
-
-    return read
-
-
-def words(text):
-    return text if isinstance(text, str) else "|".join(turn["content"] for turn in text)
-
-
-def orders(records):
-    """As `prompt: best > next = its equal`."""
-    lines = []
-    for record in records:
-        ranks, line = record.get("ranks", range(99)), f"{words(record['prompt'])}:"
-        for index, response in enumerate(record["responses"]):
-            sign = " =" if ranks[index] == ranks[index - 1] else " >"
-            line += f"{sign if index else ''} {words(response)}"
-        lines.append(line)
-    return lines
-
-
-def learned(records):
-    pieces = [piece for record in records for piece in record["trained"]]
-    return [piece.removesuffix("User:").strip() for piece in pieces]
-
-
-def pasted(message):
-    return shlex.split(re.search(r"--data\.(columns|labels) '[^']+'|--data\.\w+ \w+", message)[0])
+from tests.text.conversations import assistant, user
 
 
 def arena(a, b, tie, **turns):
@@ -121,7 +70,15 @@ LAYOUTS = {
         [PAIR | {"score_chosen": 3, "score_rejected": x} for x in (3.0, 1, "?")],
         ["q: a = b", "q: a > b", "q: a > b"],
     ),
-    "a pair that is a tie": ([PAIR | {"label": "tie"}], ["q: a = b"]),
+    "a pair that is a tie": (
+        [
+            PAIR | {"label": "tie"},
+            PAIR | {"status": "tie"},
+            PAIR | {"tie": True},
+            PAIR | {"status": 1},
+        ],
+        ["q: a = b"] * 3 + ["q: a > b"],
+    ),
     "HelpSteer3": (
         [HELP | {"overall_preference": x} for x in (-1, 0, 3)],
         ["q: a > b", "q: a = b", "q: b > a"],
@@ -182,7 +139,18 @@ def test_a_public_layout_needs_no_option(data, name):
     assert orders(data(rows)[0]) == orders(data(rows, "--task=rm")[0]) == expected
 
 
-@pytest.mark.parametrize("name", ["Arena 55k", "SHP", "equal scores", "a table of messages"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "Arena 55k",
+        "SHP",
+        "equal scores",
+        "a table of messages",
+        "a nested tree",
+        "WebGPT",
+        "OpenAI",
+    ],
+)
 def test_nor_as_csv(data, name):
     rows, expected = LAYOUTS[name]
     rows = [dict.fromkeys(key for row in rows for key in row) | row for row in rows]
@@ -239,132 +207,6 @@ def test_paths_reach_into_nested_records(data, suffix):
     assert "no JMESPath" in data(rows, option % "outs..t", suffix=suffix)[1]
 
 
-@pytest.mark.parametrize(
-    ("column", "up", "down"),
-    [
-        ("label", True, False),
-        ("label", 1, -1),
-        ("Label", "1.0", "0.0"),
-        ("label", "Yes", "NO"),
-        ("kto_tag", True, False),
-        ("feedback", "thumbs_up", "Thumbs down"),
-        ("vote", "👍🏽", "👎🏽"),
-        ("rating", "good", "bad"),
-        ("score", 1, 0),
-        ("label", "+", "-"),
-    ],
-)
-def test_sft_never_learns_a_thumbs_down(data, column, up, down):
-    rows = [{"prompt": x, "completion": x, column: label} for x, label in (("a", up), ("b", down))]
-    records, message = data(rows, "--task=sft")
-    assert learned(records) == ["a"] and "1 left out, as their label marks" in message
-    chats = [
-        {"messages": [user("q"), assistant(row["prompt"])], column: row[column]} for row in rows
-    ]
-    assert learned(data(chats, "--task=sft")[0]) == ["a"]
-
-
-def test_a_label_that_may_be_bad_is_asked_about_and_a_topic_is_not(data):
-    rows = [
-        {"prompt": x, "completion": x, "label": label}
-        for x, label in zip("ab", ("meh", "good"), strict=True)
-    ]
-    records, message = data(rows, "--task=sft")
-    assert records is None and learned(data(rows, "--task=sft", *pasted(message))[0]) == ["b"]
-    rows[1]["label"] = "sports"
-    records, message = data(rows, "--task=sft")
-    assert learned(records) == ["a", "b"] and "whatever its label" in message
-
-
-def test_ratings_are_never_ignored_in_silence(data):
-    records, message = data(RATED, "--task=sft")
-    assert records is None and learned(data(RATED, "--task=sft", *pasted(message))[0]) == ["a"]
-    assert learned(data(RATED, "--task=sft", "--data.columns={score: null}")[0]) == ["b", "a"]
-    rows = [{"prompt": q, "output": x, "quality": n} for q, x, n in ("qa2", "rb1", "qc5")]
-    records, message = data(rows, "--task=sft")
-    assert learned(records) == ["a", "b", "c"]
-    records, message = data(rows, "--task=sft", *pasted(message))
-    assert learned(records) == ["b", "c"] and "1 learned whatever their score" in message
-
-
-def option(text, rating):
-    return {"text": text, "rating": rating}
-
-
-PRM = [
-    {"completions": [option("a", 0)], "chosen_completion": 0},
-    {
-        "completions": [option("x", -1)],
-        "chosen_completion": None,
-        "human_completion": option("b", None),
-    },
-    {
-        "completions": [option("y", -1), option("z", None)],
-        "chosen_completion": None,
-        "human_completion": None,
-    },
-]
-
-
-@pytest.mark.parametrize(
-    ("row", "expected"),
-    [
-        ({"prompt": "q", "completions": ["a", "b"], "labels": [True, False]}, ["a+ b-"]),
-        (
-            {
-                "input": "q Step 1: 1 - 1 ки\nStep 2: 0 + ки",
-                "label": "q Step 1: 1 - 1 +\nStep 2: 0 + -",
-            },
-            ["Step 1: 1 - 1+ Step 2: 0 +-"],
-        ),
-        ({"question": {"problem": "q"}, "label": {"steps": PRM}}, ["a+ x-", "a+ b+ y-"]),
-    ],
-)
-def test_step_labels_are_recognised_and_never_a_ranking(data, row, expected):
-    steps = [record["steps"] for record in data([row])[0]]
-    assert [" ".join(x["text"] + "-+"[x["label"]] for x in path) for path in steps] == expected
-    for command in ("sft", "rm"):
-        records, message = data([row], f"--task={command}")
-        assert records is None and "step labels" in message
-    assert orders(data([row], "--task=ppo")[0]) == ["q:"]
-
-
-@pytest.mark.parametrize("flag", [{"loss": False}, {"train": False}, {"weight": 0}])
-def test_a_masked_turn_is_only_context(data, flag):
-    masked = [assistant("x", **flag), user("r")]
-    rows = [
-        {"messages": [user("q"), assistant("a"), user("r"), *masked, assistant("b")]},
-        {"prompt": "q", "completion": [*masked, assistant("c"), user("s"), masked[0]]},
-    ]
-    records, _ = data(rows, "--task=sft")
-    assert learned(records) == ["a", "b", "c"] and orders(records) == ["q: a|r|x|r|b", "q|x|r: c"]
-
-
-def test_openai_and_sharegpt_tools_give_one_conversation(data):
-    calls = call("fig")["tool_calls"]
-    function = calls[0]["function"]
-    calls = [{"function": function | {"arguments": json.dumps(function["arguments"])}}]
-    openai = [user("q"), assistant(None, tool_calls=calls), {"role": "tool", "content": "50"}]
-    turns = [("human", "q"), ("function_call", json.dumps(function)), ("observation", "50")]
-    sharegpt = [{"from": role, "value": text} for role, text in [*turns, ("gpt", "a")]]
-    rows = [
-        {"messages": [*openai, assistant("a")], "tools": TOOLS},
-        {"conversations": sharegpt, "tools": json.dumps([TOOLS[0]["function"]])},
-    ]
-    (first, second), _ = data(rows, "--task=sft")
-    assert first == second and first["prompt"][0]["tools"] == TOOLS
-    assert learned([first]) == ['```json\n{"name":"weigh","arguments":{"fruit":"fig"}}\n```', "a"]
-    broken = [user("q"), call("x") | {"tool_calls": [{"name": "f", "arguments": "{"}]}, result("")]
-    assert "must be JSON" in data([{"messages": broken}], "--task=sft")[1]
-
-
-def test_earlier_reasoning_is_pointed_out(data):
-    rows = [{"messages": [user("q"), assistant("a", thinking="t"), user("r"), assistant("b")]}]
-    records, message = data(rows, "--task=sft")
-    again, message = data(rows, "--task=sft", *pasted(message))
-    assert learned(records) == learned(again) == ["<think>\nt\n</think>\na", "b"] and not message
-
-
 def test_a_quote_never_merges_rows_in_silence(data):
     table = 'prompt\tchosen\trejected\nq\t"a\tb\nr\tc\td\ns\t1"\te\n'
     for text in (table, table.replace('1"', "1"), table.replace('1"\te', '1\te"')):
@@ -377,13 +219,6 @@ def test_a_quote_never_merges_rows_in_silence(data):
     assert len(data(table, "--data.quoting=true", suffix="tsv")[0]) == 1
     code = 'prompt\tcompletion\nq\t"if x:\n\treturn"\n'
     assert orders(data(code, suffix="tsv")[0]) == ["q: if x:\n\treturn"]
-
-
-def test_a_problem_is_the_prompt_and_its_solution_the_reply(data):
-    row = {"problem": "q", "solution": "a", "answer": "1"}
-    assert orders(data([row])[0]) == ["q: a"] and orders(data([row], "--task=grpo")[0]) == ["q:"]
-    chat = row | {"messages": [{"role": "system", "content": "s"}, user("q"), assistant("b")]}
-    assert orders(data([chat], "--task=grpo")[0]) == ["s|q:"]
 
 
 def test_score_takes_unlabelled_candidates_and_keeps_each_rows_columns(tmp_path, capsys):
@@ -405,6 +240,17 @@ def test_score_takes_unlabelled_candidates_and_keeps_each_rows_columns(tmp_path,
     )
     found = list(map(json.loads, capsys.readouterr().out.splitlines()))
     assert [line["record"] for line in found] == rows
+    assert all(line["responses"][:2] == ["b", "a"] for line in found)
     expected = model.score("q", ["b", "a", "c"]).tolist()
     for line, count in zip(found, (3, 2, 2, 3), strict=True):
         assert line["scores"] == pytest.approx(expected[:count], abs=1e-5)
+
+
+def test_a_table_holds_lists_only_where_both_sides_are(data):
+    rows = [PAIR | {"chosen": ["a"], "rejected": ["b", "c"]}, PAIR | {"chosen": ["a"]}]
+    assert orders(data(rows, suffix="csv")[0]) == ["q: a > b", "q: a > c", "q: ['a'] > b"]
+
+
+@pytest.mark.parametrize("name", ["Arena 55k", "Arena conversations", "SHP", "Label Studio"])
+def test_rl_takes_the_prompts_of_a_layout(data, name):
+    assert set(orders(data(LAYOUTS[name][0], "--task=grpo")[0])) == {"q:"}

@@ -20,5 +20,6 @@ def test_a_method_trains_with_the_gpu_defaults(method, tmp_path, baseline, capsy
     assert config["data"]["max_tokens"] > 0 and config["model"]["compile"] == (command == "sft")
     assert metrics(options["output_dir"], "train/skipped") == [0, 0]
     if command in ("sft", "rm", "dpo"):  # the others sample, which rounding sends elsewhere
-        on_cpu = metrics(baseline(command, options), "train/loss")
-        assert metrics(options["output_dir"], "train/loss") == pytest.approx(on_cpu, abs=0.05)
+        for name in ("train/loss", "train/grad_norm"):
+            on_cpu = metrics(baseline(command, options), name)
+            assert metrics(options["output_dir"], name) == pytest.approx(on_cpu, rel=0.1)

@@ -9,6 +9,7 @@ import pytest
 from rwkv_rlhf.data.examples import Truncation, encode, truncate
 from rwkv_rlhf.data.kinds import SUPERVISED
 from rwkv_rlhf.data.record import Record
+from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.packing import pack
 from rwkv_rlhf.text import ByteTokenizer, ChatFormat, WorldTokenizer, as_prompt, as_text
 from rwkv_rlhf.text.parsing import with_tools
@@ -192,6 +193,7 @@ def test_a_prefill_is_continued_and_not_trained(name, prefill, completion, joine
     [
         [user("User: Q\n\nAssistant:")],
         "User: Q\nAssistant: ",
+        "User: Q",
         "\n\nHuman: Q\n\nAssistant:",
         "User: Q\r\n\r\nAssistant:",
     ],
@@ -237,3 +239,30 @@ def test_reasoning_is_the_same_in_each_field():
     parts = [{"type": "thinking", "thinking": "T"}, {"type": "text", "text": "A"}]
     forms = [assistant("A", thinking="T"), assistant("A", reasoning="T"), assistant(parts)]
     assert {as_text(form) for form in forms} == {as_text(assistant("A", reasoning_content="T"))}
+
+
+def test_nothing_is_lost_of_a_prompt_in_a_hugging_face_template():
+    chat_format, messages = hugging_face_format("qwen2_5"), [user("Q"), assistant("A"), user("R")]
+    render = hugging_face_tokenizer("qwen2_5").apply_chat_template
+    for turns, options in [
+        (messages, {}),
+        (messages[:1], {}),
+        ([*messages, assistant("It is")], {"continue_final_message": True}),
+    ]:
+        row = {"prompt": render(turns, tokenize=False, **options), "completion": " B<|im_end|>\n"}
+        expected = trained_texts(chat_format, {"prompt": turns, "completion": " B"})
+        assert trained_texts(chat_format, row) == expected
+    with pytest.raises(UserError, match="does not end with a question"):
+        chat_format.encode_prompt(render(messages[:2], tokenize=False), True)
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"messages": [user("Q"), call("fig")]},
+        {"messages": [user("Q"), assistant("A")], "tools": TOOLS},
+    ],
+)
+def test_a_template_that_passes_over_tools_is_refused(row):
+    with pytest.raises(UserError, match="does not show the tool weigh"):
+        trained_texts(hugging_face_format("smollm2"), row)
