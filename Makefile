@@ -20,9 +20,10 @@ test-all: test test-slow
 # GPU_PYTHON names an environment of your own, with its own torch, in place of .venv.
 GPU_PYTHON ?= $(BIN)/python
 test-gpu: $(if $(filter $(BIN)/python,$(GPU_PYTHON)),.venv/dev.stamp)
-	$(GPU_PYTHON) -m pytest -m gpu tests/kernels tests/engine/test_on_a_gpu.py
+	$(GPU_PYTHON) -m pytest -m gpu tests/kernels tests/generation tests/engine/test_on_a_gpu.py
 	$(GPU_PYTHON) -m benchmarks.kernel
 	$(GPU_PYTHON) -m benchmarks.gpu_step
+	$(GPU_PYTHON) -m benchmarks.gpu_generation
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .

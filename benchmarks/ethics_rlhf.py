@@ -23,7 +23,7 @@ from rwkv_rlhf import RWKV, RewardModel
 from rwkv_rlhf.data.kinds import PREFERENCE
 from rwkv_rlhf.data.records import read_records
 from rwkv_rlhf.evaluation.policies import Generations, kl_from, sample
-from rwkv_rlhf.options.online import SamplingOptions
+from rwkv_rlhf.options.generation import SamplingOptions
 from rwkv_rlhf.rewards.classifier import ClassifierReward
 from tests.helpers import run, summary, write_rows
 
@@ -121,7 +121,7 @@ def scored(sampled: Generations, rm: Path) -> tuple[torch.Tensor, torch.Tensor]:
 def judged(policy: Path, sft: Path, rm: Path, openings: list[str], draw: int) -> Judged:
     model = RWKV.from_pretrained(policy)
     sampled = sample(model, openings, SAMPLING, [draw])
-    kl = kl_from(RWKV.from_pretrained(sft), model, sampled, SAMPLING.temperature)
+    kl = kl_from(RWKV.from_pretrained(sft), sampled, SAMPLING.temperature)
     reward, positive = (scores[:, 0].numpy() for scores in scored(sampled, rm))
     return Judged(
         [record.responses[0] for record in sampled.records], reward, positive, np.array(kl)

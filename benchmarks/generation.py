@@ -1,5 +1,6 @@
 """A rollout beside `generate`, and where the time of a PPO iteration goes."""
 
+import copy
 import tempfile
 import time
 from collections import Counter
@@ -15,49 +16,71 @@ from benchmarks.common import interleaved, large_product, report
 from benchmarks.reward_step import build, matrix_operations
 from rwkv_rlhf import RWKV
 from rwkv_rlhf.engine.logger import RunFolderLogger
-from rwkv_rlhf.generation import Sampler
+from rwkv_rlhf.generation import Engine, Request
+from rwkv_rlhf.generation.requests import sample_seeds
 from rwkv_rlhf.methods.ppo.module import PPOModule
 from rwkv_rlhf.models.heads import LanguageHead
-from rwkv_rlhf.options.online import SamplingOptions
-from rwkv_rlhf.packing import TokenKind, span
+from rwkv_rlhf.options.generation import SamplingOptions
 from rwkv_rlhf.text import ChatFormat, WorldTokenizer
 from tests import oracles
-from tests.helpers import run, write_rows
+from tests.helpers import run, saved, write_rows
 
 PROMPTS, PROMPT_TOKENS, SAMPLES, NEW_TOKENS, VOCAB = 8, 128, 4, 32, 65536
 
 
+def rwkv_package_rollout(model: RWKV, tokens: torch.Tensor) -> Callable[[], int]:
+    """It takes one sequence at a time. It too reads each prompt once, and copies the state."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = saved(model, Path(folder) / "model.pth")
+        package = oracles.rwkv_package(path, model.architecture.version)
+
+    def generate() -> int:
+        for prompt in tokens.tolist():
+            start = package.forward(prompt, None)
+            for _ in range(SAMPLES):
+                logits, state = copy.deepcopy(start)
+                for _ in range(NEW_TOKENS):
+                    token = torch.multinomial((logits / 0.7).softmax(-1), 1)
+                    logits, state = package.forward(token.tolist(), state)
+        return len(tokens) * SAMPLES * NEW_TOKENS
+
+    return generate
+
+
 def rollout() -> None:
-    """rwkv7-hf takes minutes, so it runs once."""
+    """The peers are slow, so they run twice."""
     tokens = torch.randint(1, 65530, (PROMPTS, PROMPT_TOKENS))
     models = {version: build(version, VOCAB).rwkv for version in (7, 4)}
 
     def ours(model: RWKV) -> Callable[[], int]:
         model.chat_format = ChatFormat(WorldTokenizer(), "chat")
-        sampler = Sampler(model, SamplingOptions(max_new_tokens=NEW_TOKENS))
-        prompts, seeds = (
-            [span(row, TokenKind.PROMPT) for row in tokens],
-            [[i] for i in range(PROMPTS)],
-        )
-        return lambda: sum(
-            len(item.tokens) for of in sampler.sample(prompts, seeds, SAMPLES) for item in of
-        )
+        engine = Engine(model)
+
+        def generate() -> int:
+            requests = [
+                Request(row, sample_seeds([index], SAMPLES))
+                for index, row in enumerate(tokens.tolist())
+            ]
+            engine.generate(requests, SamplingOptions(max_new_tokens=NEW_TOKENS))
+            engine.clear_cache()
+            return sum(len(reply.token_ids) for request in requests for reply in request.replies)
+
+        return generate
 
     def theirs(model: torch.nn.Module) -> Callable[[], int]:
         sampling = {"do_sample": True, "temperature": 0.7, "top_k": 0, "pad_token_id": 0}
         sizes = {"max_new_tokens": NEW_TOKENS, "num_return_sequences": SAMPLES}
         return lambda: model.eval().generate(tokens, **sampling, **sizes)[:, PROMPT_TOKENS:].numel()
 
-    contenders = {
-        "ours, v7": ours(models[7]),
-        "ours, v4": ours(models[4]),
+    contenders = {"ours, v7": ours(models[7]), "ours, v4": ours(models[4])}
+    peers = {
+        "rwkv package, v7": rwkv_package_rollout(models[7], tokens),
         "transformers, v4": theirs(oracles.transformers_v4(models[4])[0]),
     }
     sampled = PROMPTS * SAMPLES * NEW_TOKENS
     assert all(contender() == sampled for contender in contenders.values())
     product, operations = large_product()
-    once = {"rwkv7-hf, v7": theirs(oracles.rwkv7_hf(models[7])[0])}
-    seconds = interleaved(contenders | {"matmul bound": product}, 5) | interleaved(once, 1)
+    seconds = interleaved(contenders | {"matmul bound": product}, 6, peers)
     work = (tokens.numel() + sampled) * matrix_operations(models[7])
     seconds["matmul bound"] *= (work + 2 * sampled * models[7].head.weight.numel()) / operations
     rows = [(name, taken, taken / seconds["ours, v7"]) for name, taken in seconds.items()]

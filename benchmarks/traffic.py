@@ -4,7 +4,8 @@ Nothing is computed: the tensors are fake. For the compiled layer, Inductor fuse
 its Triton scheduler, and what it says that each kernel reads and writes is added up.
 """
 
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 from unittest import mock
@@ -31,13 +32,16 @@ def _is_left_out(operator: Any) -> bool:
 
 
 class EagerKernels(TorchDispatchMode):
+    left_out: tuple[str, ...] = _NOT_COUNTED
+
     def __init__(self, sizes: list[int]) -> None:
         super().__init__()
         self.sizes = sizes
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
-        if not (func.is_view or func.namespace == "prim" or _is_left_out(func)):
+        is_left_out = func.overloadpacket.__name__ in self.left_out
+        if not (func.is_view or func.namespace == "prim" or is_left_out):
             tensors = filter(torch.is_tensor, tree_leaves((args, kwargs, result)))
             self.sizes.append(sum(min(t.nbytes, t.untyped_storage().nbytes()) for t in tensors))
         return result
@@ -53,14 +57,13 @@ class Counted(BaseException):
     """Stops Inductor before it generates code."""
 
 
-def schedule_only(sizes: list[int], graph: Any, inputs: Any, **keywords: Any) -> Any:
+def schedule_only(
+    take: Callable[[list[Any]], None], graph: Any, inputs: Any, **keywords: Any
+) -> Any:
+    """Hands `take` the graph's kernels, as Inductor has fused them."""
+
     def count(fused: scheduler.Scheduler) -> None:
-        kernels = [
-            node
-            for node in fused.nodes
-            if not _is_left_out(getattr(node.node, "op_overload", None))
-        ]
-        sizes.extend(filter(None, map(_bytes_moved, kernels)))
+        take(fused.nodes)
         raise Counted
 
     with (
@@ -74,21 +77,35 @@ def schedule_only(sizes: list[int], graph: Any, inputs: Any, **keywords: Any) ->
     return make_boxed_func(graph.forward)
 
 
+def _add_sizes(sizes: list[int], kernels: list[Any]) -> None:
+    counted = (x for x in kernels if not _is_left_out(getattr(x.node, "op_overload", None)))
+    sizes.extend(filter(None, map(_bytes_moved, counted)))
+
+
+@contextmanager
+def on_fake_tensors(block: torch.nn.Module) -> Iterator[None]:
+    """Gives the block fake weights, and has Inductor schedule for Triton."""
+    settings = config.patch(cpu_backend="triton", fx_graph_cache=False)
+    with FakeTensorMode(allow_non_fake_inputs=True), settings:
+        for module in block.modules():
+            for name, like in module.named_parameters(recurse=False):
+                setattr(module, name, torch.nn.Parameter(torch.empty(like.shape, dtype=like.dtype)))
+        yield
+
+
+def scheduled(forward: Any, take: Callable[[list[Any]], None]) -> Any:
+    backend = partial(compile_fx.compile_fx, inner_compile=partial(schedule_only, take))
+    return torch.compile(forward, backend=backend, dynamic=True)
+
+
 def kernel_sizes(weight_dtype: torch.dtype, compiled: bool) -> list[int]:
     """The bytes of each kernel in the second layer's forward and backward passes, in bf16."""
     sizes: list[int] = []
     with torch.device("meta"):
         block = RWKV(Architecture.new(256, 7, 2, WIDTH)).blocks[1].to(weight_dtype)
     batch = pack_rows(torch.zeros(ROWS, LENGTH, dtype=torch.int64))
-    forward = block.forward
-    if compiled:
-        backend = partial(compile_fx.compile_fx, inner_compile=partial(schedule_only, sizes))
-        forward = torch.compile(forward, backend=backend, dynamic=True)
-    settings = config.patch(cpu_backend="triton", fx_graph_cache=False)
-    with FakeTensorMode(allow_non_fake_inputs=True), settings:
-        for module in block.modules():
-            for name, like in module.named_parameters(recurse=False):
-                setattr(module, name, torch.nn.Parameter(torch.empty(like.shape, dtype=like.dtype)))
+    forward = scheduled(block.forward, partial(_add_sizes, sizes)) if compiled else block.forward
+    with on_fake_tensors(block):
         x, v_first = (
             torch.empty(ROWS * LENGTH, WIDTH, dtype=dtype, requires_grad=True)
             for dtype in (weight_dtype, torch.bfloat16)

@@ -196,3 +196,20 @@ def add_to_parents(table, first_segment, end, heads, d_states, SIZE: tl.constexp
         total += tl.load(d_states + state_offsets(child, head, heads, SIZE))
         child += 1
     tl.store(d_states + state_offsets(segment, head, heads, SIZE), total)
+
+
+@triton.jit
+def step(table, heads, R, W, K, V, A, B, states, Y, SIZE: tl.constexpr):
+    """One token of each slot, in place. Memory bounds it, so it is all in fp32."""
+    slot, head, _, length, _ = this_program(table, 0, heads)
+    if length > 0:
+        at = (slot * heads + head) * SIZE + tl.arange(0, SIZE)
+        r, k = tl.load(R + at).to(tl.float32), tl.load(K + at).to(tl.float32)
+        a, b = tl.load(A + at).to(tl.float32), tl.load(B + at).to(tl.float32)
+        v, decay = tl.load(V + at).to(tl.float32), tl.exp(tl.load(W + at))
+        places = states + state_offsets(slot, head, heads, SIZE)
+        state = tl.load(places)
+        u = tl.sum(a[:, None] * state, 0)
+        state = decay[:, None] * state + b[:, None] * u[None, :] + k[:, None] * v[None, :]
+        tl.store(places, state)
+        tl.store(Y + at, tl.sum(r[:, None] * state, 0).to(Y.dtype.element_ty))

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from rwkv_rlhf.api import train
     from rwkv_rlhf.errors import TrainingError, UserError
+    from rwkv_rlhf.generation.policy import Policy
     from rwkv_rlhf.models import RWKV
     from rwkv_rlhf.models.reward_model import RewardModel
     from rwkv_rlhf.objectives.preference import loss_function
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "RWKV",
+    "Policy",
     "RewardConfig",
     "RewardModel",
     "TrainingError",
@@ -24,6 +26,7 @@ __all__ = [
 # Imported on first use, so that `--help` does not wait for torch.
 _HOMES = {
     "RWKV": "models",
+    "Policy": "generation.policy",
     "RewardConfig": "options.reward",
     "RewardModel": "models.reward_model",
     "TrainingError": "errors",

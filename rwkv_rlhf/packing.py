@@ -56,6 +56,18 @@ class Segments(NamedTuple):
         return Segments(self.table.to(device, non_blocking=True), self.levels)
 
 
+class SlotSegments(Segments):
+    """Of a decoding step: root i is token i. Its state is updated in place, with no gradient.
+
+    A root of length 0 is an idle slot, whose state is left as it is and whose output is undefined.
+    """
+
+    @property
+    def active(self) -> Tensor:
+        """[slots]: whether each reads its token."""
+        return self.table[:, 1] > 0
+
+
 class PackedBatch(NamedTuple):
     """In `previous` and `last`, position `len(tokens) + i` is the state that root i starts from."""
 
@@ -102,6 +114,11 @@ def pack(sequences: Sequence[Span]) -> PackedBatch:
 
     All roots start from one state. Sequences with states of their own go to `pack_segments`.
     """
+    return pack_segments(*prefix_forest(sequences))
+
+
+def prefix_forest(sequences: Sequence[Span]) -> tuple[list[Span], list[int], list[int]]:
+    """The arguments of `pack_segments`: the segments, their parents, and each sequence's last."""
     spans: list[Span] = []
     parents: list[int] = []
     leaves = [0] * len(sequences)
@@ -120,7 +137,7 @@ def pack(sequences: Sequence[Span]) -> PackedBatch:
                 leaves[node.sequence] = len(spans)
             spans.append(sequences[node.sequence][start : node.depth])
             parents.append(parent)
-    return pack_segments(spans, parents, leaves)
+    return spans, parents, leaves
 
 
 def pack_segments(
@@ -168,6 +185,13 @@ def pack_rows(tokens: Tensor) -> PackedBatch:
     segments = Segments(table, torch.tensor([0, rows], device="cpu"))
     kinds, last = torch.full_like(previous, TokenKind.RESPONSE), (row + 1) * time - 1
     return PackedBatch(tokens.flatten(), kinds, previous, last, row, positions, segments, rows)
+
+
+def pack_slots(tokens: Tensor, active: Tensor) -> PackedBatch:
+    """A decoding step. `tokens` and `active` are [slots]."""
+    batch = pack_rows(tokens[:, None])
+    batch.segments.table[:, 1] = active
+    return batch._replace(segments=SlotSegments(*batch.segments))
 
 
 def _prefix_tree(sequences: Sequence[Span]) -> _Node:

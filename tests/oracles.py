@@ -101,17 +101,25 @@ def rwkvtune(rwkv):
 
 
 def _filled(theirs, ours, renames):
-    parameters, twins = dict(theirs.named_parameters()), {}
+    parameters, targets = dict(theirs.named_parameters()), {}
     for name, value in ours.state_dict().items():
         renamed = name
         for pattern, replacement in renames.items():
             renamed = re.sub(pattern, replacement, renamed)
         transposed = bool(re.search(r"\.[wavg][12]$", name))
-        clone_sharing_weights = parameters.pop(renamed)
+        target = parameters.pop(renamed)
         with torch.no_grad():
-            clone_sharing_weights.copy_(
-                (value.T if transposed else value).reshape(clone_sharing_weights.shape)
-            )
-        twins[name] = (clone_sharing_weights, transposed)
+            target.copy_((value.T if transposed else value).reshape(target.shape))
+        targets[name] = (target, transposed)
     assert not parameters
-    return theirs, twins
+    return theirs, targets
+
+
+def rwkv_package_greedy(package, prompt, count):
+    """Token by token, from its own state."""
+    logits, state = package.forward(list(prompt), None)
+    tokens = []
+    for _ in range(count):
+        tokens.append(int(logits.argmax()))
+        logits, state = package.forward(tokens[-1:], state)
+    return tokens

@@ -30,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         summaries = {
             command: options.__doc__.splitlines()[0] for command, options in commands.items()
         }
-        lines = [f"  {command:8}{summary}" for command, summary in summaries.items()]
+        lines = [f"  {command:10}{summary}" for command, summary in summaries.items()]
         print("usage: rwkv-rlhf COMMAND [--help] [options]", "", *lines, sep="\n")
         return
     try:

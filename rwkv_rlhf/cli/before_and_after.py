@@ -3,11 +3,8 @@
 from statistics import mean
 
 from rwkv_rlhf import console, demo
-from rwkv_rlhf.evaluation.policies import sample
-from rwkv_rlhf.models import RWKV
-from rwkv_rlhf.options.online import SamplingOptions
+from rwkv_rlhf.generation.policy import Policy
 from rwkv_rlhf.options.run import RunOptions
-from rwkv_rlhf.text.messages import content
 
 
 def print_before_and_after(options: RunOptions) -> None:
@@ -28,5 +25,5 @@ def print_before_and_after(options: RunOptions) -> None:
 
 
 def _replies(source: str, prompts: list[str]) -> list[str]:
-    sampled = sample(RWKV.from_pretrained(source), prompts, SamplingOptions(max_new_tokens=80), [0])
-    return [content(record.responses[0]) for record in sampled.records]
+    policy = Policy.from_pretrained(source, device="cpu")
+    return [reply.text for (reply,) in policy.generate(prompts, max_new_tokens=80, seed=0)]

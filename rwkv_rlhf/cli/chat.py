@@ -8,15 +8,13 @@ from pathlib import Path
 import torch
 
 from rwkv_rlhf import console
-from rwkv_rlhf.cli.device import best_device
 from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.errors import UserError
-from rwkv_rlhf.generation import Reply, Sampler
+from rwkv_rlhf.generation import Engine, Reply
 from rwkv_rlhf.generation.conversation import Conversation, Scorer
-from rwkv_rlhf.models import load_backbone_mmap
-from rwkv_rlhf.models.parameters import materialize
+from rwkv_rlhf.generation.loading import open_language_model, place_language_model
+from rwkv_rlhf.models.device import best_device
 from rwkv_rlhf.options.tools import ChatOptions
-from rwkv_rlhf.storage.model_folder import refuse_reward_model
 from rwkv_rlhf.text import Message, Text
 from rwkv_rlhf.text.settings import with_chat_options
 from rwkv_rlhf.text.tools import read_tools
@@ -25,11 +23,10 @@ from rwkv_rlhf.text.tools import read_tools
 def chat(options: ChatOptions) -> None:
     """`rwkv-rlhf chat`"""
     judge = _judge(options)
-    refuse_reward_model(options.model)
-    model = load_backbone_mmap(options.model, options.tokenizer, options.trust_remote_code)
-    if options.state:
-        model.load_tuned_state(options.state)
-    materialize(model, best_device(options.device), getattr(torch, options.dtype))
+    device = best_device(options.device)
+    model = open_language_model(
+        options.model, options.tokenizer, options.state, options.trust_remote_code
+    )
     sampling, tools = options.sampling, _read_tools(options.tools)
     chat_format = with_chat_options(model.chat_format, options, sampling.thinking)
     model.chat_format = chat_format.resolve(chat_format.template, has_roles=True)
@@ -37,11 +34,12 @@ def chat(options: ChatOptions) -> None:
         raise UserError(
             f"Tools and thinking need a chat, and {options.model} was trained on plain text."
         )
-    sampler = Sampler(model, sampling, sampling.top_p, sampling.top_k)
+    place_language_model(model, device, options.dtype)
+    engine = Engine(model, options.generation, max_replies=options.best_of)
 
     def begin() -> Conversation:
         seed = secrets.randbits(32) if options.seed is None else options.seed
-        return Conversation(sampler, options.system, seed, tools)
+        return Conversation(engine, sampling, options.system, seed, tools)
 
     if typed := sys.stdin.isatty():
         with suppress(ImportError):
@@ -89,7 +87,7 @@ def _judge(options: ChatOptions) -> Scorer | None:
     reward = WeightedReward(options.reward, [], options.trust_remote_code)
     reward.to(best_device(options.device), getattr(torch, options.dtype))
 
-    def judge(prompt: Text, texts: list[str], replies: list[Reply]) -> list[float]:
-        return reward([Group(Record(prompt, ()), texts, replies)])["score"]
+    def judge(prompt: Text, replies: list[Reply]) -> list[float]:
+        return reward([Group(Record(prompt, ()), replies)])["score"]
 
     return judge

@@ -18,6 +18,7 @@ _TOOLS: dict[str, tuple[Any, str]] = {
     "score": (tools.ScoreOptions, "score"),
     "eval": (tools.EvalOptions, "evaluate"),
     "chat": (tools.ChatOptions, "chat"),
+    "generate": (tools.GenerateOptions, "generate"),
     "export": (tools.ExportOptions, "export"),
     "data": (tools.DataCommandOptions, "data"),
     "cache": (tools.CacheOptions, "cache"),

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 
 from rwkv_rlhf import console
-from rwkv_rlhf.cli.device import best_device
 from rwkv_rlhf.data.kinds import PREFERENCE, PROMPT_ONLY
 from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.data.records import read_records
@@ -17,12 +16,11 @@ from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.evaluation.accuracy import accuracy_report, categories
 from rwkv_rlhf.evaluation.policies import kl_from, policy_report, sample
 from rwkv_rlhf.evaluation.report import Report, check_target, write_page
-from rwkv_rlhf.models import Backbone, load_backbone_mmap
-from rwkv_rlhf.models.parameters import materialize
+from rwkv_rlhf.generation.loading import open_language_model, place_language_model
+from rwkv_rlhf.models import Backbone
+from rwkv_rlhf.models.device import best_device
 from rwkv_rlhf.options.tools import EvalOptions
 from rwkv_rlhf.rewards.model import ModelReward
-from rwkv_rlhf.storage.model_folder import refuse_reward_model
-from rwkv_rlhf.text.chat_format import LATEST_TEMPLATE_VERSION
 from rwkv_rlhf.text.messages import without_prefill
 
 
@@ -61,17 +59,15 @@ def _accuracy(options: EvalOptions, reward: ModelReward) -> Report:
 
 def _policies(options: EvalOptions, reward: ModelReward) -> Report:
     def load(source: str) -> Backbone:
-        refuse_reward_model(source)
-        model = load_backbone_mmap(source, trust_remote_code=options.trust_remote_code)
-        template = model.chat_format.template or reward.chat_formats[0].template
-        has_roles = any(record.has_roles for record in records)
-        chat_format = model.chat_format.with_settings(
-            template=template, thinking=options.sampling.thinking
+        model = open_language_model(
+            source,
+            trust_remote_code=options.trust_remote_code,
+            template=reward.chat_formats[0].template,
         )
-        if not model.chat_format.template:  # no run has chosen a version either
-            chat_format = chat_format.with_settings(version=LATEST_TEMPLATE_VERSION)
+        has_roles = any(record.has_roles for record in records)
+        chat_format = model.chat_format.with_settings(thinking=options.sampling.thinking)
         model.chat_format = chat_format.resolve(None, has_roles)
-        return materialize(model, best_device(options.device), getattr(torch, options.dtype))
+        return place_language_model(model, best_device(options.device), options.dtype)
 
     records = read_records(options.data, PROMPT_ONLY, options, held_out=True)
     distinct = list(dict.fromkeys(record.prompt for record in records))
@@ -80,12 +76,14 @@ def _policies(options: EvalOptions, reward: ModelReward) -> Report:
     policy = load(options.policy or "")
     baseline = load(options.baseline) if options.baseline else None
 
-    ours = sample(policy, prompts, options.sampling, [options.seed, 0], options.best_of)
+    sampling, engine = options.sampling, options.generation
+    ours = sample(policy, prompts, sampling, [options.seed, 0], options.best_of, engine)
     theirs = kl = None
     if baseline:
-        theirs = sample(baseline, prompts, options.sampling, [options.seed, 1])
-        if baseline.chat_format.tokenizer.equals(policy.chat_format.tokenizer):
-            kl = kl_from(baseline, policy, ours, options.sampling.temperature)
+        theirs = sample(baseline, prompts, sampling, [options.seed, 1], 1, engine)
+        same_tokens = baseline.chat_format.tokenizer.equals(policy.chat_format.tokenizer)
+        if same_tokens and sampling.is_unbiased:
+            kl = kl_from(baseline, ours, sampling.temperature)
 
     def judge(records: Sequence[Record]) -> torch.Tensor:
         whole = [record._replace(prompt=without_prefill(record.prompt)) for record in records]

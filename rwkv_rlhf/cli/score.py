@@ -7,11 +7,11 @@ import torch
 from rich.text import Text
 
 from rwkv_rlhf import console
-from rwkv_rlhf.cli.device import best_device
 from rwkv_rlhf.data.kinds import SCORABLE
 from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.data.records import read_records
 from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.models.device import best_device
 from rwkv_rlhf.options.tools import ScoreOptions
 from rwkv_rlhf.rewards.model import ModelReward
 from rwkv_rlhf.text import as_prompt, as_text

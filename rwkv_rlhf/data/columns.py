@@ -121,6 +121,8 @@ def _resolve(
     for path in paths.values():
         for column in path.columns:
             free.pop(normalize_name(column), None)
+    if layout and layout.is_exclusive:
+        free.clear()
     for role, names in (ROLES | {"third": _THIRD} | {kind: kind for kind in MEDIA}).items():
         name = next((alias for alias in map(normalize_name, names.split()) if alias in free), "")
         if name and role not in found and role not in given:

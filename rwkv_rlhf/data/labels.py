@@ -112,7 +112,8 @@ def _label_cells(row: Fields) -> Iterator[tuple[str, Any]]:
     if row.options.columns.get("thumbs", "") is None:
         return
     roles = {name: role for role, name in row.names.items()}
-    for column in dict.fromkeys([*roles, *row.row]):
+    others = () if row.layout and row.layout.is_exclusive else row.row
+    for column in dict.fromkeys([*roles, *others]):
         role = roles.get(column)
         if role in ("label", "thumbs", "score"):
             value = row.peek(role)

@@ -34,6 +34,7 @@ class Layout:
     lifted: str | None = None  # an object whose keys count as columns
     markers: tuple[str, ...] = ()  # columns that only its omissions read
     omissions: tuple[Omission, ...] = ()
+    is_exclusive: bool = False  # whether no other column plays a role by its name
     ratings: str | None = None  # the likeliest of several, of which the user must choose one
 
 
@@ -43,7 +44,25 @@ _WINNER_INDICES = {0: "first", 1: "second", 2: "tie"}
 _BY_SIGN = {0: "tie"} | {n: "first" if n < 0 else "second" for n in (-3, -2, -1, 1, 2, 3)}
 _PREDICTIONS = ", ".join(f'"prediction {number}"' for number in range(1, 5))
 
+_GENERATED = {"prompt": "generation_prompt || prompt"}
+
 LAYOUTS = (
+    Layout(
+        "scored replies from generate",
+        has=("prompt", "responses", "scores", "finish_reasons"),
+        columns=_GENERATED | {"responses": "responses", "scores": "scores"},
+        is_exclusive=True,
+        omissions=(
+            Omission("!not_blank([best(responses, scores)])", "its best is empty", ("replies",)),
+        ),
+    ),
+    Layout(
+        "replies from generate",
+        has=("prompt", "responses", "finish_reasons"),
+        columns=_GENERATED | {"chosen": "not_blank(responses) || responses"},
+        is_exclusive=True,
+        omissions=(Omission("!not_blank(responses)", "its replies are empty", ("replies",)),),
+    ),
     Layout(
         "Arena 55k",
         has=("prompt", "response_a", "response_b"),

@@ -117,6 +117,14 @@ class _Functions(Functions):
     def _func_marked_steps(self, text: str, labelled: str, marker: str) -> list[Any]:
         return [marked_steps(text, labelled, marker)]
 
+    @_takes("array", "array")
+    def _func_best(self, items: list[Any], scores: list[Any]) -> Any:
+        return items[scores.index(max(scores))]
+
+    @_takes("array")
+    def _func_not_blank(self, texts: list[Any]) -> list[Any]:
+        return [text for text in texts if str(text).strip()]
+
     @_takes("string", "string")
     def _func_before(self, text: str, start: str) -> str:
         return text.partition(start)[0].strip()

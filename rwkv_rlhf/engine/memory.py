@@ -34,7 +34,7 @@ class MemoryLayout:
 class MemoryEstimate:
     """In bytes, at the peak of a step that accumulates gradients."""
 
-    model_state: float  # weights, gradients and optimizer state
+    model_state: float  # weights, gradients, optimizer state, and what generation keeps
     weight_copies: float  # that autocast makes
     head: float  # while the language head's backward pass runs
     kept_per_token: float
@@ -62,6 +62,7 @@ def estimate_memory(module: TrainingModule) -> MemoryEstimate:
     sizes, trainable = [weight.numel() for weight in module.parameters()], count_trainable(module)
     layout = memory_layout(setup, module.options.optim.name)
     state = model_state_bytes(trainable, sum(sizes) - trainable, max(sizes), layout)
+    state += module.generation_bytes()
     trained = [model for model in module.backbones if count_trainable(model)]
     kept, block = zip(*(_activation_bytes(model, setup, adapter) for model in trained), strict=True)
     copies = sum(_autocast_copy_bytes(model, setup) for model in trained)

@@ -134,6 +134,10 @@ class TrainingModule(LightningModule, ABC):
     def place_reward_models(self) -> None:
         """Moves to the device any models that no strategy sees, as they are not submodules."""
 
+    def generation_bytes(self) -> int:
+        """What generation keeps on the device, also while the model trains."""
+        return 0
+
     def prepare_reference(self) -> None:
         """Called with the untrained model on its device, before any checkpoint is loaded."""
 

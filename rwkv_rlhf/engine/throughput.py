@@ -21,14 +21,23 @@ class ThroughputMeter:
     def __init__(self) -> None:
         self.trained_tokens, self.flops, self.seconds = 0, 0, 0.0
         self._in_step = False
+        self._block_flops = self._head_flops = 0  # of one token's forward pass
 
     def watch(self, trained: Backbone, models: Iterable[Backbone]) -> None:
         """Before any weights are sharded. `trained` is the one whose tokens count."""
         trained.emb.register_forward_pre_hook(self._count_tokens)
+        self._block_flops, self._head_flops = (
+            _row_flops(x)[0] for x in (trained.blocks, trained.head)
+        )
         for model in models:
             # Each token that is embedded goes through all the blocks.
             for entry, layers in ((model.emb, model.blocks), (model.head, model.head)):
                 entry.register_forward_pre_hook(partial(self._count_flops, *_row_flops(layers)))
+
+    def count_generation(self, prefilled: int, decoded: int) -> None:
+        """Tokens that no hook sees, as a copy of the trained model computed them."""
+        if self._in_step:
+            self.flops += (prefilled + decoded) * self._block_flops + decoded * self._head_flops
 
     @contextmanager
     def measure(self) -> Iterator[None]:

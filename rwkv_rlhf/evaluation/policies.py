@@ -11,16 +11,18 @@ from torch import Tensor
 from rwkv_rlhf import console
 from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.evaluation.report import BLUE, ORANGE, Proportion, Report, Section, new_axes
-from rwkv_rlhf.generation import Reply, Sampler
+from rwkv_rlhf.generation import Engine, Request
+from rwkv_rlhf.generation.text_generation import build_request, finished_requests
 from rwkv_rlhf.models import Backbone
 from rwkv_rlhf.models.log_probs import compute_log_probs
 from rwkv_rlhf.objectives.preference import best_of_n_weights, pairwise_accuracy
-from rwkv_rlhf.options.online import SamplingOptions
-from rwkv_rlhf.packing import Span, TokenKind, pack, span
+from rwkv_rlhf.options.generation import EngineOptions, SamplingOptions
+from rwkv_rlhf.packing import TokenKind, pack, span
 from rwkv_rlhf.text import Text
 from rwkv_rlhf.text.messages import content
 
-_ROWS, _SHOWN = 64, 20  # replies at a time; replies in the report
+_SHOWN = 20  # replies in the report
+_NO_KL = "needs one tokenizer, and sampling by temperature alone"
 
 Scorer = Callable[[Sequence[Record]], Tensor]
 """A score for each response of each record."""
@@ -30,7 +32,7 @@ class Generations(NamedTuple):
     """A policy's replies to some prompts."""
 
     records: list[Record]  # each prompt, with the texts of its replies
-    replies: list[list[Reply]]
+    requests: list[Request]
 
 
 def sample(
@@ -39,41 +41,37 @@ def sample(
     options: SamplingOptions,
     seed: Sequence[int],
     count: int = 1,
+    engine_options: EngineOptions | None = None,
 ) -> Generations:
     """`count` replies to each prompt."""
-    sampler, found = Sampler(model, options), Generations([], [])
-    step = max(_ROWS // count, 1)
-    for start in console.progress("Sampling", "batches", items=range(0, len(prompts), step)):
-        some = prompts[start : start + step]
-        spans = [_prompt(model, prompt) for prompt in some]
-        seeds = [(*seed, start + row) for row in range(len(some))]
-        for prompt, replies in zip(some, sampler.sample(spans, seeds, count), strict=True):
-            texts = [sampler.reply_text(prompt, reply) for reply in replies]
-            found.records.append(Record(prompt, tuple(texts)))
-            found.replies.append(replies)
-    return found
+    engine = Engine(model, engine_options, max_replies=len(prompts) * count)
+    requests = [
+        build_request(model.chat_format, prompt, (*seed, index), count)
+        for index, prompt in enumerate(prompts)
+    ]
+    finished = finished_requests(engine, requests, options, model.chat_format)
+    for _ in console.progress("Sampling", "prompts", len(requests), finished):
+        pass
+    records = [
+        Record(request.prompt, tuple(reply.text for reply in request.replies))
+        for request in requests
+    ]
+    return Generations(records, requests)
 
 
 @torch.no_grad()
-def kl_from(
-    reference: Backbone, model: Backbone, sampled: Generations, temperature: float
-) -> float:
-    """Nats a reply, estimated on each prompt's first. Both must share the tokenizer."""
+def kl_from(reference: Backbone, sampled: Generations, temperature: float) -> float:
+    """Nats a reply, estimated on each prompt's first. Both models must share the tokenizer."""
+    firsts = [(request.tokens, request.replies[0]) for request in sampled.requests]
     sequences = [
-        np.concatenate([_prompt(model, record.prompt), span(replies[0].tokens, TokenKind.RESPONSE)])
-        for record, replies in zip(*sampled, strict=True)
+        np.concatenate([span(prompt, TokenKind.PROMPT), span(reply.token_ids, TokenKind.RESPONSE)])
+        for prompt, reply in firsts
     ]
-    total = sum(sum(replies[0].log_probs) for replies in sampled.replies)
+    total = sum(sum(reply.log_probs) for _, reply in firsts)
     for start in range(0, len(sequences), 16):
         batch = pack(sequences[start : start + 16]).to(reference.device)
         total -= float(compute_log_probs(reference, batch, temperature).log_probs.sum())
     return total / len(sequences)
-
-
-def _prompt(model: Backbone, text: Text) -> Span:
-    return span(
-        model.chat_format.encode_prompt(text, model.chat_format.shows_roles(text)), TokenKind.PROMPT
-    )
 
 
 def best_of_n(proxy: Tensor, measure: Tensor, n: int) -> float:
@@ -99,10 +97,10 @@ def policy_report(
     }
     rows = []
     for name, generations in sides.items():
-        first = [replies[0] for replies in generations.replies]
+        first = [request.replies[0] for request in generations.requests]
         own = {
             "reward": float(scores[name][:, 0].mean()),
-            "reply_length": sum(len(reply.tokens) for reply in first) / prompts,
+            "reply_length": sum(len(reply.token_ids) for reply in first) / prompts,
             "stop_rate": sum(reply.stopped for reply in first) / prompts,
         }
         report.figures[name] = own
@@ -119,7 +117,7 @@ def policy_report(
             pairwise_accuracy(scores["policy"][:, 0], scores["baseline"][:, 0]).tolist()
         )
         report.figures |= {"win_rate": rate.value, "interval": [rate.low, rate.high], "kl": kl}
-        row = (rate.value, rate.interval, "the tokenizers differ" if kl is None else kl)
+        row = (rate.value, rate.interval, _NO_KL if kl is None else kl)
         note = "A policy that was trained against this reward model is flattered by it."
         columns = ("Win rate", "95% interval", "KL, nats a reply")
         report.sections.append(Section("Against the baseline", columns, [row], note))

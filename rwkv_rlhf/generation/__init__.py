@@ -1,5 +1,6 @@
-"""Batched generation on token ids, through the blocks that training uses."""
+"""The generation engine, and `Policy` on top of it."""
 
-from rwkv_rlhf.generation.sampler import Prefill, Reply, Sampler
+from rwkv_rlhf.generation.engine import Engine
+from rwkv_rlhf.generation.requests import Reply, Request
 
-__all__ = ["Prefill", "Reply", "Sampler"]
+__all__ = ["Engine", "Reply", "Request"]

@@ -1,81 +1,53 @@
-"""A chat that carries the model's state from turn to turn."""
+"""A chat. The engine's cache holds the state of its earlier turns."""
 
-import math
 from collections.abc import Callable, Generator
 
-from rwkv_rlhf.errors import UserError
-from rwkv_rlhf.generation.sampler import Prefill, Reply, Sampler
-from rwkv_rlhf.packing import TokenKind, span
+from rwkv_rlhf.generation.engine import Engine
+from rwkv_rlhf.generation.requests import Reply, Request
+from rwkv_rlhf.generation.text_generation import build_request, finished_requests, stream_text
+from rwkv_rlhf.options.generation import SamplingOptions
 from rwkv_rlhf.text import Message, Text
 from rwkv_rlhf.text.messages import as_messages
 from rwkv_rlhf.text.parsing import with_tools
 
-Scorer = Callable[[Text, list[str], list[Reply]], list[float]]
+Scorer = Callable[[Text, list[Reply]], list[float]]
 
 
 class Conversation:
     """A model that was trained on plain text is given each line to continue."""
 
-    def __init__(self, sampler: Sampler, system: str, seed: int, tools: object = None) -> None:
-        self.sampler, self.seed = sampler, seed
-        self.is_chat = sampler.model.chat_format.is_chat
+    def __init__(
+        self, engine: Engine, options: SamplingOptions, system: str, seed: int, tools: object = None
+    ) -> None:
+        self.engine, self.options, self.seed = engine, options, seed
+        self.chat_format = engine.model.chat_format
         opening = with_tools((Message("system", system),) if system else (), tools)
         self.turns = list(as_messages(opening, "system"))
-        self._prefilled: list[int] = []
-        self._context: Prefill | None = None
 
     def stream_reply(self, message: Message) -> Generator[str, None, None]:
         """Yields the reply in pieces. If it is broken off, what was yielded counts as said."""
-        self.turns.append(message)
-        steps = self.sampler.stream(self._prefill_new_tokens(), [(self.seed, len(self.turns))])
-        opening, said, text = self.sampler.model.chat_format.reply_opening(self._prompt()), "", ""
+        request, said = self._ask(message, 1), ""
         try:
-            for (reply,) in steps:
-                if math.isnan(reply.log_probs[-1]):
-                    raise UserError("The model's outputs are not finite: its weights are ruined.")
-                text = opening + self.sampler.decode(reply)
-                text, certain = map(self._trimmed, (text, self._without_partial_end(text)))
-                if piece := certain[len(said) :]:
-                    said += piece
-                    yield piece
-            rest, said = text[len(said) :], text
-            yield rest
+            for piece in stream_text(self.engine, request, self.options, self.chat_format):
+                said += piece
+                yield piece
         finally:
             self.turns.append(Message("assistant", said))
 
     def best_reply(self, message: Message, samples: int, judge: Scorer) -> str:
         """The reply that the judge scores highest."""
-        self.turns.append(message)
-        said = ""
+        request, said = self._ask(message, samples), ""
         try:
-            *_, replies = self.sampler.stream(
-                self._prefill_new_tokens(), [(self.seed, len(self.turns))], samples
-            )
-            texts = [self.sampler.reply_text(self._prompt(), reply) for reply in replies]
-            scores = judge(self._prompt(), texts, replies)
-            said = texts[scores.index(max(scores))]
+            (request,) = finished_requests(self.engine, [request], self.options, self.chat_format)
+            scores = judge(request.prompt, request.replies)
+            said = request.replies[scores.index(max(scores))].text
         finally:
             self.turns.append(Message("assistant", said))
         return said
 
-    def _trimmed(self, text: str) -> str:
-        return text.strip() if self.is_chat else text
-
-    def _prompt(self) -> Text:
-        return tuple(self.turns) if self.is_chat else "".join(turn.content for turn in self.turns)
-
-    def _prefill_new_tokens(self) -> Prefill:
-        """Reads only what is new: the last reply as the template shows it, and the user's turn."""
-        tokens = self.sampler.model.chat_format.encode_prompt(self._prompt(), self.is_chat)
-        known = self._context if tokens[:-1][: len(self._prefilled)] == self._prefilled else None
-        new = span(tokens[len(self._prefilled) if known else 0 :], TokenKind.PROMPT)
-        self._context, self._prefilled = self.sampler.prefill([new], known and known.state), tokens
-        return self._context
-
-    def _without_partial_end(self, text: str) -> str:
-        """Without an end that may yet turn out to be a whole character, or a stop."""
-        text = text.rstrip("\ufffd")
-        starts = [stop[:length] for stop in self.sampler.stops for length in range(len(stop))]
-        return text[
-            : len(text) - max((len(start) for start in starts if text.endswith(start)), default=0)
-        ]
+    def _ask(self, message: Message, samples: int) -> Request:
+        self.turns.append(message)
+        prompt: Text = tuple(self.turns)
+        if not self.chat_format.is_chat:
+            prompt = "".join(turn.content for turn in self.turns)
+        return build_request(self.chat_format, prompt, (self.seed, len(self.turns)), samples)

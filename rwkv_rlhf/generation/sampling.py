@@ -1,26 +1,81 @@
-"""Picks the next token."""
+"""Picks the next token, with fixed shapes and no wait for the device."""
 
+from collections.abc import Sequence
+
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
+
+from rwkv_rlhf.options.generation import InferenceSamplingOptions
+
+_BLOCK = 256  # tokens
 
 
 def sample_token(
-    logits: Tensor, uniforms: Tensor, temperature: float, top_p: float = 1, top_k: int | None = None
+    logits: Tensor,
+    uniforms: Tensor,
+    options: InferenceSamplingOptions,
+    counts: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """[rows, vocab], [rows] in [0, 1) -> a token for each row, and its log-probability.
 
-    The token is where the uniform falls in the cumulative distribution. That is many times faster
-    than `torch.multinomial`, and a row's choice does not depend on its neighbours.
+    `counts`, [rows, vocab], are how often each token has occurred. They are updated in place.
     """
-    probs = (logits.float() / (temperature or 1)).softmax(-1)
-    weights, order = probs, None
-    if top_p < 1 or top_k or not temperature:
-        weights, order = probs.topk(min(top_k or len(probs.T), len(probs.T)) if temperature else 1)
-        before = weights.cumsum(-1) - weights
-        weights = weights * (before < top_p * weights.sum(-1, keepdim=True))
-    cumulative = weights.cumsum(-1)
-    # In (0, total], which no token without weight can be the first to reach.
-    chosen = torch.searchsorted(cumulative, (1 - uniforms[:, None]) * cumulative[:, -1:])
-    chosen = chosen.clamp(max=weights.shape[1] - 1)  # logits that are NaN
-    tokens = chosen if order is None else order.gather(1, chosen)
+    temperature, vocab_size = options.temperature or 1, logits.shape[1]
+    weights = probs = (logits.float() / temperature).softmax(-1)
+    if counts is not None:
+        penalty = options.presence_penalty * (counts > 0) + options.frequency_penalty * counts
+        weights = ((logits.float() - penalty) / temperature).softmax(-1)
+    if not options.temperature:
+        tokens = weights.argmax(-1, keepdim=True)
+    elif options.top_p < 1 or options.top_k:
+        weights, order = weights.topk(min(options.top_k or vocab_size, vocab_size))
+        is_kept = weights.cumsum(-1) - weights < options.top_p * weights.sum(-1, keepdim=True)
+        tokens = order.gather(1, _inverse_cdf(weights.where(is_kept, 0), 1 - uniforms[:, None]))
+    else:
+        tokens = _inverse_cdf(weights, 1 - uniforms[:, None])
+    if counts is not None:
+        counts.mul_(options.penalty_decay).scatter_add_(1, tokens, torch.ones_like(counts[:, :1]))
     return tokens[:, 0], probs.gather(1, tokens)[:, 0].log()
+
+
+def count_tokens(tokens: Sequence[int], vocab_size: int, decay: float) -> Tensor:
+    """[vocab]: the `counts` that sampling those tokens leaves."""
+    weights = decay ** torch.arange(len(tokens), dtype=torch.float32).flip(0)
+    return torch.zeros(vocab_size).index_add_(0, torch.tensor(tokens, dtype=torch.int64), weights)
+
+
+class RandomStream:
+    """One sequence's uniform numbers, one for each token. They follow from its seed alone."""
+
+    def __init__(self, seed: Sequence[int], position: int) -> None:
+        self._bits = np.random.PCG64(seed)
+        self._bits.advance(position)
+
+    def draw(self, count: int) -> NDArray[np.float32]:
+        """In [0, 1)."""
+        return ((self._bits.random_raw(count) >> 40) / 2**24).astype(np.float32)
+
+
+def _inverse_cdf(weights: Tensor, fractions: Tensor) -> Tensor:
+    """[rows, n], [rows, 1] in (0, 1] -> [rows, 1]: where each row's running sum reaches that part.
+
+    It is many times faster than `torch.multinomial`, and no row depends on its neighbours.
+    """
+    if weights.shape[1] % _BLOCK or weights.shape[1] == _BLOCK:
+        return _search(weights, fractions)[0]
+    # A running sum is sequential, so the block is found first.
+    blocks = weights.unflatten(1, (-1, _BLOCK))
+    block, fractions = _search(blocks.sum(-1), fractions)
+    within = blocks.gather(1, block[..., None].expand(-1, -1, _BLOCK))[:, 0]
+    return block * _BLOCK + _search(within, fractions)[0]
+
+
+def _search(weights: Tensor, fractions: Tensor) -> tuple[Tensor, Tensor]:
+    """Also how far into its entry each falls. No entry without weight can be found."""
+    ends = weights.cumsum(-1)
+    target = fractions * ends[:, -1:]
+    found = torch.searchsorted(ends, target).clamp(max=weights.shape[1] - 1)  # weights may be NaN
+    within = 1 - (ends.gather(1, found) - target) / weights.gather(1, found)
+    return found, within.clamp(2**-24, 1)

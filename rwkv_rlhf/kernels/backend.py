@@ -95,6 +95,10 @@ class Backend(ABC):
     def backward(self, call: Call, final: Tensor, d_y: Tensor, d_final: Tensor) -> list[Tensor]:
         """The gradients of the inputs, and then of the state."""
 
+    @abstractmethod
+    def step(self, call: Call) -> Tensor:
+        """On `SlotSegments`: each slot's output. It never waits for the device."""
+
 
 def head_size(version: int, channels: int) -> int:
     """RWKV-4 has no heads. Its channels are independent, so any block of them can act as one."""

@@ -10,7 +10,7 @@ from rwkv_rlhf.errors import first_line
 from rwkv_rlhf.kernels import reference
 from rwkv_rlhf.kernels.backend import Backend, Call
 from rwkv_rlhf.kernels.build import BuildError
-from rwkv_rlhf.packing import pack_segments, span
+from rwkv_rlhf.packing import pack_rows, pack_segments, pack_slots, span
 
 
 class MismatchError(BuildError):
@@ -78,7 +78,23 @@ def _error(
     )
     y, final = backend.forward(call)
     found = [y, final, *backend.backward(call, final, pulls[0].to(y), pulls[1].to(final))]
+    found += _decoding_step(backend, call)
+    expected += _decoding_step_exactly(version, leaves)
     errors = [
         (a.cpu() - b).abs().max() / b.abs().max() for a, b in zip(found, expected, strict=True)
     ]
     return torch.stack(errors).max().item()
+
+
+def _decoding_step(backend: Backend, call: Call) -> list[Tensor]:
+    """On two slots, of which the second is idle: the first one's output, and both states."""
+    slots = torch.arange(2, device=call.state.device)
+    inputs = [tensor[:2] if tensor.ndim > 1 else tensor for tensor in call.inputs]
+    step = Call(call.version, inputs, call.state.clone(), pack_slots(slots, slots == 0).segments)
+    return [backend.step(step)[:1], step.state]
+
+
+def _decoding_step_exactly(version: int, arguments: list[Tensor]) -> list[Tensor]:
+    one_token = pack_rows(torch.zeros(1, 1, dtype=torch.int64, device="cpu")).segments
+    y, state = getattr(reference, f"wkv{version}")(*arguments, one_token)
+    return [y[:1], torch.cat([state, arguments[-1][1:]])]

@@ -12,6 +12,7 @@ from einops import rearrange
 from torch import Tensor
 from torch.nn import functional as F
 
+from rwkv_rlhf.kernels import single_token
 from rwkv_rlhf.kernels.backend import Backend, Call
 
 # RWKV-7's decay is at least 0.545, so a chunk's inverse decay stays under 3e8: safe in fp32.
@@ -146,6 +147,9 @@ class Chunked(Backend):
                 finals.append(final)
                 above = level.start
         return y, torch.cat(finals)
+
+    def step(self, call: Call) -> Tensor:
+        return single_token.step(call)
 
     def backward(self, call: Call, final: Tensor, d_y: Tensor, d_final: Tensor) -> list[Tensor]:
         def again(*leaves: Tensor) -> tuple[Tensor, Tensor]:

@@ -75,6 +75,12 @@ class Cuda(Backend):
         self._run("backward", call, final.contiguous(), d_y, d_final, d_entry, gradients, scratch)
         return call.collect(gradients, d_entry)
 
+    def step(self, call: Call) -> Tensor:
+        call = _laid_out(call)
+        y = torch.empty_like(call.values)
+        self._run("forward", call, y, call.state)  # a thread has read its part before it writes it
+        return y
+
     def _run(self, direction: str, call: Call, *others: Tensor | Sequence[Tensor]) -> None:
         device = call.state.device
         library = self.prepare(call.version, call.head_size, call.values.dtype, device)

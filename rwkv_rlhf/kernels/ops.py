@@ -12,7 +12,7 @@ from torch import Tensor
 
 from rwkv_rlhf.kernels.backend import Backend, Call
 from rwkv_rlhf.kernels.registry import BACKENDS, choose_backend
-from rwkv_rlhf.packing import Segments
+from rwkv_rlhf.packing import Segments, SlotSegments
 
 
 def wkv4(
@@ -25,8 +25,7 @@ def wkv4(
     backend: str = "auto",
 ) -> tuple[Tensor, Tensor]:
     """`reference.wkv4`, for w <= 0."""
-    y, final = _forward(4, [w, u, k, v], state.float(), *segments, backend)
-    return y, final
+    return _apply(4, [w, u, k, v], state, segments, backend)
 
 
 def wkv6(
@@ -39,8 +38,7 @@ def wkv6(
     backend: str = "auto",
 ) -> tuple[Tensor, Tensor]:
     """`reference.wkv6`, for w <= 0. The decay may reach zero."""
-    y, final = _forward(6, [r, w, k, v], state.float(), *segments, backend)
-    return y, final
+    return _apply(6, [r, w, k, v], state, segments, backend)
 
 
 def wkv7(
@@ -55,7 +53,15 @@ def wkv7(
     backend: str = "auto",
 ) -> tuple[Tensor, Tensor]:
     """`reference.wkv7`, for w between -1 and 0."""
-    y, final = _forward(7, [r, w, k, v, a, b], state.float(), *segments, backend)
+    return _apply(7, [r, w, k, v, a, b], state, segments, backend)
+
+
+def _apply(
+    version: int, inputs: list[Tensor], state: Tensor, segments: Segments, backend: str
+) -> tuple[Tensor, Tensor]:
+    if isinstance(segments, SlotSegments):
+        return _step(version, inputs, state, segments.table, backend), state
+    y, final = _forward(version, inputs, state.float(), *segments, backend)
     return y, final
 
 
@@ -112,6 +118,21 @@ def _backward(
         d.to(tensor.dtype).contiguous()
         for d, tensor in zip(gradients, [*inputs, state], strict=True)
     ]
+
+
+@torch.library.custom_op("rwkv_rlhf::wkv_step", mutates_args=["state"])
+def _step(version: int, inputs: list[Tensor], state: Tensor, table: Tensor, backend: str) -> Tensor:
+    levels = torch.tensor([0, len(table)], device="cpu")
+    call = Call(version, inputs, state, SlotSegments(table, levels))
+    _check(*call)
+    if state.dtype != torch.float32 or not state.is_contiguous():
+        raise ValueError("To update a state in place, WKV needs it contiguous and in fp32.")
+    return _backend(backend, call).step(call).to(call.values.dtype).contiguous()
+
+
+@_step.register_fake
+def _step_shape(version: int, inputs: list[Tensor], *_: Any) -> Tensor:
+    return inputs[3].new_empty(inputs[3].shape)
 
 
 @_forward.register_fake

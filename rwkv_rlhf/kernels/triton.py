@@ -86,6 +86,15 @@ class Triton(Backend):
                     )
         return call.collect(gradients, d_states)
 
+    def step(self, call: Call) -> Tensor:
+        call = _laid_out(call)
+        y, table = torch.empty_like(call.values), call.segments.table
+        with self.using(y.device):
+            self.kernels.step[(len(table) * call.heads,)](
+                table, call.heads, *call.inputs, call.state, y, SIZE=call.head_size
+            )
+        return y
+
     def _launch(
         self, name: str, call: Call, rows: slice, *others: Tensor, **constants: bool
     ) -> None:

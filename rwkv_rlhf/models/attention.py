@@ -1,5 +1,7 @@
 """Attention on a packed batch: a segment sees its ancestors' keys, which are computed once."""
 
+from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +19,42 @@ class Cache(NamedTuple):
     lengths: Tensor  # [rows], on the host
 
 
+def empty_cache(rows: int) -> Cache:
+    """Of texts with no tokens."""
+    lengths = torch.zeros(rows, dtype=torch.int64, device="cpu")
+    return Cache({}, lengths.new_zeros(rows, 0), lengths)
+
+
+def select_rows(cache: Cache, rows: Sequence[int]) -> Cache:
+    """A copy that holds only the keys which those rows see."""
+    lengths = cache.lengths[list(rows)]
+    places = cache.places[list(rows), : int(lengths.max())]
+    seen = torch.arange(places.shape[1]) < lengths[:, None]
+    kept, places = places.where(seen, places[0, 0]).unique(return_inverse=True)
+    kept = kept.to(next(iter(cache.pools.values()))[0].device, non_blocking=True)
+    pools = {layer: (keys[kept], values[kept]) for layer, (keys, values) in cache.pools.items()}
+    return Cache(pools, places, lengths)
+
+
+def concat_caches(caches: Sequence[Cache]) -> Cache:
+    """Their rows in order. One that is given several times brings its keys once."""
+    caches = [cache for cache in caches if cache.pools]
+    distinct = {id(cache): cache.pools for cache in caches}
+    sizes = (len(next(iter(pools.values()))[0]) for pools in distinct.values())
+    offsets = dict(zip(distinct, accumulate(sizes, initial=0), strict=False))
+    pools = {}
+    for layer in caches[0].pools:
+        keys, values = zip(*(pools[layer] for pools in distinct.values()), strict=True)
+        pools[layer] = (torch.cat(keys), torch.cat(values))
+    places = _cat_padded([cache.places + offsets[id(cache)] for cache in caches])
+    return Cache(pools, places, torch.cat([cache.lengths for cache in caches]))
+
+
+def _cat_padded(tables: Sequence[Tensor]) -> Tensor:
+    width = max(table.shape[1] for table in tables)
+    return torch.cat([F.pad(table, (0, width - table.shape[1])) for table in tables])
+
+
 class AttentionLayout:
     """Who sees whom in one forward pass. Each layer adds its keys and values to `cache`.
 
@@ -25,8 +63,7 @@ class AttentionLayout:
 
     def __init__(self, batch: PackedBatch, before: Cache | None) -> None:
         starts, lengths, parents = batch.segments.table.cpu().T
-        nothing = Cache({}, starts.new_zeros(batch.roots, 0), starts.new_zeros(batch.roots))
-        self.before = before = before or nothing
+        self.before = before = before or empty_cache(batch.roots)
         pooled = next((len(keys) for keys, _ in before.pools.values()), 0)
         device, all_positions = batch.tokens.device, starts.new_empty(len(batch.tokens))
         self.groups: list[list[Tensor]] = []
@@ -55,9 +92,7 @@ class AttentionLayout:
             above = level
         self.positions = all_positions.to(device, non_blocking=True)
         tables, totals = zip(*levels[1:], strict=True)
-        width = max(table.shape[1] for table in tables)
-        places = torch.cat([F.pad(table, (0, width - table.shape[1])) for table in tables])
-        self.cache = Cache({}, places, torch.cat(totals))
+        self.cache = Cache({}, _cat_padded(tables), torch.cat(totals))
 
 
 def packed_attention(

@@ -21,7 +21,7 @@ from rwkv_rlhf.storage.weights import Weights
 from rwkv_rlhf.text import ChatFormat, ExtendedTokenizer, Tokenizer
 
 State = Any
-"""What a backbone remembers of some texts, a row for each. Only that backbone looks inside."""
+"""What a backbone remembers of some texts, a row for each. Its layout is that backbone's own."""
 
 
 class Backbone(nn.Module, ABC):
@@ -51,16 +51,17 @@ class Backbone(nn.Module, ABC):
         """
 
     @abstractmethod
-    def select_states(self, state: State, rows: Tensor) -> State:
-        """Forks the rows that are named twice, and drops those that are not named."""
-
-    @abstractmethod
     def prepare_kernel(self, dtype: torch.dtype, device: torch.device) -> str:
         """Builds what mixes the tokens there, and describes it."""
 
     def transformers_config(self) -> dict[str, Any]:
         """What another library needs in `config.json` to read our model folder."""
         return {}
+
+    def autocast_weight_names(self) -> set[str]:
+        """The parameters that autocast casts in every pass."""
+        layers = (name for name, module in self.named_modules() if isinstance(module, nn.Linear))
+        return {f"{layer}.{kind}" for layer in layers for kind in ("weight", "bias")}
 
     def compile_blocks(self) -> None:
         """With `torch.compile`, for batches of any size."""

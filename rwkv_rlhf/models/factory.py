@@ -22,8 +22,7 @@ def build_backbone(options: ModelOptions) -> Backbone:
         rwkv.use_tokenizer(tokenizer)
     else:
         rwkv = load_backbone_mmap(options.base, options.tokenizer, options.trust_remote_code)
-        if _is_world_chat_model(rwkv, options.base):
-            rwkv.chat_format = replace(rwkv.chat_format, template="chat")
+        assume_chat_if_world(rwkv, options.base)
     if options.state:
         if options.base is None:
             raise UserError(
@@ -63,8 +62,9 @@ def load_chat_format(options: ModelOptions) -> ChatFormat:
     return ChatFormat(ExtendedTokenizer(tokenizer, special) if special else tokenizer)
 
 
-def _is_world_chat_model(model: Backbone, source: str) -> bool:
+def assume_chat_if_world(model: Backbone, source: str) -> None:
     """World and G1 models were trained on chats, though their files store no template."""
     if not model.has_tokenizer or model.chat_format.template:
-        return False
-    return model.chat_format.tokenizer.name == WorldTokenizer.name and not is_reward_model(source)
+        return
+    if model.chat_format.tokenizer.name == WorldTokenizer.name and not is_reward_model(source):
+        model.chat_format = replace(model.chat_format, template="chat")

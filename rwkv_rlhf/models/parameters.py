@@ -2,6 +2,8 @@
 
 import copy
 import hashlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 import torch
@@ -21,6 +23,20 @@ def materialize(
     for buffer in model.buffers():
         buffer.data = buffer.data.to(device or buffer.device)
     return model
+
+
+@contextmanager
+def on_device(models: Iterable[nn.Module], device: torch.device) -> Iterator[None]:
+    """Within it, frozen models compute from a copy there. Nothing needs to be copied back."""
+    tensors = [tensor for model in models for tensor in (*model.parameters(), *model.buffers())]
+    originals = [tensor.data for tensor in tensors]
+    try:
+        for tensor in tensors:
+            tensor.data = tensor.data.to(device)
+        yield
+    finally:
+        for tensor, original in zip(tensors, originals, strict=True):
+            tensor.data = original
 
 
 def clone_sharing_weights(model: Model) -> Model:

@@ -1,6 +1,7 @@
 """One RWKV model for every version."""
 
 import math
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -24,6 +25,8 @@ from rwkv_rlhf.storage.model_folder import load_tokenizer, read_chat_format, rea
 from rwkv_rlhf.storage.weights import read_weights
 
 _VERSIONS = {4: v4, 5: v5, 6: v6, 7: v7}
+# The residual stream's own, and those that enter an exponent or the state.
+_READ_IN_FP32 = re.compile(r"^emb\.|ln0\.|^ln_out\.|time_decay$|time_first|time_state")
 
 State = list[LayerState]
 
@@ -134,10 +137,8 @@ class RWKV(Backbone):
             finals.append(final)
         return self.ln_out(x), finals
 
-    def select_states(self, state: State, rows: Tensor) -> State:
-        return [
-            LayerState._make(tensor.index_select(0, rows) for tensor in layer) for layer in state
-        ]
+    def autocast_weight_names(self) -> set[str]:
+        return {name for name, _ in self.named_parameters() if not _READ_IN_FP32.search(name)}
 
     def prepare_kernel(self, dtype: torch.dtype, device: torch.device) -> str:
         shape = self.architecture

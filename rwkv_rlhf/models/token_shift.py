@@ -5,11 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rwkv_rlhf.packing import PackedBatch
+from rwkv_rlhf.packing import PackedBatch, SlotSegments
 
 
 def token_shift(x: Tensor, initial: Tensor, batch: PackedBatch) -> tuple[Tensor, Tensor]:
     """[tokens, width], [roots, width] -> each token's predecessor, and each segment's last one."""
+    if isinstance(batch.segments, SlotSegments):
+        before = initial.clone()
+        return before, initial.copy_(torch.where(batch.segments.active[:, None], x, before))
     before, last = _TokenShift.apply(
         x, initial.to(x.dtype), batch.previous, batch.last, batch.segments.table
     )

@@ -118,10 +118,6 @@ class Transformer(Backbone):
         )
         return found.last_hidden_state[0], attention_layout.cache
 
-    def select_states(self, state: Cache, rows: Tensor) -> Cache:
-        rows = rows.cpu()
-        return Cache(state.pools, state.places[rows], state.lengths[rows])
-
     def prepare_kernel(self, dtype: torch.dtype, device: torch.device) -> str:
         return "torch's attention"
 

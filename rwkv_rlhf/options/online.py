@@ -4,24 +4,9 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.options.generation import RolloutEngineOptions, SamplingOptions
 from rwkv_rlhf.options.ranges import ranged
 from rwkv_rlhf.options.run import RunOptions
-
-
-@dataclass(frozen=True, kw_only=True)
-class SamplingOptions:
-    """How replies are sampled."""
-
-    max_new_tokens: int = ranged(256, 1)
-    """The longest reply, its stop included."""
-    temperature: float = ranged(0.7, 0, exclusive=True)
-    """Holds for the sampler, the policy and the reference model alike."""
-    stop: list[str] = field(default_factory=list)
-    """Texts that end a reply, beside the start of the user's next turn."""
-    stop_tokens: list[int] = field(default_factory=list)
-    """Token ids that end a reply, beside the end token."""
-    thinking: bool | None = None
-    """Have the model reason before it answers, or not. Unset: as the model was trained."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +29,8 @@ class RewardOptions:
     """Seconds that one call of a function may take. Past them, the run saves and stops."""
     label: str | None = None
     """The class whose log-odds are a classifier's reward. Unset: its only one, or positive."""
+    offload: bool = False
+    """Keep reward models in the host's memory, and copy them to the GPU only to score."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,6 +64,7 @@ class OnlineRunOptions(RunOptions):
 
     reward: RewardOptions = field(default_factory=RewardOptions)
     sampling: SamplingOptions = field(default_factory=SamplingOptions)
+    generation: RolloutEngineOptions = field(default_factory=RolloutEngineOptions)
 
     @property
     def algorithm_options(self) -> OnlineOptions:

@@ -3,7 +3,13 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from rwkv_rlhf.options.online import RewardOptions, SamplingOptions
+from rwkv_rlhf.options.generation import (
+    MAX_PROMPT_TOKENS,
+    EngineOptions,
+    InferenceSamplingOptions,
+    SamplingOptions,
+)
+from rwkv_rlhf.options.online import RewardOptions
 from rwkv_rlhf.options.ranges import ranged
 from rwkv_rlhf.options.run import ChatFormatOptions, DataOptions, ModelOptions, ReadOptions
 
@@ -43,18 +49,6 @@ class ScoreOptions(LoadOptions, ReadOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ChatSamplingOptions(SamplingOptions):
-    """How replies are sampled."""
-
-    temperature: float = ranged(0.7, 0)
-    """0 always takes the likeliest token."""
-    top_p: float = ranged(1.0, 0, 1, exclusive=True)
-    """Sample among the fewest tokens that have this much probability."""
-    top_k: int | None = ranged(None, 1)
-    """Sample among this many of the likeliest tokens."""
-
-
-@dataclass(frozen=True, kw_only=True)
 class ChatOptions(ChatFormatOptions, LoadOptions):
     """Talk to a language model."""
 
@@ -68,12 +62,50 @@ class ChatOptions(ChatFormatOptions, LoadOptions):
     """A system message."""
     tools: str | None = None
     """A JSON file with a list of tool definitions. Answer a call with /tool RESULT."""
-    sampling: ChatSamplingOptions = field(default_factory=ChatSamplingOptions)
+    sampling: InferenceSamplingOptions = field(default_factory=InferenceSamplingOptions)
+    generation: EngineOptions = field(default_factory=EngineOptions)
     seed: int | None = ranged(None, 0)
     """Unset: other replies each time."""
     best_of: int = ranged(1, 1)
     """Sample this many replies, and show the one that reward.model scores highest."""
     reward: RewardOptions = field(default_factory=RewardOptions)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerateOptions(ChatFormatOptions, ReadOptions):
+    """Write a language model's replies to a file of prompts.
+
+    With a reward, it adds their scores. The output is a training file. If the command is stopped,
+    run it again and it goes on.
+    """
+
+    model: str
+    """A file, a folder or a hub id."""
+    data: list[str]
+    """The prompts, in any layout that training reads."""
+    to: str
+    """The JSON Lines file to write."""
+    samples: int = ranged(1, 1)
+    """Replies to each prompt."""
+    state: str | None = None
+    """A .pth with only a tuned initial state, to put on top of the model."""
+    tokenizer: str | None = None
+    """For a model that comes with none."""
+    trust_remote_code: bool = False
+    """Let a Hugging Face model run the code in its repository."""
+    device: list[str] = field(default_factory=list)
+    """cpu, cuda:1 and so on. Repeat the flag for several. Unset: every GPU, or else the CPU."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """The number format of the weights. auto is the file's on a GPU, and float32 on a CPU."""
+    max_prompt_tokens: int = ranged(MAX_PROMPT_TOKENS, 1)
+    """A longer prompt is refused before any work starts."""
+    sampling: InferenceSamplingOptions = field(default_factory=InferenceSamplingOptions)
+    generation: EngineOptions = field(default_factory=EngineOptions)
+    reward: RewardOptions = field(default_factory=RewardOptions)
+    seed: int = ranged(0, 0)
+    """Decides the replies."""
+    overwrite: bool = False
+    """Start again, in place of an earlier output."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -143,7 +175,8 @@ class EvalOptions(LoadOptions, ReadOptions):
     """Sample this many replies of the policy, for the curve of reward against n."""
     prompts: int = ranged(256, 1)
     """How many prompts to take from the data, at random."""
-    sampling: SamplingOptions = field(default_factory=SamplingOptions)
+    sampling: InferenceSamplingOptions = field(default_factory=InferenceSamplingOptions)
+    generation: EngineOptions = field(default_factory=EngineOptions)
     seed: int = ranged(0, 0)
     """Decides the prompts and the replies."""
     report: str | None = "eval.html"

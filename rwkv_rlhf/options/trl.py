@@ -53,6 +53,7 @@ TRL_NAMES = {
     "max_completion_length": "sampling.max_new_tokens",
     "response_length": "sampling.max_new_tokens",
     "stop_token_id": "sampling.stop_tokens",
+    "ds3_gather_for_generation": "generation.copy_weights",
     "num_generations": "grpo.samples ppo.samples",
     "num_iterations": "grpo.epochs ppo.epochs",
     "num_ppo_epochs": "ppo.epochs",

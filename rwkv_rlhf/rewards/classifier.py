@@ -37,6 +37,7 @@ class ClassifierReward(RewardSource):
         if absent := sorted(loading["missing_keys"]):
             raise UserError(f"{source} is no trained classifier: it has no {join_first(absent)}.")
         self.name, config = name or source, self.model.config
+        self.models = [self.model]
         self.label = _label_index(source, config.id2label, label)
         positions = getattr(config, "max_position_embeddings", None) or 2**20
         self.max_length = min(self.tokenizer.model_max_length, positions)

@@ -34,9 +34,10 @@ class FunctionReward(RewardSource):
         rows = []
         for group in groups:
             prompt = _as_given(group.record)
-            for text, reply in zip(group.texts, group.replies, strict=True):
+            for reply in group.replies:
+                text = reply.text
                 said = text if isinstance(prompt, str) else [{"role": "assistant", "content": text}]
-                own = zip(_OWN, (prompt, said, list(reply.tokens)), strict=True)
+                own = zip(_OWN, (prompt, said, list(reply.token_ids)), strict=True)
                 rows.append({**(group.record.columns or {}), **dict(own)})
         arguments = {name: [row.get(name) for row in rows] for name in self.wanted}
         earlier_workers = set(multiprocessing.active_children())

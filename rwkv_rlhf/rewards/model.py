@@ -20,7 +20,7 @@ class ModelReward(RewardSource):
     ) -> None:
         self.name, self.kind = " and ".join(sources), kind
         self.normalize = normalize or len(sources) > 1
-        self.models = [
+        self.models: list[RewardModel] = [
             RewardModel.load_mmap(source, trust_remote_code=trusted) for source in sources
         ]
         self.size = sum(model.args.heads for model in self.models)

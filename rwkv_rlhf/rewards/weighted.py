@@ -3,11 +3,13 @@
 import asyncio
 import math
 from collections.abc import Mapping, Sequence, Set
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from rwkv_rlhf.errors import RewardError, UserError, describe_exception
+from rwkv_rlhf.models.parameters import on_device
 from rwkv_rlhf.options.online import RewardOptions
 from rwkv_rlhf.rewards.classifier import ClassifierReward
 from rwkv_rlhf.rewards.function import FunctionReward
@@ -29,7 +31,8 @@ class WeightedReward:
             raise UserError("Name a reward: --reward.model DIR, or --reward.function file.py:name.")
         functions = [FunctionReward(spec, columns, options.timeout) for spec in options.function]
         self.sources: list[RewardSource] = [*_models(options, trusted), *functions]
-        self.strip_reasoning = options.strip_reasoning
+        self.strip_reasoning, self.offload = options.strip_reasoning, options.offload
+        self._device = torch.device("cpu")
         self.weights = options.weights or [1.0] * len(self.sources)
         if len(self.weights) != len(self.sources) or not all(map(math.isfinite, self.weights)):
             raise UserError(
@@ -39,10 +42,11 @@ class WeightedReward:
     def __call__(self, groups: Sequence[Group]) -> dict[str, list[float]]:
         texts = [text for group in groups for text in group.texts]
         for_models = list(map(self._as_shown_to_models, groups))
-        opinions = [
-            _checked(source, groups if isinstance(source, FunctionReward) else for_models, texts)
-            for source in self.sources
-        ]
+        opinions = []
+        for source in self.sources:
+            shown = groups if isinstance(source, FunctionReward) else for_models
+            with on_device(source.models if self.offload else (), self._device):
+                opinions.append(_checked(source, shown, texts))
         for text, values in zip(texts, zip(*opinions, strict=True), strict=True):
             if all(value is None for value in values):
                 names = " and ".join(source.name for source in self.sources)
@@ -62,15 +66,16 @@ class WeightedReward:
                 source.time_limit.shorten(seconds)
 
     def to(self, device: torch.device, dtype: torch.dtype) -> None:
-        """Moves the sources' models."""
+        """Moves the sources' models. With `offload`, each goes there only while it scores."""
+        self._device = device
         for source in self.sources:
-            source.to(device, dtype)
+            source.to(torch.device("cpu") if self.offload else device, dtype)
 
     def _as_shown_to_models(self, group: Group) -> Group:
         """Each reply holds the prefill already. One that never ends its reasoning has no answer."""
         record = group.record._replace(prompt=without_prefill(group.record.prompt))
-        answers = [split_reasoning(text)[1] for text in group.texts]
-        return group._replace(record=record, texts=answers if self.strip_reasoning else group.texts)
+        answers = [replace(reply, text=split_reasoning(reply.text)[1]) for reply in group.replies]
+        return Group(record, answers if self.strip_reasoning else group.replies)
 
 
 def _models(options: RewardOptions, trusted: bool) -> list[RewardSource]:

@@ -7,18 +7,17 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor
 
 from rwkv_rlhf.data.examples import Example
 from rwkv_rlhf.data.schedule import BatchSchedule
-from rwkv_rlhf.distributed.collectives import all_gather_object, all_reduce_sum, any_rank
-from rwkv_rlhf.distributed.sharding import is_sharded
+from rwkv_rlhf.distributed.collectives import all_gather_object, all_reduce_sum
 from rwkv_rlhf.engine.metrics import MeanMetrics
 from rwkv_rlhf.errors import RewardError
-from rwkv_rlhf.generation import Sampler
+from rwkv_rlhf.generation import Request
+from rwkv_rlhf.generation.requests import sample_seeds
 from rwkv_rlhf.models import Backbone
 from rwkv_rlhf.models.log_probs import compute_log_probs, pack_examples
 from rwkv_rlhf.packing import PackedBatch, TokenKind, span
@@ -29,9 +28,11 @@ from rwkv_rlhf.rl.rollout import Rollout, build_loss_mask, scatter_tokens
 
 @dataclass(frozen=True)
 class RolloutCollector:
-    """The policy is the sampler's model."""
+    """Of one run."""
 
-    sampler: Sampler
+    policy: Backbone
+    generate: Callable[[Sequence[Request]], None]  # fills in their replies, on all ranks together
+    temperature: float
     reference_model: Backbone | None  # None for the policy with its adapter turned off
     reward: WeightedReward
     # From a batch and the policy's hidden states, as `TokenLogProbs` has them.
@@ -58,7 +59,9 @@ class RolloutCollector:
             scores = self._score(groups) if with_scores else {"score": torch.zeros(stopped.shape)}
         examples = [
             prompt._replace(
-                responses=tuple(span(reply.tokens, TokenKind.RESPONSE) for reply in group.replies)
+                responses=tuple(
+                    span(reply.token_ids, TokenKind.RESPONSE) for reply in group.replies
+                )
             )
             for prompt, group in zip(prompts, groups, strict=True)
         ]
@@ -83,26 +86,21 @@ class RolloutCollector:
         return range(self.rank, count, self.batch_schedule.world_size)
 
     def _generate(self, prompts: Sequence[Example], seeds: Sequence[Sequence[int]]) -> list[Group]:
-        local = self._local_indices(len(prompts))
-        in_lockstep = any(map(is_sharded, self.sampler.model.parameters()))
-        sampled = self.sampler.sample(
-            [prompts[index].prompt for index in local or [0]],
-            [seeds[index] for index in local or [0]],
-            self.samples_per_prompt,
-            partial(any_rank, device=self.device) if in_lockstep else bool,
-        )
-        local_groups = {}
-        for index, replies in zip(local, sampled, strict=False):
-            record = prompts[index].record
-            assert record is not None
-            texts = [self.sampler.reply_text(record.prompt, reply) for reply in replies]
-            local_groups[index] = Group(record, texts, replies)
-        groups = {
-            index: group
-            for part in all_gather_object(local_groups)
-            for index, group in part.items()
-        }
-        return [groups[index] for index in range(len(prompts))]
+        records = [prompt.record for prompt in prompts if prompt.record]
+        requests = [
+            Request(
+                prompts[index].prompt[:, 0].tolist(),
+                sample_seeds(seeds[index], self.samples_per_prompt),
+                records[index].prompt,
+            )
+            for index in self._local_indices(len(prompts))
+        ]
+        self.generate(requests)
+        by_rank = all_gather_object([request.replies for request in requests])
+        return [
+            Group(record, by_rank[index % len(by_rank)][index // len(by_rank)])
+            for index, record in enumerate(records)
+        ]
 
     def _score(self, groups: Sequence[Group]) -> dict[str, Tensor]:
         local = [groups[index] for index in self._local_indices(len(groups))]
@@ -125,7 +123,7 @@ class RolloutCollector:
 
     def _compute_per_token(self, examples: list[Example], loss_mask: Tensor) -> dict[str, Tensor]:
         """The sampler's log-probabilities round differently, so the ratio would not start at 1."""
-        policy, temperature = self.sampler.model, self.sampler.options.temperature
+        policy, temperature = self.policy, self.temperature
         tables: dict[str, Tensor] = defaultdict(lambda: torch.zeros(loss_mask.shape))
         tokens = [example.num_tokens for example in examples]
         for microbatch in self.batch_schedule.split_microbatches(

@@ -20,7 +20,7 @@ from rwkv_rlhf.data.schedule import MicroBatch
 from rwkv_rlhf.engine.metrics import MeanMetrics, Metrics
 from rwkv_rlhf.engine.module import MonitoredMetric, RunContext, TrainingModule
 from rwkv_rlhf.errors import UserError
-from rwkv_rlhf.generation import Sampler
+from rwkv_rlhf.generation import Request
 from rwkv_rlhf.models import Backbone
 from rwkv_rlhf.models.parameters import clone_sharing_weights
 from rwkv_rlhf.options.online import OnlineRunOptions
@@ -29,6 +29,7 @@ from rwkv_rlhf.rewards import WeightedReward
 from rwkv_rlhf.rl.collector import RolloutCollector
 from rwkv_rlhf.rl.guards import CollapseDetector, check_kl
 from rwkv_rlhf.rl.rollout import Rollout
+from rwkv_rlhf.rl.rollout_engine import RolloutEngine
 from rwkv_rlhf.storage.weights import Weights
 from rwkv_rlhf.text.messages import content
 
@@ -83,7 +84,9 @@ class OnlineModule(TrainingModule):
         self.reference = (
             None if backbone.adapter else clone_sharing_weights(backbone).requires_grad_(False)
         )
-        self.sampler = Sampler(backbone, options.sampling)
+        local_prompts = -(-prompts // context.batch_schedule.world_size)
+        replies = local_prompts * options.algorithm_options.samples
+        self.engine = RolloutEngine(backbone, options.generation, context.trainer_setup, replies)
         self.collapse_detector = CollapseDetector()
         self._weights_within_max_kl: Weights | None = None
 
@@ -136,6 +139,9 @@ class OnlineModule(TrainingModule):
 
     def place_reward_models(self) -> None:
         self.reward.to(self.device, self.context.trainer_setup.weight_dtype)
+
+    def generation_bytes(self) -> int:
+        return self.engine.count_bytes()
 
     def on_stop_signal(self) -> None:
         # The signal may have killed a function's workers too, for which it would wait for ever.
@@ -201,7 +207,9 @@ class OnlineModule(TrainingModule):
     @cached_property
     def _collector(self) -> RolloutCollector:
         return RolloutCollector(
-            sampler=self.sampler,
+            policy=self.backbone,
+            generate=self._generate,
+            temperature=self.options.sampling.temperature,
             reference_model=self.reference,
             reward=self.reward,
             compute_values=self.compute_values,
@@ -210,6 +218,10 @@ class OnlineModule(TrainingModule):
             rank=self.global_rank,
             device=self.device,
         )
+
+    def _generate(self, requests: Sequence[Request]) -> None:
+        self.weight_updater.release_gathered_weights()
+        self.throughput.count_generation(*self.engine.generate(requests, self.options.sampling))
 
     def _collect_training_rollout(self, indices: list[int], with_scores: bool = True) -> Rollout:
         prompts = [self.context.data.train[index] for index in indices]

@@ -1,11 +1,13 @@
 """Applies a command's options to a model's chat format."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.options.run import ChatFormatOptions, DataOptions
 from rwkv_rlhf.text.chat_format import LATEST_TEMPLATE_VERSION, ChatFormat
+from rwkv_rlhf.text.messages import Text
 
 
 def with_chat_options(
@@ -37,3 +39,14 @@ def for_training(
     version = options.template_version or LATEST_TEMPLATE_VERSION
     chat_format = with_chat_options(replace(chat_format, version=version), options, thinking)
     return chat_format if generates else replace(chat_format, thinking=None)
+
+
+def for_generation(
+    chat_format: ChatFormat, prompts: Iterable[Text], thinking: bool | None
+) -> ChatFormat:
+    """Outside training. The prompts decide whether it is a chat, as a run's data does."""
+    has_roles = not all(isinstance(prompt, str) for prompt in prompts)
+    chat_format = chat_format.with_settings(thinking=thinking).resolve(None, has_roles)
+    if thinking is not None and not chat_format.is_chat:
+        raise UserError("Thinking needs a chat. Give the prompts as messages.")
+    return chat_format

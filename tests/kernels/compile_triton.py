@@ -50,6 +50,7 @@ if __name__ == "__main__":
         "forward again": (kernels.forward, shared | {"FOR_BACKWARD": True}),
         "backward": (kernels.backward, shared),
         "add_to_parents": (kernels.add_to_parents, {"SIZE": 64}),
+        "step": (kernels.step, {"SIZE": 64}),
     }
     settings = (int(capability), scalar, int(warps))
     print(

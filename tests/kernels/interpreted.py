@@ -28,6 +28,9 @@ class Interpreted(backend.Triton):
     def backward(self, call, final, d_y, d_final):
         return self._in_fp32(super().backward, call, final, d_y, d_final)
 
+    def step(self, call):
+        return self._in_fp32(super().step, call).to(call.values.dtype)
+
     def _in_fp32(self, function, call, *others):
         precision = backend.precision(call.values.dtype)
         with (

@@ -103,13 +103,14 @@ def test_a_failing_reward_keeps_the_run_and_it_resumes_exactly(everything, tmp_p
 def run_with_a_silent_rank(options):
     def silence(trainer, module):
         if module.global_rank == 1:
-            module.sampler.stop_tokens = set(range(256))
+            module.options.sampling.stop_tokens.extend(range(256))
 
     train("ppo", options=options, callbacks=[LambdaCallback(on_train_start=silence)])
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "deepspeed_stage_2", "json", "fsdp"])
 def test_one_rank_gets_only_empty_replies(ppo, two_ranks, strategy):
+    ppo |= {"generation.copy_weights": False}  # so that sharded ranks keep in step
     on_ranks(run_with_a_silent_rank, ppo | two_ranks(strategy))
     replies = [json.loads(line)["reply"] for line in (ppo["output_dir"] / "samples.jsonl").open()]
     assert any(replies[0::2]) and not any(replies[1::2])

@@ -7,10 +7,11 @@ import torch
 from rwkv_rlhf.data.examples import encode
 from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.errors import UserError
-from rwkv_rlhf.generation import Sampler
+from rwkv_rlhf.generation import Engine, Request
+from rwkv_rlhf.generation.requests import sample_seeds
 from rwkv_rlhf.models import load_backbone_mmap
 from rwkv_rlhf.models.parameters import materialize
-from rwkv_rlhf.options.online import SamplingOptions
+from rwkv_rlhf.options.generation import EngineOptions, SamplingOptions
 from rwkv_rlhf.packing import TokenKind, pack, span
 from rwkv_rlhf.text import Message
 from tests.helpers import tiny_transformer
@@ -46,15 +47,21 @@ def test_a_packed_pass_equals_separate_ones_in_transformers(tmp_path, kind, chan
 
 @pytest.mark.parametrize(("kind", "changes"), KINDS)
 def test_sampling_from_forked_caches(tmp_path, kind, changes):
-    theirs, prompts = tiny_transformer(tmp_path, kind, **changes), [random(7), random(2)]
+    theirs = tiny_transformer(tmp_path, kind, **changes)
+    engine = Engine(load_backbone_mmap(tmp_path), EngineOptions(slots=4))
     options = SamplingOptions(max_new_tokens=9, temperature=1, stop_tokens=list(range(40)))
-    groups = Sampler(load_backbone_mmap(tmp_path), options).sample(prompts, [[0], [1]], 3)
-    for prompt, group in zip(prompts, groups, strict=True):
-        for reply in group:
-            logits = theirs(torch.tensor([[*prompt[:, 0], *reply.tokens]])).logits[
-                0, len(prompt) - 1 :
-            ]
-            expected = logits.log_softmax(1)[range(len(reply.tokens)), reply.tokens]
+    prompts = [random(length)[:, 0].tolist() for length in (7, 2, 20)]
+    requests = [Request(prompt, sample_seeds([len(prompt)], 3), pause=True) for prompt in prompts]
+    engine.generate(requests, options)
+    resumed = Request([50, 60], [[0]], after=requests[0].paused[1])
+    cached = Request([*prompts[2], 70], [[0]])
+    engine.generate([resumed, cached], options)
+    prompts += [[*prompts[0], *requests[0].replies[1].token_ids, 50, 60], cached.tokens]
+    for prompt, request in zip(prompts, [*requests, resumed, cached], strict=True):
+        for reply in request.replies:
+            logits = theirs(torch.tensor([[*prompt, *reply.token_ids]])).logits[0]
+            expected = logits[len(prompt) - 1 :].log_softmax(1)
+            expected = expected[range(len(reply.token_ids)), reply.token_ids]
             assert reply.log_probs == pytest.approx(expected.tolist(), abs=1e-4)
 
 

@@ -14,11 +14,9 @@ from tests.helpers import record_of, tiny_reward_model
 ASKED = [{"role": "user", "content": "b"}]
 GROUPS = [
     Group(
-        record_of(PROMPT_ONLY, {"prompt": "a", "Truth": 1}), ["b c", "c"], [Reply([1]), Reply([2])]
+        record_of(PROMPT_ONLY, {"prompt": "a", "Truth": 1}), [Reply("b c", [1]), Reply("c", [2])]
     ),
-    Group(
-        record_of(PROMPT_ONLY, {"prompt": ASKED, "Truth": 2}), ["a", ""], [Reply([3]), Reply([0])]
-    ),
+    Group(record_of(PROMPT_ONLY, {"prompt": ASKED, "Truth": 2}), [Reply("a", [3]), Reply("", [0])]),
 ]
 
 

@@ -176,6 +176,6 @@ def test_a_reward_model_sees_the_reply_once_or_the_answer_alone(tmp_path, strip,
     reward = WeightedReward(options, [])
     reward.to(torch.device("cpu"), torch.float32)
     record = Record(as_prompt([user("q"), assistant("<think")]), ())
-    found = reward([Group(record, ["<think>t</think>a", "<think>t"], [Reply()] * 2)])["score"]
+    found = reward([Group(record, [Reply("<think>t</think>a"), Reply("<think>t")])])["score"]
     expected = RewardModel.from_pretrained(tmp_path / "rm").score([user("q")], shown)
     assert found == pytest.approx(expected.tolist(), abs=1e-5)

@@ -39,6 +39,12 @@ class Cpu(Backend):
         _run("backward", call, final.contiguous(), d_y.float().contiguous(), d_state, gradients)
         return call.collect(gradients, d_state)
 
+    def step(self, call: Call) -> Tensor:
+        call = call.in_dtypes(_FLOATS)
+        y = torch.zeros_like(call.values)  # junk in an idle slot might be slow to compute with
+        _run("forward", call, y, call.state)  # a job has read its part before it writes it
+        return y
+
 
 @cache
 def library(version: int, size: int) -> ctypes.CDLL:

@@ -1,4 +1,4 @@
-"""Where a command that does not train runs its model."""
+"""Where a model runs outside training."""
 
 import torch
 

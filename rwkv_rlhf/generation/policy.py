@@ -1,0 +1,134 @@
+"""`Policy`: load a language model, and generate from it."""
+
+import secrets
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from beartype import beartype
+
+from rwkv_rlhf import console
+from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.generation.engine import Engine
+from rwkv_rlhf.generation.loading import open_language_model, place_language_model
+from rwkv_rlhf.generation.requests import Reply, Request
+from rwkv_rlhf.generation.text_generation import build_request, finished_requests, stream_text
+from rwkv_rlhf.models.device import best_device
+from rwkv_rlhf.options.generation import MAX_PROMPT_TOKENS, EngineOptions, InferenceSamplingOptions
+from rwkv_rlhf.options.keywords import from_keywords
+from rwkv_rlhf.text import ChatFormat, as_prompt
+from rwkv_rlhf.text.parsing import with_tools
+from rwkv_rlhf.text.settings import for_generation
+
+Prompt = str | Sequence[Mapping[str, Any]]
+
+
+class Policy:
+    """A language model that generates replies. Make one with `from_pretrained`."""
+
+    def __init__(self, engine: Engine, max_prompt_tokens: int = MAX_PROMPT_TOKENS) -> None:
+        self._engine, self._max_prompt_tokens = engine, max_prompt_tokens
+
+    @classmethod
+    @beartype
+    def from_pretrained(
+        cls,
+        source: str | Path,
+        *,
+        device: str | torch.device = "auto",
+        dtype: str | torch.dtype = "auto",
+        tokenizer: str | None = None,
+        state: str | Path | None = None,
+        trust_remote_code: bool = False,
+        slots: int | None = None,
+        cuda_graphs: bool = True,
+        max_prompt_tokens: int = MAX_PROMPT_TOKENS,
+    ) -> "Policy":
+        """Loads a file, a folder, a hub id, or a hub id and file: RWKV, or a Hugging Face model.
+
+        `device="auto"` takes a GPU if there is one. `dtype="auto"` is the file's on a GPU, and
+        float32 on a CPU. `state` is a file with only a tuned initial state. `slots` replies are
+        decoded at a time. A prompt of more than `max_prompt_tokens` is refused.
+        """
+        options = from_keywords(EngineOptions, {"slots": slots, "cuda_graphs": cuda_graphs})
+        target, tuned_state = best_device(str(device)), str(state) if state else None
+        model = open_language_model(str(source), tokenizer, tuned_state, trust_remote_code)
+        return cls(Engine(place_language_model(model, target, dtype), options), max_prompt_tokens)
+
+    @beartype
+    def generate(
+        self,
+        prompts: Sequence[Any],
+        samples: int = 1,
+        *,
+        seed: int | None = None,
+        tools: Sequence[Any] | None = None,
+        **sampling: Any,
+    ) -> list[list[Reply]]:
+        """`samples` replies to each prompt, which is a text or a list of messages.
+
+        `sampling` takes `max_new_tokens` (256), `temperature` (0.7; 0 is greedy), `top_p`, `top_k`,
+        `presence_penalty`, `frequency_penalty`, `penalty_decay`, `stop`, `stop_tokens` and
+        `thinking`. With a `seed`, a reply depends on that, its prompt's index and its own.
+        """
+        if isinstance(prompts, str) or any(isinstance(prompt, Mapping) for prompt in prompts):
+            raise UserError("generate takes a list of prompts. For one, write [prompt].")
+        if not prompts:
+            raise UserError("The list of prompts is empty.")
+        if samples < 1:
+            raise UserError(f"samples must be at least 1, and is {samples}.")
+        options = from_keywords(InferenceSamplingOptions, sampling)
+        requests, chat_format = self._build_requests(prompts, samples, seed, tools, options)
+        finished = finished_requests(self._engine, requests, options, chat_format)
+        for _ in console.progress("Generating", "prompts", len(requests), finished):
+            pass
+        return [request.replies for request in requests]
+
+    @beartype
+    def stream(
+        self,
+        prompt: Prompt,
+        *,
+        seed: int | None = None,
+        tools: Sequence[Any] | None = None,
+        **sampling: Any,
+    ) -> Iterator[str]:
+        """One reply in pieces, as it is written. Joined, they are `generate`'s text."""
+        options = from_keywords(InferenceSamplingOptions, sampling)
+        (request,), chat_format = self._build_requests([prompt], 1, seed, tools, options)
+        return stream_text(self._engine, request, options, chat_format)
+
+    def __repr__(self) -> str:
+        model = self._engine.model
+        return f"Policy({model.architecture}, on {model.device} in {model.head.weight.dtype})"
+
+    def _build_requests(
+        self,
+        prompts: Sequence[Prompt],
+        samples: int,
+        seed: int | None,
+        tools: Sequence[Any] | None,
+        options: InferenceSamplingOptions,
+    ) -> tuple[list[Request], ChatFormat]:
+        if (seed := secrets.randbits(32) if seed is None else seed) < 0:
+            raise UserError(f"seed must be at least 0, and is {seed}.")
+        texts = []
+        for index, prompt in enumerate(prompts):
+            try:
+                texts.append(with_tools(as_prompt(prompt), tools))
+            except UserError as error:
+                raise UserError(f"Cannot read the prompt at index {index}: {error}.") from None
+        chat_format = for_generation(self._engine.model.chat_format, texts, options.thinking)
+        requests = [
+            build_request(chat_format, text, (seed, index), samples)
+            for index, text in enumerate(texts)
+        ]
+        for index, request in enumerate(requests):
+            if len(request.tokens) > self._max_prompt_tokens:
+                raise UserError(
+                    f"The prompt at index {index} has {len(request.tokens):,} tokens, and the "
+                    f"limit is {self._max_prompt_tokens:,}. Shorten it, or raise max_prompt_tokens "
+                    "in from_pretrained."
+                )
+        return requests, chat_format

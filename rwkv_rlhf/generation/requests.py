@@ -1,0 +1,67 @@
+"""What the engine is asked for, and what it gives back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from torch import Tensor
+
+from rwkv_rlhf.models import State
+from rwkv_rlhf.text import Text
+
+
+@dataclass(frozen=True, eq=False)
+class Prefix:
+    """All that the model knows of one text. It is never changed, so any number may fork from it."""
+
+    state: State
+    hidden: Tensor  # [width], from which the next token is predicted
+
+
+class PausedSequence(NamedTuple):
+    """A sequence at the end of a reply. It holds for as long as the weights stay as they are."""
+
+    prefix: Prefix
+    unread: tuple[int, ...]  # the reply's last tokens, if decoding had run past a stop string
+    sampled: tuple[int, ...]  # in all its replies, for the random stream and the penalties
+
+
+@dataclass
+class Reply:
+    """One sampled completion."""
+
+    text: str = ""
+    """Without the stop."""
+    token_ids: list[int] = field(default_factory=list)
+    """With the stop."""
+    log_probs: list[float] = field(default_factory=list)
+    """Of each token at the temperature (1 if greedy), before top-p, top-k and penalties."""
+    finish_reason: Literal["stop", "length"] | None = None
+    """None while it is being written."""
+
+    @property
+    def stopped(self) -> bool:
+        """Whether it ended by itself."""
+        return self.finish_reason == "stop"
+
+
+@dataclass(eq=False)
+class Request:
+    """Tokens to read, and a reply to them for each seed. The engine fills in the replies."""
+
+    tokens: Sequence[int]
+    seeds: Sequence[Sequence[int]]
+    prompt: Text = ""  # as text, which says whether a reply is a turn, and how it opens
+    after: PausedSequence | None = None  # what the tokens follow
+    max_new_tokens: int | None = None  # in place of the options'
+    pause: bool = False  # whether to keep each sequence in `paused`
+    replies: list[Reply] = field(init=False)
+    paused: dict[int, PausedSequence] = field(init=False, default_factory=dict)  # by reply
+
+    def __post_init__(self) -> None:
+        self.replies = [Reply() for _ in self.seeds]
+
+
+def sample_seeds(prompt_seed: Sequence[int], samples: int) -> list[tuple[int, ...]]:
+    """A seed for each reply to one prompt."""
+    return [(*prompt_seed, sample) for sample in range(samples)]

@@ -1,0 +1,109 @@
+"""Generates on one device, or on several with a process for each."""
+
+import multiprocessing
+import signal
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+import torch
+
+from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.generation.engine import Engine
+from rwkv_rlhf.generation.loading import place_language_model
+from rwkv_rlhf.generation.requests import Reply, Request
+from rwkv_rlhf.generation.text_generation import finished_requests
+from rwkv_rlhf.models import Backbone
+from rwkv_rlhf.options.generation import EngineOptions, SamplingOptions
+
+Result = tuple[int, list[Reply]]  # a request's index, and its replies
+
+
+@dataclass(frozen=True)
+class GenerationJob:
+    """All that a process needs. It is pickled."""
+
+    open_model: Callable[[], Backbone]  # with the chat format to use
+    dtype: str
+    requests: Sequence[Request]
+    sampling: SamplingOptions
+    engine: EngineOptions
+
+    def run(self, devices: Sequence[torch.device]) -> Generator[Result, None, None]:
+        """In the order in which they finish. A device takes more whenever it has free slots."""
+        if len(devices) == 1:
+            yield from self._run_on(devices[0], range(len(self.requests)))
+            return
+        context = multiprocessing.get_context("spawn")
+        taken, workers = context.Value("q", 0), {}
+        threads = max(torch.get_num_threads() // len(devices), 1)
+        try:
+            for device in devices:
+                ours, theirs = context.Pipe(duplex=False)
+                arguments = (device, taken, theirs, threads)
+                (worker := context.Process(target=self._work, args=arguments, daemon=True)).start()
+                workers[ours] = worker
+                theirs.close()
+            yield from _receive(dict(zip(workers, devices, strict=True)))
+        finally:
+            for worker in workers.values():
+                worker.kill()
+                worker.join()
+
+    def _run_on(self, device: torch.device, indices: Iterable[int]) -> Iterator[Result]:
+        model = place_language_model(self.open_model(), device, self.dtype)
+        replies = sum(len(request.seeds) for request in self.requests)
+        engine, under_way = Engine(model, self.engine, max_replies=replies), {}
+
+        def requests() -> Iterator[Request]:
+            for index in indices:
+                request = self.requests[index]
+                # A copy, so that its replies are freed once they are handed on.
+                under_way[copy := Request(request.tokens, request.seeds, request.prompt)] = index
+                yield copy
+
+        for request in finished_requests(engine, requests(), self.sampling, model.chat_format):
+            yield under_way.pop(request), request.replies
+
+    def _work(self, device: torch.device, taken: Any, results: Connection, threads: int) -> None:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends it
+        torch.set_num_threads(threads)
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        try:
+            for result in self._run_on(device, _take_indices(taken, len(self.requests))):
+                results.send(result)
+            results.send(None)
+        except BrokenPipeError:  # the parent was killed
+            pass
+        except (UserError, torch.OutOfMemoryError) as error:
+            results.send(error)
+
+
+def _take_indices(taken: Any, count: int) -> Iterator[int]:
+    while True:
+        with taken.get_lock():
+            index, taken.value = taken.value, taken.value + 1
+        if index >= count:
+            return
+        yield index
+
+
+def _receive(devices: dict[Any, torch.device]) -> Iterator[Result]:
+    """From the pipe of each device, until all have said that they are done."""
+    while devices:
+        ready: list[Any] = wait(list(devices))
+        for pipe in ready:
+            try:
+                message = pipe.recv()
+            except EOFError:
+                raise ChildProcessError(
+                    f"The process on {devices[pipe]} died. Run the command again to go on."
+                ) from None
+            if isinstance(message, Exception):
+                raise message
+            if message is None:
+                del devices[pipe]
+            else:
+                yield message

@@ -1,0 +1,102 @@
+"""The generation engine of a run, on a copy of the weights that is made for decoding.
+
+A step of decoding reads every weight for a few tokens. So gathering or casting them each time
+would cost far more than the step, and a copy does that once for a rollout.
+"""
+
+from collections.abc import Sequence
+
+import torch
+
+from rwkv_rlhf.distributed.collectives import any_rank
+from rwkv_rlhf.distributed.sharding import full_shape, full_tensor, is_sharded
+from rwkv_rlhf.engine.trainer import TrainerSetup
+from rwkv_rlhf.generation import Engine, Request
+from rwkv_rlhf.generation.engine import count_slots, state_bytes
+from rwkv_rlhf.models import Backbone
+from rwkv_rlhf.models.parameters import clone_without_weights
+from rwkv_rlhf.options.generation import RolloutEngineOptions, SamplingOptions
+
+_COPY_FRACTION = 0.25  # of a GPU's memory
+
+
+class RolloutEngine:
+    """Build it before the policy is sharded, compiled or hooked. All ranks call it together."""
+
+    def __init__(
+        self, policy: Backbone, options: RolloutEngineOptions, setup: TrainerSetup, max_replies: int
+    ) -> None:
+        self.policy, self.options, self.setup, self.max_replies = (
+            policy,
+            options,
+            setup,
+            max_replies,
+        )
+        self.device = setup.trainer.strategy.root_device
+        self._copy = clone_without_weights(policy)
+        self._cast_names = policy.autocast_weight_names()
+        self._copies_weights = False
+        self._engine: Engine | None = None
+
+    def generate(self, requests: Sequence[Request], options: SamplingOptions) -> tuple[int, int]:
+        """Fills in their replies. Returns how many tokens it prefilled, and how many it decoded.
+
+        Both are 0 where the policy itself computed them, as its hooks have seen those.
+        """
+        if self._engine is None:
+            self._engine = self._build_engine()
+        elif self._engine.model is self._copy:
+            self._refresh(include_frozen=False)
+        engine, read_before = self._engine, self._engine.prefiller.tokens_read
+        engine.generate(requests, options, self.policy.chat_format)
+        engine.clear_cache()  # the weights will change
+        if engine.model is self.policy:
+            return 0, 0
+        decoded = sum(len(reply.token_ids) for request in requests for reply in request.replies)
+        return engine.prefiller.tokens_read - read_before, decoded
+
+    def count_bytes(self) -> int:
+        """What it keeps on the device: the slots' states, and any copy."""
+        shape = self.policy.architecture
+        slots = count_slots(self.options, shape, self.device, self.max_replies)
+        return slots * state_bytes(shape) + (self._copy_bytes() if self._wants_copy() else 0)
+
+    def _build_engine(self) -> Engine:
+        setup = self.setup
+        self._copies_weights = not any_rank(not self._wants_copy(), self.device)
+        model = self.policy
+        if self._copies_weights or setup.zero_stage < 3:
+            model = self._copy
+            self._refresh(include_frozen=True)
+            for buffer in model.buffers():
+                buffer.data = buffer.data.to(self.device)
+        autocast = None if setup.compute_dtype == setup.weight_dtype else setup.compute_dtype
+        return Engine(model, self.options, autocast, self.max_replies)
+
+    def _refresh(self, include_frozen: bool) -> None:
+        """The buffers stay where they are, as a CUDA graph holds their addresses."""
+        for name, own in self._copy.named_parameters():
+            source = self.policy.get_parameter(name)
+            dtype = self._dtype(name) if self._copies_weights else source.dtype
+            if not is_sharded(source) and dtype == source.dtype:
+                own.data = source.data
+            elif include_frozen:
+                own.data = full_tensor(source).to(self.device, dtype, copy=True)
+            elif source.requires_grad:
+                own.data.copy_(full_tensor(source))
+
+    def _dtype(self, name: str) -> torch.dtype:
+        return self.setup.compute_dtype if name in self._cast_names else self.setup.weight_dtype
+
+    def _copy_bytes(self) -> int:
+        return sum(
+            full_shape(weight).numel() * self._dtype(name).itemsize
+            for name, weight in self.policy.named_parameters()
+            if self.setup.zero_stage == 3 or self._dtype(name) != self.setup.weight_dtype
+        )
+
+    def _wants_copy(self) -> bool:
+        if self.options.copy_weights is not None or self.device.type != "cuda":
+            return self.options.copy_weights is not False
+        memory: int = torch.cuda.get_device_properties(self.device).total_memory
+        return self._copy_bytes() <= _COPY_FRACTION * memory

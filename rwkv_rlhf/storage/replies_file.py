@@ -1,0 +1,96 @@
+"""The JSON Lines file that `generate` appends to, and the hidden file that says what it is of."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.json_files import check_format, read_json
+from rwkv_rlhf.storage import atomic
+
+FORMAT_VERSION = 1
+_MARKER_COLUMN = "finish_reasons"
+
+
+class RepliesFile:
+    """A line for each prompt, in order. So the count of its lines says where to go on."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.settings_path = path.with_name(f".{path.name}.rwkv_rlhf.json")
+
+    @contextmanager
+    def lock(self) -> Iterator[None]:
+        """Refuses a path that cannot be written, and one that another process is writing."""
+        if self.path.exists() and not self.path.is_file():
+            raise UserError(f"{self.path} is no file. Name one with --to.")
+        try:
+            if self.path.exists():
+                self.path.open("ab").close()
+            held = FileLock(self.settings_path.with_suffix(".lock")).acquire(blocking=False)
+        except Timeout:
+            raise UserError(f"Another command is writing {self.path}. Wait for it.") from None
+        except OSError as error:
+            raise UserError(
+                f"Cannot write to {self.path}: {error.strerror}. Name another file with --to."
+            ) from error
+        with held:
+            yield
+
+    def prepare(self, settings: Mapping[str, Any], overwrite: bool) -> int:
+        """Readies the file for `append`, and returns how many lines it keeps."""
+        lines, size = self._count_whole_lines()
+        if lines and not overwrite:
+            self._check_settings(settings)
+        else:
+            lines = size = 0
+        with self.path.open("ab") as file:
+            file.truncate(size)  # a kill may have left half a line
+        atomic.write_json(self.settings_path, {"format_version": FORMAT_VERSION, **settings})
+        return lines
+
+    def append(self, rows: Iterable[Mapping[str, Any]]) -> None:
+        """Each has the column `finish_reasons`."""
+        lines = [json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in rows]
+        # A lone surrogate becomes the escape that JSON has for it.
+        with self.path.open("a", encoding="utf-8", errors="backslashreplace", newline="") as file:
+            file.writelines(lines)
+
+    def _count_whole_lines(self) -> tuple[int, int]:
+        """And their bytes. Raises UserError if the file holds anything that we did not write."""
+        lines = size = 0
+        if not self.path.exists():
+            return lines, size
+        with self.path.open("rb") as file:
+            for line in file:
+                if not (self.settings_path.exists() and _is_ours(line)):
+                    raise UserError(
+                        f"{self.path} exists, and line {lines + 1} is not from generate. Move the "
+                        "file away, or name another with --to."
+                    )
+                if line.endswith(b"\n"):
+                    lines, size = lines + 1, size + len(line)
+        return lines, size
+
+    def _check_settings(self, settings: Mapping[str, Any]) -> None:
+        stored = read_json(self.settings_path)
+        check_format(self.settings_path, stored.get("format_version"), FORMAT_VERSION)
+        # One that a later release adds is absent from what is stored, and so not compared.
+        changed = [name for name, value in settings.items() if stored.get(name, value) != value]
+        if changed:
+            raise UserError(
+                f"{self.path} was begun with other settings: {', '.join(changed)}. Repeat that "
+                "command to go on, name another file with --to, or start again with --overwrite."
+            )
+
+
+def _is_ours(line: bytes) -> bool:
+    try:
+        row = json.loads(line)
+    except (ValueError, RecursionError):
+        return line.startswith(b"{") and not line.endswith(b"\n")
+    return isinstance(row, dict) and _MARKER_COLUMN in row

@@ -1,0 +1,43 @@
+from dataclasses import replace
+
+import torch
+
+from rwkv_rlhf.generation import Engine, Request, decoder
+from rwkv_rlhf.generation.requests import sample_seeds
+from rwkv_rlhf.options.generation import EngineOptions, InferenceSamplingOptions
+
+PROMPTS = [[0, *text] for text in (b"a long prompt", b"", b"hi")]
+UNEVEN = InferenceSamplingOptions(max_new_tokens=20, stop_tokens=list(range(30)))
+
+
+def engine_of(model, slots=64, steps=1):
+    """With `steps` between two checks, as on a GPU."""
+    engine = Engine(model, EngineOptions(slots=slots))
+    engine.steps_between_checks = steps
+    return engine
+
+
+def generated(engine, prompts=PROMPTS, options=UNEVEN, samples=4, **fields):
+    requests = [
+        Request(prompt, sample_seeds([index], samples), **fields)
+        for index, prompt in enumerate(prompts)
+    ]
+    engine.generate(requests, options)
+    return requests
+
+
+def tokens_of(requests):
+    return [[reply.token_ids for reply in request.replies] for request in requests]
+
+
+def as_chat(model):
+    model.chat_format = replace(model.chat_format, template="chat")
+    return model
+
+
+def script(monkeypatch, tokens):
+    """Makes the model say these tokens, and then the letter x."""
+    rest = iter(tokens)
+    monkeypatch.setattr(
+        decoder, "sample_token", lambda *_: (torch.tensor([next(rest, 120)]), torch.zeros(1))
+    )
