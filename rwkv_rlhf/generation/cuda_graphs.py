@@ -77,10 +77,8 @@ class StepGraphs:
                 outcome(step, rows)  # which compiles
                 replays[rows] = record(step)
             for found, exact in zip(outcome(replays[rows], rows), expected, strict=True):
-                if (
-                    not (error := (found - exact).norm() / exact.norm()) <= tolerance
-                    and exact.any()
-                ):
+                error = (found - exact).norm() / exact.norm()
+                if exact.any() and not error <= tolerance:
                     raise RuntimeError(f"it differs from the eager step by {error:.1e}")
         return dict(sorted(replays.items()))
 

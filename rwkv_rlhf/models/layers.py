@@ -133,7 +133,7 @@ class _SquaredReLU(torch.autograd.Function):
 
 
 class HeadNorm(nn.Module):
-    """A group norm with one group a head: [tokens, heads, size] -> [tokens, width]."""
+    """A group norm with one group a head."""
 
     def __init__(self, width: int, scale: float, eps: float) -> None:
         super().__init__()
@@ -142,10 +142,11 @@ class HeadNorm(nn.Module):
         self.bias = nn.Parameter(torch.zeros(width))
 
     def forward(self, x: Tensor) -> Tensor:
-        """[tokens, heads, head size] -> [tokens, width]"""
+        """[tokens, heads, head size], in which shape Inductor fuses it with what follows."""
         with torch.autocast(x.device.type, enabled=False):  # on a GPU it would return fp32
             normed = F.layer_norm(x, x.shape[-1:], eps=self.eps)
-        return torch.addcmul(self.bias.to(x.dtype), normed.flatten(1), self.weight.to(x.dtype))
+        bias, weight = (each.view(x.shape[1:]).to(x.dtype) for each in (self.bias, self.weight))
+        return torch.addcmul(bias, normed, weight)
 
 
 def ramp(width: int) -> Tensor:

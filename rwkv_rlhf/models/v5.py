@@ -57,7 +57,7 @@ class GatedMixer(MatrixMixer):
         # Past 10 the decay is 0 already, and an infinite w would turn its zero gradient into NaN.
         w = -decay.float().clamp(max=10).exp()
         y, state = wkv6(r, w.expand(r.shape), k, v, state, segments)
-        y = self.ln_x(y + head_dot(r * k, bonus) * v)
+        y = self.ln_x(y + head_dot(r * k, bonus) * v).flatten(1)
         return self.output(y * F.silu(self.gate(mixed[3])) if self.gate else y), state, None
 
 

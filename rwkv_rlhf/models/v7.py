@@ -94,7 +94,8 @@ class TimeMix(MatrixMixer):
             r, w, k, v, -erased, erased * rate, self.initial_state(state, fresh), segments
         )
         bonus = head_dot(r * k, self.r_k) * v
-        return self.output((self.ln_x(y) + bonus.flatten(1)) * gate), state, v_first
+        gated = (self.ln_x(y) + bonus) * gate.unflatten(1, self.head_shape)
+        return self.output(gated.flatten(1)), state, v_first
 
 
 class ChannelMix(nn.Module):
