@@ -88,7 +88,7 @@ def test_options_and_links_exist(page):
         named
         - OPTIONS
         - others
-        - {"trainer.global_step", "state.safetensors", "chat_template.jinja"}
+        - {"trainer.global_step", "state.safetensors", "chat_template.jinja", "samples.jsonl"}
         == set()
     )
     links = re.findall(r"\]\(([^)#]+)", text)

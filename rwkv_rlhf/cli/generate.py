@@ -18,7 +18,6 @@ from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.data.records import read_records
 from rwkv_rlhf.errors import UserError, join_first
 from rwkv_rlhf.generation import Reply, Request
-from rwkv_rlhf.generation.detokenizer import Detokenizer
 from rwkv_rlhf.generation.loading import open_language_model
 from rwkv_rlhf.generation.text_generation import build_request
 from rwkv_rlhf.generation.workers import GenerationJob, Result
@@ -88,7 +87,7 @@ def _open_model(options: GenerateOptions, prompts: Sequence[Text]) -> Backbone:
 def _build_requests(
     options: GenerateOptions, model: Backbone, records: Sequence[Record]
 ) -> list[Request]:
-    Detokenizer(model.chat_format, options.sampling, model.architecture.vocab_size)  # checks stops
+    options.sampling.check_stops(model.architecture.vocab_size)
     requests = [
         build_request(model.chat_format, record.prompt, (options.seed, index), options.samples)
         for index, record in enumerate(console.progress("Tokenizing", "prompts", items=records))

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.options.generation import SamplingOptions
 from rwkv_rlhf.text import ChatFormat, Text
 
@@ -10,14 +9,10 @@ from rwkv_rlhf.text import ChatFormat, Text
 class Detokenizer:
     """With the stops of a chat format and of the options."""
 
-    def __init__(self, chat_format: ChatFormat, options: SamplingOptions, vocab_size: int) -> None:
+    def __init__(self, chat_format: ChatFormat, options: SamplingOptions) -> None:
         self.chat_format = chat_format
         self.stop_strings = [*chat_format.stop_strings, *options.stop]
         self.stop_tokens = {*chat_format.stop_tokens, *options.stop_tokens}
-        if not all(self.stop_strings):
-            raise UserError("sampling.stop cannot hold an empty text.")
-        if not all(0 <= token < vocab_size for token in self.stop_tokens):
-            raise UserError(f"sampling.stop_tokens must be ids below {vocab_size:,}.")
         # A stop is at most a token a byte. The rest allows for ids that decode to nothing.
         self._tail = 2 * max((len(stop.encode()) for stop in self.stop_strings), default=0)
 

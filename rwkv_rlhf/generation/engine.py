@@ -105,8 +105,8 @@ class Engine:
 
         The stops are those of the options and of `chat_format`, which is by default the model's.
         """
-        vocab_size = self.model.architecture.vocab_size
-        detokenizer = Detokenizer(chat_format or self.model.chat_format, options, vocab_size)
+        options.check_stops(self.model.architecture.vocab_size)
+        detokenizer = Detokenizer(chat_format or self.model.chat_format, options)
         self._current_run = this_run = object()
         self._slots = [None] * len(self._slots)
         self._submitted.clear()

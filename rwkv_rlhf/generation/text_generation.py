@@ -33,7 +33,7 @@ def stream_text(
     engine: Engine, request: Request, options: SamplingOptions, chat_format: ChatFormat
 ) -> Generator[str, None, None]:
     """The text of the request's one reply, in pieces that no later token takes back."""
-    detokenizer = Detokenizer(chat_format, options, engine.model.architecture.vocab_size)
+    detokenizer = Detokenizer(chat_format, options)
     (reply,), shown = request.replies, 0
     for finished in engine.run([request], options, chat_format):
         _check_finite(request)

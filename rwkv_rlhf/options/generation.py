@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.options.ranges import ranged
 
 MAX_PROMPT_TOKENS = 131_072
@@ -21,6 +22,13 @@ class SamplingOptions:
     """Token ids that end a reply, beside the end token."""
     thinking: bool | None = None
     """Have the model reason before it answers, or not. Unset: as the model was trained."""
+
+    def check_stops(self, vocab_size: int) -> None:
+        """Raises UserError for one that cannot work with a model of that vocabulary."""
+        if not all(self.stop):
+            raise UserError("sampling.stop cannot hold an empty text.")
+        if not all(0 <= token < vocab_size for token in self.stop_tokens):
+            raise UserError(f"sampling.stop_tokens must be ids below {vocab_size:,}.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -77,6 +77,7 @@ class OnlineModule(TrainingModule):
                 f"An iteration has {prompts} prompts, too few for "
                 f"{context.method_name}.minibatches ({options.minibatches}). Raise data.batch_size."
             )
+        options.sampling.check_stops(backbone.architecture.vocab_size)
         self.reward = WeightedReward(
             options.reward, context.data.columns, options.model.trust_remote_code
         )
