@@ -1,6 +1,7 @@
 import gc
 import os
 from pathlib import Path
+from unittest import mock
 
 if not Path("/dev/nvidiactl").exists():  # Triton reads it as it is imported
     os.environ["TRITON_INTERPRET"] = "1"
@@ -46,6 +47,13 @@ def pytest_runtest_setup(item):
         if item.config.option.markexpr == "gpu":
             pytest.fail("The GPU tests were asked for, and torch sees no GPU.")
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def environment_restored():
+    """Lightning leaves variables such as MASTER_PORT, which a later test's child would inherit."""
+    with mock.patch.dict(os.environ):
+        yield
 
 
 @pytest.fixture(autouse=True)
