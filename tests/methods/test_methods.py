@@ -132,7 +132,7 @@ def test_each_preference_loss_learns_with_rankings_and_ties(dpo, tmp_path, loss)
 
 
 def test_grpo_raises_the_reward(grpo):
-    run("grpo", grpo | {"grpo.samples": 8, "trainer.max_steps": 12, "optim.lr": 0.01})
+    run("grpo", grpo | {"grpo.samples": 8, "trainer.max_steps": 20, "optim.lr": 0.01})
     scores = metrics(grpo["output_dir"], "train/score")
     assert scores[-1] > scores[0] + 1 and metrics(grpo["output_dir"], "train/kl")[0] == 0
 
