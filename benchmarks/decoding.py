@@ -17,6 +17,7 @@ from rwkv_rlhf.models.layers import LayerState
 from rwkv_rlhf.models.parameters import materialize
 from rwkv_rlhf.options.generation import EngineOptions, SamplingOptions
 from rwkv_rlhf.packing import pack_slots
+from tests.generation.helpers import without_the_end_token
 from tests.helpers import tiny_rwkv
 from tests.simulated_device import DEVICE, SimulatedDevice
 
@@ -51,16 +52,6 @@ def launches(compiled: bool, autocast: bool) -> int:
         with AllEagerKernels(kernels):
             block(x, v_first, batch, state, False)
     return len(kernels)
-
-
-def without_the_end_token(model: RWKV) -> RWKV:
-    """So that each reply has the length that it is given."""
-
-    def forbid(head: Any, hidden: Any, logits: torch.Tensor) -> None:
-        logits[:, 0] = -math.inf
-
-    model.head.register_forward_hook(forbid)
-    return model
 
 
 def uneven_replies() -> list[tuple[str, str]]:

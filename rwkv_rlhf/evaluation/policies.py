@@ -8,11 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rwkv_rlhf import console
 from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.evaluation.report import BLUE, ORANGE, Proportion, Report, Section, new_axes
 from rwkv_rlhf.generation import Engine, Request
-from rwkv_rlhf.generation.text_generation import build_request, finished_requests
+from rwkv_rlhf.generation.text_generation import build_request, generate_replies
 from rwkv_rlhf.models import Backbone
 from rwkv_rlhf.models.log_probs import compute_log_probs
 from rwkv_rlhf.objectives.preference import best_of_n_weights, pairwise_accuracy
@@ -49,9 +48,7 @@ def sample(
         build_request(model.chat_format, prompt, (*seed, index), count)
         for index, prompt in enumerate(prompts)
     ]
-    finished = finished_requests(engine, requests, options, model.chat_format)
-    for _ in console.progress("Sampling", "prompts", len(requests), finished):
-        pass
+    generate_replies(engine, requests, options, model.chat_format)
     records = [
         Record(request.prompt, tuple(reply.text for reply in request.replies))
         for request in requests

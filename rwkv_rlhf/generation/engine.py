@@ -70,7 +70,6 @@ class Engine:
         self.steps_between_checks = STEPS_BETWEEN_CHECKS if runs_ahead else 1
         self.prefiller = Prefiller(pool, self._lockstep.before_prefill if self._lockstep else None)
         self._has_graphs = options.cuda_graphs and runs_ahead and device.type == "cuda"
-        self.decoded_rows = 0  # idle ones too
         self._slots: list[_Sequence | None] = [None] * pool.slots
         self._submitted: deque[Request] = deque()
         self._waiting: deque[tuple[_Sequence, Prefix]] = deque()
@@ -220,12 +219,11 @@ class Engine:
 
     def _take_steps(self, steps: int, rows: int) -> None:
         graph = self.graphs and self.graphs.find(rows)
-        rows, step = graph or (rows, partial(self.decoder.step, rows))
+        step = graph[1] if graph else partial(self.decoder.step, rows)
         for _ in range(steps):
             if self._lockstep:
                 self._lockstep.before_step()
             step()
-        self.decoded_rows += steps * rows
 
 
 def state_bytes(shape: Architecture) -> int:

@@ -8,12 +8,11 @@ from typing import Any
 import torch
 from beartype import beartype
 
-from rwkv_rlhf import console
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.generation.engine import Engine
 from rwkv_rlhf.generation.loading import open_language_model, place_language_model
 from rwkv_rlhf.generation.requests import Reply, Request
-from rwkv_rlhf.generation.text_generation import build_request, finished_requests, stream_text
+from rwkv_rlhf.generation.text_generation import build_request, generate_replies, stream_text
 from rwkv_rlhf.models.device import best_device
 from rwkv_rlhf.options.generation import MAX_PROMPT_TOKENS, EngineOptions, InferenceSamplingOptions
 from rwkv_rlhf.options.keywords import from_keywords
@@ -80,9 +79,7 @@ class Policy:
             raise UserError(f"samples must be at least 1, and is {samples}.")
         options = from_keywords(InferenceSamplingOptions, sampling)
         requests, chat_format = self._build_requests(prompts, samples, seed, tools, options)
-        finished = finished_requests(self._engine, requests, options, chat_format)
-        for _ in console.progress("Generating", "prompts", len(requests), finished):
-            pass
+        generate_replies(self._engine, requests, options, chat_format)
         return [request.replies for request in requests]
 
     @beartype

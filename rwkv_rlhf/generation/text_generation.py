@@ -3,6 +3,7 @@
 import math
 from collections.abc import Generator, Iterable, Iterator, Sequence
 
+from rwkv_rlhf import console
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.generation.detokenizer import Detokenizer
 from rwkv_rlhf.generation.engine import Engine
@@ -27,6 +28,15 @@ def finished_requests(
         for request in finished:
             _check_finite(request)
             yield request
+
+
+def generate_replies(
+    engine: Engine, requests: Sequence[Request], options: SamplingOptions, chat_format: ChatFormat
+) -> None:
+    """Fills in all their replies, with a progress bar."""
+    finished = finished_requests(engine, requests, options, chat_format)
+    for _ in console.progress("Generating", "prompts", len(requests), finished):
+        pass
 
 
 def stream_text(

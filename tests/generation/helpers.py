@@ -35,6 +35,16 @@ def as_chat(model):
     return model
 
 
+def without_the_end_token(model):
+    """So that each reply has the length that it is given."""
+
+    def forbid(head, hidden, logits):
+        logits[:, 0] = -torch.inf
+
+    model.head.register_forward_hook(forbid)
+    return model
+
+
 def script(monkeypatch, tokens):
     """Makes the model say these tokens, and then the letter x."""
     rest = iter(tokens)

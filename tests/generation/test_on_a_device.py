@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 from rwkv_rlhf.generation import Engine, cuda_graphs
 from rwkv_rlhf.models.parameters import materialize
 from rwkv_rlhf.options.generation import EngineOptions
-from tests.generation.helpers import UNEVEN, engine_of, generated, tokens_of
+from tests.generation.helpers import UNEVEN, engine_of, generated, tokens_of, without_the_end_token
 from tests.helpers import VERSIONS, tiny_rwkv
 from tests.simulated_device import DEVICE, SimulatedDevice
 
@@ -93,13 +93,9 @@ def test_two_steps_issue_the_same_operators_on_the_same_buffers(version):
     assert len(recordings) > 16 and len(first) > 50 and first == second == last
 
 
-def without_the_end_token(head, hidden, logits):
-    logits[:, 0] = -1e9
-
-
 def test_the_host_waits_once_in_eight_tokens():
     model, options = tiny_rwkv(), replace(EVERYTHING, stop_tokens=[], stop=["never"])
-    model.head.register_forward_hook(without_the_end_token)
+    without_the_end_token(model)
     options = replace(options, max_new_tokens=32)
     expected = tokens_of(generated(engine_of(model), options=options))
     with SimulatedDevice() as device:
