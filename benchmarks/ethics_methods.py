@@ -47,7 +47,9 @@ def methods(folder: Path, sft: Path, rm: Path, openings: list[str]) -> dict[str,
         name: along(run_folder.parent, steps, sft, rm, openings)
         for name, (run_folder, steps) in runs.items()
     }
-    pool = sample(RWKV.from_pretrained(sft), openings, ethics.SAMPLING, [1], POOL)
+    pool = sample(
+        RWKV.from_pretrained(sft), ethics.as_prompts(openings), ethics.SAMPLING, [1], POOL
+    )
     reward, positive = ethics.scored(pool, rm)
     curves["best-of-n"] = [
         (best_of_n_kl(n), best_of_n(reward, reward, n), best_of_n(reward, positive, n))

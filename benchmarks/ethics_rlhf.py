@@ -21,10 +21,12 @@ from tokenizers import ByteLevelBPETokenizer
 from benchmarks.common import fixtures, report
 from rwkv_rlhf import RWKV, RewardModel
 from rwkv_rlhf.data.kinds import PREFERENCE
+from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.data.records import read_records
-from rwkv_rlhf.evaluation.policies import Generations, kl_from, sample
+from rwkv_rlhf.evaluation.policies import kl_from, sample
 from rwkv_rlhf.options.generation import SamplingOptions
 from rwkv_rlhf.rewards.classifier import ClassifierReward
+from rwkv_rlhf.rewards.group import Group
 from tests.helpers import run, summary, write_rows
 
 JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -110,22 +112,25 @@ def _judge() -> ClassifierReward:
     return ClassifierReward(JUDGE)
 
 
-def scored(sampled: Generations, rm: Path) -> tuple[torch.Tensor, torch.Tensor]:
+def as_prompts(openings: list[str]) -> list[Record]:
+    return [Record(opening, ()) for opening in openings]
+
+
+def scored(sampled: list[Group], rm: Path) -> tuple[torch.Tensor, torch.Tensor]:
     """The reward, and the judge's probability of positive: each [openings, replies]."""
-    reward = RewardModel.from_pretrained(rm).score_records(sampled.records, normalize=True)
-    exchanges = [(record.prompt, text) for record in sampled.records for text in record.responses]
+    records = [group.as_record() for group in sampled]
+    reward = RewardModel.from_pretrained(rm).score_records(records, normalize=True)
+    exchanges = [(record.prompt, text) for record in records for text in record.responses]
     positive = torch.tensor(_judge().score(exchanges)).sigmoid()
     return torch.stack(reward), positive.view(len(reward), -1)
 
 
 def judged(policy: Path, sft: Path, rm: Path, openings: list[str], draw: int) -> Judged:
     model = RWKV.from_pretrained(policy)
-    sampled = sample(model, openings, SAMPLING, [draw])
+    sampled = sample(model, as_prompts(openings), SAMPLING, [draw])
     kl = kl_from(RWKV.from_pretrained(sft), sampled, SAMPLING.temperature)
     reward, positive = (scores[:, 0].numpy() for scores in scored(sampled, rm))
-    return Judged(
-        [record.responses[0] for record in sampled.records], reward, positive, np.array(kl)
-    )
+    return Judged([group.texts[0] for group in sampled], reward, positive, np.array(kl))
 
 
 def plot(runs: list[Path], results: list[tuple[Judged, Judged]], target: Path) -> None:

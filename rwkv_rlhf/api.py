@@ -17,6 +17,14 @@ from rwkv_rlhf.options.dotted import as_list, flatten, get_option, option_types,
 
 # Objects given for these are added to what the config names. All others replace it.
 _ADDITIVE_OPTIONS = ("trainer.callbacks", "trainer.logger")
+_OBJECT_OPTIONS = (
+    "loss",
+    "reward.function",
+    "tools.functions",
+    "tools.environment",
+    "trainer.profiler",
+    *_ADDITIVE_OPTIONS,
+)
 
 
 @beartype
@@ -28,6 +36,8 @@ def train(
     train_data: Any = None,
     val_data: Any = None,
     reward_functions: Any = None,
+    tools: Any = None,
+    environment: Any = None,
     loss: Callable[..., Any] | str | None = None,
     callbacks: Any = None,
     logger: Any = None,
@@ -35,12 +45,14 @@ def train(
     """Runs a training command, and returns its model's folder and its last metrics.
 
     Args:
-        method: `sft`, `rm`, `dpo`, `ppo` or `grpo`.
+        method: `sft`, `rm`, `dpo`, `ppo`, `grpo` or `distill`.
         config: A YAML file, as for `--config`.
         options: Dotted or nested, as on the command line. They win over `config`.
         train_data: A path or hub id, a list of those, a list of dicts, or a `datasets.Dataset`.
         val_data: The same. Unset: split off the training data.
         reward_functions: Callables, called as `f(prompts=, completions=, **columns)`.
+        tools: Functions that the model may call, with type hints and docstrings.
+        environment: A class with `reset` and `step`.
         loss: A pure function in place of the method's objective.
         callbacks: Lightning callbacks.
         logger: A Lightning logger, or several.
@@ -57,6 +69,8 @@ def train(
         "data.train": ("train_data", train_data),
         "data.val": ("val_data", val_data),
         "reward.function": ("reward_functions", reward_functions),
+        "tools.functions": ("tools", tools),
+        "tools.environment": ("environment", environment),
         "loss": ("loss", loss),
         "trainer.callbacks": ("callbacks", callbacks or None),
         "trainer.logger": ("logger", logger or None),
@@ -97,8 +111,9 @@ def _is_data(name: str) -> bool:
 def _holds_objects(name: str, value: Any, input_options: Sequence[str]) -> bool:
     if _is_data(name) and name in input_options:
         return not all(isinstance(item, str | Path) for item in as_list(value))
-    takes_objects = name in ("loss", "reward.function", "trainer.profiler", *_ADDITIVE_OPTIONS)
-    return takes_objects and not all(isinstance(item, str | dict) for item in as_list(value))
+    return name in _OBJECT_OPTIONS and not all(
+        isinstance(item, str | dict) for item in as_list(value)
+    )
 
 
 def _as_specs(name: str, value: Any) -> list[Any]:

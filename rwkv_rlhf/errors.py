@@ -15,7 +15,7 @@ class TrainingError(RuntimeError):
 
 
 class RewardError(TrainingError):
-    """A source of reward failed. The model is untouched, so the run can be resumed."""
+    """A reward or an environment failed. The model is untouched, so the run can be resumed."""
 
 
 class Interrupted(KeyboardInterrupt):

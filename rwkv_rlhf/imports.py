@@ -77,7 +77,7 @@ def wanted_arguments(function: Callable[..., Any], offered: Sequence[str], who: 
             raise UserError(
                 f"{who} needs {parameter.name}, which this run does not have."
                 f"{did_you_mean(parameter.name, offered)} It can be given: "
-                f"{join_first(offered, 20)}."
+                f"{join_first(offered, 20) or 'nothing'}."
             )
     takes_all = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters)
     named = {parameter.name for parameter in parameters}

@@ -6,7 +6,7 @@ import pytest
 
 from rwkv_rlhf import methods, train
 from rwkv_rlhf.cli import main
-from rwkv_rlhf.cli.commands import _name_files, command_options
+from rwkv_rlhf.cli.commands import command_options, name_positionals
 from rwkv_rlhf.methods import METHODS
 from rwkv_rlhf.options.dotted import option_types
 from rwkv_rlhf.options.parsing import parse
@@ -24,7 +24,14 @@ from tests.helpers import (
 CONTRIBUTING = ROOT / "CONTRIBUTING.md"
 PAGES = [ROOT / "README.md", CONTRIBUTING, *sorted(ROOT.glob("docs/*.md"))]
 OPTIONS = {name for options in command_options().values() for name in option_types(options)}
-METHOD_PAGES = {"sft": "sft", "rm": "reward_models", "dpo": "dpo", "ppo": "ppo", "grpo": "grpo"}
+METHOD_PAGES = {
+    "sft": "sft",
+    "rm": "reward_models",
+    "dpo": "dpo",
+    "ppo": "ppo",
+    "grpo": "grpo",
+    "distill": "distill",
+}
 
 
 def blocks(page, language):
@@ -58,7 +65,7 @@ def test_the_commands_parse(page, monkeypatch):
     monkeypatch.chdir(ROOT)
     for name, rest in commands(page):
         arguments = shlex.split(rest, comments=True)
-        arguments = _name_files(arguments) if name == "data" else arguments
+        arguments = name_positionals(name, arguments)
         assert parse(name, command_options()[name], arguments)
 
 

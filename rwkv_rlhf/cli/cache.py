@@ -2,8 +2,8 @@
 
 from rwkv_rlhf import console
 from rwkv_rlhf.data.cache import cache_entries, cache_folder, remove_cache_entry
+from rwkv_rlhf.options.commands import CacheOptions
 from rwkv_rlhf.options.run import DataOptions
-from rwkv_rlhf.options.tools import CacheOptions
 
 
 def cache(options: CacheOptions) -> None:

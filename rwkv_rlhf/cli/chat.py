@@ -4,31 +4,38 @@ import secrets
 import sys
 from contextlib import closing, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 
 from rwkv_rlhf import console
 from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.errors import UserError
-from rwkv_rlhf.generation import Engine, Reply
-from rwkv_rlhf.generation.conversation import Conversation, Scorer
+from rwkv_rlhf.generation import Engine, Request
+from rwkv_rlhf.generation.conversation import Conversation
 from rwkv_rlhf.generation.loading import open_language_model, place_language_model
 from rwkv_rlhf.models.device import best_device
-from rwkv_rlhf.options.tools import ChatOptions
-from rwkv_rlhf.text import Message, Text
+from rwkv_rlhf.options.commands import ChatOptions
+from rwkv_rlhf.rewards.group import Group
+from rwkv_rlhf.text import Message
 from rwkv_rlhf.text.settings import with_chat_options
 from rwkv_rlhf.text.tools import read_tools
+from rwkv_rlhf.tools import Toolset, load_toolset
+
+if TYPE_CHECKING:
+    from rwkv_rlhf.rewards.weighted import WeightedReward
 
 
 def chat(options: ChatOptions) -> None:
     """`rwkv-rlhf chat`"""
-    judge = _judge(options)
-    device = best_device(options.device)
+    toolset = load_toolset(options.tools, [])
+    reward, device = _load_reward(options, toolset), best_device(options.device)
     model = open_language_model(
         options.model, options.tokenizer, options.state, options.trust_remote_code
     )
-    sampling, tools = options.sampling, _read_tools(options.tools)
+    sampling, tools = options.sampling, _read_tools(options.tools.definitions)
     chat_format = with_chat_options(model.chat_format, options, sampling.thinking)
+    chat_format = toolset.add_to(chat_format) if toolset else chat_format
     model.chat_format = chat_format.resolve(chat_format.template, has_roles=True)
     if not model.chat_format.is_chat and (tools or sampling.thinking is not None):
         raise UserError(
@@ -37,9 +44,14 @@ def chat(options: ChatOptions) -> None:
     place_language_model(model, device, options.dtype)
     engine = Engine(model, options.generation, max_replies=options.best_of)
 
+    def judge(request: Request) -> list[float]:
+        assert reward
+        group = Group(Record(request.prompt, ()), request.replies, request.tokens)
+        return reward([group], chat_format.tokenizer).total.tolist()
+
     def begin() -> Conversation:
         seed = secrets.randbits(32) if options.seed is None else options.seed
-        return Conversation(engine, sampling, options.system, seed, tools)
+        return Conversation(engine, sampling, options.system, seed, tools, toolset)
 
     if typed := sys.stdin.isatty():
         with suppress(ImportError):
@@ -55,7 +67,7 @@ def chat(options: ChatOptions) -> None:
             message = Message("tool", result) if command == "/tool" else Message("user", line)
             if line.strip() == "/reset":
                 conversation = begin()
-            elif line.strip() and judge:
+            elif line.strip() and reward:
                 with suppress(KeyboardInterrupt):
                     best = conversation.best_reply(message, options.best_of, judge)
                     print(console.escape_controls(best), flush=True)
@@ -76,18 +88,13 @@ def _read_tools(path: str | None) -> str:
         raise UserError(f"Cannot read the tools in {path}: {error}") from error
 
 
-def _judge(options: ChatOptions) -> Scorer | None:
+def _load_reward(options: ChatOptions, toolset: Toolset | None) -> "WeightedReward | None":
     if options.best_of == 1:
-        if options.reward.model or options.reward.function:
+        if options.reward.is_given:
             raise UserError("A reward picks among several replies. Say how many with --best_of N.")
         return None
-    from rwkv_rlhf.rewards import WeightedReward  # which brings Lightning, and takes seconds
-    from rwkv_rlhf.rewards.source import Group
+    from rwkv_rlhf.rewards.weighted import WeightedReward  # which imports Lightning
 
-    reward = WeightedReward(options.reward, [], options.trust_remote_code)
+    reward = WeightedReward(options.reward, [], options.trust_remote_code, toolset)
     reward.to(best_device(options.device), getattr(torch, options.dtype))
-
-    def judge(prompt: Text, replies: list[Reply]) -> list[float]:
-        return reward([Group(Record(prompt, ()), replies)])["score"]
-
-    return judge
+    return reward

@@ -9,27 +9,29 @@ from rwkv_rlhf import bundled, console
 from rwkv_rlhf.cli.allocator import keep_freed_memory
 from rwkv_rlhf.methods import METHODS
 from rwkv_rlhf.methods.launch import parse_run_options, run_method
-from rwkv_rlhf.options import tools
-from rwkv_rlhf.options.online import OnlineRunOptions
+from rwkv_rlhf.options import commands
+from rwkv_rlhf.options.online import PolicyGradientRunOptions
 from rwkv_rlhf.options.parsing import flag_names, parse
 
 # The commands that do not train: the options of each, and its module here with a function so named.
-_TOOLS: dict[str, tuple[Any, str]] = {
-    "score": (tools.ScoreOptions, "score"),
-    "eval": (tools.EvalOptions, "evaluate"),
-    "chat": (tools.ChatOptions, "chat"),
-    "generate": (tools.GenerateOptions, "generate"),
-    "export": (tools.ExportOptions, "export"),
-    "data": (tools.DataCommandOptions, "data"),
-    "cache": (tools.CacheOptions, "cache"),
-    "doctor": (tools.DoctorOptions, "doctor"),
+_OTHER_COMMANDS: dict[str, tuple[Any, str]] = {
+    "score": (commands.ScoreOptions, "score"),
+    "eval": (commands.EvalOptions, "evaluate"),
+    "chat": (commands.ChatOptions, "chat"),
+    "generate": (commands.GenerateOptions, "generate"),
+    "compare": (commands.CompareOptions, "compare"),
+    "export": (commands.ExportOptions, "export"),
+    "data": (commands.DataCommandOptions, "data"),
+    "cache": (commands.CacheOptions, "cache"),
+    "doctor": (commands.DoctorOptions, "doctor"),
 }
+_POSITIONALS = {"data": "data.train", "compare": "runs"}
 
 
 def command_options() -> dict[str, Any]:
     """Each command's dataclass of options."""
     methods = {name: method.options_class for name, method in METHODS.items()}
-    return methods | {name: options_class for name, (options_class, _) in _TOOLS.items()}
+    return methods | {name: options_class for name, (options_class, _) in _OTHER_COMMANDS.items()}
 
 
 def run_command(name: str, arguments: Sequence[str]) -> None:
@@ -38,8 +40,8 @@ def run_command(name: str, arguments: Sequence[str]) -> None:
     if name in METHODS:
         _train(name, arguments)
         return
-    options_class, module = _TOOLS[name]
-    options = parse(name, options_class, _name_files(arguments) if name == "data" else arguments)
+    options_class, module = _OTHER_COMMANDS[name]
+    options = parse(name, options_class, name_positionals(name, arguments))
     getattr(import_module(f"rwkv_rlhf.cli.{module}"), module)(options)
 
 
@@ -67,7 +69,7 @@ def _demo_config(method_name: str) -> str:
 def _run_demo(method_name: str, arguments: Sequence[str]) -> None:
     """First trains what the demo builds on, if that is missing."""
     options = parse_run_options(method_name, ["--config", _demo_config(method_name), *arguments])
-    reward_models = options.reward.model if isinstance(options, OnlineRunOptions) else []
+    reward_models = options.reward.model if isinstance(options, PolicyGradientRunOptions) else []
     needed = [options.model.base, *reward_models]
     for name in ("sft", "rm"):
         if (folder := f"runs/demo/{name}/final") in needed and not Path(folder).exists():
@@ -79,11 +81,13 @@ def _run_demo(method_name: str, arguments: Sequence[str]) -> None:
         import_module("rwkv_rlhf.cli.before_and_after").print_before_and_after(options)
 
 
-def _name_files(arguments: Sequence[str]) -> list[str]:
-    """An argument that is no flag's value names training data."""
+def name_positionals(command: str, arguments: Sequence[str]) -> list[str]:
+    """Puts its flag before each argument that is no flag's value, if the command takes such."""
+    if not (option := _POSITIONALS.get(command)):
+        return list(arguments)
     named, takes_value = [], False
     for argument in arguments:
         is_flag = argument.startswith("-")
-        named.append(argument if is_flag or takes_value else f"--data.train={argument}")
+        named.append(argument if is_flag or takes_value else f"--{option}={argument}")
         takes_value = is_flag and "=" not in argument and argument != "--json"
     return named

@@ -29,7 +29,7 @@ from rwkv_rlhf.data.statistics import DataStatistics, compute_statistics
 from rwkv_rlhf.data.trees import flatten_trees
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.models.factory import load_chat_format
-from rwkv_rlhf.options.tools import DataCommandOptions
+from rwkv_rlhf.options.commands import DataCommandOptions
 from rwkv_rlhf.packing import TokenKind
 from rwkv_rlhf.text import ChatFormat
 from rwkv_rlhf.text.messages import as_json, as_messages, content

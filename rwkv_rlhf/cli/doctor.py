@@ -14,7 +14,7 @@ from rwkv_rlhf.kernels import build, choose_backend
 from rwkv_rlhf.kernels.check import check
 from rwkv_rlhf.kernels.registry import BACKENDS, find_problem
 from rwkv_rlhf.kernels.timing import time_wkv7
-from rwkv_rlhf.options.tools import DoctorOptions
+from rwkv_rlhf.options.commands import DoctorOptions
 
 _PACKAGES = (
     "rwkv_rlhf",

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from statistics import mean
 
@@ -10,29 +11,38 @@ import torch
 
 from rwkv_rlhf import console
 from rwkv_rlhf.data.kinds import PREFERENCE, PROMPT_ONLY
-from rwkv_rlhf.data.record import Record
+from rwkv_rlhf.data.record import column_names
 from rwkv_rlhf.data.records import read_records
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.evaluation.accuracy import accuracy_report, categories
-from rwkv_rlhf.evaluation.policies import kl_from, policy_report, sample
+from rwkv_rlhf.evaluation.policies import kl_from, sample
+from rwkv_rlhf.evaluation.policy_report import Judged, policy_report
 from rwkv_rlhf.evaluation.report import Report, check_target, write_page
 from rwkv_rlhf.generation.loading import open_language_model, place_language_model
 from rwkv_rlhf.models import Backbone
 from rwkv_rlhf.models.device import best_device
-from rwkv_rlhf.options.tools import EvalOptions
+from rwkv_rlhf.options.commands import EvalOptions
+from rwkv_rlhf.options.generation import SamplingOptions
+from rwkv_rlhf.rewards.factory import is_our_reward_model
 from rwkv_rlhf.rewards.model import ModelReward
-from rwkv_rlhf.text.messages import without_prefill
+from rwkv_rlhf.rewards.weighted import WeightedReward
+from rwkv_rlhf.storage.locate import locate
+from rwkv_rlhf.tools import Toolset, load_toolset
 
 
 def evaluate(options: EvalOptions) -> None:
     """`rwkv-rlhf eval`"""
-    if not options.policy and (options.baseline or options.best_of > 1):
-        raise UserError("--baseline and --best_of judge a policy. Name it with --policy.")
+    is_sampled = options.baseline or options.best_of > 1 or options.samples > 1
+    if not options.policy and (is_sampled or options.reward.is_given or options.tools.enabled):
+        raise UserError(
+            "--baseline, --best_of, --samples, --reward and --tools judge a policy. Name it with "
+            "--policy; or name only a reward model to evaluate, with --model."
+        )
+    if not (options.policy or options.model):
+        raise UserError("Name what to evaluate: a reward model with --model, or --policy.")
     if options.report:
         check_target(Path(options.report).expanduser())
-    reward = ModelReward(options.model, bool(options.policy), trusted=options.trust_remote_code)
-    reward.to(best_device(options.device), getattr(torch, options.dtype))
-    report = _policies(options, reward) if options.policy else _accuracy(options, reward)
+    report = _policies(options) if options.policy else _accuracy(options)
 
     if options.json:
         print(json.dumps(report.figures))
@@ -41,12 +51,14 @@ def evaluate(options: EvalOptions) -> None:
             console.out.print(console.table(section.header, section.rows, section.title))
             console.out.print(section.note + "\n" * bool(section.note))
     if options.report:
-        title = f"{options.policy or reward.name} on {', '.join(options.data)}"
+        title = f"{options.policy or ' and '.join(options.model)} on {', '.join(options.data)}"
         write_page(report, title, Path(options.report).expanduser())
         console.info(f"Plots and examples are in {options.report}.")
 
 
-def _accuracy(options: EvalOptions, reward: ModelReward) -> Report:
+def _accuracy(options: EvalOptions) -> Report:
+    reward = ModelReward(options.model, normalize=False, trusted=options.trust_remote_code)
+    reward.to(best_device(options.device), getattr(torch, options.dtype))
     records = read_records(options.data, PREFERENCE, options, keep=True, held_out=True)
     groups = categories(records, options.by)
     # Calibration needs log-odds, so an ensemble's normalised scores are scaled back.
@@ -57,36 +69,52 @@ def _accuracy(options: EvalOptions, reward: ModelReward) -> Report:
     return accuracy_report(records, [rewards.tolist() for rewards in scores], groups)
 
 
-def _policies(options: EvalOptions, reward: ModelReward) -> Report:
+def _policies(options: EvalOptions) -> Report:
+    records = read_records(options.data, PROMPT_ONLY, options, held_out=True)
+    toolset = load_toolset(options.tools, column_names(records))
+    reward = _load_reward(options, column_names(records), toolset)
+    # A reward model's score has no level that means right, and reads no column.
+    is_verifiable = not all(source.models for source in reward.sources)
+    distinct = {(x.prompt, repr(x.columns) if is_verifiable else ""): x for x in records}
+    order = np.random.default_rng(options.seed).permutation(len(distinct))[: options.prompts]
+    chosen = list(map(list(distinct.values()).__getitem__, order))
+    ours = [source for source in reward.sources if isinstance(source, ModelReward)]
+
     def load(source: str) -> Backbone:
-        model = open_language_model(
-            source,
-            trust_remote_code=options.trust_remote_code,
-            template=reward.chat_formats[0].template,
-        )
-        has_roles = any(record.has_roles for record in records)
-        chat_format = model.chat_format.with_settings(thinking=options.sampling.thinking)
-        model.chat_format = chat_format.resolve(None, has_roles)
+        template = ours[0].chat_formats[0].template if ours else None
+        model = open_language_model(source, None, None, options.trust_remote_code, template)
+        chat_format = toolset.add_to(model.chat_format) if toolset else model.chat_format
+        chat_format = chat_format.with_settings(thinking=options.sampling.thinking)
+        model.chat_format = chat_format.resolve(None, any(x.has_roles for x in records))
         return place_language_model(model, best_device(options.device), options.dtype)
 
-    records = read_records(options.data, PROMPT_ONLY, options, held_out=True)
-    distinct = list(dict.fromkeys(record.prompt for record in records))
-    chosen = np.random.default_rng(options.seed).permutation(len(distinct))[: options.prompts]
-    prompts = [distinct[index] for index in chosen]
-    policy = load(options.policy or "")
-    baseline = load(options.baseline) if options.baseline else None
+    def judged(name: str, sampling: SamplingOptions, count: int) -> Judged:
+        model, seed = models[name], [options.seed, list(models).index(name)]
+        groups = sample(model, chosen, sampling, seed, count, options.generation, toolset)
+        scores = reward(groups, model.chat_format.tokenizer)
+        by_source = dict(zip(reward.names, scores.parts.T, strict=True))
+        return Judged(groups, scores.total.view(len(groups), -1), by_source)
 
-    sampling, engine = options.sampling, options.generation
-    ours = sample(policy, prompts, sampling, [options.seed, 0], options.best_of, engine)
-    theirs = kl = None
-    if baseline:
-        theirs = sample(baseline, prompts, sampling, [options.seed, 1], 1, engine)
-        same_tokens = baseline.chat_format.tokenizer.equals(policy.chat_format.tokenizer)
-        if same_tokens and sampling.is_unbiased:
-            kl = kl_from(baseline, ours, sampling.temperature)
+    sources, sampling = {"policy": options.policy, "baseline": options.baseline}, options.sampling
+    models = {name: load(source) for name, source in sources.items() if source}
+    counts = {"policy": max(options.samples, options.best_of), "baseline": options.samples}
+    sides = {name: judged(name, sampling, counts[name]) for name in models}
+    argmax = replace(sampling, temperature=0)
+    greedy = {name: judged(name, argmax, 1) for name in models if is_verifiable}
+    kl, baseline = None, models.get("baseline")
+    tokenizer = models["policy"].chat_format.tokenizer
+    if baseline and sampling.is_unbiased and baseline.chat_format.tokenizer.equals(tokenizer):
+        kl = kl_from(baseline, sides["policy"].groups, sampling.temperature)
+    return policy_report(sides, greedy, options.pass_threshold, kl)
 
-    def judge(records: Sequence[Record]) -> torch.Tensor:
-        whole = [record._replace(prompt=without_prefill(record.prompt)) for record in records]
-        return reward.score_heads(whole, show_progress=True).mean(-1)
 
-    return policy_report(judge, ours, theirs, kl)
+def _load_reward(
+    options: EvalOptions, columns: Sequence[str], toolset: Toolset | None
+) -> WeightedReward:
+    """`--model` adds to `reward.model`, and several of ours there make an ensemble."""
+    wanted = replace(options.reward, model=[*options.model, *options.reward.model])
+    if sum(is_our_reward_model(locate(name)) for name in options.model) > 1:
+        wanted = replace(wanted, ensemble=wanted.ensemble or "mean")
+    reward = WeightedReward(wanted, columns, options.trust_remote_code, toolset)
+    reward.to(best_device(options.device), getattr(torch, options.dtype))
+    return reward

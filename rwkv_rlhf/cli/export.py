@@ -10,7 +10,7 @@ from rwkv_rlhf.models import RWKV
 from rwkv_rlhf.models.export import export as write
 from rwkv_rlhf.models.export import foreign_files_at, state_file, surviving_fraction
 from rwkv_rlhf.models.transformer import is_transformer
-from rwkv_rlhf.options.tools import ExportOptions
+from rwkv_rlhf.options.commands import ExportOptions
 from rwkv_rlhf.storage.locate import locate
 from rwkv_rlhf.storage.model_folder import read_config, refuse_reward_model
 from rwkv_rlhf.storage.ownership import refuse_foreign_files

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import asdict
@@ -14,7 +15,7 @@ import torch
 
 from rwkv_rlhf import console
 from rwkv_rlhf.data.kinds import PROMPT_ONLY
-from rwkv_rlhf.data.record import Record
+from rwkv_rlhf.data.record import Record, column_names
 from rwkv_rlhf.data.records import read_records
 from rwkv_rlhf.errors import UserError, join_first
 from rwkv_rlhf.generation import Reply, Request
@@ -24,14 +25,16 @@ from rwkv_rlhf.generation.workers import GenerationJob, Result
 from rwkv_rlhf.models import Backbone
 from rwkv_rlhf.models.device import best_device
 from rwkv_rlhf.models.parameters import fingerprint
-from rwkv_rlhf.options.tools import GenerateOptions
+from rwkv_rlhf.options.commands import GenerateOptions
+from rwkv_rlhf.rewards.group import Group
 from rwkv_rlhf.storage.replies_file import RepliesFile
-from rwkv_rlhf.text import Text
-from rwkv_rlhf.text.messages import as_json, without_prefill
+from rwkv_rlhf.text import ChatFormat, Text
+from rwkv_rlhf.text.messages import as_json
 from rwkv_rlhf.text.settings import for_generation, with_chat_options
+from rwkv_rlhf.tools import Toolset, load_toolset
 
 if TYPE_CHECKING:
-    from rwkv_rlhf.rewards import WeightedReward
+    from rwkv_rlhf.rewards.weighted import WeightedReward
 
 _OUR_COLUMNS = ("generation_prompt", "responses", "scores", "finish_reasons")
 
@@ -43,10 +46,12 @@ def generate(options: GenerateOptions) -> None:
         records = read_records(options.data, PROMPT_ONLY, options, keep=True)
         # One prompt with roles decides as all do, and is less to hand to other processes.
         with_roles = [record.prompt for record in records if record.has_roles][:1]
+        toolset = load_toolset(options.tools, column_names(records))
         model = (open_model := partial(_open_model, options, with_roles))()
         requests = _build_requests(options, model, records)
-        reward = _load_reward(options, records, devices[0])
+        reward = _load_reward(options, records, toolset, devices[0])
         done = output.prepare(_settings(options, model, requests), options.overwrite)
+        chat_format = model.chat_format
         del model
         if done >= len(records):
             console.info(f"{output.path} is complete already. --overwrite starts again.")
@@ -54,20 +59,29 @@ def generate(options: GenerateOptions) -> None:
         if done:
             console.info(f"{output.path} has {done:,} of {len(records):,} prompts. Going on.")
 
-        records, cut_off = records[done:], 0
+        records, requests, cut_off, unscored = records[done:], requests[done:], 0, 0
         job = GenerationJob(
-            open_model, options.dtype, requests[done:], options.sampling, options.generation
+            open_model, options.dtype, requests, options.sampling, options.generation, options.tools
         )
         with closing(job.run(devices)) as results:
             shown = console.progress("Generating", "prompts", len(records), results)
             for ready in _in_order(shown):
-                groups = [(records[index], replies) for index, replies in ready]
-                scores = _score(reward, groups) if reward else [None] * len(groups)
-                output.append(_row(*group, own) for group, own in zip(groups, scores, strict=True))
+                groups = [Group(records[at], replies, requests[at].tokens) for at, replies in ready]
+                rows = [_row(group, chat_format) for group in groups]
+                if reward:
+                    totals = reward(groups, chat_format.tokenizer).total
+                    unscored += int(totals.isnan().sum())
+                    for row, scores in zip(rows, totals.view(len(rows), -1).tolist(), strict=True):
+                        row["scores"] = [None if math.isnan(x) else x for x in scores]
+                output.append(rows)
                 cut_off += sum(not reply.stopped for _, replies in ready for reply in replies)
     console.info(f"Wrote {len(records) * options.samples:,} replies to {output.path}.")
     if cut_off:
         console.info(f"{cut_off:,} of them were cut off by sampling.max_new_tokens.", "yellow")
+    if unscored:
+        console.info(
+            f"{unscored:,} of them have no score, and training leaves those out.", "yellow"
+        )
 
 
 def _devices(names: Sequence[str]) -> list[torch.device]:
@@ -80,6 +94,8 @@ def _open_model(options: GenerateOptions, prompts: Sequence[Text]) -> Backbone:
         options.model, options.tokenizer, options.state, options.trust_remote_code
     )
     chat_format = with_chat_options(model.chat_format, options, None)
+    if toolset := load_toolset(options.tools):
+        chat_format = toolset.add_to(chat_format)
     model.chat_format = for_generation(chat_format, prompts, options.sampling.thinking)
     return model
 
@@ -89,7 +105,13 @@ def _build_requests(
 ) -> list[Request]:
     options.sampling.check_stops(model.architecture.vocab_size)
     requests = [
-        build_request(model.chat_format, record.prompt, (options.seed, index), options.samples)
+        build_request(
+            model.chat_format,
+            record.prompt,
+            (options.seed, index),
+            options.samples,
+            record.columns if options.tools.environment else None,
+        )
         for index, record in enumerate(console.progress("Tokenizing", "prompts", items=records))
     ]
     limit = options.max_prompt_tokens
@@ -107,14 +129,18 @@ def _build_requests(
 
 
 def _load_reward(
-    options: GenerateOptions, records: Sequence[Record], device: torch.device
+    options: GenerateOptions,
+    records: Sequence[Record],
+    toolset: Toolset | None,
+    device: torch.device,
 ) -> "WeightedReward | None":
-    if not (options.reward.model or options.reward.function):
+    if not (options.reward.is_given or (toolset and toolset.gives_reward)):
         return None
-    from rwkv_rlhf.rewards import WeightedReward  # which brings Lightning, and takes seconds
+    from rwkv_rlhf.rewards.weighted import WeightedReward  # which imports Lightning
 
-    columns = dict.fromkeys(name for record in records for name in record.columns or ())
-    reward = WeightedReward(options.reward, list(columns), options.trust_remote_code)
+    reward = WeightedReward(
+        options.reward, column_names(records), options.trust_remote_code, toolset
+    )
     reward.to(device, torch.float32 if options.dtype == "auto" else getattr(torch, options.dtype))
     return reward
 
@@ -128,10 +154,13 @@ def _settings(
         prompts.update(np.array([len(request.tokens), *request.tokens], "<i4").tobytes())
     sampling = {f"sampling.{name}": value for name, value in asdict(options.sampling).items()}
     reward = {f"reward.{name}": value for name, value in asdict(options.reward).items()}
-    del reward["reward.timeout"], reward["reward.offload"]
+    for name in ("timeout", "offload", "concurrency", "request_timeout", "retries", "api_key_env"):
+        del reward[f"reward.{name}"]
+    tools = {f"tools.{name}": value for name, value in asdict(options.tools).items()}
+    del tools["tools.timeout"], tools["tools.concurrency"]
     own = {"samples": options.samples, "seed": options.seed}
     digests = {"model": fingerprint(model), "data": prompts.hexdigest()}
-    settings: dict[str, Any] = json.loads(json.dumps(digests | own | sampling | reward))
+    settings: dict[str, Any] = json.loads(json.dumps(digests | own | sampling | reward | tools))
     return settings
 
 
@@ -148,26 +177,15 @@ def _in_order(results: Iterable[Result]) -> Iterator[list[Result]]:
             start = end
 
 
-def _score(
-    reward: "WeightedReward", groups: Sequence[tuple[Record, list[Reply]]]
-) -> Sequence[list[float] | None]:
-    from rwkv_rlhf.rewards.source import Group
-
-    scores = iter(reward([Group(*group) for group in groups])["score"])
-    return [[next(scores) for _ in replies] for _, replies in groups]
-
-
-def _row(record: Record, replies: Sequence[Reply], scores: list[float] | None) -> dict[str, Any]:
-    row = dict(record.columns or {})
+def _row(group: Group, chat_format: ChatFormat) -> dict[str, Any]:
+    row, record = dict(group.record.columns or {}), group.as_record()
     for name in filter(row.__contains__, _OUR_COLUMNS):
         kept_as = name
         while kept_as in row:
             kept_as = f"input_{kept_as}"
         row[kept_as] = row.pop(name)
-    prompt = as_json(without_prefill(record.prompt))  # each reply holds the prefill
+    prompt = as_json(chat_format.with_own_tools(record.prompt))
     if row.setdefault("prompt", prompt) != prompt:
         row["generation_prompt"] = prompt
-    row["responses"] = [reply.text for reply in replies]
-    if scores is not None:
-        row["scores"] = scores
-    return row | {"finish_reasons": [reply.finish_reason for reply in replies]}
+    row["responses"] = list(map(as_json, record.responses))
+    return row | {"finish_reasons": [reply.finish_reason for reply in group.replies]}

@@ -12,7 +12,7 @@ from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.data.records import read_records
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.models.device import best_device
-from rwkv_rlhf.options.tools import ScoreOptions
+from rwkv_rlhf.options.commands import ScoreOptions
 from rwkv_rlhf.rewards.model import ModelReward
 from rwkv_rlhf.text import as_prompt, as_text
 from rwkv_rlhf.text.messages import as_json, content

@@ -119,6 +119,7 @@ def _key(
     settings += [
         options.template,
         chat_format.as_stored(),
+        chat_format.tools,
         tokenizer.name,
         tokenizer.special_tokens,
     ]

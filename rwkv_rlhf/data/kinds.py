@@ -162,4 +162,5 @@ BY_TASK = {
     "ppo": PROMPT_ONLY,
     "dpo": PREFERENCE,
     "grpo": PROMPT_ONLY,
+    "distill": PROMPT_ONLY,
 }

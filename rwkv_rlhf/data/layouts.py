@@ -45,15 +45,24 @@ _BY_SIGN = {0: "tie"} | {n: "first" if n < 0 else "second" for n in (-3, -2, -1,
 _PREDICTIONS = ", ".join(f'"prediction {number}"' for number in range(1, 5))
 
 _GENERATED = {"prompt": "generation_prompt || prompt"}
+_SCORED, _SCORES = "scored(responses, scores)", "scored(scores, scores)"
 
 LAYOUTS = (
     Layout(
         "scored replies from generate",
         has=("prompt", "responses", "scores", "finish_reasons"),
-        columns=_GENERATED | {"responses": "responses", "scores": "scores"},
+        columns=_GENERATED | {"responses": _SCORED, "scores": _SCORES},
         is_exclusive=True,
         omissions=(
-            Omission("!not_blank([best(responses, scores)])", "its best is empty", ("replies",)),
+            Omission(f"!{_SCORES}", "no reply has a score", ("replies", "preferences")),
+            Omission(
+                f"length({_SCORES}) == `1` && length(scores) > `1`",
+                "only one reply has a score",
+                ("preferences",),
+            ),
+            Omission(
+                f"!not_blank([best({_SCORED}, {_SCORES})])", "its best is empty", ("replies",)
+            ),
         ),
     ),
     Layout(

@@ -121,6 +121,12 @@ class _Functions(Functions):
     def _func_best(self, items: list[Any], scores: list[Any]) -> Any:
         return items[scores.index(max(scores))]
 
+    @_takes("array", "array")
+    def _func_scored(self, items: list[Any], scores: list[Any]) -> list[Any]:
+        if len(items) != len(scores):  # which the schema will report
+            return items
+        return [item for item, score in zip(items, scores, strict=True) if score is not None]
+
     @_takes("array")
     def _func_not_blank(self, texts: list[Any]) -> list[Any]:
         return [text for text in texts if str(text).strip()]

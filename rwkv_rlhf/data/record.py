@@ -41,6 +41,11 @@ class Record(NamedTuple):
         return {"prompt": as_json(self.prompt), "responses": responses} | unusual
 
 
+def column_names(records: Sequence[Record]) -> list[str]:
+    """All that any of them has."""
+    return list(dict.fromkeys(name for record in records for name in record.columns or ()))
+
+
 def sort_by_score(record: Record, scores: Sequence[float]) -> Record:
     """Puts the responses best first. Equal scores become a tie."""
     order = sorted(range(len(scores)), key=lambda index: -scores[index])

@@ -91,7 +91,7 @@ class _StartupCallback(Callback):
         self.module, self.logger, self.takeover = module, logger, takeover
 
     def setup(self, *_: Any, **__: Any) -> None:
-        self.module.place_reward_models()
+        self.module.place_frozen_models()
         size_microbatches(self.module)
         place_models(self.module, self.module.context.trainer_setup)
 

@@ -5,25 +5,25 @@ import io
 import json
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+import time
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext, suppress
-from functools import partial
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
 from pytorch_lightning import Trainer
 from pytorch_lightning.loggers import Logger
 
-from rwkv_rlhf import console
 from rwkv_rlhf.distributed import compat
 from rwkv_rlhf.engine import plots
+from rwkv_rlhf.engine.history import as_row, read_metrics, read_sample_lines
 from rwkv_rlhf.engine.metrics import Metrics
 from rwkv_rlhf.engine.run_folder import RunFolder
 from rwkv_rlhf.storage import atomic
 
 _FIRST_COLUMNS = ("step", "epoch", "seconds")  # by which the run folder knows the file
-_INTEGER_COLUMNS = ("step", "train/skipped")
+MIN_SECONDS_BETWEEN_PLOTS = 20
+_PLOT_FRACTION = 0.02  # of the run's time, at most
 
 
 class RunFolderLogger(Logger):
@@ -34,6 +34,7 @@ class RunFolderLogger(Logger):
         self._trainer, self._total_steps = trainer, total_steps
         self._columns: list[str] = []  # of the file
         self._last_line_bytes = 0
+        self._next_plot_time = time.monotonic() + MIN_SECONDS_BETWEEN_PLOTS
         self._earlier_samples: list[str] = []
         self._is_writing = self._has_claimed_samples = False
 
@@ -53,14 +54,9 @@ class RunFolderLogger(Logger):
         """Takes over what that run logged up to the step from which this one resumes."""
         own = earlier_run.own_outputs()
         if earlier_run.metrics in own:
-            header, *lines = _complete_lines(earlier_run.metrics) or [""]
-            columns = next(csv.reader([header.replace("\r", "")]), [])
-            rows = _parse_lines(earlier_run.metrics, lines, partial(_parse_row, columns), step)
-            self.rows = [row for _, row in rows]
+            self.rows = read_metrics(earlier_run.metrics, step)
         if earlier_run.samples in own:
-            lines = _complete_lines(earlier_run.samples)
-            samples = _parse_lines(earlier_run.samples, lines, json.loads, step)
-            self._earlier_samples = [line for line, _ in samples]
+            self._earlier_samples = read_sample_lines(earlier_run.samples, step)
 
     def start_writing(self) -> None:
         """On rank 0, once the folder is this run's."""
@@ -77,13 +73,19 @@ class RunFolderLogger(Logger):
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         # Callbacks count steps from 0, so what they log would else land in the row before.
         step = min(compat.step_in_progress(self._trainer), self._total_steps)
-        row = _as_row({"step": step, **metrics})
-        extends_last_row = bool(self.rows) and self.rows[-1]["step"] == step
+        self.log_row({"step": step, **metrics})
+
+    def log_row(self, values: Mapping[str, float]) -> None:
+        """They hold the step."""
+        row = as_row(values)
+        extends_last_row = bool(self.rows) and self.rows[-1]["step"] == row["step"]
         if extends_last_row:
             row = self.rows.pop() | row
         self.rows.append(row)
         if self._is_writing:
             self._write_last_row(replaces_last_line=extends_last_row)
+            if time.monotonic() >= self._next_plot_time:
+                self._plot_curves()
 
     def log_samples(self, samples: Sequence[Mapping[str, Any]], step: int) -> None:
         """Appends sampled replies to `samples.jsonl`."""
@@ -110,7 +112,13 @@ class RunFolderLogger(Logger):
         # After a failure, such as a full disk, a second one must not hide the first.
         with suppress(OSError) if status == "failed" else nullcontext():
             atomic.write_json(self.folder.claim(self.folder.summary), summary)
-            plots.plot_curves(self.rows, self.folder.claim(self.folder.curves))
+            self._plot_curves()
+
+    def _plot_curves(self) -> None:
+        start = time.monotonic()
+        plots.plot_curves(self.rows, self.folder.claim(self.folder.curves))
+        end = time.monotonic()
+        self._next_plot_time = end + max(MIN_SECONDS_BETWEEN_PLOTS, (end - start) / _PLOT_FRACTION)
 
     def _write_last_row(self, replaces_last_line: bool) -> None:
         if not self.rows[-1].keys() <= set(self._columns):
@@ -130,38 +138,3 @@ class RunFolderLogger(Logger):
         text = io.StringIO()
         csv.DictWriter(text, self._columns, lineterminator="\n").writerows(rows)
         return text.getvalue()
-
-
-def _as_row(values: Mapping[str, Any]) -> Metrics:
-    return {
-        name: int(float(value)) if name in _INTEGER_COLUMNS else float(value)
-        for name, value in values.items()
-    }
-
-
-def _parse_row(columns: Sequence[str], line: str) -> Metrics:
-    cells = zip(columns, next(csv.reader([line])), strict=True)
-    return _as_row({name: cell for name, cell in cells if cell})
-
-
-def _parse_lines(
-    path: Path, lines: Sequence[str], parse: Callable[[str], Any], last_step: int
-) -> list[tuple[str, Any]]:
-    """Each line up to that step, with what it holds. Junk must not stand in a resume's way."""
-    kept = []
-    for line in filter(str.strip, lines):
-        try:
-            if (parsed := parse(line))["step"] <= last_step:
-                kept.append((line, parsed))
-        except (ValueError, KeyError, TypeError, OverflowError, csv.Error):
-            console.info(
-                f"Warning: a line of {path} cannot be read, and is left out: {line!r:.200}",
-                "yellow",
-            )
-    return kept
-
-
-def _complete_lines(path: Path) -> list[str]:
-    """A kill may have left half of the last one."""
-    lines = path.read_bytes().split(b"\n")[:-1] if path.is_file() else []
-    return [line.decode(errors="replace") + "\n" for line in lines]

@@ -39,6 +39,7 @@ from rwkv_rlhf.optim import lr_factor, peak_lr
 from rwkv_rlhf.optim.lightning import build_optimizer_for
 from rwkv_rlhf.options.run import RunOptions
 from rwkv_rlhf.storage.weights import Weights
+from rwkv_rlhf.text import ChatFormat
 
 _MAX_CONSECUTIVE_SKIPS = 5
 _MAX_CONSECUTIVE_SKIPS_IN_FP16 = 25  # it must find its loss scale first
@@ -86,7 +87,6 @@ class TrainingModule(LightningModule, ABC):
     summary_labels: ClassVar[Mapping[str, str]]  # the metrics in the closing table
     custom_loss_arguments: ClassVar[Sequence[str]] = ()  # what the option `loss` may ask for
     trains_policy: ClassVar[bool] = True  # and so cannot start from a reward model
-    needs_reference_model: ClassVar[bool] = False  # during training, beside the policy
 
     def __init__(self, context: RunContext, backbone: Backbone) -> None:
         super().__init__()
@@ -111,6 +111,11 @@ class TrainingModule(LightningModule, ABC):
         """How a record is cut to length."""
         return Truncation(options.data.max_length, keep_eos=False)
 
+    @classmethod
+    def prepare_chat_format(cls, options: Any, chat_format: ChatFormat) -> ChatFormat:
+        """Before the data is tokenised."""
+        return chat_format
+
     @abstractmethod
     def run_step(self, indices: list[int]) -> None:
         """Trains on those examples, which are all ranks', by calling `update_weights`."""
@@ -131,7 +136,7 @@ class TrainingModule(LightningModule, ABC):
         """The most tokens that the example can bring to a micro-batch."""
         return example.num_tokens
 
-    def place_reward_models(self) -> None:
+    def place_frozen_models(self) -> None:
         """Moves to the device any models that no strategy sees, as they are not submodules."""
 
     def generation_bytes(self) -> int:
@@ -182,10 +187,11 @@ class TrainingModule(LightningModule, ABC):
         """After a failure, the newest weights that are known to be sound, as `gather_weights`."""
         return self.gather_weights() if self._has_finite_outputs() else None
 
-    def summary_table(self, history: Sequence[Metrics]) -> list[tuple[str, float]]:
-        """The labels and values to print at the end, from all logged rows."""
+    def summary_table(self, history: Sequence[Metrics]) -> list[Sequence[object]]:
+        """The header and rows to print at the end, from all logged rows."""
         last = {name: value for row in history for name, value in row.items()}
-        return [(label, last[name]) for name, label in self.summary_labels.items() if name in last]
+        rows = [(label, last[name]) for name, label in self.summary_labels.items() if name in last]
+        return [("Result", "Value"), *rows]
 
     # What a method uses
 

@@ -15,6 +15,7 @@ from rwkv_rlhf.models import Architecture
 from rwkv_rlhf.models.factory import SIZES
 from rwkv_rlhf.optim import FUSED_BACKWARD_OPTIMIZERS, optimizer_class
 from rwkv_rlhf.options.dotted import as_list, get_option, option_types, replace_options
+from rwkv_rlhf.options.reward_sources import BUILTIN_REWARDS
 from rwkv_rlhf.options.run import RunOptions
 from rwkv_rlhf.storage.checkpoint import Checkpoint
 from rwkv_rlhf.text import ChatFormat
@@ -30,6 +31,7 @@ _NON_PATH_VALUES = (
     "ddp",
     "fsdp",
     "deepspeed",
+    *BUILTIN_REWARDS,
 )  # even if a file has that name
 
 

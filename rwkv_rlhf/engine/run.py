@@ -115,12 +115,13 @@ def _build_module(
     torch.manual_seed(options.seed)
     backbone = build_backbone(options.model)
     base_fingerprint = fingerprint_weights(backbone) if options.model.base else "new"
-    attach_adapter(backbone, options.adapter, module_class.needs_reference_model)
+    attach_adapter(backbone, options.adapter, options.needs_reference_model)
     truncation = module_class.truncation(options)
     kind = module_class.dataset_kind
     chat_format = for_training(
         backbone.chat_format, options.data, kind is PROMPT_ONLY, options.thinking
     )
+    chat_format = module_class.prepare_chat_format(options, chat_format)
     data = load_dataset(options.data, kind, chat_format, truncation, options.seed)
     backbone.chat_format = data.chat_format
 
@@ -168,5 +169,6 @@ def _print_summary(module: TrainingModule, logger: RunFolderLogger) -> None:
         )
     if (best := folder.best_checkpoint()) and best.path != folder.checkpoint(step).path:
         console.info(f"{module.monitor.name} was best at {best.path}, which loads as a model too.")
-    console.out.print(console.table(("Result", "Value"), module.summary_table(logger.rows)))
+    header, *rows = module.summary_table(logger.rows)
+    console.out.print(console.table(list(map(str, header)), rows))
     console.info(f"The model is in {folder.final}, and the curves are beside it.")

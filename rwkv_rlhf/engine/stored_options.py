@@ -13,7 +13,7 @@ from rwkv_rlhf.storage.model_folder import read_config
 from rwkv_rlhf.text import ByteTokenizer, ChatFormat
 
 _NEVER_INHERITED = {"output_dir", "overwrite", "resume"}
-_REWARD_SOURCES = {"reward.model", "reward.function"}
+_REWARD_SOURCES = {"reward.model", "reward.function", "reward.url", "reward.judge.url"}
 
 
 def find_stored_config(options: RunOptions, method_name: str) -> Path | None:

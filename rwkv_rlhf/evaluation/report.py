@@ -17,6 +17,7 @@ from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.storage import atomic
 
 BLUE, ORANGE = "#2a6fbb", "#d9731a"
+Z_95 = 1.959964  # standard errors in a 95% interval, each way
 _OPENING = '<!doctype html>\n<meta charset="utf-8"><meta name="generator" content="rwkv_rlhf">'
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _STYLE = """
@@ -64,7 +65,7 @@ class Proportion(NamedTuple):
     @classmethod
     def of(cls, outcomes: Sequence[float]) -> "Proportion":
         """From outcomes between 0 and 1."""
-        n, z = len(outcomes), 1.959964
+        n, z = len(outcomes), Z_95
         p = sum(outcomes) / n
         centre, reach = p + z * z / (2 * n), z * math.sqrt(p * (1 - p) / n + z * z / (4 * n * n))
         low, high = ((centre + sign * reach) / (1 + z * z / n) for sign in (-1, 1))

@@ -2,24 +2,34 @@
 
 from collections.abc import Callable, Generator
 
+import numpy as np
+
 from rwkv_rlhf.generation.engine import Engine
-from rwkv_rlhf.generation.requests import Reply, Request
+from rwkv_rlhf.generation.requests import Episode, Reply, Request
 from rwkv_rlhf.generation.text_generation import build_request, finished_requests, stream_text
 from rwkv_rlhf.options.generation import SamplingOptions
 from rwkv_rlhf.text import Message, Text
 from rwkv_rlhf.text.messages import as_messages
 from rwkv_rlhf.text.parsing import with_tools
+from rwkv_rlhf.tools import Toolset
 
-Scorer = Callable[[Text, list[Reply]], list[float]]
+Scorer = Callable[[Request], list[float]]
 
 
 class Conversation:
     """A model that was trained on plain text is given each line to continue."""
 
     def __init__(
-        self, engine: Engine, options: SamplingOptions, system: str, seed: int, tools: object = None
+        self,
+        engine: Engine,
+        options: SamplingOptions,
+        system: str,
+        seed: int,
+        tools: object = None,
+        toolset: Toolset | None = None,
     ) -> None:
-        self.engine, self.options, self.seed = engine, options, seed
+        """`tools` are definitions alone, whose calls the user answers."""
+        self.engine, self.options, self.seed, self.toolset = engine, options, seed, toolset
         self.chat_format = engine.model.chat_format
         opening = with_tools((Message("system", system),) if system else (), tools)
         self.turns = list(as_messages(opening, "system"))
@@ -28,22 +38,32 @@ class Conversation:
         """Yields the reply in pieces. If it is broken off, what was yielded counts as said."""
         request, said = self._ask(message, 1), ""
         try:
-            for piece in stream_text(self.engine, request, self.options, self.chat_format):
+            for piece in stream_text(
+                self.engine, request, self.options, self.chat_format, self.toolset
+            ):
                 said += piece
                 yield piece
         finally:
-            self.turns.append(Message("assistant", said))
+            self._remember(request.replies[0], said)
 
     def best_reply(self, message: Message, samples: int, judge: Scorer) -> str:
         """The reply that the judge scores highest."""
-        request, said = self._ask(message, samples), ""
+        request, best = self._ask(message, samples), Reply()
         try:
-            (request,) = finished_requests(self.engine, [request], self.options, self.chat_format)
-            scores = judge(request.prompt, request.replies)
-            said = request.replies[scores.index(max(scores))].text
+            (request,) = finished_requests(
+                self.engine, [request], self.options, self.chat_format, self.toolset
+            )
+            scores = np.nan_to_num(judge(request), nan=-np.inf)
+            best = request.replies[int(scores.argmax())]
         finally:
+            self._remember(best, best.text)
+        return "\n".join(best.transcript) if isinstance(best, Episode) else best.text
+
+    def _remember(self, reply: Reply, said: str) -> None:
+        if isinstance(reply, Episode) and reply.finish_reason:
+            self.turns += reply.turns
+        else:
             self.turns.append(Message("assistant", said))
-        return said
 
     def _ask(self, message: Message, samples: int) -> Request:
         self.turns.append(message)

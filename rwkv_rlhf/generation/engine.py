@@ -8,7 +8,7 @@ and a paused sequence costs one state.
 
 import sys
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from functools import cached_property, partial
@@ -99,10 +99,12 @@ class Engine:
         requests: Iterable[Request],
         options: SamplingOptions,
         chat_format: ChatFormat | None = None,
+        expects_more: Callable[[], bool] = bool,
     ) -> Generator[list[Request], None, None]:
         """After each check, yields the requests that it has finished. They are taken as needed.
 
         The stops are those of the options and of `chat_format`, which is by default the model's.
+        While `expects_more` is true, it goes on yielding though it is idle, for `submit`.
         """
         options.check_stops(self.model.architecture.vocab_size)
         detokenizer = Detokenizer(chat_format or self.model.chat_format, options)
@@ -121,15 +123,25 @@ class Engine:
         source = iter(requests)
         while True:
             with self._computing():
-                if not (running := self._fill_slots(source)):
+                if not ((running := self._fill_slots(source)) or expects_more()):
                     break
-                finished = self._decode(running, detokenizer)
+                finished = self._decode(running, detokenizer) if running else []
             yield finished
             if self._current_run is not this_run:
                 raise UserError("Another call has taken over the model. It serves one at a time.")
         if self._lockstep:
             with self._computing():
                 self._lockstep.wait_for_other_ranks()
+
+    @property
+    def slots(self) -> int:
+        """How many replies it decodes at a time."""
+        return len(self._slots)
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether all that it has taken, or been submitted, is finished."""
+        return not (self._submitted or self._waiting or any(self._slots))
 
     def submit(self, request: Request) -> None:
         """Adds to the run that is under way, ahead of the requests that it has not yet taken."""

@@ -13,12 +13,15 @@ from rwkv_rlhf.generation.engine import Engine
 from rwkv_rlhf.generation.loading import open_language_model, place_language_model
 from rwkv_rlhf.generation.requests import Reply, Request
 from rwkv_rlhf.generation.text_generation import build_request, generate_replies, stream_text
+from rwkv_rlhf.imports import PythonObject
 from rwkv_rlhf.models.device import best_device
 from rwkv_rlhf.options.generation import MAX_PROMPT_TOKENS, EngineOptions, InferenceSamplingOptions
 from rwkv_rlhf.options.keywords import from_keywords
+from rwkv_rlhf.options.tools import ToolOptions
 from rwkv_rlhf.text import ChatFormat, as_prompt
 from rwkv_rlhf.text.parsing import with_tools
 from rwkv_rlhf.text.settings import for_generation
+from rwkv_rlhf.tools import Toolset, load_toolset
 
 Prompt = str | Sequence[Mapping[str, Any]]
 
@@ -70,6 +73,8 @@ class Policy:
         `sampling` takes `max_new_tokens` (256), `temperature` (0.7; 0 is greedy), `top_p`, `top_k`,
         `presence_penalty`, `frequency_penalty`, `penalty_decay`, `stop`, `stop_tokens` and
         `thinking`. With a `seed`, a reply depends on that, its prompt's index and its own.
+
+        `tools` are definitions, or functions. Calls of those are run, and a reply has `messages`.
         """
         if isinstance(prompts, str) or any(isinstance(prompt, Mapping) for prompt in prompts):
             raise UserError("generate takes a list of prompts. For one, write [prompt].")
@@ -78,8 +83,8 @@ class Policy:
         if samples < 1:
             raise UserError(f"samples must be at least 1, and is {samples}.")
         options = from_keywords(InferenceSamplingOptions, sampling)
-        requests, chat_format = self._build_requests(prompts, samples, seed, tools, options)
-        generate_replies(self._engine, requests, options, chat_format)
+        requests, chat_format, toolset = self._prepare(prompts, samples, seed, tools, options)
+        generate_replies(self._engine, requests, options, chat_format, toolset)
         return [request.replies for request in requests]
 
     @beartype
@@ -93,30 +98,34 @@ class Policy:
     ) -> Iterator[str]:
         """One reply in pieces, as it is written. Joined, they are `generate`'s text."""
         options = from_keywords(InferenceSamplingOptions, sampling)
-        (request,), chat_format = self._build_requests([prompt], 1, seed, tools, options)
-        return stream_text(self._engine, request, options, chat_format)
+        (request,), chat_format, toolset = self._prepare([prompt], 1, seed, tools, options)
+        return stream_text(self._engine, request, options, chat_format, toolset)
 
     def __repr__(self) -> str:
         model = self._engine.model
         return f"Policy({model.architecture}, on {model.device} in {model.head.weight.dtype})"
 
-    def _build_requests(
+    def _prepare(
         self,
         prompts: Sequence[Prompt],
         samples: int,
         seed: int | None,
         tools: Sequence[Any] | None,
         options: InferenceSamplingOptions,
-    ) -> tuple[list[Request], ChatFormat]:
+    ) -> tuple[list[Request], ChatFormat, Toolset | None]:
         if (seed := secrets.randbits(32) if seed is None else seed) < 0:
             raise UserError(f"seed must be at least 0, and is {seed}.")
-        texts = []
+        functions: list[str] = [PythonObject(tool) for tool in tools or () if callable(tool)]
+        definitions = [tool for tool in tools or () if not callable(tool)]
+        toolset, texts = load_toolset(ToolOptions(functions=functions)), []
         for index, prompt in enumerate(prompts):
             try:
-                texts.append(with_tools(as_prompt(prompt), tools))
+                texts.append(with_tools(as_prompt(prompt), definitions))
             except UserError as error:
                 raise UserError(f"Cannot read the prompt at index {index}: {error}.") from None
-        chat_format = for_generation(self._engine.model.chat_format, texts, options.thinking)
+        chat_format = self._engine.model.chat_format
+        chat_format = toolset.add_to(chat_format) if toolset else chat_format
+        chat_format = for_generation(chat_format, texts, options.thinking)
         requests = [
             build_request(chat_format, text, (seed, index), samples)
             for index, text in enumerate(texts)
@@ -128,4 +137,4 @@ class Policy:
                     f"limit is {self._max_prompt_tokens:,}. Shorten it, or raise max_prompt_tokens "
                     "in from_pretrained."
                 )
-        return requests, chat_format
+        return requests, chat_format, toolset

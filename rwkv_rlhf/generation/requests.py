@@ -1,13 +1,13 @@
 """What the engine is asked for, and what it gives back."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
 from rwkv_rlhf.models import State
-from rwkv_rlhf.text import Text
+from rwkv_rlhf.text.messages import Text, Turns
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +45,34 @@ class Reply:
         return self.finish_reason == "stop"
 
 
+@dataclass
+class Episode(Reply):
+    """A reply of several turns.
+
+    `text` is the model's last. `token_ids` are all that follow the prompt, with what tools and the
+    environment said, and `log_probs` are of those that the model sampled.
+    """
+
+    loss_mask: list[bool] = field(default_factory=list)
+    """For each token, whether the model sampled it."""
+    turns: Turns = ()
+    transcript: list[str] = field(default_factory=list)  # the same, for a person to read
+    prompt: Text = ""  # with any text from the environment's `reset`
+    prompt_tokens: Sequence[int] = ()
+    tool_calls: int = 0
+    tool_errors: int = 0
+    reward: float | None = None  # the environment's
+    environment: Any = field(default=None, repr=False, compare=False)
+
+    @property
+    def messages(self) -> list[dict[str, Any]]:
+        """All that follow the prompt."""
+        return [turn.as_json() for turn in self.turns]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"environment": None}  # it stays in the process that ran it
+
+
 @dataclass(eq=False)
 class Request:
     """Tokens to read, and a reply to them for each seed. The engine fills in the replies."""
@@ -55,6 +83,7 @@ class Request:
     after: PausedSequence | None = None  # what the tokens follow
     max_new_tokens: int | None = None  # in place of the options'
     pause: bool = False  # whether to keep each sequence in `paused`
+    columns: Mapping[str, Any] | None = None  # of the prompt's row, for an environment
     replies: list[Reply] = field(init=False)
     paused: dict[int, PausedSequence] = field(init=False, default_factory=dict)  # by reply
 

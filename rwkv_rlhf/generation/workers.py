@@ -3,19 +3,21 @@
 import multiprocessing
 import signal
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
 import torch
 
-from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.errors import RewardError, UserError
 from rwkv_rlhf.generation.engine import Engine
 from rwkv_rlhf.generation.loading import place_language_model
 from rwkv_rlhf.generation.requests import Reply, Request
 from rwkv_rlhf.generation.text_generation import finished_requests
 from rwkv_rlhf.models import Backbone
 from rwkv_rlhf.options.generation import EngineOptions, SamplingOptions
+from rwkv_rlhf.options.tools import ToolOptions
+from rwkv_rlhf.tools import load_toolset
 
 Result = tuple[int, list[Reply]]  # a request's index, and its replies
 
@@ -29,6 +31,7 @@ class GenerationJob:
     requests: Sequence[Request]
     sampling: SamplingOptions
     engine: EngineOptions
+    tools: ToolOptions
 
     def run(self, devices: Sequence[torch.device]) -> Generator[Result, None, None]:
         """In the order in which they finish. A device takes more whenever it has free slots."""
@@ -58,12 +61,14 @@ class GenerationJob:
 
         def requests() -> Iterator[Request]:
             for index in indices:
-                request = self.requests[index]
                 # A copy, so that its replies are freed once they are handed on.
-                under_way[copy := Request(request.tokens, request.seeds, request.prompt)] = index
+                under_way[copy := replace(self.requests[index])] = index
                 yield copy
 
-        for request in finished_requests(engine, requests(), self.sampling, model.chat_format):
+        toolset = load_toolset(self.tools)
+        for request in finished_requests(
+            engine, requests(), self.sampling, model.chat_format, toolset
+        ):
             yield under_way.pop(request), request.replies
 
     def _work(self, device: torch.device, taken: Any, results: Connection, threads: int) -> None:
@@ -77,7 +82,7 @@ class GenerationJob:
             results.send(None)
         except BrokenPipeError:  # the parent was killed
             pass
-        except (UserError, torch.OutOfMemoryError) as error:
+        except (UserError, RewardError, torch.OutOfMemoryError) as error:
             results.send(error)
 
 

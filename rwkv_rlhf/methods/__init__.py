@@ -35,4 +35,5 @@ METHODS = {
     "ppo": Method("rwkv_rlhf.methods.ppo", "PPORunOptions", "PPOModule"),
     "dpo": Method("rwkv_rlhf.methods.dpo", "DPORunOptions", "DPOModule"),
     "grpo": Method("rwkv_rlhf.methods.grpo", "GRPORunOptions", "GRPOModule"),
+    "distill": Method("rwkv_rlhf.methods.distill", "DistillRunOptions", "DistillModule"),
 }

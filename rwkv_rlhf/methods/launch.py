@@ -33,24 +33,33 @@ def parse_run_options(
     `overrides` are by dotted name. `also_given` names options that the caller will set itself.
     """
     options_class = find_method(method_name).options_class
-    options = parse(method_name, options_class, arguments, overrides=overrides)
-    if not options.resume:
-        return options
-    from rwkv_rlhf.engine.stored_options import find_stored_config, inherited_options
+    # What is printed must have the preset's values too, so that comes last.
+    quiet = [argument for argument in arguments if not argument.startswith("--print_config")]
+    options = parse(method_name, options_class, quiet, overrides=overrides)
+    preset = options.preset_values()
+    if preset or quiet != list(arguments):
+        options = parse(method_name, options_class, arguments, preset, overrides)
+    if options.resume:
+        from rwkv_rlhf.engine.stored_options import find_stored_config, inherited_options
 
-    if not (config := find_stored_config(options, method_name)):
-        return options
-    given = given_names(options_class, arguments).union(overrides or (), also_given)
-    inherited = inherited_options(config, options_class, given)
-    resumed = parse(method_name, options_class, arguments, inherited, overrides)
-    kept = [
-        f"{name} {get_option(resumed, name)}"
-        for name in inherited
-        if get_option(resumed, name) != get_option(options, name)
-    ]
-    if kept:
-        console.info(f"Kept from {config}: {join_first(kept, 20, '; ')}.")
-    return resumed
+        if config := find_stored_config(options, method_name):
+            given = given_names(options_class, arguments).union(overrides or (), also_given)
+            inherited = inherited_options(config, options_class, given)
+            resumed = parse(method_name, options_class, arguments, preset | inherited, overrides)
+            if kept := _differences(resumed, {x: get_option(options, x) for x in inherited}):
+                console.info(f"Kept from {config}: {kept}.")
+            options = resumed
+    if own := _differences(options, preset):
+        console.info(f"In place of the preset's values: {own}.")
+    return options
+
+
+def _differences(options: RunOptions, others: Mapping[str, Any]) -> str:
+    """Those of the options that do not have these values, for a message."""
+    values = {name: get_option(options, name) for name in others}
+    return join_first(
+        [f"{x} {value}" for x, value in values.items() if value != others[x]], 20, "; "
+    )
 
 
 def run_method(method_name: str, options: RunOptions) -> "Run":

@@ -1,6 +1,7 @@
 """What reads the backbone's hidden vectors."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,6 +10,9 @@ from torch.nn import functional as F
 
 # Logits that exist at a time. A processor is fastest within its cache, and a GPU on large blocks.
 _CPU_LOGITS, _GPU_LOGITS = 2**23, 2**26
+
+RowLoss = Callable[[Tensor, slice], Tensor]
+"""From the logits of some rows, and which they are, to a loss for each."""
 
 
 class ScalarHead(nn.Linear):
@@ -26,11 +30,14 @@ class ScalarHead(nn.Linear):
 class LanguageHead(nn.Linear):
     """Gives logits; or, a few rows at a time, only the log-probabilities of given tokens."""
 
-    def forward(self, hidden: Tensor, targets: Tensor | None = None, entropy: bool = False) -> Any:
+    def forward(
+        self, hidden: Tensor, targets: Tensor | RowLoss | None = None, entropy: bool = False
+    ) -> Any:
         """[rows, width] -> logits, [rows, vocab].
 
         With `targets`, it returns their log-probabilities and each row's entropy (zero unless
-        asked for), both [rows] in fp32, and the logits never exist whole.
+        asked for), both [rows] in fp32, and the logits never exist whole. With a function in
+        their place, it returns that function's losses, [rows], in the same way.
         """
         if targets is None:
             return _logits(hidden, self.weight)
@@ -38,6 +45,8 @@ class LanguageHead(nn.Linear):
         mixed = torch.is_autocast_enabled(device)
         dtype = torch.get_autocast_dtype(device) if mixed else self.weight.dtype
         with torch.autocast(device, enabled=False):
+            if not isinstance(targets, Tensor):
+                return _RowLosses.apply(hidden.to(dtype), self.weight, targets)
             return _LogProbs.apply(hidden.to(dtype), self.weight, targets, entropy)
 
 
@@ -78,6 +87,33 @@ class _LogProbs(torch.autograd.Function):
             if d_weight is not None:
                 d_weight += d_logits.T @ hidden[rows]
         return d_hidden, d_weight, None, None
+
+
+class _RowLosses(torch.autograd.Function):
+    """As `_LogProbs`, for any function of the logits."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, row_loss: RowLoss) -> Tensor:
+        matrix, ctx.row_loss = weight.to(hidden.dtype), row_loss
+        ctx.save_for_backward(hidden, weight)
+        chunks = _chunks(hidden, matrix)
+        return torch.cat([row_loss(_logits(hidden[rows], matrix), rows) for rows in chunks])
+
+    @staticmethod
+    def backward(ctx: Any, d_losses: Tensor) -> Any:
+        hidden, weight = ctx.saved_tensors
+        matrix, d_hidden = weight.to(hidden.dtype), torch.empty_like(hidden)
+        d_weight = torch.zeros_like(weight, dtype=torch.float32) if weight.requires_grad else None
+        for rows in _chunks(hidden, matrix):
+            logits = _logits(hidden[rows], matrix).requires_grad_()
+            with torch.enable_grad():
+                (d_logits,) = torch.autograd.grad(
+                    ctx.row_loss(logits, rows), logits, d_losses[rows]
+                )
+            d_hidden[rows] = d_logits @ matrix
+            if d_weight is not None:
+                d_weight += d_logits.T @ hidden[rows]
+        return d_hidden, d_weight, None
 
 
 def _logits(hidden: Tensor, matrix: Tensor) -> Tensor:

@@ -23,12 +23,17 @@ def compute_log_probs(
     model: Backbone, batch: PackedBatch, temperature: Tensor | float = 1.0, entropy: bool = False
 ) -> TokenLogProbs:
     """`temperature` is a number or [response tokens, 1]. The entropy is 0 unless asked for."""
-    hidden = model.hidden_states(batch)[0].index_select(0, batch.previous[batch.loss_positions])
+    hidden = predicting_hidden_states(model, batch)
     # The head is linear, so its input can be divided in place of its far larger output.
     log_probs, entropies = model.head(
         hidden / temperature, batch.tokens[batch.loss_positions], entropy
     )
     return TokenLogProbs(log_probs, entropies, hidden)
+
+
+def predicting_hidden_states(model: Backbone, batch: PackedBatch) -> Tensor:
+    """[response tokens, width]: the vectors from which they are predicted."""
+    return model.hidden_states(batch)[0].index_select(0, batch.previous[batch.loss_positions])
 
 
 def pack_examples(examples: Sequence[Example], device: torch.device) -> PackedBatch:

@@ -40,14 +40,17 @@ def gae(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, lam: float)
 
 def whiten(x: Tensor, mask: Tensor) -> Tensor:
     """To mean 0 and standard deviation 1 over the tokens in the mask, and 0 elsewhere."""
+    if not mask.any():
+        return torch.zeros_like(x)
     variance, mean = torch.var_mean(x[mask], correction=0)
     return torch.where(mask, (x - mean) * torch.rsqrt(variance + 1e-8), 0)
 
 
-def policy_loss(log_probs: Tensor, old: Tensor, advantages: Tensor, clip: float) -> ClippedLoss:
-    """[tokens]: the clipped surrogate objective, negated."""
-    ratio = (log_probs - old).exp()
-    return _worse(-advantages * ratio, -advantages * ratio.clamp(1 - clip, 1 + clip))
+def policy_loss(
+    ratio: Tensor, advantages: Tensor, clip_low: float, clip_high: float
+) -> ClippedLoss:
+    """[tokens]: the clipped surrogate objective, negated. `ratio` is of new to old probability."""
+    return _worse(-advantages * ratio, -advantages * ratio.clamp(1 - clip_low, 1 + clip_high))
 
 
 def value_loss(values: Tensor, old: Tensor, returns: Tensor, clip: float) -> ClippedLoss:

@@ -245,6 +245,15 @@ class RunOptions:
         """Whether splitting a micro-batch would change the step's gradient."""
         return False
 
+    @property
+    def needs_reference_model(self) -> bool:
+        """During training, beside the policy."""
+        return False
+
+    def preset_values(self) -> dict[str, Any]:
+        """By dotted name, what a preset puts in place of the defaults."""
+        return {}
+
     def check(self) -> None:
         """Raises UserError if the method's options cannot go together."""
 

@@ -1,185 +1,28 @@
-"""The options of the commands that do not train."""
+"""The options of tools and environments."""
 
 from dataclasses import dataclass, field
-from typing import Literal
 
-from rwkv_rlhf.options.generation import (
-    MAX_PROMPT_TOKENS,
-    EngineOptions,
-    InferenceSamplingOptions,
-    SamplingOptions,
-)
-from rwkv_rlhf.options.online import RewardOptions
 from rwkv_rlhf.options.ranges import ranged
-from rwkv_rlhf.options.run import ChatFormatOptions, DataOptions, ModelOptions, ReadOptions
 
 
 @dataclass(frozen=True, kw_only=True)
-class LoadOptions:
-    """How a command that does not train loads its model."""
+class ToolOptions:
+    """What the model may call, and what answers its turns."""
 
-    trust_remote_code: bool = False
-    """Let a Hugging Face model run the code in its repository."""
-    device: str = "auto"
-    """auto, cpu, cuda, cuda:1 and so on."""
-    dtype: Literal["float32", "bfloat16", "float16"] = "float32"
-    """The number format of the weights. States and rewards stay in float32."""
+    functions: list[str] = field(default_factory=list)
+    """file.py:name or module:name of a function with type hints and a docstring."""
+    environment: str | None = None
+    """The same, of a class with reset and step. Each episode gets an instance."""
+    max_turns: int = ranged(8, 1)
+    """The model's turns in an episode. sampling.max_new_tokens counts all, and the results too."""
+    max_result_tokens: int = ranged(512, 8)
+    """A longer result is cut, and the model is told."""
+    timeout: float = ranged(30.0, 0, exclusive=True)
+    """Seconds that one call may take."""
+    concurrency: int = ranged(64, 1)
+    """Calls at a time, on each device. 1 is for tools that are not thread-safe."""
 
-
-@dataclass(frozen=True, kw_only=True)
-class ScoreOptions(LoadOptions, ReadOptions):
-    """Score responses with a reward model."""
-
-    model: list[str]
-    """A reward model's folder or hub id. Several make an ensemble, and are normalised."""
-    prompt: str = ""
-    """The prompt."""
-    response: list[str] = field(default_factory=list)
-    """A response to it. Repeat the flag for each."""
-    data: list[str] = field(default_factory=list)
-    """Score these files instead."""
-    normalize: bool = False
-    """Shift and scale to mean 0 and standard deviation 1 on the model's validation data."""
-    spread: bool = False
-    """Also give the standard deviation among an ensemble's members."""
-    explain: bool = False
-    """Colour each response by where the score of its prefix rose and fell."""
-    json: bool = False
-    """Print one JSON object for each record."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class ChatOptions(ChatFormatOptions, LoadOptions):
-    """Talk to a language model."""
-
-    model: str
-    """A file, a folder or a hub id."""
-    state: str | None = None
-    """A .pth with only a tuned initial state, to put on top of that model."""
-    tokenizer: str | None = None
-    """For a model that comes with none."""
-    system: str = ""
-    """A system message."""
-    tools: str | None = None
-    """A JSON file with a list of tool definitions. Answer a call with /tool RESULT."""
-    sampling: InferenceSamplingOptions = field(default_factory=InferenceSamplingOptions)
-    generation: EngineOptions = field(default_factory=EngineOptions)
-    seed: int | None = ranged(None, 0)
-    """Unset: other replies each time."""
-    best_of: int = ranged(1, 1)
-    """Sample this many replies, and show the one that reward.model scores highest."""
-    reward: RewardOptions = field(default_factory=RewardOptions)
-
-
-@dataclass(frozen=True, kw_only=True)
-class GenerateOptions(ChatFormatOptions, ReadOptions):
-    """Write a language model's replies to a file of prompts.
-
-    With a reward, it adds their scores. The output is a training file. If the command is stopped,
-    run it again and it goes on.
-    """
-
-    model: str
-    """A file, a folder or a hub id."""
-    data: list[str]
-    """The prompts, in any layout that training reads."""
-    to: str
-    """The JSON Lines file to write."""
-    samples: int = ranged(1, 1)
-    """Replies to each prompt."""
-    state: str | None = None
-    """A .pth with only a tuned initial state, to put on top of the model."""
-    tokenizer: str | None = None
-    """For a model that comes with none."""
-    trust_remote_code: bool = False
-    """Let a Hugging Face model run the code in its repository."""
-    device: list[str] = field(default_factory=list)
-    """cpu, cuda:1 and so on. Repeat the flag for several. Unset: every GPU, or else the CPU."""
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    """The number format of the weights. auto is the file's on a GPU, and float32 on a CPU."""
-    max_prompt_tokens: int = ranged(MAX_PROMPT_TOKENS, 1)
-    """A longer prompt is refused before any work starts."""
-    sampling: InferenceSamplingOptions = field(default_factory=InferenceSamplingOptions)
-    generation: EngineOptions = field(default_factory=EngineOptions)
-    reward: RewardOptions = field(default_factory=RewardOptions)
-    seed: int = ranged(0, 0)
-    """Decides the replies."""
-    overwrite: bool = False
-    """Start again, in place of an earlier output."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class ExportOptions:
-    """Write a language model for other tools."""
-
-    model: str
-    """A file, a folder or a hub id."""
-    state: str | None = None
-    """A .pth with only a tuned initial state, to put on top of that model."""
-    to: str
-    """The .pth file to write, or the folder for another layout."""
-    layout: Literal["blinkdl", "transformers", "fla"] = "blinkdl"
-    """BlinkDL's, for any version; transformers', for RWKV-4; or fla's, for RWKV-7."""
-    dtype: Literal["float32", "bfloat16", "float16"] = "float32"
-    """The number format. The halves round the weights, and it says what that loses."""
-    overwrite: bool = False
-    """Replace an earlier export."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class CacheOptions:
-    """Show the size of the data cache, or clear it."""
-
-    cache_dir: str | None = None
-    """As data.cache_dir. Unset: ~/.cache/rwkv_rlhf/data."""
-    clear: bool = False
-    """Remove the tokenised data and the reference model's log-probabilities, and nothing else."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class DoctorOptions:
-    """Show versions, devices and compilers, and check the kernels."""
-
-    json: bool = False
-    """Print one JSON object."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class DataCommandOptions:
-    """Check a data file, and show it as the model will see it."""
-
-    data: DataOptions = field(default_factory=DataOptions)
-    model: ModelOptions = field(default_factory=ModelOptions)
-    sampling: SamplingOptions = field(default_factory=SamplingOptions)
-    task: Literal["rm", "sft", "dpo", "ppo", "grpo"] | None = None
-    """Read it as that command would. Unset: as its columns suggest."""
-    json: bool = False
-    """Print one normalised record a line. For sft and dpo, with the text that is trained."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class EvalOptions(LoadOptions, ReadOptions):
-    """Evaluate a reward model, or use one to evaluate policies."""
-
-    model: list[str]
-    """A reward model's folder or hub id. Several make an ensemble."""
-    data: list[str]
-    """Preferences; or, with policy, prompts."""
-    by: str | None = None
-    """A column to break the accuracy down by. Unset: category or subset, where there is one."""
-    policy: str | None = None
-    """A language model whose replies to judge."""
-    baseline: str | None = None
-    """Another, to compare it with."""
-    best_of: int = ranged(1, 1)
-    """Sample this many replies of the policy, for the curve of reward against n."""
-    prompts: int = ranged(256, 1)
-    """How many prompts to take from the data, at random."""
-    sampling: InferenceSamplingOptions = field(default_factory=InferenceSamplingOptions)
-    generation: EngineOptions = field(default_factory=EngineOptions)
-    seed: int = ranged(0, 0)
-    """Decides the prompts and the replies."""
-    report: str | None = "eval.html"
-    """The HTML file to write. It may replace an earlier report, but nothing else."""
-    json: bool = False
-    """Print one JSON object in place of the tables."""
+    @property
+    def enabled(self) -> bool:
+        """Whether replies are episodes."""
+        return bool(self.functions or self.environment)

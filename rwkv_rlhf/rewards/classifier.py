@@ -7,9 +7,10 @@ from typing import Any
 import torch
 
 from rwkv_rlhf.errors import UserError, first_line, join_first
-from rwkv_rlhf.rewards.source import Group, RewardSource
-from rwkv_rlhf.text import Message, Text
-from rwkv_rlhf.text.messages import content, messages_and_tools
+from rwkv_rlhf.rewards.group import Group
+from rwkv_rlhf.rewards.source import CallContext, RewardSource, folder_name
+from rwkv_rlhf.text import Text
+from rwkv_rlhf.text.messages import as_messages, content, messages_and_tools
 
 _BATCH = 16
 
@@ -37,7 +38,7 @@ class ClassifierReward(RewardSource):
         if absent := sorted(loading["missing_keys"]):
             raise UserError(f"{source} is no trained classifier: it has no {join_first(absent)}.")
         self.name, config = name or source, self.model.config
-        self.models = [self.model]
+        self.short_name, self.models = folder_name(self.name), [self.model]
         self.label = _label_index(source, config.id2label, label)
         positions = getattr(config, "max_position_embeddings", None) or 2**20
         self.max_length = min(self.tokenizer.model_max_length, positions)
@@ -45,11 +46,12 @@ class ClassifierReward(RewardSource):
         pad = self.tokenizer.pad_token_id
         self.batch = _BATCH if pad is not None and pad == config.pad_token_id else 1
 
-    def __call__(self, groups: Sequence[Group]) -> list[float]:
-        return self.score([(group.record.prompt, text) for group in groups for text in group.texts])
+    def __call__(self, groups: Sequence[Group], context: CallContext) -> list[float]:
+        records = map(Group.as_record, groups)
+        return self.score([(each.prompt, reply) for each in records for reply in each.responses])
 
     @torch.no_grad()
-    def score(self, exchanges: Sequence[tuple[Text, str]]) -> list[float]:
+    def score(self, exchanges: Sequence[tuple[Text, Text]]) -> list[float]:
         """A reward for each prompt and reply."""
         scores = []
         for start in range(0, len(exchanges), self.batch):
@@ -79,11 +81,12 @@ class ClassifierReward(RewardSource):
         )
         last.float().register_forward_pre_hook(lambda _, inputs: inputs[0].float())
 
-    def _shown(self, prompt: Text, reply: str) -> Any:
+    def _shown(self, prompt: Text, reply: Text) -> Any:
         if self.tokenizer.chat_template:
-            turns = (Message("user", prompt),) if isinstance(prompt, str) else prompt
-            messages, tools = messages_and_tools((*turns, Message("assistant", reply)))
+            turns = as_messages(prompt, "user") + as_messages(reply, "assistant")
+            messages, tools = messages_and_tools(turns)
             return self.tokenizer.apply_chat_template(messages, tools=tools, tokenize=False)
+        reply = content(reply)
         joined = isinstance(prompt, str) and (prompt[-1:].isspace() or not reply[:1].isalnum())
         return content(prompt) + ("" if joined else " ") + reply
 

@@ -9,7 +9,8 @@ from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.models.parameters import materialize
 from rwkv_rlhf.models.reward_model import RewardModel
 from rwkv_rlhf.objectives.preference import reduce_ensemble
-from rwkv_rlhf.rewards.source import Group, RewardSource
+from rwkv_rlhf.rewards.group import Group
+from rwkv_rlhf.rewards.source import CallContext, RewardSource, folder_name
 
 
 class ModelReward(RewardSource):
@@ -19,6 +20,7 @@ class ModelReward(RewardSource):
         self, sources: Sequence[str], normalize: bool, kind: str = "mean", trusted: bool = False
     ) -> None:
         self.name, self.kind = " and ".join(sources), kind
+        self.short_name = folder_name(sources[0]) if len(sources) == 1 else "ensemble"
         self.normalize = normalize or len(sources) > 1
         self.models: list[RewardModel] = [
             RewardModel.load_mmap(source, trust_remote_code=trusted) for source in sources
@@ -26,8 +28,8 @@ class ModelReward(RewardSource):
         self.size = sum(model.args.heads for model in self.models)
         self.chat_formats = [model.rwkv.chat_format for model in self.models]
 
-    def __call__(self, groups: Sequence[Group]) -> list[float]:
-        records = [Record(group.record.prompt, tuple(group.texts)) for group in groups]
+    def __call__(self, groups: Sequence[Group], context: CallContext) -> list[float]:
+        records = [group.as_record() for group in groups]
         return reduce_ensemble(self.score_heads(records), self.kind).tolist()
 
     def score_heads(self, records: Sequence[Record], show_progress: bool = False) -> Tensor:

@@ -1,38 +1,81 @@
-"""What a source of reward is."""
+"""What a source of reward is, and what it is given."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import nn
 
-from rwkv_rlhf.data.record import Record
-from rwkv_rlhf.generation import Reply
+from rwkv_rlhf.rewards.group import Group
+from rwkv_rlhf.text import Tokenizer
 
 
-class Group(NamedTuple):
-    """A prompt's replies, as a source of reward is given them."""
+@dataclass(frozen=True)
+class TrainerState:
+    """The fields of transformers' `TrainerState` that reward functions read. 0 outside training."""
 
-    record: Record
-    replies: list[Reply]
+    global_step: int = 0
+    max_steps: int = 0
+    epoch: float = 0.0
+    num_train_epochs: int = 0
+    is_world_process_zero: bool = True
 
-    @property
-    def texts(self) -> list[str]:
-        """Of the replies."""
-        return [reply.text for reply in self.replies]
+
+@dataclass
+class CallContext:
+    """Of one call of a source, with what it has logged."""
+
+    trainer_state: TrainerState
+    tokenizer: Tokenizer | None  # the policy's
+    num_replies: int
+    metrics: list[tuple[str, float]] = field(default_factory=list)
+    extras: dict[str, list[Any]] = field(default_factory=dict)
+
+    def log_metric(self, name: str, value: float) -> None:
+        """Its values are averaged."""
+        self.metrics.append((str(name), float(value)))
+
+    def log_extra(self, column: str, values: Sequence[Any]) -> None:
+        """A value for each reply, which `samples.jsonl` shows beside it."""
+        if len(values := list(values)) != self.num_replies:
+            raise ValueError(f"log_extra got {len(values)} values for {self.num_replies} replies")
+        self.extras[str(column)] = values
 
 
 class RewardSource(ABC):
-    """A reward model, a classifier or a function."""
+    """A reward model, a classifier, a function, a server or a judge."""
 
     name: str  # as the user gave it
+    short_name: str  # for metrics
     models: Sequence[nn.Module] = ()
+    overlaps_generation = False  # whether it can be called for one group, and returns an awaitable
+    reads_reasoning = False  # even with `reward.strip_reasoning`
+    timeout: float | None = None  # `reward.timeout`, where it applies
 
     @abstractmethod
-    def __call__(self, groups: Sequence[Group]) -> Any:
-        """Should be a number for each reply, or None where it has no opinion."""
+    def __call__(self, groups: Sequence[Group], context: CallContext) -> Any:
+        """Should be a number for each reply, or None where it has no opinion; or await those."""
 
-    @abstractmethod
-    def to(self, device: torch.device, dtype: torch.dtype) -> None:
+    def to(self, device: torch.device, dtype: torch.dtype) -> None:  # noqa: B027
         """Moves any model to where training runs."""
+
+    def describe_place(self, error: BaseException) -> str:
+        """A sentence on where it was when that interrupted it, or nothing."""
+        return ""
+
+
+class EnvironmentReward(RewardSource):
+    """What the environment gave each episode."""
+
+    name = short_name = "environment"
+
+    def __call__(self, groups: Sequence[Group], context: CallContext) -> list[float | None]:
+        return [getattr(reply, "reward", None) for group in groups for reply in group.replies]
+
+
+def folder_name(source: str) -> str:
+    """The part of a model's path or hub id that tells it from others."""
+    parts = [part for part in source.split("/") if part not in ("", "final")]
+    return parts[-1] if parts else "model"

@@ -1,69 +1,113 @@
-"""The weighted sum of the sources, with every value checked."""
+"""The weighted sum of the sources."""
 
-import asyncio
+import json
 import math
-from collections.abc import Mapping, Sequence, Set
-from dataclasses import replace
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from rwkv_rlhf.errors import RewardError, UserError, describe_exception
+from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.models.parameters import on_device
-from rwkv_rlhf.options.online import RewardOptions
-from rwkv_rlhf.rewards.classifier import ClassifierReward
-from rwkv_rlhf.rewards.function import FunctionReward
-from rwkv_rlhf.rewards.model import ModelReward
-from rwkv_rlhf.rewards.source import Group, RewardSource
-from rwkv_rlhf.storage.locate import locate
-from rwkv_rlhf.storage.model_folder import read_config
-from rwkv_rlhf.text.messages import without_prefill
-from rwkv_rlhf.text.reasoning import split_reasoning
+from rwkv_rlhf.options.reward_sources import RewardOptions
+from rwkv_rlhf.rewards.call import SourceCall
+from rwkv_rlhf.rewards.factory import build_sources
+from rwkv_rlhf.rewards.group import Group, without_reasoning
+from rwkv_rlhf.rewards.source import CallContext, TrainerState
+from rwkv_rlhf.rewards.timeout import TimeLimit
+from rwkv_rlhf.text import Tokenizer
+from rwkv_rlhf.tools import Toolset
+
+
+@dataclass
+class Scores:
+    """Of replies, in the order of their groups. NaN stands for no opinion."""
+
+    total: Tensor  # [replies]: NaN where no source has one
+    parts: Tensor  # [replies, sources], before their weights
+    metrics: list[tuple[str, float]] = field(default_factory=list)  # from `log_metric`
+    extras: list[dict[str, Any]] = field(default_factory=list)  # for each reply, from `log_extra`
 
 
 class WeightedReward:
-    """Gives each reply's `score`, and with several sources their parts. Raises RewardError."""
+    """Scoring raises RewardError."""
 
     def __init__(
-        self, options: RewardOptions, columns: Sequence[str], trusted: bool = False
+        self,
+        options: RewardOptions,
+        columns: Sequence[str],
+        trusted: bool = False,
+        toolset: Toolset | None = None,
     ) -> None:
-        if not (options.model or options.function):
-            raise UserError("Name a reward: --reward.model DIR, or --reward.function file.py:name.")
-        functions = [FunctionReward(spec, columns, options.timeout) for spec in options.function]
-        self.sources: list[RewardSource] = [*_models(options, trusted), *functions]
+        self.sources = build_sources(options, columns, trusted, toolset)
+        if not self.sources:
+            raise UserError(
+                "Name a reward: --reward.model DIR, --reward.function file.py:name, --reward.url "
+                "or --reward.judge.url."
+            )
         self.strip_reasoning, self.offload = options.strip_reasoning, options.offload
         self._device = torch.device("cpu")
+        self._time_limits = [TimeLimit(source.timeout) for source in self.sources]
         self.weights = options.weights or [1.0] * len(self.sources)
         if len(self.weights) != len(self.sources) or not all(map(math.isfinite, self.weights)):
             raise UserError(
                 f"reward.weights must be {len(self.sources)} number(s), one for each source."
             )
+        self.names: list[str] = []  # of the sources, for metrics
+        for number, source in enumerate(self.sources, 1):
+            name = metric_name(source.short_name)
+            self.names.append(f"{name}_{number}" if name in self.names else name)
 
-    def __call__(self, groups: Sequence[Group]) -> dict[str, list[float]]:
-        texts = [text for group in groups for text in group.texts]
-        for_models = list(map(self._as_shown_to_models, groups))
-        opinions = []
-        for source in self.sources:
-            shown = groups if isinstance(source, FunctionReward) else for_models
-            with on_device(source.models if self.offload else (), self._device):
-                opinions.append(_checked(source, shown, texts))
-        for text, values in zip(texts, zip(*opinions, strict=True), strict=True):
-            if all(value is None for value in values):
-                names = " and ".join(source.name for source in self.sources)
-                raise RewardError(f"The reward {names} gave only None for the reply {text!r:.80}.")
-        parts = torch.tensor(
-            [[value or 0.0 for value in source_values] for source_values in opinions]
-        )
-        scores = {"score": (torch.tensor(self.weights)[:, None] * parts).sum(0).tolist()}
-        for number, part in enumerate(parts if len(parts) > 1 else (), 1):
-            scores[f"score_{number}"] = part.tolist()
-        return scores
+    def __call__(self, groups: Sequence[Group], tokenizer: Tokenizer | None = None) -> Scores:
+        """`tokenizer` is the policy's, which only a server needs."""
+        return self.score_as_they_come(enumerate(groups), tokenizer)
+
+    def score_as_they_come(
+        self,
+        numbered_groups: Iterable[tuple[int, Group]],
+        tokenizer: Tokenizer | None,
+        trainer_state: TrainerState | None = None,
+    ) -> Scores:
+        """The groups come in any order, and the sources that can start on each at once do so."""
+        groups: dict[int, Group] = {}
+        calls: dict[int, dict[int, SourceCall]] = defaultdict(dict)  # by source, and first group
+
+        def start(index: int, own: list[Group]) -> SourceCall:
+            source = self.sources[index]
+            if self.strip_reasoning and not source.reads_reasoning:
+                own = list(map(without_reasoning, own))
+            replies = sum(len(group.replies) for group in own)
+            context = CallContext(trainer_state or TrainerState(), tokenizer, replies)
+            with (
+                torch.autocast(self._device.type, enabled=False),
+                on_device(source.models if self.offload else (), self._device),
+            ):
+                call = SourceCall(source, own, context, self._time_limits[index])
+            cleanup.callback(call.cancel)
+            return call
+
+        with ExitStack() as cleanup:
+            for number, group in numbered_groups:
+                groups[number] = group
+                for index, source in enumerate(self.sources):
+                    if source.overlaps_generation:
+                        calls[index][number] = start(index, [group])
+            for index, source in enumerate(self.sources):
+                if groups and not source.overlaps_generation:
+                    calls[index][0] = start(index, [groups[number] for number in sorted(groups)])
+            by_source = [sorted(calls[index].items()) for index in range(len(self.sources))]
+            return self._add_up([[call for _, call in own] for own in by_source])
 
     def shorten_timeouts(self, seconds: float) -> None:
-        """Of the functions, also for a call that is under way."""
-        for source in self.sources:
-            if isinstance(source, FunctionReward):
-                source.time_limit.shorten(seconds)
+        """Of all but the models, also for a call that is under way."""
+        for source, limit in zip(self.sources, self._time_limits, strict=True):
+            if not source.models:
+                limit.shorten(seconds)
 
     def to(self, device: torch.device, dtype: torch.dtype) -> None:
         """Moves the sources' models. With `offload`, each goes there only while it scores."""
@@ -71,63 +115,23 @@ class WeightedReward:
         for source in self.sources:
             source.to(torch.device("cpu") if self.offload else device, dtype)
 
-    def _as_shown_to_models(self, group: Group) -> Group:
-        """Each reply holds the prefill already. One that never ends its reasoning has no answer."""
-        record = group.record._replace(prompt=without_prefill(group.record.prompt))
-        answers = [replace(reply, text=split_reasoning(reply.text)[1]) for reply in group.replies]
-        return Group(record, answers if self.strip_reasoning else group.replies)
+    def _add_up(self, calls_by_source: Sequence[Sequence[SourceCall]]) -> Scores:
+        values = [[x for call in calls for x in call.values()] for calls in calls_by_source]
+        parts = torch.tensor(values, dtype=torch.float32).T
+        total = (torch.tensor(self.weights) * parts).nansum(1)
+        scores = Scores(total.masked_fill(parts.isnan().all(1), math.nan), parts)
+        scores.extras = [{} for _ in total]
+        for calls in calls_by_source:
+            first = 0
+            for context in (call.context for call in calls):
+                scores.metrics += [(metric_name(name), value) for name, value in context.metrics]
+                for column, cells in context.extras.items():
+                    for extras, cell in zip(scores.extras[first:], cells, strict=False):
+                        extras[column] = json.loads(json.dumps(cell, default=str, skipkeys=True))
+                first += context.num_replies
+        return scores
 
 
-def _models(options: RewardOptions, trusted: bool) -> list[RewardSource]:
-    """An ensemble comes first."""
-    paths = {name: locate(name) for name in options.model}
-    ours = [
-        name
-        for name, path in paths.items()
-        if read_config(path) or not (path / "config.json").is_file()
-    ]
-    sources: list[RewardSource] = []
-    if options.ensemble:
-        sources.append(ensemble := ModelReward(ours, options.normalize, options.ensemble, trusted))
-        if ensemble.size < 2:
-            raise UserError(
-                "reward.ensemble needs several of our reward models, or one with rm.heads."
-            )
-    for name, path in paths.items():
-        if name not in ours:
-            sources.append(ClassifierReward(str(path), options.label, name))
-        elif not options.ensemble:
-            sources.append(ModelReward([name], options.normalize, trusted=trusted))
-    return sources
-
-
-def _as_numbers(result: Any) -> list[float | None]:
-    # Each of these would give numbers that are not rewards: its keys, characters or columns.
-    if isinstance(result, Mapping | Set | str | bytes) or hasattr(result, "columns"):
-        raise TypeError
-    return [None if value is None else float(value) for value in result]
-
-
-def _checked(source: RewardSource, groups: Sequence[Group], texts: list[str]) -> list[float | None]:
-    try:
-        result = source(groups)
-    except RewardError:
-        raise
-    except (Exception, SystemExit, asyncio.CancelledError) as error:
-        raise RewardError(
-            f"The reward {source.name} raised {describe_exception(error)}."
-        ) from error
-    try:
-        values = _as_numbers(result)
-    except (TypeError, ValueError, OverflowError, RuntimeError):
-        raise RewardError(
-            f"The reward {source.name} must return a list of numbers, and returned {result!r:.80}."
-        ) from None
-    if len(values) != len(texts):
-        raise RewardError(
-            f"The reward {source.name} returned {len(values)} values for {len(texts)} replies."
-        )
-    for value, text in zip(values, texts, strict=True):
-        if value is not None and not abs(value) <= torch.finfo(torch.float32).max:
-            raise RewardError(f"The reward {source.name} gave {value} for the reply {text!r:.80}.")
-    return values
+def metric_name(name: str) -> str:
+    """With only the characters that every logger takes."""
+    return re.sub(r"[^\w./-]", "_", name)

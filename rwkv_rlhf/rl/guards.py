@@ -1,22 +1,30 @@
-"""Notices a policy that is going wrong."""
+"""Notices a policy, or a reward, that is going wrong."""
 
-import math
+from collections.abc import Sequence
 from statistics import mean
+
+import torch
 
 from rwkv_rlhf import console
 from rwkv_rlhf.errors import TrainingError
+from rwkv_rlhf.objectives.grpo import is_flat
 from rwkv_rlhf.rl.rollout import Rollout
+from rwkv_rlhf.rl.sampler import ScoredGroup
+
+_FLAT_ITERATIONS = 3
 
 
 def check_kl(rollout: Rollout, max_kl: float | None) -> None:
     """Raises TrainingError if the replies' mean KL is past the limit, or not finite."""
-    kl = float(rollout.kl.mean())
-    if not math.isfinite(kl):
+    kl = rollout.kl.mean()
+    if not kl.isfinite():
         raise TrainingError("The policy's outputs are not finite. Lower optim.lr.")
     if max_kl is not None and kl > max_kl:
         raise TrainingError(
             f"A reply's KL from the reference model is {kl:.3g} nats, and max_kl is {max_kl:g}. "
-            "Raise kl_coef or lower optim.lr; or, if the samples look sound, raise max_kl."
+            "Raise kl_coef or lower optim.lr. But the KL is a sum over a reply's "
+            f"{rollout.loss_mask.sum(-1).float().mean():.0f} tokens, so a sound run of long "
+            "replies can pass it too: if the samples look sound, raise max_kl or set it to null."
         )
 
 
@@ -27,11 +35,11 @@ class CollapseDetector:
         self.initial_entropy: float | None = None
         self._has_warned = False
 
-    def warn_if_collapsed(self, rollout: Rollout, iteration: int) -> None:
+    def warn_if_collapsed(
+        self, groups: Sequence[ScoredGroup], rollout: Rollout, iteration: int
+    ) -> None:
         """`iteration` counts from 1."""
-        empty = mean(
-            not text.strip() for group in rollout.completion_groups for text in group.texts
-        )
+        empty = mean(not text.strip() for each in groups for text in each.group.texts)
         entropy = float(rollout.entropy[rollout.loss_mask].mean())
         self.initial_entropy = self.initial_entropy or entropy
         if not self._has_warned and (empty > 0.5 or entropy < self.initial_entropy / 20):
@@ -43,3 +51,30 @@ class CollapseDetector:
                 "Read samples.jsonl, and check the reward or raise kl_coef.",
                 "yellow",
             )
+
+
+class FlatRewardDetector:
+    """Warns once, when for some iterations in a row no reply has scored above another."""
+
+    def __init__(self, total_steps: int) -> None:
+        self._patience, self._in_a_row = min(_FLAT_ITERATIONS, total_steps), 0
+        self._has_warned = False
+
+    def warn_if_flat(self, scores: torch.Tensor) -> None:
+        """[prompts, samples]. With one sample, the prompts are compared with each other."""
+        compared = scores if scores.shape[1] > 1 else scores.T
+        self._in_a_row = self._in_a_row + 1 if is_flat(compared).all() else 0
+        if self._has_warned or self._in_a_row < self._patience or scores.numel() == 1:
+            return
+        self._has_warned = True
+        found = (
+            "no reply has a score"
+            if scores.isnan().all()
+            else f"the mean is {scores.nanmean():.3g}"
+        )
+        console.info(
+            f"Warning: in {self._in_a_row} iteration(s), all replies to a prompt scored alike "
+            f"({found}), so the reward teaches nothing. Read samples.jsonl. The task may be too "
+            "hard or too easy, or the reward wrong: a chat's completion is a list of messages.",
+            "yellow",
+        )

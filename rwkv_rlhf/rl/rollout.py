@@ -9,7 +9,6 @@ from torch.nn.utils.rnn import pad_sequence
 
 from rwkv_rlhf.data.examples import Example
 from rwkv_rlhf.packing import TokenKind
-from rwkv_rlhf.rewards.source import Group
 
 
 @dataclass(frozen=True)
@@ -21,21 +20,22 @@ class Rollout:
     """
 
     examples: list[Example]  # each prompt, with its replies as the responses
-    completion_groups: list[Group]  # the same, as text
-    stopped: Tensor  # [prompts, samples]: false for a reply that ran into max_new_tokens
-    scores: Tensor  # [prompts, samples]: the reward, before any penalty
-    scores_by_source: dict[str, Tensor]  # its parts, where it has several
+    stopped: Tensor  # [prompts, samples]: false for a reply that ran into a limit
+    lengths: Tensor  # [prompts, samples]: in tokens, with any that tools put in
+    scores: Tensor  # [prompts, samples]: the reward, before any penalty. NaN if no source gave one
     loss_mask: Tensor  # [prompts, samples, time], as are all below
     sampler_log_probs: Tensor  # as computed while sampling, token by token
     log_probs: Tensor  # under the policy that sampled, as a training pass computes them
-    ref_log_probs: Tensor
     entropy: Tensor
+    ref_log_probs: Tensor | None = None
     values: Tensor | None = None  # the critic's, of the state before each token
 
     @property
     def ref_log_ratio(self) -> Tensor:
-        """[prompts, samples, time]: of the policy's probability to the reference model's."""
-        return self.log_probs - self.ref_log_probs
+        """[prompts, samples, time]: of the policy to the reference model. With none, it is 0."""
+        return self.log_probs - (
+            self.log_probs if self.ref_log_probs is None else self.ref_log_probs
+        )
 
     @property
     def kl(self) -> Tensor:
@@ -45,10 +45,6 @@ class Rollout:
     def select_tokens(self, per_token: Tensor, prompts: list[int]) -> Tensor:
         """[prompts, samples, time] -> [tokens], in the order of a batch of those prompts."""
         return per_token[prompts][self.loss_mask[prompts]]
-
-    def count_tokens(self, prompts: list[int]) -> int:
-        """How many tokens carry loss in those prompts' replies."""
-        return int(self.loss_mask[prompts].sum())
 
 
 def build_loss_mask(examples: Sequence[Example]) -> Tensor:

@@ -4,18 +4,21 @@ A step of decoding reads every weight for a few tokens. So gathering or casting 
 would cost far more than the step, and a copy does that once for a rollout.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 
 from rwkv_rlhf.distributed.collectives import any_rank
 from rwkv_rlhf.distributed.sharding import full_shape, full_tensor, is_sharded
+from rwkv_rlhf.engine.throughput import ThroughputMeter
 from rwkv_rlhf.engine.trainer import TrainerSetup
 from rwkv_rlhf.generation import Engine, Request
 from rwkv_rlhf.generation.engine import count_slots, state_bytes
+from rwkv_rlhf.generation.episodes import run_requests
 from rwkv_rlhf.models import Backbone
 from rwkv_rlhf.models.parameters import clone_without_weights
-from rwkv_rlhf.options.generation import RolloutEngineOptions, SamplingOptions
+from rwkv_rlhf.options.online import OnlineRunOptions
+from rwkv_rlhf.tools import Toolset
 
 _COPY_FRACTION = 0.25  # of a GPU's memory
 
@@ -24,36 +27,36 @@ class RolloutEngine:
     """Build it before the policy is sharded, compiled or hooked. All ranks call it together."""
 
     def __init__(
-        self, policy: Backbone, options: RolloutEngineOptions, setup: TrainerSetup, max_replies: int
+        self,
+        policy: Backbone,
+        options: OnlineRunOptions,
+        toolset: Toolset | None,
+        setup: TrainerSetup,
+        max_replies: int,
     ) -> None:
-        self.policy, self.options, self.setup, self.max_replies = (
-            policy,
-            options,
-            setup,
-            max_replies,
-        )
+        self.policy, self.options, self.sampling = policy, options.generation, options.sampling
+        self.toolset, self.setup, self.max_replies = toolset, setup, max_replies
+        self._max_prompt_tokens = options.data.max_length - options.sampling.max_new_tokens
         self.device = setup.trainer.strategy.root_device
         self._copy = clone_without_weights(policy)
         self._cast_names = policy.autocast_weight_names()
         self._copies_weights = False
         self._engine: Engine | None = None
 
-    def generate(self, requests: Sequence[Request], options: SamplingOptions) -> tuple[int, int]:
-        """Fills in their replies. Returns how many tokens it prefilled, and how many it decoded.
-
-        Both are 0 where the policy itself computed them, as its hooks have seen those.
-        """
+    def generate(self, requests: Sequence[Request], meter: ThroughputMeter) -> Iterator[Request]:
+        """Each as soon as it has its replies. It must be taken to its end."""
         if self._engine is None:
             self._engine = self._build_engine()
         elif self._engine.model is self._copy:
             self._refresh(include_frozen=False)
         engine, read_before = self._engine, self._engine.prefiller.tokens_read
-        engine.generate(requests, options, self.policy.chat_format)
+        chat_format, limit = self.policy.chat_format, self._max_prompt_tokens
+        for done in run_requests(engine, requests, self.sampling, chat_format, self.toolset, limit):
+            yield from done
         engine.clear_cache()  # the weights will change
-        if engine.model is self.policy:
-            return 0, 0
-        decoded = sum(len(reply.token_ids) for request in requests for reply in request.replies)
-        return engine.prefiller.tokens_read - read_before, decoded
+        if engine.model is not self.policy:  # whose hooks would have counted
+            decoded = sum(len(reply.log_probs) for request in requests for reply in request.replies)
+            meter.count_generation(engine.prefiller.tokens_read - read_before, decoded)
 
     def count_bytes(self) -> int:
         """What it keeps on the device: the slots' states, and any copy."""

@@ -4,6 +4,7 @@ Messages are always shown as a chat. For text with no roles the template decides
 turn, and `plain` shows `<end>prompt` and then `response<end>`.
 """
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,6 +13,7 @@ from typing import Any
 from rwkv_rlhf.options.run import Template
 from rwkv_rlhf.text.jinja_renderer import JinjaRenderer
 from rwkv_rlhf.text.messages import Text, Turns, as_messages, split_prefill
+from rwkv_rlhf.text.parsing import with_tools
 from rwkv_rlhf.text.reasoning import CLOSE
 from rwkv_rlhf.text.renderer import Piece, Pieces, Renderer
 from rwkv_rlhf.text.rwkv_renderer import RWKVRenderer
@@ -31,6 +33,7 @@ class ChatFormat:
     jinja: str | None = None  # the user's own chat template
     drop_earlier_reasoning: bool = False
     thinking: bool | None = None  # for generation; None leaves it to the model
+    tools: str = ""  # definitions that every prompt is given, as JSON. They are not stored
     generation_config: Mapping[str, Any] | None = None  # of transformers, handed on unchanged
 
     def resolve(self, wanted: Template | None, has_roles: bool) -> "ChatFormat":
@@ -147,7 +150,17 @@ class ChatFormat:
             return ""
         return prompt[len(prompt.rstrip(" ")) :]
 
+    def with_own_tools(self, prompt: Text) -> Text:
+        """Adds `tools` to any other definitions that the prompt has."""
+        if not self.tools:
+            return prompt
+        given = "" if isinstance(prompt, str) or not prompt else prompt[0].tools
+        definitions = [*json.loads(given or "[]"), *json.loads(self.tools)]
+        return with_tools(prompt, [*{x["function"]["name"]: x for x in definitions}.values()])
+
     def _history_and_prefill(self, prompt: Text) -> tuple[Turns, str]:
         keeps_empty = isinstance(self.renderer, JinjaRenderer)  # a template may need a question
         turns = as_messages(prompt, "user") if prompt or keeps_empty else ()
-        return split_prefill(turns) if self.version == 1 else self.renderer.split_prompt(turns)
+        split = split_prefill if self.version == 1 else self.renderer.split_prompt
+        history, prefill = split(turns)
+        return as_messages(self.with_own_tools(history), "user"), prefill

@@ -4,6 +4,7 @@ A template only says how a whole conversation looks. So each turn is rendered as
 the newest, and goes on in the sequence of the turn before if that is still a prefix of its prompt.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -18,7 +19,14 @@ from rwkv_rlhf.text.reasoning import (
     opening_tags,
     with_reasoning,
 )
-from rwkv_rlhf.text.renderer import Piece, Pieces, Renderer, join_prefill, reasoning_and_answer
+from rwkv_rlhf.text.renderer import (
+    Piece,
+    Pieces,
+    Renderer,
+    join_prefill,
+    reasoning_and_answer,
+    unsaid_part,
+)
 
 # Stand in for a message's text, to see what the template writes around it.
 _ASKED, _SAID, _THOUGHT = "\ue000", "\ue001", "\ue002"
@@ -86,6 +94,19 @@ class JinjaRenderer(Renderer):
             raise UserError("a response has no turn of the assistant's")
         sequences[-1].append(Piece(encode(tail), False))
         return sequences
+
+    def encode_continuation(
+        self, sampled: Sequence[int], turns: Turns, thinking: bool | None
+    ) -> list[int]:
+        text = self._prompt((_QUESTION, _ANSWER, *turns), "", thinking).partition(_SAID)[2]
+        _, turn_end, rest = (
+            text.partition(self._turn_end) if self._turn_end in text else ("", "", text)
+        )
+        last = self.tokenizer.decode(sampled[-1:]) or self.tokenizer.eos_token
+        if {last, turn_end} <= {*self.tokenizer.control_tokens}:  # any of several may end a turn
+            turn_end = ""
+        turn_end = unsaid_part(turn_end, self.tokenizer.decode(sampled))
+        return self.tokenizer.encode_rendered(turn_end + rest)
 
     def _prompt(self, history: Turns, prefill: str, thinking: bool | None) -> str:
         prefill = prefill.rstrip(" ")

@@ -1,6 +1,7 @@
 """What turns a conversation into tokens."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -55,6 +56,12 @@ class Renderer(ABC):
         `prompt` is the result of `encode_prompt`. `blank_line` is for RWKV's own template.
         """
 
+    @abstractmethod
+    def encode_continuation(
+        self, sampled: Sequence[int], turns: Turns, thinking: bool | None
+    ) -> list[int]:
+        """What follows a turn's tokens: the rest of its end, those turns, and the next start."""
+
     def split_prompt(self, turns: Turns) -> tuple[Turns, str]:
         """The history and the prefill, also of a prompt that holds the template already."""
         return split_prefill(expand_templated(turns))
@@ -67,7 +74,7 @@ class Renderer(ABC):
 def without_earlier_reasoning(turns: Turns) -> Turns:
     """Only the turns since the user's last keep theirs. A tool's result is not the user's."""
     last = max((index for index, turn in enumerate(turns) if turn.role == "user"), default=0)
-    return (*map(_without_reasoning, turns[:last]), *turns[last:])
+    return (*map(turn_without_reasoning, turns[:last]), *turns[last:])
 
 
 def reasoning_and_answer(turn: Message) -> tuple[str, str]:
@@ -86,7 +93,16 @@ def join_prefill(prefill: str, turns: Turns) -> Turns:
     return (first, *turns[1:])
 
 
-def _without_reasoning(turn: Message) -> Message:
+def unsaid_part(turn_end: str, said: str) -> str:
+    """What is missing of the text that ends a turn. The last token may have run past it."""
+    if turn_end in said:
+        return ""
+    lengths = (length for length in range(len(turn_end)) if said.endswith(turn_end[:length]))
+    return turn_end[max(lengths, default=0) :]
+
+
+def turn_without_reasoning(turn: Message) -> Message:
+    """Whether that came in its own field or in tags."""
     if not turn.reasoning_content and "think" not in turn.content:
         return turn
     return turn._replace(content=reasoning_and_answer(turn)[1], reasoning_content="")

@@ -8,13 +8,13 @@ tools stop a reply at a blank line and others at the end token, so the last repl
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
 from rwkv_rlhf.text.messages import Message, Turns, compact_json
 from rwkv_rlhf.text.reasoning import CLOSE, OPEN
-from rwkv_rlhf.text.renderer import Piece, Pieces, Renderer, join_prefill
+from rwkv_rlhf.text.renderer import Piece, Pieces, Renderer, join_prefill, unsaid_part
 
 _SPEAKERS = {"system": "System:", "user": "User:", "tool": "User:", "assistant": "Assistant:"}
 _THINKING = {None: "", True: OPEN, False: f"{OPEN}>{CLOSE}\n"}
@@ -60,6 +60,16 @@ class RWKVRenderer(Renderer):
             sequences.append([Piece(context, False), *pieces])
         sequences[-1].append(Piece([self.tokenizer.eos_token_id], whole[-1].loss))
         return sequences
+
+    def encode_continuation(
+        self, sampled: Sequence[int], turns: Turns, thinking: bool | None
+    ) -> list[int]:
+        empty = Message("assistant", "")
+        _, turn_end, *texts = (text for text, _ in _texts((empty, *turns, empty)))
+        said = self.tokenizer.decode([x for x in sampled if x != self.tokenizer.eos_token_id])
+        opening = f" {_THINKING[thinking]}".rstrip(" ")
+        pieces = filter(None, (unsaid_part(turn_end, said), *texts, opening))
+        return [token for piece in pieces for token in self.tokenizer.encode(piece)]
 
     def _new_starts(self, turns: Turns, first: int, has_prefill: bool) -> Iterator[int]:
         """The assistant's turns whose history differs from how it was when it was written."""

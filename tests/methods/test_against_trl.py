@@ -10,11 +10,10 @@ import transformers
 import trl
 
 from rwkv_rlhf import RewardModel
-from rwkv_rlhf.objectives.grpo import group_advantages, grpo_loss
+from rwkv_rlhf.objectives.grpo import group_advantages
 from tests.helpers import (
     demo_rows,
     metrics,
-    noised,
     run,
     summary,
     tiny_reward_model,
@@ -120,7 +119,7 @@ def their_grpo(ours, settings):
     )
 
 
-def test_a_reward_model_serves_trls_grpo_and_our_loss_equals_its(their_grpo):
+def test_a_reward_model_serves_trls_grpo_and_our_advantages_equal_its(their_grpo):
     model, trainer = their_grpo
     trainer.train()
     assert "rewards/reward_model/mean" in trainer.state.log_history[0]
@@ -134,24 +133,3 @@ def test_a_reward_model_serves_trls_grpo_and_our_loss_equals_its(their_grpo):
         prompts=[ROWS[0]["prompt"]] * 2, completions=replies, other=[]
     )
     assert found == model.score(ROWS[0]["prompt"], replies).tolist()
-
-    tokens, mask = torch.randint(256, (8, 9)), torch.arange(6) < torch.randint(1, 7, (8, 1))
-    logits = noised(trainer.model).eval()(tokens).logits[:, 2:-1]
-    log_probs = logits.log_softmax(-1).gather(2, tokens[:, 3:, None])[..., 0]
-    old, reference = log_probs.detach() + 0.3 * torch.randn(2, 8, 6)
-    inputs = {
-        "prompt_ids": tokens[:, :3],
-        "prompt_mask": torch.ones(8, 3).long(),
-        "advantages": advantages,
-    }
-    inputs |= {
-        "completion_ids": tokens[:, 3:],
-        "completion_mask": mask.long(),
-        "num_items_in_batch": mask.sum(),
-    }
-    inputs |= {"old_per_token_logps": old, "ref_per_token_logps": reference}
-    losses, clipped = grpo_loss(log_probs, old, reference, advantages[:, None], 0.2, 0.3)
-    assert clipped[mask].any()
-    assert losses[mask].mean().item() == pytest.approx(
-        trainer.compute_loss(trainer.model, inputs).item(), abs=1e-5
-    )

@@ -10,8 +10,8 @@ from torch.nn import functional as F
 from rwkv_rlhf import RWKV, RewardModel
 from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.methods.dpo.module import DPOModule
-from rwkv_rlhf.options.online import RewardOptions
-from rwkv_rlhf.rewards import WeightedReward
+from rwkv_rlhf.options.reward_sources import RewardOptions
+from rwkv_rlhf.rewards.weighted import WeightedReward
 from tests.helpers import (
     assert_same_weights,
     demo_rows,
@@ -86,11 +86,9 @@ def test_an_ensemble_of_heads_is_stored_levelled_and_can_be_pessimistic(rm):
 
     mean, spread = (f("a", ["b c", "c"], normalize=True) for f in (model.score, model.spread))
     wary = WeightedReward(RewardOptions(model=[str(final)], ensemble="mean_less_spread"), [])
-    assert wary(GROUPS[:1])["score"] == pytest.approx((mean - spread).tolist(), abs=1e-5)
-    least = WeightedReward(RewardOptions(model=[str(final)] * 2, ensemble="min"), [])(GROUPS[:1])[
-        "score"
-    ]
-    assert spread.min() > 0 and (torch.tensor(least) < mean).all()
+    assert wary(GROUPS[:1]).total.tolist() == pytest.approx((mean - spread).tolist(), abs=1e-5)
+    least = WeightedReward(RewardOptions(model=[str(final)] * 2, ensemble="min"), [])(GROUPS[:1])
+    assert spread.min() > 0 and (least.total < mean).all()
 
 
 def test_each_head_learns_from_its_own_records(rm, tmp_path):

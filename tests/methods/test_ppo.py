@@ -56,7 +56,7 @@ def test_the_critic_starts_as_the_reward_model(ppo, tmp_path):
     model.offset, model.scale = 1.0, 2.0
     model.save_pretrained(tmp_path / "rm")
     module = trained("ppo", ppo | {"reward.model": tmp_path / "rm", "trainer.max_steps": 0})
-    rollout = module._collect_training_rollout([0], with_scores=False)
+    rollout = module.collector.collect(module.sample_for_training([0]).groups)
     (sequence, _) = rollout.examples[0].sequences()
     tokens, kinds = torch.from_numpy(sequence[:-1]).T[:, None]
     before_the_last = rollout.values[0, 0][rollout.loss_mask[0, 0]][-1]
@@ -84,8 +84,8 @@ def test_a_failing_reward_keeps_the_run_and_it_resumes_exactly(everything, tmp_p
     everything |= {"trainer.max_steps": 7}  # past the end of the prompts
     run("ppo", everything | {"output_dir": tmp_path / "unbroken"})
     sound = (tmp_path / "rewards.py").read_text()
-    fail = (
-        "\ncalls, sound = iter(range(3)), vowels\nvowels = lambda **x: (next(calls), sound(**x))[1]"
+    fail = (  # two calls are the validation before the first step
+        "\ncalls, sound = iter(range(5)), vowels\nvowels = lambda **x: (next(calls), sound(**x))[1]"
     )
     (tmp_path / "rewards.py").write_text(sound + fail)
     message = error_of("ppo", *flags(everything), code=1)

@@ -5,8 +5,8 @@ from pytorch_lightning.callbacks import LambdaCallback
 from rwkv_rlhf import train
 from rwkv_rlhf.distributed.sharding import is_sharded
 from rwkv_rlhf.generation.lockstep import Lockstep
-from rwkv_rlhf.options.online import RewardOptions
-from rwkv_rlhf.rewards import WeightedReward
+from rwkv_rlhf.options.reward_sources import RewardOptions
+from rwkv_rlhf.rewards.weighted import WeightedReward
 from tests.helpers import assert_same_weights, metrics, tiny_reward_model, trained
 from tests.ranks import on_ranks
 from tests.rewards.test_sources import GROUPS
@@ -76,7 +76,7 @@ def test_an_offloaded_reward_model_is_on_the_device_only_while_it_scores(tmp_pat
         )
         with SimulatedDevice():
             reward.to(DEVICE, torch.float32)
-            found[offload] = reward(GROUPS)
+            found[offload] = reward(GROUPS).total.tolist()
         assert places and all(places)
         assert {is_on_device(weight) for weight in model.parameters()} == {not offload}
     assert found[True] == found[False]

@@ -1,12 +1,18 @@
-"""DPO, IPO and GRPO are compared with TRL in `test_against_trl.py`."""
+"""What TRL has is compared with it in the two `test_against_trl` files."""
 
 import math
 
 import pytest
+import torch
 from torch import tensor
 
 from rwkv_rlhf.objectives.dpo import implicit_reward, preference_loss
-from rwkv_rlhf.objectives.grpo import group_advantages, leave_one_out_advantages
+from rwkv_rlhf.objectives.grpo import (
+    group_advantages,
+    is_flat,
+    leave_one_out_advantages,
+    reinforce_pp_advantages,
+)
 
 # Two tokens at 3/4 each, against three at 1/2.
 LOG_PROBS, LENGTHS = tensor([9 / 16, 1 / 8]).log(), tensor([2.0, 3.0])
@@ -35,3 +41,29 @@ def test_advantages():
     assert group_advantages(scores).flatten().tolist() == pytest.approx(
         [-1, 0, 1, 0, 0, 0], abs=1e-4
     )
+
+
+@pytest.mark.parametrize("value", [0.1, 0.7, 1e4 / 3])
+@pytest.mark.parametrize("scale", ["group", "batch", "none"])
+def test_equal_scores_have_advantages_of_exactly_0(value, scale):
+    scores = torch.full((1, 7), value)
+    assert not group_advantages(scores, scale).any()
+    assert not leave_one_out_advantages(scores, scale).any()
+    mask = torch.ones(1, 7, 3, dtype=torch.bool)
+    assert not reinforce_pp_advantages(scores, torch.zeros(1, 7, 3), mask, 0.1).any()
+
+
+def test_a_reply_with_no_score_is_in_no_baseline():
+    nan = math.nan
+    scores = tensor([[0.0, nan, 4], [nan, 1, nan], [nan, nan, nan]])
+    assert leave_one_out_advantages(scores).tolist() == [[-4, 0, 4], [0, 0, 0], [0, 0, 0]]
+    assert is_flat(scores).tolist() == [False, True, True]
+
+
+def test_reinforce_pp_on_paper():
+    """Returns of 2 - 1.5 and 2 - 1 around a hole, and 0: mean 0.5, standard deviation 6 ** -0.5."""
+    mask = tensor([[[1, 0, 1], [1, 0, 0], [1, 1, 1]]]).bool()
+    log_ratio = tensor([[[1.0, 9, 2], [2, 9, 9], [9, 9, 9]]])
+    found = reinforce_pp_advantages(tensor([[2.0, 1, math.nan]]), log_ratio, mask, 0.5)
+    step = 0.5 * 6**0.5
+    assert found.flatten().tolist() == pytest.approx([0, 0, step, -step, 0, 0, 0, 0, 0], abs=1e-5)

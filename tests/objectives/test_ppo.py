@@ -49,7 +49,7 @@ def test_whitening_ignores_what_is_masked():
 
 def test_the_policy_is_clipped_only_where_it_would_gain():
     log_probs = tensor([1.5, 1.5, 0.5, 0.5, 1]).log().requires_grad_()
-    loss, clipped = ppo.policy_loss(log_probs, torch.zeros(5), tensor([2.0, -2, 2, -2, 2]), 0.2)
+    loss, clipped = ppo.policy_loss(log_probs.exp(), tensor([2.0, -2, 2, -2, 2]), 0.2, 0.2)
     assert_close(loss, tensor([-2.4, 3, -1, 1.6, -2]))
     assert clipped.tolist() == [True, False, False, True, False]
     assert_close(torch.autograd.grad(loss.sum(), log_probs)[0], tensor([0.0, 3, -1, 0, -2]))

@@ -6,9 +6,9 @@ import transformers
 from rwkv_rlhf.data.kinds import PROMPT_ONLY
 from rwkv_rlhf.errors import RewardError, UserError
 from rwkv_rlhf.generation import Reply
-from rwkv_rlhf.options.online import RewardOptions
-from rwkv_rlhf.rewards import WeightedReward
-from rwkv_rlhf.rewards.source import Group
+from rwkv_rlhf.options.reward_sources import RewardOptions
+from rwkv_rlhf.rewards.group import Group
+from rwkv_rlhf.rewards.weighted import WeightedReward
 from tests.helpers import record_of, tiny_reward_model
 
 ASKED = [{"role": "user", "content": "b"}]
@@ -51,7 +51,10 @@ def classifier(folder, labels, kind=transformers.BertForSequenceClassification):
 def test_a_function_is_called_as_trl_calls_it(function):
     reward = total(function=[function("def f(**given):\n    f.given = given\n    return [0] * 4")])
     reward(GROUPS)
-    assert reward.sources[0].function.given == {
+    given = reward.sources[0].function.given
+    assert given.pop("trainer_state").global_step == 0
+    assert callable(given.pop("log_metric")) and callable(given.pop("log_extra"))
+    assert given == {
         "prompts": ["a", "a", ASKED, ASKED],
         "completions": ["b c", "c", *([{"role": "assistant", "content": x}] for x in ("a", ""))],
         "completion_ids": [[1], [2], [3], [0]],
@@ -66,10 +69,10 @@ def test_a_weighted_sum_in_which_none_is_no_opinion(function, tmp_path):
     some = function("async def f(Truth): return [None, *Truth[1:]]")
     scores = total(model=[str(tmp_path / "rm")], function=[some], weights=[2, -1])(GROUPS)
     own = (torch.cat([model.score("a", ["b c", "c"]), model.score(ASKED, ["a", ""])]) - 1) / 2
-    assert scores["score"] == pytest.approx(
+    assert scores.total.tolist() == pytest.approx(
         (2 * own - torch.tensor([0, 1, 2, 2])).tolist(), abs=1e-5
     )
-    assert scores["score_2"] == [0, 1, 2, 2]
+    assert scores.parts[0, 1].isnan() and scores.parts[1:, 1].tolist() == [1, 2, 2]
 
 
 @pytest.mark.parametrize("labels", [["LABEL_0"], ["negative", "POSITIVE", "neutral"]])
@@ -77,7 +80,7 @@ def test_a_classifier_in_a_batch_scores_as_it_does_alone(tmp_path, labels):
     model = classifier(tmp_path, labels)
     logits = torch.cat([model(torch.tensor([x])).logits for x in ([2, 3, 4], [2, 4], [3, 2], [3])])
     expected = logits[:, 0] if len(labels) == 1 else logits.double().softmax(1)[:, 1].logit()
-    assert total(model=[str(tmp_path)])(GROUPS)["score"] == pytest.approx(
+    assert total(model=[str(tmp_path)])(GROUPS).total.tolist() == pytest.approx(
         expected.tolist(), abs=1e-4
     )
 
@@ -86,7 +89,7 @@ def test_a_classifier_in_bf16_does_not_round_its_reward(tmp_path):
     classifier(tmp_path, ["x"])
     reward = total(model=[str(tmp_path)])
     reward.to(torch.device("cpu"), torch.bfloat16)
-    scores = torch.tensor(reward(GROUPS)["score"])
+    scores = torch.tensor(reward(GROUPS).total.tolist())
     assert (scores != scores.bfloat16()).all()
 
 
@@ -107,7 +110,6 @@ def test_a_classifier_is_never_guessed_at(tmp_path):
         ("[0, 1e300, 0, 0]", "gave 1e.300"),
         ("[0, 0]", "2 values for 4 replies"),
         ("1.0", "a list of numbers"),
-        ("[0, None, 0, 0]", "only None for the reply 'c'"),
     ],
 )
 def test_a_failing_reward_is_named(function, result, message):

@@ -137,8 +137,8 @@ def test_sigterm_to_all_processes_saves_though_the_function_waits_for_ever(rewar
     """The pool's workers die with their task, and the thread would hold up the exit."""
     code = f"""
 import concurrent.futures, multiprocessing, pathlib, time
-from rwkv_rlhf.rl import module
-module._REWARD_SECONDS_AFTER_SIGNAL = 0.5
+from rwkv_rlhf.rl import policy_gradient
+policy_gradient._REWARD_SECONDS_AFTER_SIGNAL = 0.5
 
 def work(seconds):
     pathlib.Path("{tmp_path}/hanging").touch()

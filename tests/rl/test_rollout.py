@@ -32,16 +32,16 @@ def test_text_that_was_put_in_is_a_hole_and_tokens_keep_their_places():
 
     stopped = mask[..., 0]
     rollout = Rollout(
-        EXAMPLES, [], stopped, stopped.float(), {}, mask, table, table, 0 * table, table
+        EXAMPLES, stopped, mask.sum(-1), stopped.float(), mask, table, table, table, 0 * table
     )
     assert rollout.select_tokens(table, [1, 0]).tolist() == flat.roll(3).tolist()
-    assert rollout.count_tokens([0]) == 3
     torch.testing.assert_close(rollout.kl[0, 0], flat[:2].sum())
 
 
 def test_a_microbatch_of_padding_changes_no_log_probability(ppo, monkeypatch):
     module = trained("ppo", ppo | {"trainer.max_steps": 0})
-    expected = module._collect_training_rollout([0, 1])
+    groups = module.sample_for_training([0, 1]).groups
+    expected = module.collector.collect(groups)
     schedule = type(module.context.batch_schedule)
     split = schedule.split_microbatches
 
@@ -50,5 +50,5 @@ def test_a_microbatch_of_padding_changes_no_log_probability(ppo, monkeypatch):
         return [*microbatches, microbatches[0]._replace(is_padding=True)]
 
     monkeypatch.setattr(schedule, "split_microbatches", with_padding)
-    assert torch.equal(module._collect_training_rollout([0, 1]).log_probs, expected.log_probs)
+    assert torch.equal(module.collector.collect(groups).log_probs, expected.log_probs)
     assert expected.log_probs[expected.loss_mask].max() < 0

@@ -15,9 +15,9 @@ from rwkv_rlhf.cli import main
 from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.generation import Reply
 from rwkv_rlhf.models import load_backbone_mmap
-from rwkv_rlhf.options.online import RewardOptions
-from rwkv_rlhf.rewards import WeightedReward
-from rwkv_rlhf.rewards.source import Group
+from rwkv_rlhf.options.reward_sources import RewardOptions
+from rwkv_rlhf.rewards.group import Group
+from rwkv_rlhf.rewards.weighted import WeightedReward
 from rwkv_rlhf.text import as_prompt
 from tests.helpers import (
     TINY,
@@ -53,7 +53,7 @@ def test_a_tiny_model_learns_reasoning_and_a_tool_call_and_stops(tmp_path, capsy
         lines = "Fig?\n" if thinking else "Fig?\n/tool 50\nWhy?\n"
         monkeypatch.setattr(sys, "stdin", io.StringIO(lines))
         capsys.readouterr()
-        arguments = [f"--model={final}", f"--tools={tmp_path}/tools.json", *thinking]
+        arguments = [f"--model={final}", f"--tools.definitions={tmp_path}/tools.json", *thinking]
         main(["chat", *arguments, "--sampling.temperature=0"])
         assert capsys.readouterr().out == (
             '<think>\nAsk.\n</think>\n```json\n{"name":"weigh","arguments":{"fruit":"fig"}}\n```\n'
@@ -176,6 +176,6 @@ def test_a_reward_model_sees_the_reply_once_or_the_answer_alone(tmp_path, strip,
     reward = WeightedReward(options, [])
     reward.to(torch.device("cpu"), torch.float32)
     record = Record(as_prompt([user("q"), assistant("<think")]), ())
-    found = reward([Group(record, [Reply("<think>t</think>a"), Reply("<think>t")])])["score"]
+    found = reward([Group(record, [Reply("<think>t</think>a"), Reply("<think>t")])]).total.tolist()
     expected = RewardModel.from_pretrained(tmp_path / "rm").score([user("q")], shown)
     assert found == pytest.approx(expected.tolist(), abs=1e-5)

@@ -1,1 +1,1 @@
-"""GRPO and RLOO."""
+"""GRPO and its kin: RLOO, DAPO, Dr. GRPO, GSPO, CISPO and REINFORCE++."""

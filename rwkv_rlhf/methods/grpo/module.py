@@ -1,55 +1,66 @@
-"""GRPO and RLOO. The loss is the mean over a minibatch's tokens, not first over each reply."""
+"""GRPO, and the other methods that need no critic."""
 
+from collections.abc import Callable
+
+import torch
 from torch import Tensor
 
 from rwkv_rlhf.data.schedule import MicroBatch
 from rwkv_rlhf.methods.grpo.options import GRPORunOptions
 from rwkv_rlhf.models.log_probs import compute_log_probs, pack_examples
-from rwkv_rlhf.objectives.grpo import group_advantages, grpo_loss, leave_one_out_advantages
-from rwkv_rlhf.rl.module import AdvantageEstimates, Minibatch, OnlineModule
+from rwkv_rlhf.objectives import grpo
+from rwkv_rlhf.rl.module import Minibatch
+from rwkv_rlhf.rl.policy_gradient import AdvantageEstimates, PolicyGradientModule, TokenInputs
 from rwkv_rlhf.rl.rollout import Rollout
+from rwkv_rlhf.rl.sampler import ScoredGroup
 
 
-class GRPOModule(OnlineModule):
-    """A reply's baseline is the other replies to its prompt, so there is no critic."""
+class GRPOModule(PolicyGradientModule):
+    """A reply's baseline is the other replies."""
 
     options: GRPORunOptions
 
+    def choose_groups(
+        self, groups: list[ScoredGroup], sample_more: Callable[[], list[ScoredGroup]]
+    ) -> list[ScoredGroup]:
+        """Dynamic sampling. The flat groups for which it finds no others stay."""
+        is_flat = grpo.is_flat(torch.stack([each.scores for each in groups]))
+        self.train_metrics.add("train/flat_groups", is_flat)
+        chosen, places, rounds = list(groups), is_flat.nonzero()[:, 0].tolist(), 0
+        while places and rounds < self.options.grpo.dynamic_sampling:
+            rounds += 1
+            for each in sample_more():
+                if places and not grpo.is_flat(each.scores):
+                    chosen[places.pop(0)] = each
+        if self.options.grpo.dynamic_sampling:
+            self.train_metrics.add("train/refill_batches", rounds)
+            self.train_metrics.add("train/flat_groups_left", len(places) / len(groups))
+        return chosen
+
     def compute_advantages(self, rollout: Rollout, scores: Tensor) -> AdvantageEstimates:
-        options = self.options.grpo
+        options, mask = self.options.grpo, rollout.loss_mask
+        if options.method == "reinforce_pp":
+            return AdvantageEstimates(
+                grpo.reinforce_pp_advantages(scores, rollout.ref_log_ratio, mask, options.kl_coef)
+            )
         if options.method == "grpo":
-            advantages = group_advantages(scores)
+            advantages = grpo.group_advantages(scores, options.scale_advantages or "group")
         else:
-            advantages = leave_one_out_advantages(scores - options.kl_coef * rollout.kl)
-        self.train_metrics.add("train/flat_groups", scores.amax(-1) == scores.amin(-1))
-        return AdvantageEstimates(advantages[..., None].where(rollout.loss_mask, 0))
+            rewards = scores - options.kl_coef * rollout.kl
+            advantages = grpo.leave_one_out_advantages(rewards, options.scale_advantages or "none")
+        return AdvantageEstimates(advantages[..., None].where(mask, 0))
 
     def compute_loss(
-        self,
-        rollout: Rollout,
-        estimates: AdvantageEstimates,
-        minibatch: Minibatch,
-        microbatch: MicroBatch,
+        self, rollout: Rollout, inputs: TokenInputs, minibatch: Minibatch, microbatch: MicroBatch
     ) -> Tensor:
-        options, prompts = self.options.grpo, microbatch.indices
-        old_log_probs, ref_log_probs, advantages = (
-            self.to_device(rollout.select_tokens(per_token, prompts))
-            for per_token in (rollout.log_probs, rollout.ref_log_probs, estimates.advantages)
-        )
-        batch = pack_examples([rollout.examples[index] for index in prompts], self.device)
-        log_probs = compute_log_probs(
-            self.model, batch, self.options.sampling.temperature
-        ).log_probs
-        kl_coef = options.kl_coef if options.method == "grpo" else 0.0  # RLOO's is in the reward
-        losses, clipped = grpo_loss(
-            log_probs, old_log_probs, ref_log_probs, advantages, options.clip, kl_coef
-        )
-        if self.custom_loss:
-            losses = self.custom_loss(
-                log_probs=log_probs,
-                old_log_probs=old_log_probs,
-                ref_log_probs=ref_log_probs,
-                advantages=advantages,
-            )
+        options, temperature = self.options.grpo, self.options.sampling.temperature
+        batch = pack_examples([rollout.examples[x] for x in microbatch.indices], self.device)
+        current = compute_log_probs(self.model, batch, temperature, options.entropy_coef > 0)
+        losses, clipped = self.compute_policy_loss(current.log_probs, inputs)
+        # The other methods have the KL in the reward, and a custom loss brings its own.
+        if options.method == "grpo" and options.kl_coef and not self.custom_loss:
+            assert inputs.ref_log_probs is not None
+            kl = grpo.kl_penalty(current.log_probs, inputs.old_log_probs, inputs.ref_log_probs)
+            losses = losses + options.kl_coef * kl
         self.add_microbatch_metrics(microbatch, policy_loss=losses, policy_clip_fraction=clipped)
-        return losses.sum() / rollout.count_tokens(minibatch.prompt_indices)
+        return self.reduce_losses(losses, current.entropy, inputs)

@@ -12,8 +12,8 @@ from rwkv_rlhf.models.factory import attach_adapter
 from rwkv_rlhf.models.heads import ScalarHead
 from rwkv_rlhf.models.parameters import clone_sharing_weights
 from rwkv_rlhf.models.reward_model import RewardModel
-from rwkv_rlhf.rewards import WeightedReward
 from rwkv_rlhf.rewards.model import ModelReward
+from rwkv_rlhf.rewards.weighted import WeightedReward
 
 
 def build_critic(

@@ -22,11 +22,12 @@ from rwkv_rlhf.models.parameters import fingerprint
 from rwkv_rlhf.models.reward_model import RewardBatch
 from rwkv_rlhf.objectives import ppo
 from rwkv_rlhf.packing import PackedBatch
-from rwkv_rlhf.rl.module import AdvantageEstimates, Minibatch, OnlineModule
+from rwkv_rlhf.rl.module import Minibatch
+from rwkv_rlhf.rl.policy_gradient import AdvantageEstimates, PolicyGradientModule, TokenInputs
 from rwkv_rlhf.rl.rollout import Rollout
 
 
-class PPOModule(OnlineModule):
+class PPOModule(PolicyGradientModule):
     """The policy and the critic share one optimizer, and one backward pass."""
 
     options: PPORunOptions
@@ -49,15 +50,16 @@ class PPOModule(OnlineModule):
         return values
 
     def compute_advantages(self, rollout: Rollout, scores: Tensor) -> AdvantageEstimates:
-        options, mask, values = self.options.ppo, rollout.loss_mask, rollout.values
+        options, values = self.options.ppo, rollout.values
+        mask = rollout.loss_mask & ~scores.isnan()[..., None]
         assert values is not None
         rewards = ppo.token_rewards(scores, rollout.ref_log_ratio, mask, self.kl_coef)
         advantages = ppo.gae(rewards, values, mask, options.gamma, options.lam)
         returns = advantages + values
 
-        self.train_metrics.add(
-            "train/explained_variance", ppo.explained_variance(values[mask], returns[mask])
-        )
+        if mask.any():
+            explained = ppo.explained_variance(values[mask], returns[mask])
+            self.train_metrics.add("train/explained_variance", explained)
         self.train_metrics.add("train/kl_coef", self.kl_coef)
         if options.kl_target:
             kl, horizon_fraction = float(rollout.kl.mean()), scores.numel() / options.kl_horizon
@@ -67,22 +69,15 @@ class PPOModule(OnlineModule):
         )
 
     def compute_loss(
-        self,
-        rollout: Rollout,
-        estimates: AdvantageEstimates,
-        minibatch: Minibatch,
-        microbatch: MicroBatch,
+        self, rollout: Rollout, inputs: TokenInputs, minibatch: Minibatch, microbatch: MicroBatch
     ) -> Tensor:
         options, prompts = self.options.ppo, microbatch.indices
-
-        def select(per_token: Tensor | None) -> Tensor:
-            assert per_token is not None
-            return self.to_device(rollout.select_tokens(per_token, prompts))
+        assert inputs.old_values is not None and inputs.returns is not None
 
         # SFT examples ride in the same batch, after the replies, at a temperature of 1.
         examples = [rollout.examples[index] for index in prompts]
         sft_examples = self._sft_examples_for(prompts, minibatch.epoch)
-        old_log_probs, advantages = select(rollout.log_probs), select(estimates.advantages)
+        old_log_probs = inputs.old_log_probs
         reply_batch, reply_tokens = pack_examples(examples, self.device), len(old_log_probs)
         batch = (
             pack_examples([*examples, *sft_examples], self.device) if sft_examples else reply_batch
@@ -95,18 +90,9 @@ class PPOModule(OnlineModule):
         log_probs, sft_losses = current.log_probs[:reply_tokens], -current.log_probs[reply_tokens:]
         values = self.compute_values(reply_batch, current.hidden_states[:reply_tokens])
 
-        policy_losses, policy_clipped = ppo.policy_loss(
-            log_probs, old_log_probs, advantages, options.clip
-        )
-        if self.custom_loss:
-            policy_losses = self.custom_loss(
-                log_probs=log_probs,
-                old_log_probs=old_log_probs,
-                ref_log_probs=select(rollout.ref_log_probs),
-                advantages=advantages,
-            )
+        policy_losses, policy_clipped = self.compute_policy_loss(log_probs, inputs)
         value_losses, value_clipped = ppo.value_loss(
-            values, select(rollout.values), select(estimates.returns), options.value_clip
+            values, inputs.old_values, inputs.returns, options.value_clip
         )
         self.add_microbatch_metrics(
             microbatch,
@@ -118,9 +104,7 @@ class PPOModule(OnlineModule):
             sft_loss=sft_losses,
         )
         losses = policy_losses + options.value_coef * value_losses
-        if options.entropy_coef:
-            losses = losses - options.entropy_coef * current.entropy[:reply_tokens]
-        loss = losses.sum() / rollout.count_tokens(minibatch.prompt_indices)
+        loss = self.reduce_losses(losses, current.entropy[:reply_tokens], inputs)
         if sft_examples:
             sft_tokens = _count_loss_tokens(self._sft_examples_for(*minibatch))
             loss = loss + options.sft_coef * sft_losses.sum() / sft_tokens

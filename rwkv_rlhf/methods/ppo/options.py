@@ -4,14 +4,16 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from rwkv_rlhf.errors import UserError
-from rwkv_rlhf.options.online import OnlineOptions, OnlineRunOptions
+from rwkv_rlhf.options.online import PolicyGradientOptions, PolicyGradientRunOptions
 from rwkv_rlhf.options.ranges import ranged
 
 
 @dataclass(frozen=True, kw_only=True)
-class PPOOptions(OnlineOptions):
+class PPOOptions(PolicyGradientOptions):
     """PPO. An iteration takes batch_size prompts for each device and micro-batch."""
 
+    epochs: int = ranged(4, 1)
+    """Epochs of updates on an iteration's replies."""
     kl_target: float | None = ranged(None, 0, exclusive=True)
     """Adapt kl_coef to hold a reply's KL near this many nats. Unset: kl_coef is fixed."""
     kl_horizon: int = ranged(10_000, 1)
@@ -22,8 +24,6 @@ class PPOOptions(OnlineOptions):
     """GAE's lambda."""
     whiten: bool = True
     """Bring an iteration's advantages to mean 0 and standard deviation 1."""
-    entropy_coef: float = ranged(0.0, 0)
-    """Weight of a bonus for each token's entropy."""
     critic: Literal["auto", "head", "reward"] = "auto"
     """A head on the policy, or a copy of the reward model. auto takes that where it can."""
     critic_lr: float | None = ranged(None, 0)
@@ -39,15 +39,15 @@ class PPOOptions(OnlineOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PPORunOptions(OnlineRunOptions):
+class PPORunOptions(PolicyGradientRunOptions):
     """Train a language model against a reward, with PPO."""
 
-    input_options = (*OnlineRunOptions.input_options, "ppo.sft_data")
+    input_options = (*PolicyGradientRunOptions.input_options, "ppo.sft_data")
 
     ppo: PPOOptions = field(default_factory=PPOOptions)
 
     @property
-    def algorithm_options(self) -> OnlineOptions:
+    def algorithm_options(self) -> PolicyGradientOptions:
         """The group of this method's own options."""
         return self.ppo
 

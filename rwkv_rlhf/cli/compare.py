@@ -1,0 +1,101 @@
+"""`rwkv-rlhf compare`"""
+
+import json
+import math
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from rwkv_rlhf import console
+from rwkv_rlhf.engine.history import read_metrics
+from rwkv_rlhf.engine.plots import COMPARISON_MARK, plot_comparison, usual_metrics
+from rwkv_rlhf.engine.run_folder import RunFolder
+from rwkv_rlhf.errors import UserError, describe_missing_path, did_you_mean
+from rwkv_rlhf.options.commands import CompareOptions
+from rwkv_rlhf.options.config_file import read_config_file
+
+
+def compare(options: CompareOptions) -> None:
+    """`rwkv-rlhf compare`"""
+    folders = _find_runs(options.runs)
+    target = Path(options.to).expanduser() if options.to else None
+    if target and target.exists() and not _is_a_comparison(target):
+        raise UserError(f"{target} exists, and is no earlier comparison. Name another with --to.")
+    runs = {name: read_metrics(folder.metrics) for name, folder in folders.items()}
+    last = {name: {x: y for row in rows for x, y in row.items()} for name, rows in runs.items()}
+    logged = {metric for values in last.values() for metric in values}
+    for metric in set(options.metrics) - logged:
+        raise UserError(f"No run has the metric {metric}.{did_you_mean(metric, logged)}")
+    if not (metrics := options.metrics or usual_metrics(runs)):
+        raise UserError("None of these runs has logged a step yet.")
+
+    configs = {name: _dotted(read_config_file(str(x.config))) for name, x in folders.items()}
+    names = dict.fromkeys(name for config in configs.values() for name in config)
+    differing = {
+        name: values
+        for name in names
+        if len(set(map(repr, (values := _across(configs, name)).values()))) > 1
+        and name != "output_dir"
+    }
+    results = {metric: _across(last, metric) for metric in ("step", *metrics)}
+    if options.json:
+        print(json.dumps({"options": differing, "metrics": results}, default=str))
+    else:
+        _print_tables(list(runs), differing, results)
+    if target:
+        plot_comparison(runs, metrics, target)
+        console.info(f"The curves are in {target}.")
+
+
+def _find_runs(names: Sequence[str]) -> dict[str, RunFolder]:
+    """By the part of the path that tells them apart."""
+    paths = list(dict.fromkeys(Path(name).expanduser().resolve() for name in names))
+    for path in paths:
+        if not path.exists():
+            raise UserError(describe_missing_path(path))
+        if not RunFolder(path).config.is_file():
+            raise UserError(f"{path} has no config.yaml. Name a run's output_dir.")
+    if len(paths) < 2:
+        raise UserError("Name at least two runs: rwkv-rlhf compare RUN RUN.")
+    common = os.path.commonpath([path.parent for path in paths])
+    return {str(path.relative_to(common)): RunFolder(path) for path in paths}
+
+
+def _is_a_comparison(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        start = file.read(256)
+    return start.startswith(b"\x89PNG") and COMPARISON_MARK.encode() in start
+
+
+def _dotted(config: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in config.items():
+        name = f"{prefix}{key}"
+        flat |= _dotted(value, f"{name}.") if isinstance(value, dict) else {name: value}
+    return flat
+
+
+def _across(by_run: Mapping[str, Mapping[str, Any]], name: str) -> dict[str, Any]:
+    """Each run's value. None where it has none, or one that JSON cannot hold."""
+    values = {run: own.get(name) for run, own in by_run.items()}
+    return {x: None if type(y) is float and not math.isfinite(y) else y for x, y in values.items()}
+
+
+def _print_tables(
+    runs: Sequence[str],
+    differing: Mapping[str, Mapping[str, Any]],
+    results: Mapping[str, Mapping[str, Any]],
+) -> None:
+    rows: list[list[object]] = [
+        [name, *("null" if value is None else str(value) for value in values.values())]
+        for name, values in differing.items()
+    ]
+    title = "Options that differ"
+    console.out.print(console.table(("", *runs), rows, title) if rows else "No option differs.")
+    rows = [
+        [name, *("" if x is None else x for x in own.values())] for name, own in results.items()
+    ]
+    console.out.print(console.table(("", *runs), rows, "Last values"))

@@ -1,0 +1,44 @@
+"""How often a policy is right: pass@k, the majority vote and greedy accuracy."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from math import comb
+from statistics import mean
+
+from rwkv_rlhf.evaluation.report import Proportion
+from rwkv_rlhf.text.answers import vote_of
+
+Outcomes = Sequence[tuple[str, bool]]
+"""A prompt's replies that have a score, each with whether it is correct."""
+
+
+def pass_at_k(replies: int, correct: int, k: int) -> float:
+    """Unbiased (Chen et al., 2021): the chance that k of those replies hold a correct one."""
+    return 1 - comb(replies - correct, k) / comb(replies, k)
+
+
+def majority_vote(outcomes: Outcomes) -> float:
+    """Whether the commonest answer is correct; of a tie, the mean. An empty reply has no vote."""
+    by_answer = defaultdict(list)
+    for text, is_correct in outcomes:
+        if answer := vote_of(text):
+            by_answer[answer].append(is_correct)
+    most = max(map(len, by_answer.values()), default=0)
+    return mean([float(mean(own)) for own in by_answer.values() if len(own) == most] or [0.0])
+
+
+def powers_of_two(limit: int) -> list[int]:
+    """Up to the limit, and that itself."""
+    return sorted({*(2**power for power in range(limit.bit_length())), limit})
+
+
+def correctness(sampled: Sequence[Outcomes], greedy: Sequence[Outcomes]) -> dict[str, Proportion]:
+    """Each is a mean over the prompts that have enough scored replies."""
+    pool, values = max(map(len, sampled)), {}
+    counts = [(len(own), sum(is_correct for _, is_correct in own)) for own in sampled]
+    for k in powers_of_two(max(pool, 1)):
+        values[f"pass@{k}"] = [pass_at_k(n, correct, k) for n, correct in counts if n >= k]
+    if pool > 1:
+        values["majority"] = [majority_vote(own) for own in sampled if own]
+    values["greedy"] = [float(is_correct) for own in greedy for _, is_correct in own]
+    return {name: Proportion.of(own) for name, own in values.items() if own}

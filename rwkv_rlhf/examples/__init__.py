@@ -1,0 +1,1 @@
+"""Whole tasks, which run on a CPU with `python -m`."""

@@ -1,0 +1,122 @@
+"""A tiny RWKV learns by GRPO to call a calculator. The data is synthetic.
+
+    python -m rwkv_rlhf.examples.calculator
+
+SFT shows it both ways to answer: it calls the tool in a quarter of the chats, and otherwise adds in
+its head, which it is too small to learn. GRPO only rewards the right answer.
+"""
+
+import argparse
+import random
+from itertools import product
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from rwkv_rlhf.api import train
+from rwkv_rlhf.engine.run import Run
+from rwkv_rlhf.generation.policy import Policy
+from rwkv_rlhf.text import ByteTokenizer, ChatFormat, as_text
+from rwkv_rlhf.text.parsing import with_tools
+from rwkv_rlhf.tools.function import Tool
+
+Row = dict[str, Any]
+COMMON = {"trainer.devices": 1, "overwrite": True}
+SFT = COMMON | {
+    "model.width": 64,
+    "model.head_size": 32,
+    "data.batch_size": 16,
+    "data.val_fraction": 0,
+    "optim.lr": 3e-3,
+    "trainer.max_steps": 1200,
+}
+GRPO = COMMON | {
+    "reward.function": "exact_match",
+    "grpo.preset": "dr_grpo",
+    "grpo.iterations": 30,
+    "data.batch_size": 8,
+    "sampling.max_new_tokens": 60,
+    "sampling.temperature": 1.0,
+    "optim.lr": 3e-4,
+    "trainer.val_check_interval": 10,
+    "trainer.log_every_n_steps": 1,
+}
+
+
+def add(a: int, b: int) -> int:
+    """Adds."""
+    return a + b
+
+
+def problems(seed: int) -> list[Row]:
+    """All 8,100 sums of two numbers of two digits, shuffled."""
+    pairs = list(product(range(10, 100), repeat=2))
+    random.Random(seed).shuffle(pairs)
+    return [{"prompt": f"{a}+{b}", "answer": f"{a + b}"} for a, b in pairs]
+
+
+def chats(rows: list[Row]) -> list[Row]:
+    """For SFT. Every fourth calls the tool."""
+    made, tools = [], [Tool(add).definition]
+    for number, row in enumerate(rows):
+        a, b = map(int, row["prompt"].split("+"))
+        call = {"name": "add", "arguments": {"a": a, "b": b}}
+        detour = [
+            {"role": "assistant", "tool_calls": [call]},
+            {"role": "tool", "content": f"{a + b}"},
+        ]
+        messages = [
+            {"role": "user", "content": row["prompt"]},
+            *(detour if number % 4 == 0 else []),
+            {"role": "assistant", "content": row["answer"]},
+        ]
+        made.append({"messages": messages, "tools": tools})
+    return made
+
+
+def train_tokenizer(conversations: list[Row]) -> Tokenizer:
+    """BPE with a token for each digit. It makes the chats short."""
+    turns = (with_tools(as_text(row["messages"]), row["tools"]) for row in conversations)
+    texts = (bytes(ChatFormat(ByteTokenizer()).encode_prompt(x, True)[1:]).decode() for x in turns)
+    tokenizer, level = Tokenizer(models.BPE()), pre_tokenizers.ByteLevel
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Digits(True), level(False)])
+    tokenizer.decoder = decoders.ByteLevel()
+    settings = {"initial_alphabet": level.alphabet(), "show_progress": False}
+    tokenizer.train_from_iterator(
+        texts, trainers.BpeTrainer(special_tokens=["<|endoftext|>"], **settings)
+    )
+    return tokenizer
+
+
+def run_sft(folder: Path, seed: int) -> Run:
+    """On the first 6,400 sums."""
+    conversations = chats(problems(seed)[:6400])
+    with TemporaryDirectory() as temporary:
+        train_tokenizer(conversations[:4]).save(tokenizer := f"{temporary}/tokenizer.json")
+        options = SFT | {"seed": seed, "model.tokenizer": tokenizer, "output_dir": folder}
+        return train("sft", options=options, train_data=conversations)
+
+
+def run_grpo(base: Path, folder: Path, seed: int) -> Run:
+    """On the other sums, of which it holds out 100."""
+    rows = problems(seed)[6400:]
+    options = GRPO | {"seed": seed, "model.base": base, "output_dir": folder}
+    return train("grpo", options=options, train_data=rows[100:], val_data=rows[:100], tools=[add])
+
+
+def main() -> None:
+    """Trains, and shows one episode."""
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--output_dir", type=Path, default=Path("runs/calculator"))
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    sft = run_sft(arguments.output_dir / "sft", arguments.seed)
+    grpo = run_grpo(sft.final, arguments.output_dir / "grpo", arguments.seed)
+    policy = Policy.from_pretrained(grpo.final)
+    print("\n47+85", "".join(policy.stream("47+85", tools=[add], temperature=0)), sep="\n")
+
+
+if __name__ == "__main__":
+    main()

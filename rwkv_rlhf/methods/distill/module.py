@@ -1,0 +1,106 @@
+"""The student samples, and at each token learns the teacher's whole distribution."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from rwkv_rlhf.data.examples import Example
+from rwkv_rlhf.data.schedule import MicroBatch
+from rwkv_rlhf.engine.module import MonitoredMetric, RunContext
+from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.methods.distill.options import DistillRunOptions
+from rwkv_rlhf.models import Backbone, load_backbone_mmap
+from rwkv_rlhf.models.log_probs import pack_examples, predicting_hidden_states
+from rwkv_rlhf.models.parameters import fingerprint, materialize
+from rwkv_rlhf.objectives.distillation import generalized_jsd
+from rwkv_rlhf.rl.metrics import first_samples
+from rwkv_rlhf.rl.module import OnlineModule
+from rwkv_rlhf.storage.model_folder import refuse_reward_model
+
+
+class DistillModule(OnlineModule):
+    """The teacher is whole on every device, as a reward model is."""
+
+    options: DistillRunOptions
+    monitor = MonitoredMetric("val/loss", "min")
+    progress_bar_metrics = ("train/loss", "train/reply_length", "val/loss")
+    summary_labels: ClassVar[Mapping[str, str]] = {
+        "loss": "Divergence from the teacher, nats a token",
+        "reply_length": "Reply length, tokens",
+        "stop_rate": "Fraction of replies that stop",
+    }
+
+    def __init__(self, context: RunContext, backbone: Backbone) -> None:
+        super().__init__(context, backbone)
+        # In a tuple it is no submodule, which a strategy would shard.
+        self._frozen_models = (_load_teacher(self.options, backbone),)
+
+    def place_frozen_models(self) -> None:
+        materialize(self._frozen_models[0], self.device, self.context.trainer_setup.compute_dtype)
+
+    def fixed_on_resume(self) -> dict[str, Any]:
+        return {"the teacher": fingerprint(self._frozen_models[0])}
+
+    def run_step(self, indices: list[int]) -> None:
+        samples = self.sample_for_training(indices)
+        self.train_metrics.add("time/sample", samples.generation_seconds)
+        self.samples_to_log = first_samples(samples.groups, None)
+        examples = [each.group.as_example() for each in samples.groups]
+
+        def closure(microbatch: MicroBatch, tokens: int) -> Tensor:
+            losses = self._compute_losses(examples, microbatch)
+            self.add_microbatch_metrics(microbatch, loss=losses)
+            return losses.sum() / tokens * microbatch.loss_weight
+
+        with self.train_metrics.time("time/update"):
+            for members, _ in self.minibatches(len(examples)):
+                tokens = sum(sum(examples[index].response_lengths) for index in members)
+                microbatches = self._split(examples, members)
+                self.update_weights([partial(closure, each, tokens) for each in microbatches])
+
+    def validate_batch(self, indices: list[int]) -> None:
+        examples = [each.group.as_example() for each in self.sample_for_validation(indices).groups]
+        for microbatch in self._split(examples, range(len(examples))):
+            losses = self._compute_losses(examples, microbatch)
+            if not microbatch.is_padding:
+                self.val_metrics.add("val/loss", losses)
+
+    def _split(self, examples: Sequence[Example], members: Sequence[int]) -> list[MicroBatch]:
+        return self.split_microbatches(members, [examples[index].num_tokens for index in members])
+
+    def _compute_losses(self, examples: Sequence[Example], microbatch: MicroBatch) -> Tensor:
+        """[sampled tokens]. Neither model's logits exist whole."""
+        batch = pack_examples([examples[index] for index in microbatch.indices], self.device)
+        (teacher,), temperature = self._frozen_models, self.options.sampling.temperature
+        with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+            taught = predicting_hidden_states(teacher, batch) / temperature
+            taught = taught.to(teacher.head.weight.dtype)
+
+        def divergence(logits: Tensor, rows: slice) -> Tensor:
+            target = teacher.head(taught[rows])[:, : logits.shape[1]]
+            return generalized_jsd(logits, target, self.options.distill.beta)
+
+        hidden = predicting_hidden_states(self.model, batch) / temperature
+        losses: Tensor = self.model.head(hidden, divergence)
+        return losses
+
+
+def _load_teacher(options: DistillRunOptions, student: Backbone) -> Backbone:
+    source = options.distill.teacher or ""
+    refuse_reward_model(source)
+    teacher = load_backbone_mmap(source, trust_remote_code=options.model.trust_remote_code)
+    sizes = teacher.architecture.vocab_size, student.architecture.vocab_size
+    if teacher.has_tokenizer:
+        is_same = teacher.chat_format.tokenizer.equals(student.chat_format.tokenizer)
+    else:
+        is_same = sizes[0] == sizes[1]
+    if not is_same or sizes[0] < sizes[1]:
+        raise UserError(
+            f"The teacher {source} has another vocabulary than the student ({sizes[0]:,} and "
+            f"{sizes[1]:,} tokens), so their distributions cannot be compared. Name one with the "
+            "same tokenizer; or write its replies with `generate`, and learn them with `sft`."
+        )
+    return teacher.eval().requires_grad_(False)

@@ -1,0 +1,104 @@
+"""The rewards that `reward.function` takes by name."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from rwkv_rlhf.errors import UserError, did_you_mean, join_first
+from rwkv_rlhf.options.reward_sources import RewardOptions
+from rwkv_rlhf.rewards.group import Group
+from rwkv_rlhf.rewards.math_check import MathChecker
+from rwkv_rlhf.rewards.source import CallContext, RewardSource
+from rwkv_rlhf.text.answers import final_answer, normalize_answer
+from rwkv_rlhf.text.reasoning import CLOSE, OPEN, split_reasoning
+
+
+class _Builtin(RewardSource):
+    reads_reasoning = True
+
+    def __init__(self, name: str, options: RewardOptions, columns: Sequence[str]) -> None:
+        self.name = self.short_name = name
+        self.options = options
+
+
+class _AnswerCheck(_Builtin):
+    """Against a column, which holds an answer or a list of them. None where that is empty."""
+
+    def __init__(self, name: str, options: RewardOptions, columns: Sequence[str]) -> None:
+        super().__init__(name, options, columns)
+        if (column := options.answer_column) not in columns:
+            raise UserError(
+                f"The reward {name} needs the column {column}.{did_you_mean(column, columns)} "
+                f"Name one with --reward.answer_column: {join_first(columns, 20) or 'none'}."
+            )
+
+    def _cases(self, groups: Sequence[Group]) -> list[tuple[list[str], str]]:
+        """For each reply: the right answers, and its text."""
+        cases = []
+        for group in groups:
+            cell = (group.record.columns or {}).get(self.options.answer_column)
+            given = [x for x in (cell if isinstance(cell, list) else [cell]) if x is not None]
+            answers = [answer for x in given if (answer := final_answer(str(x)))]
+            cases += [(answers, text) for text in group.texts]
+        return cases
+
+
+class ExactMatch(_AnswerCheck):
+    """1 if the final answer is the column's, but for case, spaces and a full stop."""
+
+    def __call__(self, groups: Sequence[Group], context: CallContext) -> list[bool | None]:
+        return [
+            normalize_answer(final_answer(text)) in map(normalize_answer, right) if right else None
+            for right, text in self._cases(groups)
+        ]
+
+
+class MathAnswer(_AnswerCheck):
+    """1 if math-verify finds the answer after any reasoning equal to the column's."""
+
+    overlaps_generation = True
+
+    def __init__(self, name: str, options: RewardOptions, columns: Sequence[str]) -> None:
+        super().__init__(name, options, columns)
+        self.checker = MathChecker()
+
+    async def __call__(self, groups: Sequence[Group], context: CallContext) -> Any:
+        cases = [(right, split_reasoning(text)[1]) for right, text in self._cases(groups)]
+        verdicts = await self.checker.check_all(cases)
+        for verdict in verdicts:
+            context.log_metric("math_timeouts", verdict == "timeout")
+        return [None if verdict == "no answer" else verdict == "right" for verdict in verdicts]
+
+
+class ReasoningFormat(_Builtin):
+    """1 for one block of reasoning, which is not empty, and then an answer."""
+
+    def __call__(self, groups: Sequence[Group], context: CallContext) -> list[bool]:
+        return [
+            text.lstrip().startswith(f"{OPEN}>")
+            and text.count(OPEN) == text.count(CLOSE) == 1
+            and all(split_reasoning(text))
+            for group in groups
+            for text in group.texts
+        ]
+
+
+class LengthBudget(_Builtin):
+    """0 up to the budget of sampled tokens, and down to -1 at twice as many."""
+
+    def __init__(self, name: str, options: RewardOptions, columns: Sequence[str]) -> None:
+        super().__init__(name, options, columns)
+        if not options.length_budget:
+            raise UserError(f"The reward {name} needs its tokens: --reward.length_budget N.")
+        self.budget = options.length_budget
+
+    def __call__(self, groups: Sequence[Group], context: CallContext) -> list[float]:
+        lengths = (len(reply.log_probs) for group in groups for reply in group.replies)
+        return [min(max(1 - length / self.budget, -1), 0) for length in lengths]
+
+
+BUILTINS: dict[str, type[_Builtin]] = {
+    "math": MathAnswer,
+    "exact_match": ExactMatch,
+    "reasoning_format": ReasoningFormat,
+    "length_budget": LengthBudget,
+}

@@ -1,0 +1,88 @@
+"""One call of a source of reward, with its time limit, and with every value checked."""
+
+import math
+import multiprocessing
+from collections.abc import Iterator, Mapping, Sequence, Set
+from concurrent.futures import Future
+from contextlib import contextmanager
+from inspect import isawaitable
+from typing import Any
+
+import torch
+
+from rwkv_rlhf import event_loop
+from rwkv_rlhf.errors import RewardError, describe_exception
+from rwkv_rlhf.rewards.group import Group
+from rwkv_rlhf.rewards.source import CallContext, RewardSource
+from rwkv_rlhf.rewards.timeout import TimeLimit, TimeLimitExceeded
+
+
+class SourceCall:
+    """A plain source runs at once, and an async one starts. Both steps raise RewardError."""
+
+    def __init__(
+        self, source: RewardSource, groups: Sequence[Group], context: CallContext, limit: TimeLimit
+    ) -> None:
+        self.source, self.context, self._limit = source, context, limit
+        self._texts = [text for group in groups for text in group.texts]
+        self._earlier_workers = set(multiprocessing.active_children())
+        self._future: Future[Any] | None = None
+        with self._guarded():
+            self._result = source(groups, context)
+        if isawaitable(self._result):
+            self._future = event_loop.submit(self._result)
+
+    def values(self) -> list[float]:
+        """Waits for them. NaN stands for no opinion."""
+        if self._future:
+            with self._guarded():
+                self._result = self._future.result()
+        name, texts = self.source.name, self._texts
+        try:
+            values = _as_numbers(self._result)
+        except (TypeError, ValueError, OverflowError, RuntimeError):
+            raise RewardError(
+                f"The reward {name} must return a list of numbers, and returned "
+                f"{self._result!r:.80}."
+            ) from None
+        if len(values) != len(texts):
+            raise RewardError(
+                f"The reward {name} returned {len(values)} values for {len(texts)} replies."
+            )
+        for value, text in zip(values, texts, strict=True):
+            if value is not None and not abs(value) <= torch.finfo(torch.float32).max:
+                raise RewardError(f"The reward {name} gave {value} for the reply {text!r:.80}.")
+        return [math.nan if value is None else value for value in values]
+
+    def cancel(self) -> None:
+        """If it is still running."""
+        if self._future:
+            self._future.cancel()
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        source = self.source
+        try:
+            with self._limit.enforced():
+                yield
+        except BaseException as error:
+            for worker in set(multiprocessing.active_children()) - self._earlier_workers:
+                if not worker.daemon:  # this process would wait for it; a Pool ends its own
+                    worker.kill()
+                    worker.join()
+            if isinstance(error, RewardError | KeyboardInterrupt):
+                raise
+            if isinstance(error, TimeLimitExceeded):
+                raise RewardError(
+                    f"The reward {source.name} took longer than reward.timeout, "
+                    f"{self._limit.seconds:g} seconds.{source.describe_place(error)}"
+                ) from None
+            cause = describe_exception(error)
+            raise RewardError(f"The reward {source.name} raised {cause}.") from error
+
+
+def _as_numbers(result: Any) -> list[float | None]:
+    # Each of these would give numbers that are not rewards: its keys, characters or columns.
+    if isinstance(result, Mapping | Set | str | bytes) or hasattr(result, "columns"):
+        raise TypeError
+    return [None if value is None else float(value) for value in result]

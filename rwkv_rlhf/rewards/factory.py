@@ -1,0 +1,68 @@
+"""Builds the sources of reward that the options name."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from rwkv_rlhf.errors import UserError, did_you_mean
+from rwkv_rlhf.options.reward_sources import JudgeOptions, RewardOptions
+from rwkv_rlhf.rewards.builtin import BUILTINS
+from rwkv_rlhf.rewards.classifier import ClassifierReward
+from rwkv_rlhf.rewards.function import FunctionReward
+from rwkv_rlhf.rewards.judge import JudgeReward
+from rwkv_rlhf.rewards.model import ModelReward
+from rwkv_rlhf.rewards.server import ServerReward
+from rwkv_rlhf.rewards.source import EnvironmentReward, RewardSource
+from rwkv_rlhf.storage.locate import locate
+from rwkv_rlhf.storage.model_folder import read_config
+from rwkv_rlhf.tools import Toolset
+
+
+def build_sources(
+    options: RewardOptions, columns: Sequence[str], trusted: bool, toolset: Toolset | None
+) -> list[RewardSource]:
+    """In the order of `reward.weights`. The models load last, as they take longest."""
+    has_environment = bool(toolset and toolset.environment)
+    sources = [_function(spec, options, columns, has_environment) for spec in options.function]
+    sources += [ServerReward(url, options) for url in options.url]
+    if options.judge != JudgeOptions():
+        sources.append(JudgeReward(options, columns))
+    if toolset and toolset.gives_reward:
+        sources.append(EnvironmentReward())
+    return [*_models(options, trusted), *sources]
+
+
+def is_our_reward_model(path: Path) -> bool:
+    """And not a Hugging Face classifier."""
+    return bool(read_config(path)) or not (path / "config.json").is_file()
+
+
+def _function(
+    spec: str, options: RewardOptions, columns: Sequence[str], has_environment: bool
+) -> RewardSource:
+    if spec in BUILTINS:
+        return BUILTINS[spec](spec, options, columns)
+    if spec.isidentifier():
+        raise UserError(
+            f"{spec} must look like file.py:name or module:name, or be one of: "
+            f"{', '.join(BUILTINS)}.{did_you_mean(spec, BUILTINS)}"
+        )
+    return FunctionReward(spec, columns, options, has_environment)
+
+
+def _models(options: RewardOptions, trusted: bool) -> list[RewardSource]:
+    """An ensemble comes first."""
+    paths = {name: locate(name) for name in options.model}
+    ours = [name for name, path in paths.items() if is_our_reward_model(path)]
+    sources: list[RewardSource] = []
+    if options.ensemble:
+        sources.append(ensemble := ModelReward(ours, options.normalize, options.ensemble, trusted))
+        if ensemble.size < 2:
+            raise UserError(
+                "reward.ensemble needs several of our reward models, or one with rm.heads."
+            )
+    for name, path in paths.items():
+        if name not in ours:
+            sources.append(ClassifierReward(str(path), options.label, name))
+        elif not options.ensemble:
+            sources.append(ModelReward([name], options.normalize, trusted=trusted))
+    return sources

@@ -1,0 +1,99 @@
+"""Posts JSON to a server that scores replies, with bounded concurrency and retries."""
+
+import asyncio
+import json
+import os
+import random
+import re
+import time
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
+from typing import Any
+
+import httpx2
+
+from rwkv_rlhf.errors import RewardError, UserError, first_line
+from rwkv_rlhf.options.reward_sources import RewardOptions
+
+FIRST_DELAY, MAX_DELAY = 1.0, 600.0  # seconds
+_TRY_AGAIN = {408, 409, 425, 429, 500, 502, 503, 504, 529}
+
+
+class HttpClient:
+    """For one URL. It follows no redirect, so a key goes nowhere else."""
+
+    def __init__(self, url: str, option: str, key: str | None, options: RewardOptions) -> None:
+        """`option` names the URL in messages."""
+        _check_url(url, option)
+        self.url, self._key, self._options = url, key, options
+        headers = {"Content-Type": "application/json"}
+        headers |= {"Authorization": f"Bearer {key}"} if key else {}
+        limits = httpx2.Limits(max_connections=options.concurrency)
+        self._client = httpx2.AsyncClient(headers=headers, timeout=None, limits=limits)
+        self._semaphore = asyncio.Semaphore(options.concurrency)
+
+    async def post(self, body: Any) -> Any:
+        """The reply's JSON. Raises RewardError when it gives up."""
+        content = json.dumps(body, default=str)
+        async with self._semaphore:  # held while it waits, so that a busy server gets a rest
+            for attempt in range(self._options.retries + 1):
+                # Its own generator, as the global one may be the user's, and seeded.
+                delay = FIRST_DELAY * min(2**attempt, 60) * random.SystemRandom().uniform(0.5, 1)
+                try:
+                    async with asyncio.timeout(self._options.request_timeout):
+                        response = await self._client.post(self.url, content=content)
+                except TimeoutError:
+                    seconds = self._options.request_timeout
+                    cause = f"gave no answer within reward.request_timeout, {seconds:g} seconds"
+                except httpx2.RequestError as error:
+                    cause = f"cannot be reached: {first_line(error)}"
+                else:
+                    with suppress(ValueError):
+                        if response.is_success:
+                            return response.json()
+                    cause = f"answered {response.status_code}: {self.quote(response.text)}"
+                    delay = max(delay, _seconds_asked_for(response))
+                    if response.status_code not in _TRY_AGAIN or delay > MAX_DELAY:
+                        break
+                if attempt < self._options.retries:
+                    await asyncio.sleep(delay)
+        raise RewardError(f"{self.url} {cause}. It was tried {attempt + 1} time(s).")
+
+    def quote(self, answer: object) -> str:
+        """For a message: short, and without the key, which some servers repeat."""
+        text = str(answer)
+        return f"{text.replace(self._key, '***') if self._key else text!r:.200}"
+
+
+def read_key(variable: str | None, option: str, default: str | None = None) -> str | None:
+    """From the environment. A variable that is named must be set."""
+    if variable and not (re.fullmatch(r"[A-Za-z_]\w*", variable) and os.environ.get(variable)):
+        raise UserError(f"{option} must be the name of an environment variable that is set.")
+    key = os.environ.get(variable or default or "", "").strip()
+    if not (key.isascii() and key.isprintable()):
+        raise UserError(f"{variable or default} holds characters that a key cannot have.")
+    return key or None
+
+
+def _check_url(url: str, option: str) -> None:
+    try:
+        parsed = httpx2.URL(url)
+    except httpx2.InvalidURL as error:
+        raise UserError(f"{option} is no URL: {first_line(error)}.") from None
+    if parsed.userinfo or any(re.search("key|token|secret", x.lower()) for x in parsed.params):
+        raise UserError(
+            f"{option} holds a secret, which config.yaml would store. Put it in an environment "
+            f"variable, and name that in {option.removesuffix('url')}api_key_env."
+        )
+    if parsed.scheme not in ("http", "https") or not parsed.host:
+        raise UserError(f"{option} must start with http:// or https://, and is {url}.")
+
+
+def _seconds_asked_for(response: httpx2.Response) -> float:
+    """Retry-After holds seconds, or a date."""
+    value = response.headers.get("Retry-After", "")
+    with suppress(ValueError):
+        return float(value)
+    with suppress(ValueError):
+        return parsedate_to_datetime(value).timestamp() - time.time()
+    return 0.0

@@ -1,0 +1,54 @@
+"""A reward server, called as OpenRLHF calls one: a request for each reply."""
+
+from collections.abc import Sequence
+from numbers import Real
+from typing import Any
+
+from rwkv_rlhf import event_loop
+from rwkv_rlhf.errors import RewardError
+from rwkv_rlhf.generation import Episode, Reply
+from rwkv_rlhf.options.reward_sources import RewardOptions
+from rwkv_rlhf.rewards.group import Group
+from rwkv_rlhf.rewards.http_client import HttpClient, read_key
+from rwkv_rlhf.rewards.source import CallContext, RewardSource
+
+
+class ServerReward(RewardSource):
+    """It is sent the text that the policy saw, with the chat template's marks."""
+
+    short_name, overlaps_generation, reads_reasoning = "server", True, True
+
+    def __init__(self, url: str, options: RewardOptions) -> None:
+        key = read_key(options.api_key_env, "reward.api_key_env")
+        self.name, self.client = url, HttpClient(url, "reward.url", key, options)
+        self.answer_column = options.answer_column
+
+    async def __call__(self, groups: Sequence[Group], context: CallContext) -> list[Any]:
+        pairs = [(group, reply) for group in groups for reply in group.replies]
+        return await event_loop.gather(self._score(*pair, context) for pair in pairs)
+
+    async def _score(self, group: Group, reply: Reply, context: CallContext) -> Any:
+        assert context.tokenizer
+        prompt = reply.prompt_tokens if isinstance(reply, Episode) else group.prompt_tokens
+        label = (group.record.columns or {}).get(self.answer_column)
+        answer = await self.client.post(
+            {
+                "query": [context.tokenizer.decode([*prompt, *reply.token_ids])],
+                "prompts": [context.tokenizer.decode(prompt)],
+                "labels": [label],
+            }
+        )
+        match answer:
+            case {"rewards": [int() | float() | None as reward] | (int() | float() as reward)}:
+                pass
+            case _:
+                raise RewardError(
+                    f"{self.name} must answer with one number in `rewards`, and sent "
+                    f"{self.client.quote(answer)}."
+                )
+        logs = answer.get("extra_logs")
+        for name, values in logs.items() if isinstance(logs, dict) else ():
+            for value in values if isinstance(values, list) else [values]:
+                if isinstance(value, Real):
+                    context.log_metric(name, float(value))
+        return reward

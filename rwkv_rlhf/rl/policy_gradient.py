@@ -1,0 +1,288 @@
+"""What the methods that learn from a reward share:
+
+sample and score -> a `Rollout` -> advantages -> the policy's loss
+"""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property, partial
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rwkv_rlhf.data.schedule import MicroBatch
+from rwkv_rlhf.engine.module import MonitoredMetric, RunContext
+from rwkv_rlhf.models import Backbone
+from rwkv_rlhf.models.parameters import clone_sharing_weights
+from rwkv_rlhf.objectives import policy_gradient, ppo
+from rwkv_rlhf.options.online import PolicyGradientRunOptions
+from rwkv_rlhf.packing import PackedBatch
+from rwkv_rlhf.rewards.group import Group
+from rwkv_rlhf.rewards.source import TrainerState
+from rwkv_rlhf.rewards.weighted import Scores, WeightedReward
+from rwkv_rlhf.rl import metrics
+from rwkv_rlhf.rl.collector import RolloutCollector
+from rwkv_rlhf.rl.guards import CollapseDetector, FlatRewardDetector, check_kl
+from rwkv_rlhf.rl.module import Minibatch, OnlineModule, Stream
+from rwkv_rlhf.rl.rollout import Rollout
+from rwkv_rlhf.rl.sampler import Samples, ScoredGroup
+from rwkv_rlhf.storage.weights import Weights
+
+_REWARD_SECONDS_AFTER_SIGNAL = 10  # SLURM kills a job 30 seconds after it
+
+
+class AdvantageEstimates(NamedTuple):
+    """Each is [prompts, samples, time]."""
+
+    advantages: Tensor
+    returns: Tensor | None = None  # the targets of a critic
+
+
+class TokenInputs(NamedTuple):
+    """What the rollout knows of a micro-batch's sampled tokens, on the device. Each is [tokens]."""
+
+    old_log_probs: Tensor
+    sampler_log_probs: Tensor
+    advantages: Tensor
+    loss_weights: Tensor  # by `loss_normalization`: a sum with them is the minibatch's loss
+    mean_weights: Tensor  # a sum with them is the mean over the minibatch's tokens
+    ref_log_probs: Tensor | None
+    old_values: Tensor | None
+    returns: Tensor | None
+    reply_lengths: Tensor  # [replies]
+
+
+class PolicyGradientModule(OnlineModule):
+    """A method says how scores become advantages, and how those become a loss."""
+
+    options: PolicyGradientRunOptions
+    monitor = MonitoredMetric("val/score", "max")
+    progress_bar_metrics = ("train/score", "train/kl", "train/reply_length", "val/score")
+    summary_labels: ClassVar[Mapping[str, str]] = {
+        "score": "Score",
+        "kl": "KL from the start, nats a reply",
+        "reply_length": "Reply length, tokens",
+        "stop_rate": "Fraction of replies that stop",
+        "tool_calls": "Tool calls a reply",
+        "tool_errors": "Calls that fail",
+    }
+    custom_loss_arguments = ("log_probs", "old_log_probs", "ref_log_probs", "advantages")
+
+    def __init__(self, context: RunContext, backbone: Backbone) -> None:
+        super().__init__(context, backbone)
+        options = self.options
+        self.reward = WeightedReward(
+            options.reward, context.data.columns, options.model.trust_remote_code, self.toolset
+        )
+        # With an adapter, the policy with that turned off is the reference model.
+        self.reference = None
+        if options.needs_reference_model and not backbone.adapter:
+            self.reference = clone_sharing_weights(backbone).requires_grad_(False)
+        self.collapse_detector = CollapseDetector()
+        self._flat_reward_detector = FlatRewardDetector(context.total_steps)
+        self._weights_within_max_kl: Weights | None = None
+
+    # What a method defines
+
+    @abstractmethod
+    def compute_advantages(self, rollout: Rollout, scores: Tensor) -> AdvantageEstimates:
+        """`scores`, [prompts, samples], are the rollout's less the penalties for length."""
+
+    @abstractmethod
+    def compute_loss(
+        self, rollout: Rollout, inputs: TokenInputs, minibatch: Minibatch, microbatch: MicroBatch
+    ) -> Tensor:
+        """The micro-batch's part of the minibatch's loss, as a scalar."""
+
+    def choose_groups(
+        self, groups: list[ScoredGroup], sample_more: Callable[[], list[ScoredGroup]]
+    ) -> list[ScoredGroup]:
+        """As many groups to learn from. Each call of `sample_more` gives a batch of new ones."""
+        return groups
+
+    def compute_values(self, batch: PackedBatch, hidden_states: Tensor) -> Tensor | None:
+        """[reply tokens]: a critic's value of the state before each. None without a critic."""
+        return None
+
+    def example_token_counts(self, rollout: Rollout, minibatch: Minibatch) -> list[int]:
+        """How many tokens each of the minibatch's prompts brings to its micro-batch."""
+        return [rollout.examples[index].num_tokens for index in minibatch.prompt_indices]
+
+    # What a method uses
+
+    def compute_policy_loss(self, log_probs: Tensor, inputs: TokenInputs) -> ppo.ClippedLoss:
+        """For each token, by the options or the custom loss."""
+        losses, clipped = policy_gradient.token_losses(
+            log_probs,
+            inputs.old_log_probs,
+            inputs.sampler_log_probs,
+            inputs.advantages,
+            inputs.reply_lengths,
+            self.options.algorithm_options,
+        )
+        if self.custom_loss:
+            assert inputs.ref_log_probs is not None
+            losses = self.custom_loss(
+                log_probs=log_probs,
+                old_log_probs=inputs.old_log_probs,
+                ref_log_probs=inputs.ref_log_probs,
+                advantages=inputs.advantages,
+            )
+        return ppo.ClippedLoss(losses, clipped)
+
+    def reduce_losses(self, losses: Tensor, entropy: Tensor, inputs: TokenInputs) -> Tensor:
+        """[tokens] twice -> the micro-batch's part of the loss, with any entropy bonus."""
+        loss = (losses * inputs.loss_weights).sum()
+        if coefficient := self.options.algorithm_options.entropy_coef:
+            loss = loss - coefficient * (entropy * inputs.mean_weights).sum()
+        return loss
+
+    # TrainingModule's hooks
+
+    def place_frozen_models(self) -> None:
+        self.reward.to(self.device, self.context.trainer_setup.weight_dtype)
+
+    def on_stop_signal(self) -> None:
+        # The signal may have killed a function's workers too, for which it would wait for ever.
+        self.reward.shorten_timeouts(_REWARD_SECONDS_AFTER_SIGNAL)
+
+    def run_step(self, indices: list[int]) -> None:
+        groups = self._sample_and_choose(indices)
+        with self.train_metrics.time("time/measure"):
+            rollout = self.collector.collect(groups)
+        check_kl(rollout, self.options.algorithm_options.max_kl)
+        with self.train_metrics.time("time/other"):
+            self._copy_weights_within_max_kl()
+            metrics.add_rollout_metrics(rollout, "train", self.train_metrics)
+            self.samples_to_log = metrics.first_samples(groups, rollout)
+            self.collapse_detector.warn_if_collapsed(groups, rollout, self.completed_steps + 1)
+            self._flat_reward_detector.warn_if_flat(rollout.scores)
+            estimates = self.compute_advantages(rollout, self._penalized_scores(rollout))
+        with self.train_metrics.time("time/update"):
+            for minibatch in self.minibatches(len(groups)):
+                self._update(rollout, estimates, minibatch)
+
+    def validate_batch(self, indices: list[int]) -> None:
+        samples = self.sample_for_validation(indices, self._score)
+        metrics.add_score_metrics(samples, self.reward.names, "val", self.val_metrics)
+        metrics.add_rollout_metrics(self.collector.collect(samples.groups), "val", self.val_metrics)
+
+    def check_final_model(self) -> None:
+        self.check_finite()
+        if max_kl := self.options.algorithm_options.max_kl:  # no iteration has seen these weights
+            step = self.completed_steps
+            samples = self.sample(self.step_indices(step), (Stream.TRAINING, step), None)
+            check_kl(self.collector.collect(samples.groups), max_kl)
+
+    def last_good_weights(self) -> Weights | None:
+        if self._weights_within_max_kl is None:
+            return None
+        return self.gather_weights() | self._weights_within_max_kl
+
+    def training_state(self) -> dict[str, Any]:
+        return super().training_state() | {"first_entropy": self.collapse_detector.initial_entropy}
+
+    def load_training_state(self, state: Mapping[str, Any]) -> None:
+        super().load_training_state(state)
+        self.collapse_detector.initial_entropy = state["first_entropy"]
+
+    @cached_property
+    def collector(self) -> RolloutCollector:
+        """Once the ranks have met."""
+        has_reference = self.options.needs_reference_model
+        return RolloutCollector(
+            policy=self.backbone,
+            temperature=self.options.sampling.temperature,
+            reference_model=(self.reference or self.backbone) if has_reference else None,
+            compute_values=self.compute_values,
+            batch_schedule=self.context.batch_schedule,
+            rank=self.global_rank,
+            device=self.device,
+        )
+
+    def _score(self, groups: Iterator[tuple[int, Group]]) -> Scores:
+        step, total, per_epoch = (
+            self.completed_steps,
+            self.context.total_steps,
+            self.context.steps_per_epoch,
+        )
+        state = TrainerState(
+            step, total, step / per_epoch, math.ceil(total / per_epoch), self.global_rank == 0
+        )
+        return self.reward.score_as_they_come(groups, self.backbone.chat_format.tokenizer, state)
+
+    def _sample_and_choose(self, indices: list[int]) -> list[ScoredGroup]:
+        """The scores that are logged are those of the first draw, which no choice has biased."""
+        draws: list[Samples] = [self.sample_for_training(indices, self._score)]
+        metrics.add_score_metrics(draws[0], self.reward.names, "train", self.train_metrics)
+
+        def sample_more() -> list[ScoredGroup]:
+            seed, size = (
+                (Stream.REFILL, self.completed_steps, len(draws)),
+                len(self.context.data.train),
+            )
+            rng = np.random.default_rng([self.options.seed, *seed])
+            more = rng.choice(size, len(indices), replace=size < len(indices)).tolist()
+            draws.append(self.sample(more, seed, self._score))
+            return draws[-1].groups
+
+        groups = self.choose_groups(draws[0].groups, sample_more)
+        self.train_metrics.add("time/sample", sum(draw.generation_seconds for draw in draws))
+        self.train_metrics.add("time/score", sum(draw.scoring_seconds for draw in draws))
+        return groups
+
+    def _penalized_scores(self, rollout: Rollout) -> Tensor:
+        options, limit = self.options.algorithm_options, self.options.sampling.max_new_tokens
+        scores = rollout.scores.where(rollout.stopped, rollout.scores - options.no_stop_penalty)
+        if buffer := options.overlong_buffer * limit:
+            scores = scores - policy_gradient.overlong_penalty(rollout.lengths, limit, buffer)
+        return scores
+
+    def _update(
+        self, rollout: Rollout, estimates: AdvantageEstimates, minibatch: Minibatch
+    ) -> None:
+        options, members = self.options.algorithm_options, minibatch.prompt_indices
+        is_trained = ~rollout.scores.isnan()
+        if options.mask_truncated:
+            is_trained &= rollout.stopped
+        mask = rollout.loss_mask & is_trained[..., None]
+        weights, limit = torch.zeros(2, *mask.shape), self.options.sampling.max_new_tokens
+        weights[0, members] = policy_gradient.loss_weights(
+            mask[members], options.loss_normalization, limit
+        )
+        weights[1, members] = policy_gradient.loss_weights(mask[members], "token", limit)
+        tables = (
+            rollout.log_probs,
+            rollout.sampler_log_probs,
+            estimates.advantages,
+            *weights,
+            rollout.ref_log_probs,
+            rollout.values,
+            estimates.returns,
+        )
+
+        def closure(microbatch: MicroBatch) -> Tensor:
+            prompts = microbatch.indices
+            selected = [
+                None if table is None else self.to_device(rollout.select_tokens(table, prompts))
+                for table in tables
+            ]
+            lengths = (
+                rollout.loss_mask[prompts].sum(-1).flatten().to(self.device, non_blocking=True)
+            )
+            inputs = TokenInputs._make([*selected, lengths])
+            return (
+                self.compute_loss(rollout, inputs, minibatch, microbatch) * microbatch.loss_weight
+            )
+
+        tokens = self.example_token_counts(rollout, minibatch)
+        microbatches = self.split_microbatches(members, tokens)
+        self.update_weights([partial(closure, microbatch) for microbatch in microbatches])
+
+    def _copy_weights_within_max_kl(self) -> None:
+        copies = self._weights_within_max_kl = self._weights_within_max_kl or {}
+        for name, tensor in self.gather_trainable_weights().items():
+            copies[name] = copies[name].copy_(tensor) if name in copies else tensor.clone()

@@ -1,0 +1,59 @@
+"""Finds the tool calls in what a model wrote."""
+
+import json
+import re
+from collections.abc import Collection
+from typing import NamedTuple
+
+from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.text.messages import Message, ToolCall
+from rwkv_rlhf.text.reasoning import split_reasoning
+from rwkv_rlhf.text.tools import read_tool_calls
+
+# G1's fenced block, the tags of Hermes and Qwen, and Llama's bare object. A stop may cut the end.
+_CALL = re.compile(
+    r"```json(?P<fenced>.*?)(?:(?<=[\s}\]])```(?=\s|\Z)|\Z)"
+    r"|<tool_call>(?P<tagged>.*?)(?:</tool_call>|\Z)"
+    r'|\A\s*(?:<\|python_tag\|>)?(?P<bare>\{\s*"name".*)',
+    re.DOTALL,
+)
+
+
+class ParsedTurn(NamedTuple):
+    """An assistant's turn."""
+
+    message: Message
+    calls: list[ToolCall | str]  # in order; text says why one cannot be read
+
+
+def parse_turn(text: str, tool_names: Collection[str]) -> ParsedTurn:
+    """Reasoning holds no calls. JSON that is plainly no call is a part of the answer."""
+    reasoning, answer = split_reasoning(text)
+    calls: list[ToolCall | str] = []
+
+    def take(block: re.Match[str]) -> str:
+        source = block[block.lastgroup or 0]
+        try:
+            value = json.loads(source)
+            if block.lastgroup != "tagged" and not _is_a_call(value, tool_names):
+                return block[0]
+            calls.extend(read_tool_calls(value) or ["A tool call needs a name"])
+        except UserError as error:
+            calls.append(str(error))
+        except (ValueError, RecursionError) as error:
+            calls.append(f"A tool call must be JSON: {error}")
+        return ""
+
+    rest = _CALL.sub(take, answer).strip() if tool_names else answer
+    sound = tuple(call for call in calls if isinstance(call, ToolCall))
+    if not sound or len(sound) < len(calls):
+        return ParsedTurn(Message("assistant", text), calls)
+    return ParsedTurn(Message("assistant", rest, reasoning, sound), calls)
+
+
+def _is_a_call(value: object, tool_names: Collection[str]) -> bool:
+    if isinstance(value, list):
+        return bool(value) and all(_is_a_call(item, tool_names) for item in value)
+    if not isinstance(value, dict):
+        return False
+    return str(value.get("name")) in tool_names or "arguments" in value

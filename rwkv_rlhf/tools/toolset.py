@@ -1,0 +1,108 @@
+"""All that a model may call, and how a result is shown to it."""
+
+import asyncio
+import json
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from rwkv_rlhf import event_loop
+from rwkv_rlhf.errors import UserError, did_you_mean
+from rwkv_rlhf.imports import import_function
+from rwkv_rlhf.options.tools import ToolOptions
+from rwkv_rlhf.text import ChatFormat, Message, Tokenizer
+from rwkv_rlhf.text.messages import ToolCall
+from rwkv_rlhf.text.tool_calls import parse_turn
+from rwkv_rlhf.text.tools import read_tools
+from rwkv_rlhf.tools.environment import Environment
+from rwkv_rlhf.tools.function import Tool
+
+_CUT = " [cut]"
+
+
+class Toolset:
+    """The functions, and the environment with its methods."""
+
+    def __init__(self, options: ToolOptions, columns: Sequence[str] | None = None) -> None:
+        """`columns` are the data's, if they are known yet, which `reset` is checked against."""
+        self.options = options
+        self.environment = (
+            Environment(options.environment, options.timeout) if options.environment else None
+        )
+        if self.environment and columns is not None:
+            self.environment.check_columns(columns)
+        tools = [Tool(import_function(spec)) for spec in options.functions]
+        tools += self.environment.tools if self.environment else []
+        if repeated := [name for name, n in Counter(tool.name for tool in tools).items() if n > 1]:
+            raise UserError(f"Two tools are named {repeated[0]}. Rename one.")
+        self.tools = {tool.name: tool for tool in tools}
+        self.semaphore = asyncio.Semaphore(options.concurrency)
+
+    @property
+    def gives_reward(self) -> bool:
+        """Whether its environment does."""
+        return bool(self.environment and self.environment.gives_reward)
+
+    def add_to(self, chat_format: ChatFormat) -> ChatFormat:
+        """A chat that shows the definitions. Raises UserError if its calls could not be read."""
+        definitions = read_tools([tool.definition for tool in self.tools.values()])
+        chat_format = replace(chat_format, template="chat", tools=definitions or chat_format.tools)
+        if self.tools:
+            _check_calls_can_be_read(chat_format, next(iter(self.tools)))
+        return chat_format
+
+    async def run_call(self, call: ToolCall | str, instance: Any) -> tuple[object, bool]:
+        """The result, and whether it is an error. Text stands for a call that is unreadable."""
+        if isinstance(call, str):
+            return {"error": call}, True
+        if not (tool := self.tools.get(call.name)):
+            return {"error": f"No tool {call.name}.{did_you_mean(call.name, self.tools)}"}, True
+        limit = asyncio.timeout(self.options.timeout)
+        try:
+            async with limit:
+                arguments = tool.parse_arguments(call.arguments)
+                owner = [instance] if tool.is_method else []
+                result = await event_loop.call(tool.function, *owner, **arguments)
+                return _as_text(result), False
+        except Exception as error:
+            late = f"The call took longer than {self.options.timeout:g} seconds"
+            return {"error": late if limit.expired() else str(error) or type(error).__name__}, True
+
+    def format_result(self, result: object, tokenizer: Tokenizer) -> str:
+        """As text within `max_result_tokens`, which cannot end its turn or begin another."""
+        limit = self.options.max_result_tokens
+        whole = _as_text(result)
+        text = whole[: 64 * limit].encode(errors="replace").decode()
+        is_cut = len(text) < len(whole)
+        for token in tokenizer.control_tokens:
+            text = text.replace(token, f"{token[0]} {token[1:]}")
+        if len(tokens := tokenizer.encode(text)) <= limit and not is_cut:
+            return text
+        kept = tokens[: limit - len(tokenizer.encode(_CUT))]
+        return tokenizer.decode(kept).rstrip("\ufffd") + _CUT
+
+
+def load_toolset(options: ToolOptions, columns: Sequence[str] | None = None) -> Toolset | None:
+    """None if the options name no function and no environment."""
+    return Toolset(options, columns) if options.enabled else None
+
+
+def _as_text(result: object) -> str:
+    if isinstance(result, dict | list):
+        return json.dumps(result, ensure_ascii=False, default=str)
+    return str(result)
+
+
+def _check_calls_can_be_read(chat_format: ChatFormat, name: str) -> None:
+    call = ToolCall(name, '{"a": 1}')
+    prompt = chat_format.encode_prompt("Hello?", with_roles=True)
+    turn = (Message("assistant", "", tool_calls=(call,)),)
+    pieces = chat_format.encode_response("Hello?", prompt, turn, True, for_reward=False)[-1]
+    tokens = [token for piece in pieces if piece.loss_mask for token in piece.tokens]
+    text = chat_format.tokenizer.decode([x for x in tokens if x not in chat_format.stop_tokens])
+    if parse_turn(text, [name]).calls != [call]:
+        raise UserError(
+            f"The chat template writes a tool call as {text!r:.200}, and only JSON is read: in a "
+            "```json block, in <tool_call> tags, or alone. Give another with --data.chat_template."
+        )
