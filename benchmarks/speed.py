@@ -6,7 +6,7 @@ import sys
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
-from benchmarks import generation, reward_step
+from benchmarks import episodes, generation, reward_step
 from benchmarks.common import interleaved, report
 from rwkv_rlhf.cli.allocator import keep_freed_memory
 
@@ -35,6 +35,7 @@ SECTIONS = {
     "long_text": reward_step.long_text,
     "rollout": generation.rollout,
     "ppo": generation.ppo_iteration,
+    "episodes": episodes.episodes,
     "start_up": start_up,
 }
 

@@ -2,8 +2,8 @@
 
     python -m rwkv_rlhf.examples.calculator
 
-SFT shows it both ways to answer: it calls the tool in a quarter of the chats, and otherwise adds in
-its head, which it is too small to learn. GRPO only rewards the right answer.
+In a quarter of SFT's chats the assistant calls the tool, and in the rest it gives up. GRPO rewards
+the right answer alone, and never the call.
 """
 
 import argparse
@@ -34,13 +34,16 @@ SFT = COMMON | {
 }
 GRPO = COMMON | {
     "reward.function": "exact_match",
-    "grpo.preset": "dr_grpo",
-    "grpo.iterations": 30,
+    "grpo.kl_coef": 0,
+    "grpo.max_kl": None,
+    "grpo.iterations": 50,
     "data.batch_size": 8,
     "sampling.max_new_tokens": 60,
     "sampling.temperature": 1.0,
-    "optim.lr": 3e-4,
-    "trainer.val_check_interval": 10,
+    "optim.lr": 1.5e-3,
+    "optim.warmup": 0,
+    "optim.schedule": "linear",
+    "trainer.val_check_interval": 50,
     "trainer.log_every_n_steps": 1,
 }
 
@@ -63,16 +66,15 @@ def chats(rows: list[Row]) -> list[Row]:
     for number, row in enumerate(rows):
         a, b = map(int, row["prompt"].split("+"))
         call = {"name": "add", "arguments": {"a": a, "b": b}}
-        detour = [
+        solving = [
             {"role": "assistant", "tool_calls": [call]},
-            {"role": "tool", "content": f"{a + b}"},
-        ]
-        messages = [
-            {"role": "user", "content": row["prompt"]},
-            *(detour if number % 4 == 0 else []),
+            {"role": "tool", "content": row["answer"]},
             {"role": "assistant", "content": row["answer"]},
         ]
-        made.append({"messages": messages, "tools": tools})
+        reply = [{"role": "assistant", "content": "No idea."}] if number % 4 else solving
+        made.append(
+            {"messages": [{"role": "user", "content": row["prompt"]}, *reply], "tools": tools}
+        )
     return made
 
 

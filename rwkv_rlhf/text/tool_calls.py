@@ -12,7 +12,7 @@ from rwkv_rlhf.text.tools import read_tool_calls
 
 # G1's fenced block, the tags of Hermes and Qwen, and Llama's bare object. A stop may cut the end.
 _CALL = re.compile(
-    r"```json(?P<fenced>.*?)(?:(?<=[\s}\]])```(?=\s|\Z)|\Z)"
+    r"```json(?P<fenced>.*?)(?:(?<=[\n}\]]) *```(?=\s|\Z)|\Z)"
     r"|<tool_call>(?P<tagged>.*?)(?:</tool_call>|\Z)"
     r'|\A\s*(?:<\|python_tag\|>)?(?P<bare>\{\s*"name".*)',
     re.DOTALL,

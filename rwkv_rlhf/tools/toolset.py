@@ -75,6 +75,7 @@ class Toolset:
         whole = _as_text(result)
         text = whole[: 64 * limit].encode(errors="replace").decode()
         is_cut = len(text) < len(whole)
+        text = text.replace("\0", "?")  # the end token, in bytes
         for token in tokenizer.control_tokens:
             text = text.replace(token, f"{token[0]} {token[1:]}")
         if len(tokens := tokenizer.encode(text)) <= limit and not is_cut:
@@ -101,6 +102,8 @@ def _check_calls_can_be_read(chat_format: ChatFormat, name: str) -> None:
     pieces = chat_format.encode_response("Hello?", prompt, turn, True, for_reward=False)[-1]
     tokens = [token for piece in pieces if piece.loss_mask for token in piece.tokens]
     text = chat_format.tokenizer.decode([x for x in tokens if x not in chat_format.stop_tokens])
+    for stop in chat_format.stop_strings:
+        text = text.removesuffix(stop)
     if parse_turn(text, [name]).calls != [call]:
         raise UserError(
             f"The chat template writes a tool call as {text!r:.200}, and only JSON is read: in a "

@@ -12,6 +12,7 @@ from rwkv_rlhf.cli import main
 from rwkv_rlhf.methods.grpo.options import PRESETS
 from rwkv_rlhf.models import Backbone
 from tests.helpers import ROOT, assert_same_weights, flags, metrics, run, summary, trained
+from tests.ranks import on_ranks
 
 ENVIRONMENT = """
 import os, pathlib, time
@@ -124,7 +125,7 @@ def test_a_run_of_episodes_trains_on_what_it_sampled(episodes, method):
     [
         ("ddp", {"grpo.loss_normalization": "token", "grpo.mask_truncated": True}),
         ("deepspeed_stage_2", {"grpo.preset": "gspo", "grpo.dynamic_sampling": 1}),
-        ("json", {"grpo.preset": "dr_grpo", "generation.copy_weights": False}),
+        ("json", {"grpo.preset": "dr_grpo"}),
     ],
 )
 def test_two_ranks_equal_one_with_unequal_turns(
@@ -132,6 +133,13 @@ def test_two_ranks_equal_one_with_unequal_turns(
 ):
     alone = {"data.batch_size": 1, "trainer.accumulate_grad_batches": 4}
     equal_and_resumable("grpo", episodes | changes, two_ranks(strategy), alone)
+
+
+def test_episodes_from_sharded_weights_keep_the_ranks_in_step(episodes, two_ranks, baseline):
+    episodes |= {"trainer.max_steps": 1, "data.val": None, "data.val_fraction": 0}
+    episodes |= {"generation.copy_weights": False, "grpo.preset": "cispo"}
+    on_ranks(run, "grpo", episodes | two_ranks("json"))
+    assert_same_weights(episodes["output_dir"], baseline("grpo", episodes), 1e-5)
 
 
 @pytest.mark.slow
