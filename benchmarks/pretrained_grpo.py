@@ -40,7 +40,7 @@ def learn(folder: Path) -> None:
     rows = comparisons()
     options = COMMON | {"output_dir": folder / "run", "data.template": "chat", "optim.lr": 1e-5}
     options |= {"reward.function": "exact_match", "sampling.max_new_tokens": 8}
-    options |= {"grpo.iterations": 30, "data.batch_size": 8, "grpo.no_stop_penalty": 0.1}
+    options |= {"grpo.iterations": 20, "data.batch_size": 4, "grpo.no_stop_penalty": 0.1}
     run = train("grpo", options=options, train_data=rows[232:], val_data=rows[:32])
     held_out = [
         row | {"prompt": [{"role": "user", "content": row["prompt"]}]} for row in rows[32:232]

@@ -6,14 +6,17 @@ It lasts, so a client that a user's function keeps stays usable, and a notebook'
 import asyncio
 import os
 import threading
+import weakref
 from collections.abc import Awaitable, Callable, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import cache
 from inspect import isawaitable, iscoroutinefunction
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+_Job = tuple[Callable[[], Any], Future[Any]]
 
 
 def submit(awaitable: Awaitable[T]) -> Future[T]:
@@ -21,24 +24,34 @@ def submit(awaitable: Awaitable[T]) -> Future[T]:
     return asyncio.run_coroutine_threadsafe(_without_exit(awaitable), _loop(os.getpid()))
 
 
-async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Awaits a user's function. A plain one gets a thread, which is abandoned if it hangs."""
-    if iscoroutinefunction(function):
-        return await _without_exit(function(*args, **kwargs))
-    future: Future[Any] = Future()
-    future.set_running_or_notify_cancel()
+class CallThread:
+    """Runs plain functions one after another, on a thread that ends when this is let go.
 
-    def run() -> None:
-        try:
-            future.set_result(function(*args, **kwargs))
-        except StopIteration as error:  # which asyncio cannot carry
-            future.set_exception(RuntimeError(repr(error)))
-        except BaseException as error:
-            future.set_exception(error)
+    At exit it is abandoned, where a pool's thread that hangs would be waited for.
+    """
 
-    threading.Thread(target=run, daemon=True).start()  # at exit, a pool's would be waited for
-    result = await _without_exit(asyncio.wrap_future(future))
-    return await _without_exit(result) if isawaitable(result) else result
+    def __init__(self) -> None:
+        self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
+        weakref.finalize(self, self._jobs.put, None)
+        threading.Thread(target=_work, args=[self._jobs], daemon=True).start()
+
+    def submit(self, function: Callable[[], Any]) -> Future[Any]:
+        """One that is cancelled before its turn never runs."""
+        self._jobs.put((function, future := Future[Any]()))
+        return future
+
+
+async def call(function: Callable[[], Any], thread: CallThread | None = None) -> Any:
+    """Awaits a user's function. A plain one runs on that thread, or on a new one."""
+    try:
+        if iscoroutinefunction(function):
+            return await _without_exit(function())
+        result = await _without_exit(asyncio.wrap_future((thread or CallThread()).submit(function)))
+        return await _without_exit(result) if isawaitable(result) else result
+    except asyncio.CancelledError as error:
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise
+        raise RuntimeError("CancelledError()") from error  # the function's own
 
 
 async def gather(awaitables: Iterable[Awaitable[T]]) -> list[T]:
@@ -49,6 +62,19 @@ async def gather(awaitables: Iterable[Awaitable[T]]) -> list[T]:
     finally:
         for task in tasks:
             task.cancel()
+
+
+def _work(jobs: "SimpleQueue[_Job | None]") -> None:
+    while job := jobs.get():
+        function, future = job
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(function())
+            except StopIteration as error:  # which asyncio cannot carry
+                future.set_exception(RuntimeError(repr(error)))
+            except BaseException as error:
+                future.set_exception(error)
+        del job, function, future
 
 
 async def _without_exit(awaitable: Awaitable[T]) -> T:

@@ -7,10 +7,16 @@ import pytest
 from rwkv_rlhf import methods, train
 from rwkv_rlhf.cli import main
 from rwkv_rlhf.cli.commands import command_options, name_positionals
+from rwkv_rlhf.data.kinds import PROMPT_ONLY
+from rwkv_rlhf.generation import Reply
+from rwkv_rlhf.imports import PythonObject
 from rwkv_rlhf.methods import METHODS
 from rwkv_rlhf.options.dotted import option_types
 from rwkv_rlhf.options.parsing import parse
+from rwkv_rlhf.options.reward_sources import RewardOptions
 from rwkv_rlhf.options.trl import TRL_NAMES
+from rwkv_rlhf.rewards.group import Group
+from rwkv_rlhf.rewards.weighted import WeightedReward
 from tests.helpers import (
     ROOT,
     assert_same_weights,
@@ -124,3 +130,12 @@ def test_the_method_in_contributing_is_one_package_and_one_line(sft, tmp_path, m
     assert_same_weights(sft["output_dir"], tmp_path / "sft")
     focused = train("focal", options=sft | {"overwrite": True})
     assert focused.summary["train/loss"] < summary(tmp_path / "sft")["train/loss"]
+
+
+@pytest.mark.parametrize("prompt", ["q", [{"role": "user", "content": "q"}]])
+def test_the_example_reward_scores_text_and_chats(prompt):
+    exec(blocks(ROOT / "docs/ppo.md", "python")[0], namespace := {})
+    options = RewardOptions(function=[PythonObject(namespace["correct"])])
+    record = record_of(PROMPT_ONLY, {"prompt": prompt, "answer": "4"})
+    scores = WeightedReward(options, ["answer"])([Group(record, [Reply("It is 4."), Reply("5")])])
+    assert scores.total.tolist() == [1, 0]

@@ -16,7 +16,7 @@ from rwkv_rlhf.data.records import read_records
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.evaluation.accuracy import accuracy_report, categories
 from rwkv_rlhf.evaluation.policies import kl_from, sample
-from rwkv_rlhf.evaluation.policy_report import Judged, policy_report
+from rwkv_rlhf.evaluation.policy_report import Judged, PassRule, policy_report
 from rwkv_rlhf.evaluation.report import Report, check_target, write_page
 from rwkv_rlhf.generation.loading import open_language_model, place_language_model
 from rwkv_rlhf.models import Backbone
@@ -73,11 +73,11 @@ def _policies(options: EvalOptions) -> Report:
     records = read_records(options.data, PROMPT_ONLY, options, held_out=True)
     toolset = load_toolset(options.tools, column_names(records))
     reward = _load_reward(options, column_names(records), toolset)
-    # A reward model's score has no level that means right, and reads no column.
-    is_verifiable = not all(source.models for source in reward.sources)
-    distinct = {(x.prompt, repr(x.columns) if is_verifiable else ""): x for x in records}
-    order = np.random.default_rng(options.seed).permutation(len(distinct))[: options.prompts]
-    chosen = list(map(list(distinct.values()).__getitem__, order))
+    verifier = _verifying_source(options, reward)
+    if not options.tools.environment:  # which may make another task of each copy
+        records = [*{(x.prompt, verifier and repr(x.columns)): x for x in records}.values()]
+    order = np.random.default_rng(options.seed).permutation(len(records))[: options.prompts]
+    chosen = [records[index] for index in order]
     ours = [source for source in reward.sources if isinstance(source, ModelReward)]
 
     def load(source: str) -> Backbone:
@@ -100,12 +100,21 @@ def _policies(options: EvalOptions) -> Report:
     counts = {"policy": max(options.samples, options.best_of), "baseline": options.samples}
     sides = {name: judged(name, sampling, counts[name]) for name in models}
     argmax = replace(sampling, temperature=0)
-    greedy = {name: judged(name, argmax, 1) for name in models if is_verifiable}
+    greedy = {name: judged(name, argmax, 1) for name in models if verifier}
     kl, baseline = None, models.get("baseline")
     tokenizer = models["policy"].chat_format.tokenizer
     if baseline and sampling.is_unbiased and baseline.chat_format.tokenizer.equals(tokenizer):
         kl = kl_from(baseline, sides["policy"].groups, sampling.temperature)
-    return policy_report(sides, greedy, options.pass_threshold, kl)
+    return policy_report(sides, greedy, PassRule(verifier or "", options.pass_threshold), kl)
+
+
+def _verifying_source(options: EvalOptions, reward: WeightedReward) -> str | None:
+    """The one that says whether a reply is correct. A model's score has no level that does."""
+    if options.pass_source and options.pass_source not in reward.names:
+        raise UserError(f"--pass_source must be one of: {', '.join(reward.names)}.")
+    names = [x for x, source in zip(reward.names, reward.sources, strict=True) if not source.models]
+    answer_checks = [name for name in names if name in ("math", "exact_match")]
+    return options.pass_source or next(iter(answer_checks + names), None)
 
 
 def _load_reward(

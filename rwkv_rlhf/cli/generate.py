@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import asdict
 from functools import partial
+from inspect import signature
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -49,7 +50,7 @@ def generate(options: GenerateOptions) -> None:
         toolset = load_toolset(options.tools, column_names(records))
         model = (open_model := partial(_open_model, options, with_roles))()
         requests = _build_requests(options, model, records)
-        reward = _load_reward(options, records, toolset, devices[0])
+        reward = _load_reward(options, records, toolset, devices)
         done = output.prepare(_settings(options, model, requests), options.overwrite)
         chat_format = model.chat_format
         del model
@@ -65,19 +66,21 @@ def generate(options: GenerateOptions) -> None:
         )
         with closing(job.run(devices)) as results:
             shown = console.progress("Generating", "prompts", len(records), results)
-            for ready in _in_order(shown):
-                groups = [Group(records[at], replies, requests[at].tokens) for at, replies in ready]
+            ready = (
+                [Group(records[at], replies, requests[at].tokens) for at, replies in run]
+                for run in _in_order(shown)
+            )
+            for groups, scores in _scored(ready, reward, chat_format, options):
                 rows = [_row(group, chat_format) for group in groups]
-                if reward:
-                    totals = reward(groups, chat_format.tokenizer).total
-                    unscored += int(totals.isnan().sum())
-                    for row, scores in zip(rows, totals.view(len(rows), -1).tolist(), strict=True):
-                        row["scores"] = [None if math.isnan(x) else x for x in scores]
+                for row, own in zip(rows, scores, strict=False):
+                    row["scores"] = [None if math.isnan(score) else score for score in own]
+                    unscored += row["scores"].count(None)
                 output.append(rows)
-                cut_off += sum(not reply.stopped for _, replies in ready for reply in replies)
+                cut_off += sum(not reply.stopped for group in groups for reply in group.replies)
     console.info(f"Wrote {len(records) * options.samples:,} replies to {output.path}.")
     if cut_off:
-        console.info(f"{cut_off:,} of them were cut off by sampling.max_new_tokens.", "yellow")
+        limits = "sampling.max_new_tokens" + (" or tools.max_turns" if toolset else "")
+        console.info(f"{cut_off:,} of them were cut off by {limits}.", "yellow")
     if unscored:
         console.info(
             f"{unscored:,} of them have no score, and training leaves those out.", "yellow"
@@ -132,7 +135,7 @@ def _load_reward(
     options: GenerateOptions,
     records: Sequence[Record],
     toolset: Toolset | None,
-    device: torch.device,
+    devices: Sequence[torch.device],
 ) -> "WeightedReward | None":
     if not (options.reward.is_given or (toolset and toolset.gives_reward)):
         return None
@@ -141,7 +144,15 @@ def _load_reward(
     reward = WeightedReward(
         options.reward, column_names(records), options.trust_remote_code, toolset
     )
-    reward.to(device, torch.float32 if options.dtype == "auto" else getattr(torch, options.dtype))
+    for source in reward.sources if len(devices) > 1 else ():
+        if "environments" in signature(getattr(source, "function", source)).parameters:
+            raise UserError(
+                f"The reward {source.name} reads environments, which cannot leave the process "
+                "that ran them. Name one --device, or give the reward with get_reward."
+            )
+    reward.to(
+        devices[0], torch.float32 if options.dtype == "auto" else getattr(torch, options.dtype)
+    )
     return reward
 
 
@@ -175,6 +186,32 @@ def _in_order(results: Iterable[Result]) -> Iterator[list[Result]]:
         if end > start:
             yield [(ready, held.pop(ready)) for ready in range(start, end)]
             start = end
+
+
+def _scored(
+    ready: Iterator[list[Group]],
+    reward: "WeightedReward | None",
+    chat_format: ChatFormat,
+    options: GenerateOptions,
+) -> Iterator[tuple[list[Group], list[list[float]]]]:
+    """A server gets enough replies at a time to keep it busy, while generation goes on."""
+    if not reward:
+        yield from ((groups, []) for groups in ready)
+        return
+    overlaps = any(source.overlaps_generation for source in reward.sources)
+    wanted = 8 * options.reward.concurrency / options.samples if overlaps else 1
+
+    def take(groups: list[Group]) -> Iterator[Group]:
+        while len(groups) < wanted and (more := next(ready, None)):
+            groups += more
+            yield from more
+
+    while True:
+        groups: list[Group] = []
+        totals = reward.score_as_they_come(enumerate(take(groups)), chat_format.tokenizer).total
+        if not groups:
+            return
+        yield groups, totals.view(len(groups), -1).tolist()
 
 
 def _row(group: Group, chat_format: ChatFormat) -> dict[str, Any]:

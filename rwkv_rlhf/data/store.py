@@ -57,9 +57,13 @@ def tokenize_chunk(
     digests, counts, problems = [], Counter[str](), []
     for place, record in records:
         try:
-            example = truncate_and_count(
-                encode(record, chat_format, truncation.for_reward), truncation, counts
-            )
+            whole = encode(record, chat_format, truncation.for_reward)
+            if chat_format.tools and len(whole.prompt) > truncation.max_length:
+                raise UserError(
+                    f"the prompt has over {truncation.max_length:,} tokens, and a cut would take "
+                    "the tools' definitions. Raise data.max_length"
+                )
+            example = truncate_and_count(whole, truncation, counts)
         except UserError as error:
             problems.append((place, str(error)))
             continue

@@ -13,7 +13,7 @@ from rwkv_rlhf.storage.model_folder import read_config
 from rwkv_rlhf.text import ByteTokenizer, ChatFormat
 
 _NEVER_INHERITED = {"output_dir", "overwrite", "resume"}
-_REWARD_SOURCES = {"reward.model", "reward.function", "reward.url", "reward.judge.url"}
+_REWARD_SOURCES = {"reward.model", "reward.function"}
 
 
 def find_stored_config(options: RunOptions, method_name: str) -> Path | None:
@@ -57,9 +57,11 @@ def inherited_options(
     }
     if replaced & lengths:
         replaced |= lengths
-    if replaced & _REWARD_SOURCES:
-        replaced |= {*_REWARD_SOURCES, "reward.weights", "reward.ensemble"}
     stored = flatten(read_config_file(str(config)), types)
+    if replaced & _REWARD_SOURCES:
+        replaced |= {*_REWARD_SOURCES, "reward.ensemble"}
+        if not any(map(stored.get, ("reward.url", "reward.judge.url", "tools.environment"))):
+            replaced.add("reward.weights")  # else they weigh sources that stay
     return {name: value for name, value in stored.items() if name in types.keys() - replaced}
 
 

@@ -1,6 +1,7 @@
 """The report on policies, from their scored replies to the same prompts."""
 
 from collections.abc import Mapping, Sequence
+from math import isnan
 from statistics import mean
 from typing import Any, NamedTuple
 
@@ -19,6 +20,13 @@ _SHOWN = 20  # replies in the report
 _NO_KL = "needs one tokenizer, and sampling by temperature alone"
 
 
+class PassRule(NamedTuple):
+    """A reply is correct if that source gives it at least the threshold."""
+
+    source: str
+    threshold: float
+
+
 class Judged(NamedTuple):
     """A policy's replies. A score is NaN where there is none."""
 
@@ -26,29 +34,30 @@ class Judged(NamedTuple):
     scores: Tensor  # [prompts, samples]
     by_source: Mapping[str, Tensor]  # each [replies]
 
-    def outcomes(self, pass_threshold: float) -> list[Outcomes]:
+    def outcomes(self, rule: PassRule) -> list[Outcomes]:
         """For each prompt."""
+        by_prompt = self.by_source[rule.source].reshape(self.scores.shape).tolist()
         return [
             [
-                (x, bool(y >= pass_threshold))
+                (x, y >= rule.threshold)
                 for x, y in zip(group.texts, own, strict=True)
-                if not y.isnan()
+                if not isnan(y)
             ]
-            for group, own in zip(self.groups, self.scores, strict=True)
+            for group, own in zip(self.groups, by_prompt, strict=True)
         ]
 
 
 def policy_report(
     sides: Mapping[str, Judged],
     greedy: Mapping[str, Judged],
-    pass_threshold: float,
+    rule: PassRule,
     kl: float | None,
 ) -> Report:
     """`sides` are the policy and any baseline. With `greedy`, it says how often each is right."""
     report = Report()
     _add_replies(report, sides)
     if greedy:
-        _add_correctness(report, sides, greedy, pass_threshold)
+        _add_correctness(report, sides, greedy, rule)
     if "baseline" in sides:
         _add_win_rate(report, sides["policy"].scores[:, 0], sides["baseline"].scores[:, 0], kl)
     if sides["policy"].scores.shape[1] > 1:
@@ -75,10 +84,8 @@ def _add_replies(report: Report, sides: Mapping[str, Judged]) -> None:
         if not len(means := _scored(judged.scores.nanmean(1))):
             raise UserError(f"The reward gave only None for the replies of the {name}.")
         # The prompts are independent, and a prompt's replies are not.
-        centre, error = (
-            float(means.mean()),
-            float(means.std()) / len(means) ** 0.5 if len(means) > 1 else 0,
-        )
+        centre = float(means.mean())
+        error = float(means.std()) / len(means) ** 0.5 if len(means) > 1 else 0
         own: dict[str, Any] = {
             "reward": centre,
             "reward_interval": [centre - Z_95 * error, centre + Z_95 * error]
@@ -123,15 +130,15 @@ def _add_replies(report: Report, sides: Mapping[str, Judged]) -> None:
 
 
 def _add_correctness(
-    report: Report, sides: Mapping[str, Judged], greedy: Mapping[str, Judged], threshold: float
+    report: Report, sides: Mapping[str, Judged], greedy: Mapping[str, Judged], rule: PassRule
 ) -> None:
     rows = []
     for name, judged in sides.items():
-        found = correctness(judged.outcomes(threshold), greedy[name].outcomes(threshold))
+        found = correctness(judged.outcomes(rule), greedy[name].outcomes(rule))
         for measure, rate in found.items():
             report.figures[name][measure] = {"value": rate.value, "interval": [rate.low, rate.high]}
             rows.append((name.capitalize(), measure, rate.value, rate.interval))
-    note = f"A reply is correct if its reward is at least {threshold:g} (--pass_threshold)."
+    note = f"A reply is correct if {rule.source} gives it at least {rule.threshold:g}."
     report.sections.append(Section("Correct", ("", "Measure", "Value", "95% interval"), rows, note))
 
 

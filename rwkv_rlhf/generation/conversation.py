@@ -60,10 +60,13 @@ class Conversation:
         return "\n".join(best.transcript) if isinstance(best, Episode) else best.text
 
     def _remember(self, reply: Reply, said: str) -> None:
-        if isinstance(reply, Episode) and reply.finish_reason:
-            self.turns += reply.turns
-        else:
+        if not isinstance(reply, Episode):
             self.turns.append(Message("assistant", said))
+            return
+        self.turns = [*as_messages(reply.prompt, "user"), *reply.turns]
+        if not reply.finish_reason and self.turns[-1].role != "assistant":  # broken off in a turn
+            unfinished = said.removeprefix("\n".join(reply.transcript)).strip()
+            self.turns.append(Message("assistant", unfinished))
 
     def _ask(self, message: Message, samples: int) -> Request:
         self.turns.append(message)

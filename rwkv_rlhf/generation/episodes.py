@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from rwkv_rlhf import event_loop
-from rwkv_rlhf.errors import RewardError
+from rwkv_rlhf.errors import RewardError, describe_exception
 from rwkv_rlhf.generation.engine import Engine
 from rwkv_rlhf.generation.requests import Episode, Request
 from rwkv_rlhf.options.generation import MAX_PROMPT_TOKENS, SamplingOptions
@@ -24,6 +24,7 @@ from rwkv_rlhf.text import ChatFormat, Message, Text
 from rwkv_rlhf.text.messages import ToolCall, Turns, as_json, as_messages
 from rwkv_rlhf.text.tool_calls import parse_turn
 from rwkv_rlhf.tools import Toolset
+from rwkv_rlhf.tools.environment import Instance
 
 _EPISODES_A_SLOT = 4  # each holds a state while its tool runs
 _ANY_QUESTION = (Message("user", "?"),)  # a later turn opens as the answer to any question does
@@ -36,6 +37,7 @@ class _Running:
     request: Request
     seed: Sequence[int]
     episode: Episode
+    instance: Instance | None = None
     model_turns: int = 0
 
 
@@ -104,6 +106,8 @@ class EpisodeRunner:
                 self._waiting.pop(future)(future.result())
         except RewardError as error:
             self._failure = error
+        except Exception as error:  # such as a chat template's, on a result
+            self._failure = RewardError(f"An episode cannot go on: {describe_exception(error)}.")
 
     def _start(self, running: _Running) -> None:
         request, environment = running.request, self.toolset.environment
@@ -112,19 +116,23 @@ class EpisodeRunner:
             return
         seed = task_seed(running.seed[:-1])
         row = {"prompt": as_json(request.prompt), "seed": seed, **(request.columns or {})}
-        self._when_done(partial(environment.reset, row), partial(self._after_reset, running))
+        self._when_done(
+            partial(environment.reset, row, self.toolset.only_thread),
+            partial(self._after_reset, running),
+        )
 
-    def _after_reset(self, running: _Running, result: tuple[Any, str]) -> None:
+    def _after_reset(self, running: _Running, result: tuple[Instance | None, str]) -> None:
         episode = running.episode
-        episode.environment, text = result
+        running.instance, text = result
+        episode.environment = running.instance.value if running.instance else None
         if text:
             episode.prompt = _added_to_question(episode.prompt, text)
             episode.prompt_tokens = self.chat_format.encode_prompt(episode.prompt, True)
             if len(episode.prompt_tokens) > self.max_prompt_tokens:
                 raise RewardError(
                     f"With the text from reset, a prompt has {len(episode.prompt_tokens):,} "
-                    f"tokens, and there is room for {self.max_prompt_tokens:,}. Shorten it, or "
-                    "raise data.max_length."
+                    f"tokens, and there is room for {self.max_prompt_tokens:,}. Shorten it; or in "
+                    "training, raise data.max_length."
                 )
         self._submit(running, Request(episode.prompt_tokens, [running.seed], episode.prompt))
 
@@ -148,17 +156,17 @@ class EpisodeRunner:
         if not reply.stopped or (calls and running.model_turns == self.toolset.options.max_turns):
             self._finish(running, stopped=False)
         elif calls:
-            work = partial(self._run_calls, calls, episode)
+            work = partial(self._run_calls, calls, running.instance)
             self._when_done(work, partial(self._after_calls, running, turn, calls))
-        elif environment and environment.has_step:
-            step = partial(environment.step, episode.environment, reply.text)
+        elif environment and running.instance and environment.has_step:
+            step = partial(environment.step, running.instance, reply.text)
             self._when_done(step, partial(self._after_step, running, turn))
         else:
             self._finish(running, stopped=True)
 
-    async def _run_calls(self, calls: list[ToolCall | str], episode: Episode) -> list[Any]:
+    async def _run_calls(self, calls: list[ToolCall | str], instance: Instance | None) -> list[Any]:
         """One after another, as each may change the environment."""
-        return [await self.toolset.run_call(call, episode.environment) for call in calls]
+        return [await self.toolset.run_call(call, instance) for call in calls]
 
     def _after_calls(
         self, running: _Running, turn: Request, calls: list[ToolCall | str], results: list[Any]
@@ -201,8 +209,10 @@ class EpisodeRunner:
             if all(reply.finish_reason for reply in running.request.replies):
                 self._finished.append(running.request)
 
-        if environment := self.toolset.environment:
-            self._when_done(partial(environment.final_reward, running.episode.environment), end)
+        if (environment := self.toolset.environment) and running.instance:
+            if environment.has_step and not stopped:  # with no score, it would escape all penalty
+                _add_reward(running.episode, 0.0)
+            self._when_done(partial(environment.end, running.instance), end)
         else:
             end(None)
 

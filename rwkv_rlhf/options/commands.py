@@ -184,8 +184,10 @@ class EvalOptions(LoadOptions, ReadOptions):
     tools: ToolOptions = field(default_factory=ToolOptions)
     samples: int = ranged(1, 1)
     """Replies of each model to each prompt, for pass@k and the majority vote."""
+    pass_source: str | None = None
+    """The source that says what is correct. Unset: an answer check, or the first but models."""
     pass_threshold: float = 1.0
-    """A reply is correct if its reward is at least this."""
+    """A reply is correct if that source gives it at least this."""
     best_of: int = ranged(1, 1)
     """Sample at least this many replies of the policy, for the curve of reward against n."""
     prompts: int = ranged(256, 1)

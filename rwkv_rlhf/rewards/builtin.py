@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from rwkv_rlhf.errors import UserError, did_you_mean, join_first
-from rwkv_rlhf.options.reward_sources import RewardOptions
+from rwkv_rlhf.options.reward_sources import BUILTIN_REWARDS, RewardOptions
 from rwkv_rlhf.rewards.group import Group
 from rwkv_rlhf.rewards.math_check import MathChecker
 from rwkv_rlhf.rewards.source import CallContext, RewardSource
-from rwkv_rlhf.text.answers import final_answer, normalize_answer
+from rwkv_rlhf.text.answers import final_answer, marked_answer, normalize_answer
 from rwkv_rlhf.text.reasoning import CLOSE, OPEN, split_reasoning
 
 
@@ -37,7 +39,7 @@ class _AnswerCheck(_Builtin):
         for group in groups:
             cell = (group.record.columns or {}).get(self.options.answer_column)
             given = [x for x in (cell if isinstance(cell, list) else [cell]) if x is not None]
-            answers = [answer for x in given if (answer := final_answer(str(x)))]
+            answers = [answer for x in given if (answer := final_answer(_as_text(x)))]
             cases += [(answers, text) for text in group.texts]
         return cases
 
@@ -62,7 +64,7 @@ class MathAnswer(_AnswerCheck):
         self.checker = MathChecker()
 
     async def __call__(self, groups: Sequence[Group], context: CallContext) -> Any:
-        cases = [(right, split_reasoning(text)[1]) for right, text in self._cases(groups)]
+        cases = [(right, _for_math_verify(text)) for right, text in self._cases(groups)]
         verdicts = await self.checker.check_all(cases)
         for verdict in verdicts:
             context.log_metric("math_timeouts", verdict == "timeout")
@@ -96,9 +98,17 @@ class LengthBudget(_Builtin):
         return [min(max(1 - length / self.budget, -1), 0) for length in lengths]
 
 
-BUILTINS: dict[str, type[_Builtin]] = {
-    "math": MathAnswer,
-    "exact_match": ExactMatch,
-    "reasoning_format": ReasoningFormat,
-    "length_budget": LengthBudget,
-}
+def _as_text(cell: object) -> str:
+    return np.format_float_positional(cell, trim="-") if isinstance(cell, float) else str(cell)
+
+
+def _for_math_verify(reply: str) -> str:
+    """Of our marks it knows only the box, and it reads LaTeX only within one or within dollars."""
+    answer, marked = split_reasoning(reply)[1], marked_answer(reply)
+    if marked is None or "\\boxed" in answer:
+        return answer
+    return marked if marked.count("$") > 1 else f"\\boxed{{{marked.lstrip('$')}}}"
+
+
+_CLASSES: tuple[type[_Builtin], ...] = (MathAnswer, ExactMatch, ReasoningFormat, LengthBudget)
+BUILTINS = dict(zip(BUILTIN_REWARDS, _CLASSES, strict=True))

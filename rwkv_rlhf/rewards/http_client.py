@@ -17,6 +17,11 @@ from rwkv_rlhf.options.reward_sources import RewardOptions
 
 FIRST_DELAY, MAX_DELAY = 1.0, 600.0  # seconds
 _TRY_AGAIN = {408, 409, 425, 429, 500, 502, 503, 504, 529}
+_REFUSALS = {400, 413, 422}
+
+
+class RefusedError(RewardError):
+    """The server will not take this one request, as it is too long or is filtered."""
 
 
 class HttpClient:
@@ -52,6 +57,8 @@ class HttpClient:
                         if response.is_success:
                             return response.json()
                     cause = f"answered {response.status_code}: {self.quote(response.text)}"
+                    if response.status_code in _REFUSALS:
+                        raise RefusedError(f"{self.url} {cause}.")
                     delay = max(delay, _seconds_asked_for(response))
                     if response.status_code not in _TRY_AGAIN or delay > MAX_DELAY:
                         break

@@ -6,15 +6,16 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from rwkv_rlhf import event_loop
+from rwkv_rlhf import console, event_loop
 from rwkv_rlhf.errors import RewardError, UserError, did_you_mean
 from rwkv_rlhf.options.reward_sources import RewardOptions
 from rwkv_rlhf.rewards.group import Group
-from rwkv_rlhf.rewards.http_client import HttpClient, read_key
+from rwkv_rlhf.rewards.http_client import HttpClient, RefusedError, read_key
 from rwkv_rlhf.rewards.source import CallContext, RewardSource
 from rwkv_rlhf.text.messages import as_json
 from rwkv_rlhf.text.reasoning import split_reasoning
 
+MAX_REFUSALS_IN_A_ROW = 64
 _INSTRUCTIONS = """Grade a reply by this rubric:
 
 {rubric}
@@ -52,6 +53,7 @@ class JudgeReward(RewardSource):
             base.rstrip("/").removesuffix("/chat/completions") + "/chat/completions" + mark + query
         )
         self.name, self.client = judge.model, HttpClient(url, "reward.judge.url", key, options)
+        self._refusals_in_a_row, self._has_warned = 0, False
 
     async def __call__(self, groups: Sequence[Group], context: CallContext) -> list[float | None]:
         cases = []
@@ -72,9 +74,20 @@ class JudgeReward(RewardSource):
         code = hashlib.sha256(material.encode(errors="replace")).hexdigest()[:10]
         system = _INSTRUCTIONS.format(rubric=options.rubric, max_grade=options.max_grade, code=code)
         messages = [{"role": "system", "content": system}, {"role": "user", "content": material}]
-        match answer := await self.client.post(
-            {"model": options.model, **options.args, "messages": messages}
-        ):
+        try:
+            answer = await self.client.post(
+                {"model": options.model, **options.args, "messages": messages}
+            )
+        except RefusedError as error:  # a resume would sample the same reply, and stop again
+            self._refusals_in_a_row += 1
+            if self._refusals_in_a_row >= MAX_REFUSALS_IN_A_ROW:
+                raise
+            if not self._has_warned:
+                console.info(f"Warning: a reply is left without a grade, as {error}", "yellow")
+            self._has_warned = True
+            return None
+        self._refusals_in_a_row = 0
+        match answer:
             case {"choices": [{"message": dict(message)}, *_]}:
                 said = split_reasoning(str(message.get("content") or ""))[1]
             case _:

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import weakref
 from collections.abc import Sequence
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -34,7 +35,7 @@ class MathChecker:
 
     async def _check_when_free(self, case: tuple[list[str], str]) -> str:
         async with self._semaphore:
-            return str(await event_loop.call(self._check, case))
+            return str(await event_loop.call(partial(self._check, case)))
 
     def _check(self, case: tuple[list[str], str]) -> str:
         try:

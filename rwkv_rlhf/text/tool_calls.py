@@ -12,7 +12,7 @@ from rwkv_rlhf.text.tools import read_tool_calls
 
 # G1's fenced block, the tags of Hermes and Qwen, and Llama's bare object. A stop may cut the end.
 _CALL = re.compile(
-    r"```json(?P<fenced>.*?)(?:(?<=[\n}\]]) *```(?=\s|\Z)|\Z)"
+    r"```json\b(?P<fenced>.*?)(?:(?<=[\n}\]]) *```(?=\s|\Z)|\Z)"
     r"|<tool_call>(?P<tagged>.*?)(?:</tool_call>|\Z)"
     r'|\A\s*(?:<\|python_tag\|>)?(?P<bare>\{\s*"name".*)',
     re.DOTALL,
@@ -34,13 +34,16 @@ def parse_turn(text: str, tool_names: Collection[str]) -> ParsedTurn:
     def take(block: re.Match[str]) -> str:
         source = block[block.lastgroup or 0]
         try:
-            value = json.loads(source)
+            is_bare = block.lastgroup == "bare"  # which words may follow
+            value = json.JSONDecoder().raw_decode(source)[0] if is_bare else json.loads(source)
             if block.lastgroup != "tagged" and not _is_a_call(value, tool_names):
                 return block[0]
             calls.extend(read_tool_calls(value) or ["A tool call needs a name"])
         except UserError as error:
             calls.append(str(error))
         except (ValueError, RecursionError) as error:
+            if block.lastgroup == "fenced" and not re.search("name|arguments", source):
+                return block[0]
             calls.append(f"A tool call must be JSON: {error}")
         return ""
 

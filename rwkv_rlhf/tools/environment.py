@@ -3,16 +3,24 @@
 import asyncio
 import inspect
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 from rwkv_rlhf import event_loop
 from rwkv_rlhf.errors import RewardError, UserError, describe_exception
+from rwkv_rlhf.event_loop import CallThread
 from rwkv_rlhf.imports import import_function, wanted_arguments
 from rwkv_rlhf.tools.function import Tool
 
-_OWN_METHODS = ("reset", "step", "get_reward")
+_OWN_METHODS = ("reset", "step", "get_reward", "close")
+
+
+class Instance(NamedTuple):
+    """An episode's environment. Its methods share a thread, as a database connection needs."""
+
+    value: Any
+    thread: CallThread
 
 
 class StepResult(NamedTuple):
@@ -32,7 +40,7 @@ class Environment:
             raise UserError(f"tools.environment must name a class, and {spec} is none.")
         wanted_arguments(self._class, [], f"The environment {spec}")
         methods = dict(inspect.getmembers(self._class, inspect.isroutine))
-        self.has_reset, self.has_step, self._has_get_reward = map(
+        self.has_reset, self.has_step, self._has_get_reward, self._has_close = map(
             methods.__contains__, _OWN_METHODS
         )
         self.gives_reward = self.has_step or self._has_get_reward
@@ -48,21 +56,26 @@ class Environment:
         """Raises UserError if `reset` needs one that the data lacks."""
         self._reset_arguments(columns)
 
-    async def reset(self, row: Mapping[str, Any]) -> tuple[Any, str]:
+    async def reset(
+        self, row: Mapping[str, Any], thread: CallThread | None
+    ) -> tuple[Instance, str]:
         """A new instance, and any text that it adds to the user's last message."""
-        instance, text = await self._call("__init__", self._class), None
+        thread, text = thread or CallThread(), None
+        instance = Instance(await self._call("__init__", self._class, thread), thread)
         if self.has_reset:
             arguments = {name: row.get(name) for name in self._reset_arguments(list(row))}
-            text = await self._call("reset", instance.reset, **arguments)
+            text = await self._call("reset", partial(instance.value.reset, **arguments), thread)
         if isinstance(text, tuple) and len(text) == 2:  # Gymnasium's, with `info`
             text = text[0]
         if not isinstance(text, str | None):
             raise RewardError(f"{self.name}.reset must return text or None, not {text!r:.80}.")
         return instance, text or ""
 
-    async def step(self, instance: Any, action: str) -> StepResult:
+    async def step(self, instance: Instance, action: str) -> StepResult:
         """`action` is the text of the model's turn."""
-        match result := await self._call("step", instance.step, action):
+        match result := await self._call(
+            "step", partial(instance.value.step, action), instance.thread
+        ):
             case (observation, reward, done):
                 return StepResult(observation, self._as_reward(reward), bool(done))
             case (observation, reward, terminated, truncated, _):  # Gymnasium's
@@ -71,11 +84,14 @@ class Environment:
             f"{self.name}.step must return (observation, reward, done), not {result!r:.80}."
         )
 
-    async def final_reward(self, instance: Any) -> float | None:
-        """Of `get_reward`, if there is one."""
-        if not self._has_get_reward:
-            return None
-        return self._as_reward(await self._call("get_reward", instance.get_reward))
+    async def end(self, instance: Instance) -> float | None:
+        """Closes it, and returns what any `get_reward` gave before that."""
+        reward = None
+        if self._has_get_reward:
+            reward = await self._call("get_reward", instance.value.get_reward, instance.thread)
+        if self._has_close:
+            await self._call("close", instance.value.close, instance.thread)
+        return self._as_reward(reward)
 
     def _reset_arguments(self, columns: Sequence[str]) -> list[str]:
         if not self.has_reset:
@@ -83,10 +99,10 @@ class Environment:
         reset = partial(self._class.reset, None)  # type: ignore[attr-defined]
         return wanted_arguments(reset, [*columns, "prompt", "seed"], f"{self.name}.reset")
 
-    async def _call(self, name: str, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+    async def _call(self, name: str, method: Callable[[], Any], thread: CallThread) -> Any:
         try:
             async with asyncio.timeout(self._timeout) as limit:
-                return await event_loop.call(method, *args, **kwargs)
+                return await event_loop.call(method, thread)
         except Exception as error:
             late = f"took longer than tools.timeout, {self._timeout:g} seconds"
             cause = late if limit.expired() else f"raised {describe_exception(error)}"

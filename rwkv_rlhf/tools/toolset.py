@@ -4,18 +4,19 @@ import asyncio
 import json
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from functools import partial
 
-from rwkv_rlhf import event_loop
-from rwkv_rlhf.errors import UserError, did_you_mean
+from rwkv_rlhf import console, event_loop
+from rwkv_rlhf.errors import UserError, describe_exception, did_you_mean
 from rwkv_rlhf.imports import import_function
 from rwkv_rlhf.options.tools import ToolOptions
 from rwkv_rlhf.text import ChatFormat, Message, Tokenizer
 from rwkv_rlhf.text.messages import ToolCall
 from rwkv_rlhf.text.tool_calls import parse_turn
 from rwkv_rlhf.text.tools import read_tools
-from rwkv_rlhf.tools.environment import Environment
+from rwkv_rlhf.tools.environment import Environment, Instance
 from rwkv_rlhf.tools.function import Tool
 
 _CUT = " [cut]"
@@ -38,6 +39,8 @@ class Toolset:
             raise UserError(f"Two tools are named {repeated[0]}. Rename one.")
         self.tools = {tool.name: tool for tool in tools}
         self.semaphore = asyncio.Semaphore(options.concurrency)
+        self.only_thread = event_loop.CallThread() if options.concurrency == 1 else None
+        self._have_raised: set[str] = set()
 
     @property
     def gives_reward(self) -> bool:
@@ -52,22 +55,32 @@ class Toolset:
             _check_calls_can_be_read(chat_format, next(iter(self.tools)))
         return chat_format
 
-    async def run_call(self, call: ToolCall | str, instance: Any) -> tuple[object, bool]:
+    async def run_call(
+        self, call: ToolCall | str, instance: Instance | None
+    ) -> tuple[object, bool]:
         """The result, and whether it is an error. Text stands for a call that is unreadable."""
         if isinstance(call, str):
             return {"error": call}, True
         if not (tool := self.tools.get(call.name)):
             return {"error": f"No tool {call.name}.{did_you_mean(call.name, self.tools)}"}, True
-        limit = asyncio.timeout(self.options.timeout)
         try:
-            async with limit:
-                arguments = tool.parse_arguments(call.arguments)
-                owner = [instance] if tool.is_method else []
-                result = await event_loop.call(tool.function, *owner, **arguments)
-                return _as_text(result), False
+            arguments = tool.parse_arguments(call.arguments)
+        except ValueError as error:
+            return {"error": str(error)}, True
+        owner = instance if tool.is_method else None
+        function = partial(tool.function, *(owner[:1] if owner else ()), **arguments)
+        try:
+            async with asyncio.timeout(self.options.timeout) as limit:
+                result = await event_loop.call(
+                    function, owner.thread if owner else self.only_thread
+                )
+            return _as_text(result), False
         except Exception as error:
-            late = f"The call took longer than {self.options.timeout:g} seconds"
-            return {"error": late if limit.expired() else str(error) or type(error).__name__}, True
+            late = f"took longer than {self.options.timeout:g} seconds"
+            self._warn_once(
+                tool.name, late if limit.expired() else f"raised {describe_exception(error)}"
+            )
+            return {"error": f"It {late}" if limit.expired() else str(error) or repr(error)}, True
 
     def format_result(self, result: object, tokenizer: Tokenizer) -> str:
         """As text within `max_result_tokens`, which cannot end its turn or begin another."""
@@ -83,6 +96,14 @@ class Toolset:
         kept = tokens[: limit - len(tokenizer.encode(_CUT))]
         return tokenizer.decode(kept).rstrip("\ufffd") + _CUT
 
+    def _warn_once(self, name: str, cause: str) -> None:
+        """The fault may be the tool's own, and only the model would hear of it."""
+        if name not in self._have_raised:
+            self._have_raised.add(name)
+            console.info(
+                f"The tool {name} {cause}. The model is told, now and from here on.", "yellow"
+            )
+
 
 def load_toolset(options: ToolOptions, columns: Sequence[str] | None = None) -> Toolset | None:
     """None if the options name no function and no environment."""
@@ -91,7 +112,8 @@ def load_toolset(options: ToolOptions, columns: Sequence[str] | None = None) -> 
 
 def _as_text(result: object) -> str:
     if isinstance(result, dict | list):
-        return json.dumps(result, ensure_ascii=False, default=str)
+        with suppress(TypeError, ValueError):  # keys that JSON cannot hold
+            return json.dumps(result, ensure_ascii=False, default=str)
     return str(result)
 
 
@@ -102,6 +124,7 @@ def _check_calls_can_be_read(chat_format: ChatFormat, name: str) -> None:
     pieces = chat_format.encode_response("Hello?", prompt, turn, True, for_reward=False)[-1]
     tokens = [token for piece in pieces if piece.loss_mask for token in piece.tokens]
     text = chat_format.tokenizer.decode([x for x in tokens if x not in chat_format.stop_tokens])
+    chat_format.renderer.encode_continuation(tokens, (Message("tool", "1", name=name),), None)
     for stop in chat_format.stop_strings:
         text = text.removesuffix(stop)
     if parse_turn(text, [name]).calls != [call]:

@@ -14,6 +14,7 @@ from rwkv_rlhf.data.kinds import PREFERENCE, SUPERVISED
 from rwkv_rlhf.data.records import read_records
 from rwkv_rlhf.engine import logger
 from rwkv_rlhf.evaluation.correctness import majority_vote, pass_at_k
+from rwkv_rlhf.text.answers import vote_of
 from tests.generation.helpers import script
 from tests.helpers import run, summary, tiny_rwkv, write_rows
 from tests.rewards.test_sources import classifier
@@ -46,6 +47,8 @@ def test_pass_at_k_is_the_mean_over_all_subsets(correct, k):
 def test_the_majority_counts_answers_and_not_wordings():
     right = [("So 1,000.", True), ("<think>7</think>\\boxed{1000} in 3 steps", True)]
     assert majority_vote([*right, ("999", False), ("", False), ("", False), ("", False)]) == 1
+    amounts = ["18", "It is 18.00", "\\boxed{\\$18}", "#### 18 dollars", "#### Step 1\nSo 18"]
+    assert set(map(vote_of, amounts)) == {"18"} and vote_of("\\boxed{18x}") == "18x"
     assert majority_vote([*right, ("3-2 is 1", False), ("1", False)]) == 0.5
 
 
@@ -64,6 +67,16 @@ def test_eval_with_no_reward_model(tmp_path, monkeypatch, capsys):
     assert own["reward_interval"] == pytest.approx([0.01, 0.99], abs=1e-4)  # 1.96 times 0.25
     assert own["greedy"]["interval"] == pytest.approx([0.0945, 0.9055], abs=1e-4)
     assert "pass@4" in (tmp_path / "eval.html").read_text()
+
+
+def test_correct_means_the_answer_and_not_the_sum_of_rewards(tmp_path, monkeypatch, capsys):
+    (tmp_path / "f.py").write_text("def one(prompts): return [1] * len(prompts)")
+    command = ["eval", "--policy=policy", "--data=sum.jsonl", "--json", "--report=null"]
+    command += ["--reward.function=f.py:one", "--reward.function=exact_match"]
+    for more, expected in (([], 0), (["--pass_source=one"], 1)):
+        script(monkeypatch, b"6\0" * 2)
+        own = json.loads(printed(capsys, *command, *more))["policy"]
+        assert (own["reward"], own["pass@1"]["value"]) == (1, expected)
 
 
 def test_a_classifier_can_be_the_judge(tmp_path, capsys, error_of):

@@ -166,6 +166,7 @@ def test_a_failing_environment_saves_the_run(episodes, tmp_path, error_of):
     ("change", "message"),
     [
         ({"data.template": "plain"}, "need a chat"),
+        ({"data.max_length": 100}, "a cut would take the tools' definitions"),
         ({"grpo.samples": 1}, "at least 2"),
         ({"tools.environment": "json:dumps"}, "must name a class"),
         ({"reward.weights": [1]}, "2 number(s)"),

@@ -48,6 +48,10 @@ def test_maths_and_an_answer_that_never_evaluates(monkeypatch):
         (4, "$\\boxed{9^{9^{9^{9^{9}}}}!}$", 0),
         ("$18", "18 dollars", 1),
         (None, "4", math.nan),
+        ("\\sqrt{2}", "<answer>\\sqrt{2}</answer> That took 3 steps", 1),
+        ("x+1", "#### 1 + x", 1),
+        (0.00001, "The answer is 0.00001", 1),
+        (5, "#### Step 1\nThe answer is 5", 1),
     ]
     assert sum(value for _, value in check("math", cases).metrics) == 1  # timeouts
 

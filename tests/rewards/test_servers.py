@@ -8,14 +8,16 @@ from email.utils import formatdate
 import pytest
 
 from rwkv_rlhf.data.record import Record
+from rwkv_rlhf.engine.stored_options import inherited_options
 from rwkv_rlhf.errors import RewardError, UserError
 from rwkv_rlhf.generation import Reply
+from rwkv_rlhf.methods.grpo.options import GRPORunOptions
 from rwkv_rlhf.options.reward_sources import JudgeOptions, RewardOptions
 from rwkv_rlhf.rewards import http_client
 from rwkv_rlhf.rewards.group import Group
 from rwkv_rlhf.rewards.weighted import WeightedReward
 from rwkv_rlhf.text import ByteTokenizer
-from tests.helpers import assert_same_weights, flags, metrics, run
+from tests.helpers import assert_same_weights, flags, metrics, run, tiny_rwkv, write_rows
 from tests.rewards.servers import serving
 
 
@@ -151,6 +153,42 @@ def test_a_reply_cannot_pass_itself_off_as_the_verdict():
         scores = scores_of(texts, judge=judge(url))
     assert scores.total.tolist() == pytest.approx([0.2, 0.2, 0.2, math.nan], nan_ok=True)
     assert not any("<|" in json.dumps(request.body) for request in requests)
+
+
+def test_a_reply_that_the_judge_refuses_has_no_grade_but_not_all_may_be_refused(capsys):
+    def answer(body):
+        return (400, "too long", {}) if "xxx" in str(body) else completion(verdict(body, 5))
+
+    with serving(answer) as (url, _):
+        scores = scores_of(["a", "xxx"], judge=judge(url))
+        assert scores.total.tolist() == pytest.approx([0.5, math.nan], nan_ok=True)
+        assert "too long" in capsys.readouterr().err
+        with pytest.raises(RewardError, match="answered 400"):
+            scores_of(["xxx"] * 64, judge=judge(url))
+
+
+def test_a_resume_with_a_new_url_keeps_the_other_sources(tmp_path):
+    stored = {"function": ["math"], "url": ["http://127.0.0.1:1"], "weights": [1, 2]}
+    (config := tmp_path / "config.yaml").write_text(json.dumps({"reward": stored}))
+    for given, other in (("url", "function"), ("function", "url")):
+        kept = inherited_options(config, GRPORunOptions, [f"reward.{given}"])
+        assert kept == {f"reward.{other}": stored[other], "reward.weights": [1, 2]}
+
+
+def test_generate_asks_a_server_about_several_prompts_at_a_time(tmp_path):
+    all_met = threading.Barrier(4, timeout=10)
+
+    def answer(body):
+        all_met.wait()
+        return {"rewards": body["labels"]}
+
+    tiny_rwkv().save_pretrained(tmp_path / "policy")
+    data = write_rows(tmp_path / "in.jsonl", [{"prompt": "q", "answer": n} for n in range(4)])
+    options = {"model": tmp_path / "policy", "data": data, "to": tmp_path / "out.jsonl"}
+    with serving(answer) as (url, _):
+        options |= {"reward.url": url, "reward.retries": 0, "generation.slots": 1}
+        run("generate", options | {"sampling.max_new_tokens": 2})
+    assert [json.loads(line)["scores"] for line in options["to"].open()] == [[0], [1], [2], [3]]
 
 
 def test_scoring_starts_while_other_groups_are_still_generated():

@@ -50,6 +50,8 @@ def test_a_definition_is_the_one_that_transformers_makes(function):
         (JSON.replace("arguments", "parameters"), [ADD]),
         (f"<think>```json\n{JSON}\n```</think>4", []),
         ('```json\n{"name": "Ann", "age": 3}\n```', []),
+        (f"{JSON} Done.", [ADD]),
+        ('```json\n{"a": 1, ...}\n```', []),
         ("```python\nadd(2)\n```", []),
         (
             '```json\n{"name":"add","arguments":{"a":"x ``` y"}}\n```',
@@ -129,6 +131,10 @@ def hangs():
     threading.Event().wait(5)
 
 
+async def gives_up():
+    raise asyncio.CancelledError
+
+
 async def waits():
     await asyncio.sleep(60)
 
@@ -138,6 +144,7 @@ async def waits():
     [
         (call("fails", "{}"), "no such page"),
         (call("exits", "{}"), "SystemExit"),
+        (call("gives_up", "{}"), "CancelledError"),
         (call("hangs", "{}"), "longer than 0.2 seconds"),
         (call("waits", "{}"), "longer than 0.2 seconds"),
         (call("add", '{"a":2'), "must be JSON"),
@@ -148,7 +155,7 @@ async def waits():
     ],
 )
 def test_a_call_that_fails_is_told_to_the_model_and_counted(monkeypatch, said, message):
-    toolset = toolset_of(add, fails, exits, hangs, waits, timeout=0.2)
+    toolset = toolset_of(add, fails, exits, gives_up, hangs, waits, timeout=0.2)
     episode = scripted_episode(monkeypatch, toolset, f"{said}{NEXT} Sorry.{END}")
     assert message in json.loads(episode.turns[1].content)["error"]
     assert (episode.tool_calls, episode.tool_errors, episode.text) == (1, 1, "Sorry.")

@@ -1,3 +1,4 @@
+import sqlite3
 import threading
 
 import pytest
@@ -150,3 +151,25 @@ def test_episodes_with_questions_of_their_own():
     for sequence, episode in zip(group.as_example().sequences(), episodes, strict=True):
         assert sequence[:, 0].tolist() == [*episode.prompt_tokens, *episode.token_ids]
         assert sequence[:, 1].sum() == len(episode.log_probs)
+
+
+def test_an_instance_keeps_to_one_thread_and_is_closed():
+    class Database:
+        def reset(self):
+            self.connection, self.is_closed = sqlite3.connect(":memory:"), False
+
+        def step(self, action):
+            return {(0, 1): self.connection.execute("select 1").fetchone()}, None, False
+
+        def close(self):
+            self.is_closed = not self.connection.close()
+
+    toolset = toolset_of(environment=Database, max_turns=3)
+    episodes = episodes_of(Engine(tiny_rwkv()), toolset, samples=8, **UNEVEN)
+    assert not toolset.tools and all(each.environment.is_closed for each in episodes)
+    assert episodes[0].turns[1].content == "{(0, 1): (1,)}"
+
+
+def test_an_episode_that_is_cut_off_before_any_step_has_a_score(monkeypatch):
+    episode = scripted_episode(monkeypatch, toolset_of(environment=Talk), "", max_new_tokens=4)
+    assert (episode.finish_reason, episode.reward) == ("length", 0)

@@ -5,8 +5,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from rwkv_rlhf import console
 from rwkv_rlhf.data.schedule import MicroBatch
+from rwkv_rlhf.engine.module import RunContext
 from rwkv_rlhf.methods.grpo.options import GRPORunOptions
+from rwkv_rlhf.models import Backbone
 from rwkv_rlhf.models.log_probs import compute_log_probs, pack_examples
 from rwkv_rlhf.objectives import grpo
 from rwkv_rlhf.rl.module import Minibatch
@@ -20,12 +23,22 @@ class GRPOModule(PolicyGradientModule):
 
     options: GRPORunOptions
 
+    def __init__(self, context: RunContext, backbone: Backbone) -> None:
+        super().__init__(context, backbone)
+        options = self.options.grpo
+        if options.clip_high and options.epochs * options.minibatches == 1:
+            console.info(
+                "With one update for each rollout, the ratio stays 1 and no clip acts. For more, "
+                "raise grpo.minibatches."
+            )
+
     def choose_groups(
         self, groups: list[ScoredGroup], sample_more: Callable[[], list[ScoredGroup]]
     ) -> list[ScoredGroup]:
         """Dynamic sampling. The flat groups for which it finds no others stay."""
         is_flat = grpo.is_flat(torch.stack([each.scores for each in groups]))
-        self.train_metrics.add("train/flat_groups", is_flat)
+        if self.options.grpo.samples > 1:
+            self.train_metrics.add("train/flat_groups", is_flat)
         chosen, places, rounds = list(groups), is_flat.nonzero()[:, 0].tolist(), 0
         while places and rounds < self.options.grpo.dynamic_sampling:
             rounds += 1
