@@ -40,9 +40,13 @@ def run(folder: Path, preset: str | None, seed: int) -> Path:
     if not (base / "final").exists():
         calculator.run_sft(base, seed)
     if not (output / "final").exists():
-        rows = calculator.problems(seed)[6400:]
+        rows = calculator.problems(seed)[calculator.SFT_ROWS :]
         own = {"grpo.preset": preset, "seed": seed, "model.base": base / "final"}
-        data = {"train_data": rows[100:], "val_data": rows[:24], "tools": [calculator.add]}
+        data = {
+            "train_data": rows[calculator.VAL_ROWS :],
+            "val_data": rows[:24],
+            "tools": [calculator.add],
+        }
         train("grpo", options=OPTIONS | own | {"output_dir": output}, **data)
     return output
 

@@ -23,6 +23,7 @@ from rwkv_rlhf.text.parsing import with_tools
 from rwkv_rlhf.tools.function import Tool
 
 Row = dict[str, Any]
+SFT_ROWS, VAL_ROWS = 6400, 100
 COMMON = {"trainer.devices": 1, "overwrite": True}
 SFT = COMMON | {
     "model.width": 64,
@@ -85,7 +86,7 @@ def train_tokenizer(conversations: list[Row]) -> Tokenizer:
     tokenizer, level = Tokenizer(models.BPE()), pre_tokenizers.ByteLevel
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Digits(True), level(False)])
     tokenizer.decoder = decoders.ByteLevel()
-    settings = {"initial_alphabet": level.alphabet(), "show_progress": False}
+    settings: dict[str, Any] = {"initial_alphabet": level.alphabet(), "show_progress": False}
     tokenizer.train_from_iterator(
         texts, trainers.BpeTrainer(special_tokens=["<|endoftext|>"], **settings)
     )
@@ -93,8 +94,8 @@ def train_tokenizer(conversations: list[Row]) -> Tokenizer:
 
 
 def run_sft(folder: Path, seed: int) -> Run:
-    """On the first 6,400 sums."""
-    conversations = chats(problems(seed)[:6400])
+    """On the first sums."""
+    conversations = chats(problems(seed)[:SFT_ROWS])
     with TemporaryDirectory() as temporary:
         train_tokenizer(conversations[:4]).save(tokenizer := f"{temporary}/tokenizer.json")
         options = SFT | {"seed": seed, "model.tokenizer": tokenizer, "output_dir": folder}
@@ -102,10 +103,12 @@ def run_sft(folder: Path, seed: int) -> Run:
 
 
 def run_grpo(base: Path, folder: Path, seed: int) -> Run:
-    """On the other sums, of which it holds out 100."""
-    rows = problems(seed)[6400:]
+    """On the other sums, of which it holds out some."""
+    rows = problems(seed)[SFT_ROWS:]
     options = GRPO | {"seed": seed, "model.base": base, "output_dir": folder}
-    return train("grpo", options=options, train_data=rows[100:], val_data=rows[:100], tools=[add])
+    return train(
+        "grpo", options=options, train_data=rows[VAL_ROWS:], val_data=rows[:VAL_ROWS], tools=[add]
+    )
 
 
 def main() -> None:

@@ -9,6 +9,7 @@ import yaml
 
 from rwkv_rlhf import train
 from rwkv_rlhf.cli import main
+from rwkv_rlhf.examples import calculator
 from rwkv_rlhf.methods.grpo.options import PRESETS
 from rwkv_rlhf.models import Backbone
 from tests.helpers import ROOT, assert_same_weights, flags, metrics, run, summary, trained
@@ -175,3 +176,18 @@ def test_a_failing_environment_saves_the_run(episodes, tmp_path, error_of):
 def test_mistakes_are_named_before_anything_is_written(episodes, error_of, change, message):
     assert message in error_of("grpo", *flags(episodes | change))
     assert not episodes["output_dir"].exists()
+
+
+def test_the_calculator_demo_runs(tmp_path, monkeypatch, capsys):
+    """Cut short. docs/experiments.md has the figures of whole runs."""
+    monkeypatch.setattr(calculator, "SFT_ROWS", 32)
+    monkeypatch.setattr(calculator, "VAL_ROWS", 2)
+    monkeypatch.setitem(calculator.SFT, "trainer.max_steps", 1)
+    monkeypatch.setitem(calculator.GRPO, "grpo.iterations", 1)
+    monkeypatch.setattr(sys, "argv", ["calculator", f"--output_dir={tmp_path}"])
+    monkeypatch.setitem(calculator.SFT, "data.cache_dir", tmp_path / "cache")
+    monkeypatch.setitem(calculator.GRPO, "data.cache_dir", tmp_path / "cache")
+    calculator.main()
+    assert "47+85" in capsys.readouterr().out
+    assert len(metrics(tmp_path / "grpo", "val/tool_calls")) == 2
+    assert len({row["prompt"] for row in calculator.problems(0)}) == 8100
