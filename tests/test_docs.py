@@ -96,7 +96,14 @@ def test_each_methods_page_shows_records_that_it_reads(name):
 def test_options_and_links_exist(page):
     text, groups = page.read_text(), "|".join({name.partition(".")[0] for name in OPTIONS})
     named = set(re.findall(rf"(?:`|--)((?:{groups})\.[a-z_]+)[` ]", text))
-    others = {"model.safetensors", "adapter.json", "checkpoint.json", "tokenizer.json", "rm.trace"}
+    others = {
+        "model.safetensors",
+        "metrics.csv",
+        "adapter.json",
+        "checkpoint.json",
+        "tokenizer.json",
+        "rm.trace",
+    }
     assert (
         named
         - OPTIONS
