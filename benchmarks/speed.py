@@ -6,7 +6,7 @@ import sys
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
-from benchmarks import episodes, generation, reward_step
+from benchmarks import episodes, generation, reward_step, serving
 from benchmarks.common import interleaved, report
 from rwkv_rlhf.cli.allocator import keep_freed_memory
 
@@ -36,6 +36,7 @@ SECTIONS = {
     "rollout": generation.rollout,
     "ppo": generation.ppo_iteration,
     "episodes": episodes.episodes,
+    "serving": serving.serving,
     "start_up": start_up,
 }
 

@@ -45,7 +45,7 @@ def train(
     """Runs a training command, and returns its model's folder and its last metrics.
 
     Args:
-        method: `sft`, `rm`, `dpo`, `ppo`, `grpo` or `distill`.
+        method: `sft`, `rm`, `dpo`, `kto`, `ppo`, `grpo` or `distill`.
         config: A YAML file, as for `--config`.
         options: Dotted or nested, as on the command line. They win over `config`.
         train_data: A path or hub id, a list of those, a list of dicts, or a `datasets.Dataset`.

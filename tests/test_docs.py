@@ -37,6 +37,7 @@ METHOD_PAGES = {
     "ppo": "ppo",
     "grpo": "grpo",
     "distill": "distill",
+    "kto": "kto",
 }
 
 

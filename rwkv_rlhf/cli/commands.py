@@ -19,6 +19,7 @@ _OTHER_COMMANDS: dict[str, tuple[Any, str]] = {
     "eval": (commands.EvalOptions, "evaluate"),
     "chat": (commands.ChatOptions, "chat"),
     "generate": (commands.GenerateOptions, "generate"),
+    "serve": (commands.ServeOptions, "serve"),
     "compare": (commands.CompareOptions, "compare"),
     "export": (commands.ExportOptions, "export"),
     "data": (commands.DataCommandOptions, "data"),

@@ -28,6 +28,7 @@ from rwkv_rlhf.data.sources import Source, find_sources
 from rwkv_rlhf.data.statistics import DataStatistics, compute_statistics
 from rwkv_rlhf.data.trees import flatten_trees
 from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.methods.launch import find_method
 from rwkv_rlhf.models.factory import load_chat_format
 from rwkv_rlhf.options.commands import DataCommandOptions
 from rwkv_rlhf.packing import TokenKind
@@ -43,7 +44,7 @@ def data(options: DataCommandOptions) -> None:
     if not given.train:
         raise UserError("Name the data: rwkv-rlhf data FILE")
     sources = find_sources(given.train)
-    kind = kinds.BY_TASK[options.task] if options.task else _likeliest(sources, options)
+    kind = _kind_of(options.task) if options.task else _likeliest(sources, options)
     checked, has_roles = Reader(sources, kind, given), False
     for _, record in checked:
         has_roles |= record.has_roles
@@ -72,6 +73,11 @@ def data(options: DataCommandOptions) -> None:
     elif found.first:
         _show(found.first, chat_format, truncation.for_reward)
     _summarise(found, given.max_length, len(val))
+
+
+def _kind_of(task: str) -> kinds.DatasetKind:
+    """Asking the method itself imports Lightning, which takes seconds."""
+    return kinds.BY_TASK.get(task) or find_method(task).module_class.dataset_kind
 
 
 def _likeliest(sources: list[Source], options: DataCommandOptions) -> kinds.DatasetKind:
@@ -116,7 +122,7 @@ def _print_json(
                 expanded[:-1] if expanded[-1].prefix and not expanded[-1].content else expanded
             )
         count_earlier_reasoning(record, chat_format, counts)
-        if task in ("sft", "dpo"):
+        if task in ("sft", "dpo", "kto"):
             example = truncate_and_count(encode(record, chat_format, False), truncation, counts)
             fields["trained"] = _trained_text(example, chat_format) if example else []
         print(json.dumps(fields))

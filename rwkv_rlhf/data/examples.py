@@ -38,6 +38,7 @@ class Example(NamedTuple):
     probability: float = 1.0
     record: Record | None = None  # kept for a prompt, whose text a reward will need
     forks: tuple[Fork, ...] = ()
+    labels: tuple[bool, ...] = ()
 
     @property
     def num_tokens(self) -> int:
@@ -121,6 +122,7 @@ def encode(record: Record, chat_format: ChatFormat, for_reward: bool) -> Example
         record.probability,
         None if record.responses else record,
         tuple(forks),
+        record.labels,
     )
 
 

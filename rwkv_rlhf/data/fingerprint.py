@@ -32,6 +32,7 @@ def example_digest(example: Example) -> bytes:
         digest.update(part.astype("<i8", copy=False).tobytes())
     for response, start, tokens in example.forks:
         digest.update(np.vstack([[response, start], tokens]).astype("<i8").tobytes())
+    digest.update(bytes(example.labels))
     return digest.digest()
 
 

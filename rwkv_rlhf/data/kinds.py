@@ -47,7 +47,7 @@ class DatasetKind:
         assert row.layout
         row.read.update(row.layout.markers)
         for when, reason, kinds in row.layout.omissions:
-            if self.name in kinds and search(when, row.row):
+            if (PREFERENCE if self is UNPAIRED else self).name in kinds and search(when, row.row):
                 raise LeftOut(f"left out, as {reason}")
         if "steps" in row.names and self not in (STEPWISE, PROMPT_ONLY):
             raise UserError(
@@ -122,6 +122,26 @@ def _as_supervised(record: Record, row: Fields) -> Record:
     return Record(prompt, (turns[own[0] : own[-1] + 1],))
 
 
+def _as_unpaired(record: Record, row: Fields) -> Record:
+    """A pair gives a good reply and a bad one."""
+    if len(record.responses) > 2:
+        raise UserError(
+            "it ranks several responses, and only thumbs or pairs can be read as labels"
+        )
+    if len(record.responses) == 2:
+        if are_both_bad(row):
+            return Record(record.prompt, record.responses, labels=(False, False))
+        if record.ranks:
+            raise LeftOut("left out, as a tie says of neither response whether it is good")
+        return Record(record.prompt, record.responses, labels=(True, False))
+    if not (label := thumbs(row)):
+        raise UserError(
+            "nothing says whether the reply is good. Name the column with --data.columns "
+            "'{label: NAME}', and what its values mean with --data.labels '{5: good, 1: bad}'"
+        )
+    return record._replace(labels=(label == "good",))
+
+
 def _as_prompt(record: Record, row: Fields) -> Record:
     if not record.prompt:
         raise UserError("the prompt is empty")
@@ -136,6 +156,12 @@ PREFERENCE = DatasetKind(
 )
 SUPERVISED = DatasetKind(
     "replies", schemas_with(Content.REPLY, Content.COMPARISON), "response", _as_supervised
+)
+UNPAIRED = DatasetKind(
+    "labelled replies",
+    schemas_with(Content.COMPARISON, Content.REPLY),
+    "response label",
+    _as_unpaired,
 )
 PROMPT_ONLY = DatasetKind("prompts", schemas_with(Content.PROMPT), "prompt", _as_prompt)
 STEPWISE = DatasetKind("step labels", schemas_with(Content.STEPS), "")
@@ -156,11 +182,5 @@ SCORABLE = DatasetKind(
     ],
     "response",
 )
-BY_TASK = {
-    "rm": PREFERENCE,
-    "sft": SUPERVISED,
-    "ppo": PROMPT_ONLY,
-    "dpo": PREFERENCE,
-    "grpo": PROMPT_ONLY,
-    "distill": PROMPT_ONLY,
-}
+# A command that reads each kind.
+BY_TASK = {"rm": PREFERENCE, "sft": SUPERVISED, "ppo": PROMPT_ONLY, "kto": UNPAIRED}

@@ -20,6 +20,7 @@ class Record(NamedTuple):
     probability: float = 1.0  # that the better of two is really preferred
     document: bool = False  # text that no one says, and so is never shown as a chat
     columns: Mapping[str, Any] | None = None  # as in the file, where they are needed
+    labels: tuple[bool, ...] = ()  # whether each response is good, if that is known by itself
     steps: tuple[tuple[str, bool], ...] = ()  # of the one response, and whether each is good
 
     @property
@@ -29,7 +30,7 @@ class Record(NamedTuple):
 
     def as_json(self) -> dict[str, Any]:
         """With no field that is at its default."""
-        names = ("margin", "ranks", "probability")
+        names = ("margin", "ranks", "probability", "labels")
         unusual = {
             name: getattr(self, name)
             for name in names

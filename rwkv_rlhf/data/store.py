@@ -74,9 +74,8 @@ def tokenize_chunk(
             labels = (example.margin, example.characters, example.ranks, example.probability)
             keys += [(len(notes), key) for key in split_keys(record)]
             forks = [(fork.response, fork.start) for fork in example.forks]
-            notes.append(
-                json.dumps([list(map(len, parts)), *labels, asked, forks], default=str).encode()
-            )
+            note = [list(map(len, parts)), *labels, asked, forks, example.labels]
+            notes.append(json.dumps(note, default=str).encode())
             sizes.append((example.num_tokens, len(notes[-1])))
             digests.append(example_digest(example))
             spans += parts
@@ -103,7 +102,7 @@ class ExampleStore(Sequence[Example]):
         (start, at), (length, size) = (
             table[self._chosen[index]] for table in (self._starts, self._sizes)
         )
-        lengths, margin, characters, ranks, chance, asked, places = json.loads(
+        lengths, margin, characters, ranks, chance, asked, places, labels = json.loads(
             self._notes[at : at + size].tobytes()
         )
         tokens = np.stack(np.divmod(self._tokens[start : start + length].astype(np.int64), 2), 1)
@@ -115,7 +114,15 @@ class ExampleStore(Sequence[Example]):
             text = asked[0] if isinstance(asked[0], str) else as_text(asked[0])
             asked = Record(text, (), columns=asked[1])
         return Example(
-            prompt, tuple(responses), margin, tuple(characters), tuple(ranks), chance, asked, forks
+            prompt,
+            tuple(responses),
+            margin,
+            tuple(characters),
+            tuple(ranks),
+            chance,
+            asked,
+            forks,
+            tuple(labels),
         )
 
     def digest(self) -> str:

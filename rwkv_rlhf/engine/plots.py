@@ -15,7 +15,8 @@ from rwkv_rlhf.storage import atomic
 
 _COLOURS = {"train": "#2a6fbb", "val": "#d9731a"}
 _PANELS = """
-    loss accuracy margin chosen_log_prob reward score kl entropy reply_length stop_rate
+    loss accuracy margin chosen_log_prob desirable_reward undesirable_reward reward score
+    kl entropy reply_length stop_rate
     tool_calls tool_errors flat_groups explained_variance policy_clip_fraction value_loss
     sampler_gap grad_norm lr
 """.split()  # noqa: SIM905

@@ -147,6 +147,12 @@ class Engine:
         """Adds to the run that is under way, ahead of the requests that it has not yet taken."""
         self._submitted.append(request)
 
+    def cancel(self, request: Request) -> None:
+        """Between two checks. Its slots are free at once, and its replies stay unfinished."""
+        self._submitted = deque(each for each in self._submitted if each is not request)
+        self._waiting = deque(each for each in self._waiting if each[0].request is not request)
+        self._slots = [None if x and x.request is request else x for x in self._slots]
+
     def clear_cache(self) -> None:
         """Must be called when the weights change."""
         self.prefiller.cache.clear()

@@ -35,5 +35,6 @@ METHODS = {
     "ppo": Method("rwkv_rlhf.methods.ppo", "PPORunOptions", "PPOModule"),
     "dpo": Method("rwkv_rlhf.methods.dpo", "DPORunOptions", "DPOModule"),
     "grpo": Method("rwkv_rlhf.methods.grpo", "GRPORunOptions", "GRPOModule"),
+    "kto": Method("rwkv_rlhf.methods.kto", "KTORunOptions", "KTOModule"),
     "distill": Method("rwkv_rlhf.methods.distill", "DistillRunOptions", "DistillModule"),
 }

@@ -36,6 +36,15 @@ def predicting_hidden_states(model: Backbone, batch: PackedBatch) -> Tensor:
     return model.hidden_states(batch)[0].index_select(0, batch.previous[batch.loss_positions])
 
 
+def response_log_probs(
+    model: Backbone, examples: Sequence[Example], device: torch.device
+) -> Tensor:
+    """[responses]: the sum over each one's tokens."""
+    lengths = [length for example in examples for length in example.response_lengths]
+    per_token = compute_log_probs(model, pack_examples(examples, device)).log_probs
+    return torch.stack([response.sum() for response in per_token.split(lengths)])
+
+
 def pack_examples(examples: Sequence[Example], device: torch.device) -> PackedBatch:
     """A sequence for each response, in their order."""
     return pack([sequence for example in examples for sequence in example.sequences()]).to(device)

@@ -1,7 +1,7 @@
 """The reward model: a backbone, three learned embeddings and a scalar head."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict
 from itertools import groupby
 from pathlib import Path
@@ -184,14 +184,20 @@ class RewardModel(compat.NeedsPytorchLightning, LightningModule):
         rewards = self.score_heads(records, normalize).mean(-1)
         return list(rewards.split([len(record.responses) for record in records]))
 
-    @torch.no_grad()
     def score_heads(
         self, records: Sequence[Record], normalize: bool = False, show_progress: bool = False
     ) -> Tensor:
         """[responses, heads], with the heads brought to one level."""
         for record in records:
             check_scorable_length(record)
-        groups = (group for record in records for group in self._scored_sequences(record))
+        groups = (group for record in records for group in self.scored_sequences(record))
+        return self.score_sequences(groups, normalize, show_progress)
+
+    @torch.no_grad()
+    def score_sequences(
+        self, groups: Iterable[Sequence[Span]], normalize: bool = False, show_progress: bool = False
+    ) -> Tensor:
+        """[sequences, heads], of what `scored_sequences` gave."""
         read = last_hidden_states(self.hidden_states, groups, self.rwkv.device, show_progress)
         rewards = torch.cat(
             [torch.empty(0, self.args.heads), *(self.pred_reward(hidden).cpu() for hidden in read)]
@@ -327,7 +333,8 @@ class RewardModel(compat.NeedsPytorchLightning, LightningModule):
         self.rwkv.check_tokens(torch.from_numpy(np.concatenate(rows)[None, :, 0]))
         return rows
 
-    def _scored_sequences(self, record: Record) -> list[list[Span]]:
+    def scored_sequences(self, record: Record) -> list[list[Span]]:
+        """The record's responses as tokens, each after the prompt: one group, or none."""
         chat_format = self.rwkv.chat_format
         if chat_format.template == "plain" and chat_format.shows_roles(
             record.prompt, *record.responses

@@ -160,10 +160,10 @@ class DataCommandOptions:
     data: DataOptions = field(default_factory=DataOptions)
     model: ModelOptions = field(default_factory=ModelOptions)
     sampling: SamplingOptions = field(default_factory=SamplingOptions)
-    task: Literal["rm", "sft", "dpo", "ppo", "grpo", "distill"] | None = None
-    """Read it as that command would. Unset: as its columns suggest."""
+    task: str | None = None
+    """Read it as that command would, such as sft or rm. Unset: as its columns suggest."""
     json: bool = False
-    """Print one normalised record a line. For sft and dpo, with the text that is trained."""
+    """Print one normalised record a line. For sft, dpo and kto, with the text that is trained."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -214,3 +214,34 @@ class CompareOptions:
     """The PNG file to write. It may replace an earlier comparison, but nothing else."""
     json: bool = False
     """Print one JSON object in place of the tables."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServeOptions:
+    """Serve a reward model, or a policy, over HTTP."""
+
+    model: str
+    """A file, a folder or a hub id."""
+    host: str = "127.0.0.1"
+    """The address to listen on. Any but loopback needs a key in RWKV_RLHF_API_KEY."""
+    port: int = ranged(8000, 0, 65535)
+    """0 takes a free one."""
+    name: str | None = None
+    """The model's name in replies. Unset: as given in model."""
+    state: str | None = None
+    """A .pth with only a tuned initial state, to put on top of a policy."""
+    tokenizer: str | None = None
+    """For a policy that comes with none."""
+    trust_remote_code: bool = False
+    """Let a Hugging Face model run the code in its repository."""
+    device: str = "auto"
+    """auto, cpu, cuda, cuda:1 and so on."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """The number format of the weights. auto is float32, or on a GPU a policy's own."""
+    max_body_bytes: int = ranged(2**20, 1)
+    """Of a request. A larger one gets 413."""
+    max_tokens: int = ranged(32_768, 1)
+    """Of a request: all that it reads, and all that it may generate. More gets 422."""
+    max_queue: int = ranged(256, 1)
+    """Requests under way at a time. More get 429."""
+    generation: EngineOptions = field(default_factory=EngineOptions)

@@ -45,7 +45,7 @@ TRL_NAMES = {
     "resume_from_checkpoint": "resume",
     "center_rewards_coefficient": "rm.centering",
     "loss_type": "dpo.loss grpo.preset",
-    "beta": "dpo.beta grpo.kl_coef ppo.kl_coef distill.beta",
+    "beta": "dpo.beta grpo.kl_coef ppo.kl_coef kto.beta distill.beta",
     "reward_funcs": "reward.function",
     "reward_model_name_or_path": "reward.model",
     "reward_model_path": "reward.model",

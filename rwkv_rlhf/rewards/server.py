@@ -11,12 +11,13 @@ from rwkv_rlhf.options.reward_sources import RewardOptions
 from rwkv_rlhf.rewards.group import Group
 from rwkv_rlhf.rewards.http_client import HttpClient, read_key
 from rwkv_rlhf.rewards.source import CallContext, RewardSource
+from rwkv_rlhf.text.messages import as_json
 
 
 class ServerReward(RewardSource):
-    """It is sent the text that the policy saw, with the chat template's marks."""
+    """It is sent the text that the policy saw, and the same without the template."""
 
-    short_name, overlaps_generation, reads_reasoning = "server", True, True
+    short_name, overlaps_generation = "server", True
 
     def __init__(self, url: str, options: RewardOptions) -> None:
         key = read_key(options.api_key_env, "reward.api_key_env")
@@ -31,11 +32,15 @@ class ServerReward(RewardSource):
         assert context.tokenizer
         prompt = reply.prompt_tokens if isinstance(reply, Episode) else group.prompt_tokens
         label = (group.record.columns or {}).get(self.answer_column)
+        record = group._replace(replies=[reply]).as_record()
         answer = await self.client.post(
             {
                 "query": [context.tokenizer.decode([*prompt, *reply.token_ids])],
                 "prompts": [context.tokenizer.decode(prompt)],
                 "labels": [label],
+                "records": [
+                    {"prompt": as_json(record.prompt), "responses": [as_json(*record.responses)]}
+                ],
             }
         )
         match answer:

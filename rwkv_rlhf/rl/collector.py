@@ -5,7 +5,7 @@ Each rank does its part of the work, and all end with the whole.
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import torch
@@ -27,7 +27,7 @@ class RolloutCollector:
 
     policy: Backbone
     temperature: float
-    reference_model: Backbone | None  # it may be the policy, with its adapter turned off
+    reference: Callable[[], AbstractContextManager[Backbone]] | None  # gives the reference model
     # From a batch and the policy's hidden states, as `TokenLogProbs` has them.
     compute_values: Callable[[PackedBatch, Tensor], Tensor | None]
     batch_schedule: BatchSchedule
@@ -75,7 +75,7 @@ class RolloutCollector:
         return {name: all_reduce_sum(table.to(self.device)).cpu() for name, table in tables.items()}
 
     def _reference_log_probs(self, batch: PackedBatch) -> Tensor | None:
-        if self.reference_model is None:
+        if self.reference is None:
             return None
-        with self.policy.adapter.reference_mode() if self.policy.adapter else nullcontext():
-            return compute_log_probs(self.reference_model, batch, self.temperature).log_probs
+        with self.reference() as model:
+            return compute_log_probs(model, batch, self.temperature).log_probs

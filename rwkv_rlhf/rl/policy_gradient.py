@@ -16,7 +16,7 @@ from torch import Tensor
 from rwkv_rlhf.data.schedule import MicroBatch
 from rwkv_rlhf.engine.module import MonitoredMetric, RunContext
 from rwkv_rlhf.models import Backbone
-from rwkv_rlhf.models.parameters import clone_sharing_weights
+from rwkv_rlhf.models.reference import as_reference, clone_for_reference
 from rwkv_rlhf.objectives import policy_gradient, ppo
 from rwkv_rlhf.options.online import PolicyGradientRunOptions
 from rwkv_rlhf.packing import PackedBatch
@@ -77,10 +77,7 @@ class PolicyGradientModule(OnlineModule):
         self.reward = WeightedReward(
             options.reward, context.data.columns, options.model.trust_remote_code, self.toolset
         )
-        # With an adapter, the policy with that turned off is the reference model.
-        self.reference = None
-        if options.needs_reference_model and not backbone.adapter:
-            self.reference = clone_sharing_weights(backbone).requires_grad_(False)
+        self.reference = clone_for_reference(backbone) if options.needs_reference_model else None
         self.collapse_detector = CollapseDetector()
         self._flat_reward_detector = FlatRewardDetector(context.total_steps)
         self._weights_within_max_kl: Weights | None = None
@@ -192,11 +189,11 @@ class PolicyGradientModule(OnlineModule):
     @cached_property
     def collector(self) -> RolloutCollector:
         """Once the ranks have met."""
-        has_reference = self.options.needs_reference_model
+        reference = partial(as_reference, self.backbone, self.reference)
         return RolloutCollector(
             policy=self.backbone,
             temperature=self.options.sampling.temperature,
-            reference_model=(self.reference or self.backbone) if has_reference else None,
+            reference=reference if self.options.needs_reference_model else None,
             compute_values=self.compute_values,
             batch_schedule=self.context.batch_schedule,
             rank=self.global_rank,

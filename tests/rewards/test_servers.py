@@ -58,6 +58,7 @@ def test_openrlhfs_shape_with_a_key_from_the_environment(monkeypatch):
         scores = scores_of(["a", "bb"], url=[f"{url}/get_reward"], api_key_env="MY_KEY")
     assert scores.total.tolist() == [9, 10] and scores.metrics == [("a_b", 2)] * 2
     first = min(requests, key=lambda request: request.body["query"])
+    assert first.body.pop("records") == [{"prompt": "q", "responses": ["a"]}]
     assert first.body == {"query": ["User: q a"], "prompts": ["User: q "], "labels": ["4"]}
     assert (first.path, first.headers["Authorization"]) == ("/get_reward", "Bearer sesame")
 

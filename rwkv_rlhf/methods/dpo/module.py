@@ -19,7 +19,7 @@ from rwkv_rlhf.engine.module import MonitoredMetric, RunContext
 from rwkv_rlhf.engine.offline import OfflineModule
 from rwkv_rlhf.methods.dpo.options import DPORunOptions
 from rwkv_rlhf.models import Backbone
-from rwkv_rlhf.models.log_probs import compute_log_probs, pack_examples
+from rwkv_rlhf.models.log_probs import response_log_probs
 from rwkv_rlhf.models.parameters import fingerprint
 from rwkv_rlhf.objectives.dpo import implicit_reward, preference_loss
 from rwkv_rlhf.storage import atomic
@@ -75,7 +75,8 @@ class DPOModule(OfflineModule):
         options = self.options.dpo
         beta, margin = options.beta, options.margin
         assert beta is not None and margin is not None, "resolved"
-        log_probs, lengths = self._response_log_probs(examples)
+        log_probs = response_log_probs(self.model, examples, self.device)
+        lengths = self.to_device([x for example in examples for x in example.response_lengths])
         ref_log_probs = torch.zeros_like(log_probs)
         if self.ref_log_probs:
             table = self.ref_log_probs["train" if self.training else "val"]
@@ -112,13 +113,6 @@ class DPOModule(OfflineModule):
     def fixed_on_resume(self) -> dict[str, Any]:
         return {"dpo.loss": self.options.dpo.loss}
 
-    def _response_log_probs(self, examples: Sequence[Example]) -> tuple[Tensor, Tensor]:
-        """[responses] twice: the sum over each one's tokens, and their count."""
-        lengths = [length for example in examples for length in example.response_lengths]
-        per_token = compute_log_probs(self.model, pack_examples(examples, self.device)).log_probs
-        sums = torch.stack([response.sum() for response in per_token.split(lengths)])
-        return sums, self.to_device(lengths)
-
     def _log_probs_of_split(self, split: Sequence[Example]) -> Tensor:
         most_responses = max((len(example.responses) for example in split), default=1)
         table = torch.zeros(len(split), most_responses, device=self.device)
@@ -126,7 +120,7 @@ class DPOModule(OfflineModule):
         for indices in console.progress("Reference model", "batches", items=batches):
             for microbatch in self.microbatches_of(split, indices):
                 examples = [split[index] for index in microbatch.indices]
-                log_probs, _ = self._response_log_probs(examples)
+                log_probs = response_log_probs(self.model, examples, self.device)
                 if microbatch.is_padding:
                     continue
                 rows = log_probs.split([len(example.responses) for example in examples])

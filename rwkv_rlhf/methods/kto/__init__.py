@@ -1,0 +1,1 @@
+"""KTO: learning from thumbs up and down."""

@@ -1,0 +1,125 @@
+"""KTO. Its baseline, the KL, is estimated over the whole step before any micro-batch trains."""
+
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from rwkv_rlhf import console
+from rwkv_rlhf.data.examples import Example
+from rwkv_rlhf.data.kinds import UNPAIRED
+from rwkv_rlhf.distributed.collectives import all_gather_object
+from rwkv_rlhf.engine.module import MonitoredMetric, RunContext
+from rwkv_rlhf.engine.offline import OfflineModule
+from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.methods.kto.options import KTOOptions, KTORunOptions
+from rwkv_rlhf.models import Backbone
+from rwkv_rlhf.models.log_probs import response_log_probs
+from rwkv_rlhf.models.reference import as_reference, clone_for_reference
+from rwkv_rlhf.objectives.kto import kto_loss
+
+
+class KTOModule(OfflineModule):
+    """The KL is the mean log-ratio of each prompt with the replies of the record before it."""
+
+    options: KTORunOptions
+    dataset_kind = UNPAIRED
+    monitor = MonitoredMetric("val/loss", "min")
+    progress_bar_metrics = ("train/loss", "train/kl", "val/loss")
+    summary_labels: ClassVar[Mapping[str, str]] = {
+        "val/desirable_reward": "Implicit reward of good held-out replies",
+        "val/undesirable_reward": "Implicit reward of bad ones",
+        "val/loss": "Validation loss",
+        "train/loss": "Training loss",
+    }
+    custom_loss_arguments = ("log_probs", "ref_log_probs", "labels", "kl")
+
+    def __init__(self, context: RunContext, backbone: Backbone) -> None:
+        super().__init__(context, backbone)
+        if context.batch_schedule.global_batch_size < 2:
+            raise UserError("KTO needs at least 2 records in a step. Raise data.batch_size.")
+        _report_balance(context.data.train, self.options.kto)
+        self.reference = clone_for_reference(backbone)
+        self._kl = 0.0  # of the step, or the validation batch, that is under way
+        self._ref_log_probs: dict[int, Tensor] = {}  # of its examples, by index
+
+    def count_loss_terms(self, example: Example) -> int:
+        return len(example.responses)
+
+    def run_step(self, indices: list[int]) -> None:
+        self._estimate_kl(self.context.data.train, indices)
+        self.train_metrics.add("train/kl", self._kl)
+        super().run_step(indices)
+
+    def validate_batch(self, indices: list[int]) -> None:
+        self._estimate_kl(self.context.data.val, indices)
+        self.val_metrics.add("val/kl", self._kl)
+        super().validate_batch(indices)
+
+    def compute_loss(
+        self, examples: Sequence[Example], indices: Sequence[int]
+    ) -> dict[str, Tensor]:
+        options, labels = self.options.kto, [x for example in examples for x in example.labels]
+        log_probs = response_log_probs(self.model, examples, self.device)
+        reference = self.to_device(torch.cat([self._ref_log_probs[index] for index in indices]))
+        is_good = self.to_device(labels).bool()
+        if self.custom_loss:
+            kl = torch.full_like(reference, self._kl)
+            losses = self.custom_loss(
+                log_probs=log_probs, ref_log_probs=reference, labels=is_good, kl=kl
+            )
+        else:
+            losses = kto_loss(log_probs - reference, is_good, self._kl, options.beta)
+        weights = torch.where(is_good, options.desirable_weight, options.undesirable_weight)
+        rewards = options.beta * (log_probs - reference)
+        # By lists of indices, as a mask would wait for the device.
+        good, bad = ([at for at, x in enumerate(labels) if x == wanted] for wanted in (True, False))
+        return {
+            "loss": weights * losses,
+            "desirable_reward": rewards[good],
+            "undesirable_reward": rewards[bad],
+        }
+
+    @torch.no_grad()
+    def _estimate_kl(self, split: Sequence[Example], indices: list[int]) -> None:
+        """Also the reference model's log-probabilities, which fork from the same prompts."""
+        own = [split[index] for index in indices]
+        mismatched = [own[at - 1]._replace(prompt=example.prompt) for at, example in enumerate(own)]
+        tokens = [
+            x.num_tokens + y.num_tokens - len(x.prompt)
+            for x, y in zip(own, mismatched, strict=True)
+        ]
+        local: dict[int, tuple[Tensor, Tensor]] = {}
+        for places, is_padding in self.split_microbatches(range(len(own)), tokens):
+            ours, others = [own[at] for at in places], [mismatched[at] for at in places]
+            policy = response_log_probs(self.model, others, self.device).cpu()
+            with as_reference(self.model, self.reference) as model:
+                reference = response_log_probs(model, ours + others, self.device).cpu()
+            of_ours, of_others = reference[: -len(policy)], reference[-len(policy) :]
+            rows = of_ours.split([len(example.responses) for example in ours])
+            ratios = (policy - of_others).split([len(example.responses) for example in others])
+            if not is_padding:
+                local |= dict(zip(places, zip(rows, ratios, strict=True), strict=True))
+        found = {at: value for part in all_gather_object(local) for at, value in part.items()}
+        self._ref_log_probs = {indices[at]: row for at, (row, _) in found.items()}
+        self._kl = float(torch.cat([found[at][1] for at in sorted(found)]).mean().clamp(min=0))
+
+
+def _report_balance(examples: Sequence[Example], options: KTOOptions) -> None:
+    """The paper has the weighted good replies at 1 to 4/3 times the bad."""
+    labels = [label for example in examples for label in example.labels]
+    good, bad = sum(labels), len(labels) - sum(labels)
+    console.info(f"Labels: {good:,} good and {bad:,} bad.")
+    if not (good and bad):
+        console.info("Warning: all are alike. Check the column, and --data.labels.", "yellow")
+    elif (
+        not 0.9 * (weighted := bad * options.undesirable_weight)
+        <= good * options.desirable_weight
+        <= 1.5 * weighted
+    ):
+        console.info(
+            f"Warning: they are out of balance. --kto.desirable_weight {weighted / good:.3g} would "
+            "even them out.",
+            "yellow",
+        )

@@ -1,0 +1,79 @@
+"""What every request passes first: the key, and the limits on its size and on the queue."""
+
+import hmac
+from contextlib import suppress
+from ipaddress import ip_address
+from urllib.parse import urlsplit
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+
+def error_response(status: int, message: str) -> JSONResponse:
+    """In OpenAI's shape."""
+    kind = "server_error" if status >= 500 else "invalid_request_error"
+    text = message.encode(errors="backslashreplace").decode()
+    headers = {"Retry-After": "1"} if status == 429 else {}
+    return JSONResponse({"error": {"message": text, "type": kind, "code": status}}, status, headers)
+
+
+class Guard:
+    """ASGI middleware. It holds no body of a request that it turns away."""
+
+    def __init__(self, app: ASGIApp, key: str, max_body_bytes: int, max_queue: int) -> None:
+        self.app, self.key = app, key
+        self.max_body_bytes, self.max_queue = max_body_bytes, max_queue
+        self._under_way = 0
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or scope["path"] == "/health":
+            return await self.app(scope, receive, send)
+        request = Request(scope, receive)
+        if refusal := self._refusal(request):
+            return await refusal(scope, receive, send)
+        self._under_way += 1
+        try:
+            with suppress(ClientDisconnect):
+                await self._admit(request, send)
+        finally:
+            self._under_way -= 1
+
+    def _refusal(self, request: Request) -> JSONResponse | None:
+        given = request.headers.get("Authorization", "").encode("latin-1")
+        if self.key and not hmac.compare_digest(given, f"Bearer {self.key}".encode()):
+            return error_response(401, "Send the server's key, as `Authorization: Bearer KEY`.")
+        if not self.key and not _is_from_this_machine(request):
+            return error_response(
+                403, "With no key, this server answers only at localhost, and no other site's page."
+            )
+        if self._under_way >= self.max_queue:
+            return error_response(
+                429, f"{self.max_queue} requests are under way (--max_queue). Try again."
+            )
+        return None
+
+    async def _admit(self, request: Request, send: Send) -> None:
+        body = bytearray()
+        async for chunk in request.stream():
+            if len(body) + len(chunk) > self.max_body_bytes:
+                limit = f"The body has over {self.max_body_bytes:,} bytes (--max_body_bytes)."
+                return await error_response(413, limit)(request.scope, request.receive, send)
+            body += chunk
+        unread = [{"type": "http.request", "body": bytes(body)}]
+
+        async def replay() -> Message:
+            return unread.pop() if unread else await request.receive()
+
+        return await self.app(request.scope, replay, send)
+
+
+def _is_from_this_machine(request: Request) -> bool:
+    """A web page could else reach it through a browser, under its own name or from its origin."""
+    host = request.headers.get("Host", "")
+    if request.headers.get("Origin", f"http://{host}") != f"http://{host}":
+        return False
+    with suppress(ValueError):
+        name = urlsplit(f"//{host}").hostname or ""
+        return name == "localhost" or ip_address(name).is_loopback
+    return False

@@ -1,0 +1,102 @@
+"""A reward model's routes: ours, OpenRLHF's, and the usual one for reranking."""
+
+import math
+import secrets
+from typing import Annotated, Any
+
+from fastapi import APIRouter
+from pydantic import BaseModel, ConfigDict, Field
+
+from rwkv_rlhf.data.record import Record
+from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.serve.scoring_queue import ScoringQueue
+from rwkv_rlhf.text import ChatFormat, as_prompt, as_text
+
+TextOrMessages = str | list[dict[str, Any]]
+
+
+class ScoreRequest(BaseModel):
+    """As the arguments of `RewardModel.score`."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    prompt: TextOrMessages = ""
+    responses: Annotated[list[TextOrMessages], Field(min_length=1)]
+    normalize: bool = False
+
+    def as_record(self) -> Record:
+        """Raises UserError for messages that cannot be read."""
+        if [] in self.responses:
+            raise UserError("A response's list of messages is empty.")
+        return Record(as_prompt(self.prompt), tuple(map(as_text, self.responses)))
+
+
+class OpenRLHFRequest(BaseModel):
+    """`records` is our own addition: the same exchanges, free of the policy's chat template."""
+
+    query: Annotated[list[str], Field(min_length=1)]
+    prompts: list[str] | None = None
+    records: list[ScoreRequest] | None = None
+
+
+class RerankRequest(BaseModel):
+    """As vLLM takes it."""
+
+    query: str
+    documents: Annotated[list[str], Field(min_length=1)]
+    top_n: Annotated[int, Field(ge=0)] = 0
+    use_activation: bool = True
+
+
+def reward_routes(queue: ScoringQueue, name: str) -> APIRouter:
+    """`name` is the model's."""
+    router = APIRouter()
+
+    @router.post("/score")
+    async def score(body: ScoreRequest) -> dict[str, Any]:
+        scores, _ = await queue.score([body.as_record()], body.normalize)
+        return {"scores": scores}
+
+    @router.post("/get_reward")
+    async def get_reward(body: OpenRLHFRequest) -> dict[str, Any]:
+        prompts = body.prompts or [""] * len(body.query)
+        if len(prompts) != len(body.query):
+            raise UserError(f"There are {len(prompts)} prompts for {len(body.query)} queries.")
+        records = [each.as_record() for each in body.records or ()] or [
+            _split_query(*pair, queue.model.rwkv.chat_format)
+            for pair in zip(body.query, prompts, strict=True)
+        ]
+        rewards, _ = await queue.score(records, normalize=True)
+        return {"rewards": rewards, "scores": rewards, "extra_logs": {}}
+
+    @router.post("/v1/rerank")
+    async def rerank(body: RerankRequest) -> dict[str, Any]:
+        record = ScoreRequest(prompt=body.query, responses=[*body.documents]).as_record()
+        scores, tokens = await queue.score([record], normalize=False)
+        order = sorted(range(len(scores)), key=lambda index: -scores[index])
+        if body.use_activation:
+            scores = [(1 + math.tanh(value / 2)) / 2 for value in scores]  # the sigmoid
+        results = [
+            {"index": at, "document": {"text": body.documents[at]}, "relevance_score": scores[at]}
+            for at in order[: body.top_n or None]
+        ]
+        identity = {"id": f"rerank-{secrets.token_hex(12)}", "model": name}
+        return identity | {"usage": {"total_tokens": tokens}, "results": results}
+
+    return router
+
+
+def _split_query(query: str, prompt: str, chat_format: ChatFormat) -> Record:
+    """A query is its prompt, the reply, and what stopped that."""
+    if not query.startswith(prompt):
+        raise UserError(f"A query must start with its prompt, and this does not: {query!r:.80}")
+    tokenizer, reply = chat_format.tokenizer, query[len(prompt) :]
+    marks = (tokenizer.eos_token, tokenizer.decode([tokenizer.eos_token_id]))
+    for mark in marks:
+        prompt, reply = prompt.removeprefix(mark), reply if prompt else reply.removeprefix(mark)
+    for mark in (*marks, *chat_format.stop_strings):
+        reply = reply.removesuffix(mark)
+    if not prompt and not isinstance(turns := as_text(reply), str):
+        return Record(turns[:-1], (turns[-1:],))
+    asked = as_prompt(prompt)
+    return Record(asked, (reply.strip() if chat_format.shows_roles(asked) else reply,))

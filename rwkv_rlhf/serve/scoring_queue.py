@@ -1,0 +1,73 @@
+"""Scores all the requests that have come in meanwhile together, so that they share prefixes."""
+
+import asyncio
+import threading
+from collections.abc import Sequence
+from concurrent.futures import Future
+from queue import SimpleQueue
+from typing import NamedTuple
+
+from torch import Tensor
+
+from rwkv_rlhf.data.record import Record
+from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.models.reward_model import RewardModel
+from rwkv_rlhf.packing import Span
+
+_RESPONSES_AT_A_TIME = 4
+
+
+class _Job(NamedTuple):
+    groups: list[list[Span]]
+    rewards: "Future[Tensor]"
+
+
+class ScoringQueue:
+    """One thread runs the model."""
+
+    def __init__(self, model: RewardModel, max_tokens: int) -> None:
+        self.model, self.max_tokens = model, max_tokens
+        self._jobs: SimpleQueue[_Job] = SimpleQueue()
+        threading.Thread(target=self._work, daemon=True).start()
+
+    async def score(self, records: Sequence[Record], normalize: bool) -> tuple[list[float], int]:
+        """A reward for each response, and the count of tokens. Raises UserError past the limit."""
+        groups, tokens = await asyncio.to_thread(self._tokenize, records)
+        self._jobs.put(job := _Job(groups, Future()))
+        rewards = await asyncio.wrap_future(job.rewards)
+        if not rewards.isfinite().all():
+            raise FloatingPointError("The model's rewards are not finite.")
+        model = self.model
+        return ((rewards - model.offset) / model.scale if normalize else rewards).tolist(), tokens
+
+    def _tokenize(self, records: Sequence[Record]) -> tuple[list[list[Span]], int]:
+        """A few responses at a time, as each gets a copy of the prompt, which the limit counts."""
+        groups, tokens = list[list[Span]](), 0
+        for record in records:
+            groups.append([])
+            for start in range(0, len(record.responses), _RESPONSES_AT_A_TIME):
+                some = record.responses[start : start + _RESPONSES_AT_A_TIME]
+                (sequences,) = self.model.scored_sequences(record._replace(responses=some))
+                if (tokens := tokens + sum(map(len, sequences))) > self.max_tokens:
+                    raise UserError(
+                        f"The responses, each with its prompt, have over {self.max_tokens:,} "
+                        "tokens (--max_tokens). Send fewer, or shorter ones."
+                    )
+                groups[-1] += sequences
+        return groups, tokens
+
+    def _work(self) -> None:
+        while True:
+            waiting = [self._jobs.get()]
+            waiting += [self._jobs.get() for _ in range(self._jobs.qsize())]
+            jobs = [job for job in waiting if job.rewards.set_running_or_notify_cancel()]
+            jobs.sort(key=lambda job: job.groups[0][0].tobytes())  # like prompts into one batch
+            try:
+                rewards = self.model.score_sequences(x for job in jobs for x in job.groups).mean(-1)
+            except Exception as error:  # such as a lack of memory; the next batch may fit
+                for job in jobs:
+                    job.rewards.set_exception(error)
+                continue
+            sizes = [sum(map(len, job.groups)) for job in jobs]
+            for job, own in zip(jobs, rewards.split(sizes), strict=True):
+                job.rewards.set_result(own)
