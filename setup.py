@@ -14,5 +14,7 @@ BUNDLED = {
 setup(
     packages=[*find_namespace_packages(include=["rwkv_rlhf", "rwkv_rlhf.*"]), *BUNDLED],
     package_dir=BUNDLED,
-    package_data={"": ["py.typed", "*.cpp", "*.h", "*.cu", "*.cuh", "*.yaml", "*.jsonl", "*.md"]},
+    package_data={
+        "": ["py.typed", "*.cpp", "*.h", "*.cu", "*.cuh", "*.yaml", "*.jsonl", "*.md", "page.*"]
+    },
 )

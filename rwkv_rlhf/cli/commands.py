@@ -20,6 +20,7 @@ _OTHER_COMMANDS: dict[str, tuple[Any, str]] = {
     "chat": (commands.ChatOptions, "chat"),
     "generate": (commands.GenerateOptions, "generate"),
     "serve": (commands.ServeOptions, "serve"),
+    "label": (commands.LabelOptions, "label"),
     "compare": (commands.CompareOptions, "compare"),
     "export": (commands.ExportOptions, "export"),
     "data": (commands.DataCommandOptions, "data"),

@@ -3,9 +3,11 @@
 import glob
 import hashlib
 import json
+import sqlite3
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +19,11 @@ from rwkv_rlhf.distributed import compat
 from rwkv_rlhf.errors import UserError, describe_missing_path, first_line
 from rwkv_rlhf.imports import PythonObject
 from rwkv_rlhf.options.run import ReadOptions
+from rwkv_rlhf.storage import label_database
 from rwkv_rlhf.storage.hub import parse_hub_name
 
 _JSON, _DELIMITERS = (".jsonl", ".ndjson", ".json"), {".csv": ",", ".tsv": "\t", ".tab": "\t"}
-_SUFFIXES = (*_JSON, *_DELIMITERS, ".parquet", ".xlsx")
+_SUFFIXES = (*_JSON, *_DELIMITERS, ".parquet", ".xlsx", *label_database.SUFFIXES)
 _BATCH = 1000
 
 
@@ -52,7 +55,7 @@ class File(Source):
             )
         if part and self.suffix != ".xlsx":
             raise UserError(f"{path} has no parts. Leave out #{part}.")
-        self.unit = "row" if self.suffix in (".xlsx", ".parquet") else "line"
+        self.unit = "row" if self.suffix not in (*_JSON, *_DELIMITERS) else "line"
 
     @property
     def is_table(self) -> bool:  # type: ignore[override]
@@ -72,12 +75,15 @@ class File(Source):
             ) from error
         except UserError as error:
             raise UserError(f"Cannot read {self.path}: {str(error).rstrip('.')}.") from error
-        except (OSError, EOFError, ValueError, zlib.error) as error:
+        except (OSError, EOFError, ValueError, zlib.error, sqlite3.Error) as error:
             raise UserError(f"Cannot read {self.path}: {first_line(error)}.") from error
 
     def _rows(self, options: ReadOptions) -> Iterator[Row]:
         if self.suffix == ".xlsx":
             yield from sheet_rows(self.path, self.part, options)
+        elif self.suffix in label_database.SUFFIXES:
+            with closing(label_database.LabelDatabase(self.path)) as database:
+                yield from (Row(number, row) for number, row in enumerate(database.rows(), 1))
         elif self.suffix == ".parquet":
             from pyarrow import parquet
 

@@ -78,3 +78,16 @@ def loss_function(
 def pairwise_accuracy(preferred: Tensor, alternate: Tensor) -> Tensor:
     """[pairs]: 1 where the preferred side scores higher, 0 where lower, and a half for a tie."""
     return ((preferred > alternate).float() + (preferred >= alternate).float()) / 2
+
+
+def disagreement(first: Tensor, second: Tensor) -> Tensor:
+    """[pairs, members] twice -> [pairs]: the entropy of the mean vote, less the mean entropy.
+
+    It is 0 where all members are equally unsure, and ln 2 where half are sure of each side.
+    """
+
+    def entropy(chance: Tensor) -> Tensor:
+        return torch.special.entr(chance) + torch.special.entr(1 - chance)  # type: ignore[no-any-return]
+
+    chances = (first - second).sigmoid()
+    return entropy(chances.mean(-1)) - entropy(chances).mean(-1)

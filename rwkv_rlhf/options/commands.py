@@ -217,15 +217,21 @@ class CompareOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ServeOptions:
-    """Serve a reward model, or a policy, over HTTP."""
+class ListenOptions:
+    """Where a server listens."""
 
-    model: str
-    """A file, a folder or a hub id."""
     host: str = "127.0.0.1"
     """The address to listen on. Any but loopback needs a key in RWKV_RLHF_API_KEY."""
     port: int = ranged(8000, 0, 65535)
     """0 takes a free one."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServeOptions(ListenOptions):
+    """Serve a reward model, or a policy, over HTTP."""
+
+    model: str
+    """A file, a folder or a hub id."""
     name: str | None = None
     """The model's name in replies. Unset: as given in model."""
     state: str | None = None
@@ -245,3 +251,31 @@ class ServeOptions:
     max_queue: int = ranged(256, 1)
     """Requests under way at a time. More get 429."""
     generation: EngineOptions = field(default_factory=EngineOptions)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LabelOptions(ListenOptions, LoadOptions, ReadOptions):
+    """Open a page on which people compare replies.
+
+    The database is a training file. If the command is stopped, run it again and it goes on.
+    """
+
+    data: list[str]
+    """Prompts with several replies each, as generate writes them; or, with policy, prompts."""
+    to: str
+    """The .db file that keeps the answers."""
+    policy: str | None = None
+    """A language model to sample the replies from."""
+    samples: int = ranged(2, 2)
+    """Its replies to each prompt."""
+    prompts: int = ranged(256, 1)
+    """How many prompts it answers, from the first on."""
+    sampling: InferenceSamplingOptions = field(default_factory=InferenceSamplingOptions)
+    reward_model: list[str] = field(default_factory=list)
+    """One with several heads, or several. The pairs on which they disagree most come first."""
+    pairs_per_prompt: int = ranged(1, 1)
+    """At most. Every prompt gets its first before any gets a second."""
+    repeat_fraction: float = ranged(0.1, 0, 1)
+    """The share of pairs that everyone is shown, to measure their agreement."""
+    seed: int = ranged(0, 0)
+    """Decides the replies, and the order of the pairs."""

@@ -1,1 +1,1 @@
-"""A reward model, or a policy, over HTTP."""
+"""A reward model, a policy, or the labelling page, over HTTP."""

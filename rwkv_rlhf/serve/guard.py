@@ -1,6 +1,7 @@
 """What every request passes first: the key, and the limits on its size and on the queue."""
 
 import hmac
+from collections.abc import Collection
 from contextlib import suppress
 from ipaddress import ip_address
 from urllib.parse import urlsplit
@@ -21,13 +22,15 @@ def error_response(status: int, message: str) -> JSONResponse:
 class Guard:
     """ASGI middleware. It holds no body of a request that it turns away."""
 
-    def __init__(self, app: ASGIApp, key: str, max_body_bytes: int, max_queue: int) -> None:
-        self.app, self.key = app, key
+    def __init__(
+        self, app: ASGIApp, key: str, max_body_bytes: int, max_queue: int, public: Collection[str]
+    ) -> None:
+        self.app, self.key, self.public = app, key, public
         self.max_body_bytes, self.max_queue = max_body_bytes, max_queue
         self._under_way = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or scope["path"] == "/health":
+        if scope["type"] != "http" or scope["path"] in self.public:
             return await self.app(scope, receive, send)
         request = Request(scope, receive)
         if refusal := self._refusal(request):

@@ -6,15 +6,18 @@ from contextlib import contextmanager
 import uvicorn
 
 from rwkv_rlhf.options.commands import ServeOptions
-from rwkv_rlhf.serve.app import build_app
+from rwkv_rlhf.serve.model_app import build_model_app
+
+
+def served(model, key="", **options):
+    return running(build_model_app(ServeOptions(model=str(model), **options), key))
 
 
 @contextmanager
-def served(model, key="", **options):
+def running(app, port=0):
     """A real server on 127.0.0.1, in this process. Yields its URL."""
-    app = build_app(ServeOptions(model=str(model), **options), key)
     server = uvicorn.Server(uvicorn.Config(app, log_level="critical"))
-    with socket.create_server(("127.0.0.1", 0), backlog=512) as listener:
+    with socket.create_server(("127.0.0.1", port), backlog=512) as listener:
         (thread := threading.Thread(target=server.run, args=[[listener]], daemon=True)).start()
         try:
             yield f"http://127.0.0.1:{listener.getsockname()[1]}"

@@ -1,0 +1,89 @@
+"""`rwkv-rlhf label`"""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from filelock import FileLock, Timeout
+from torch import Tensor
+
+from rwkv_rlhf import console
+from rwkv_rlhf.data.kinds import PROMPT_ONLY, SCORABLE
+from rwkv_rlhf.data.record import Record
+from rwkv_rlhf.data.records import read_records
+from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.evaluation.policies import sample
+from rwkv_rlhf.generation.loading import open_language_model, place_language_model
+from rwkv_rlhf.models.device import best_device
+from rwkv_rlhf.options.commands import LabelOptions
+from rwkv_rlhf.serve.labelling.queue import LabelQueue
+from rwkv_rlhf.serve.labelling.selection import choose_pairs, join_by_prompt
+from rwkv_rlhf.serve.server import run_server
+from rwkv_rlhf.storage.label_database import SUFFIXES, LabelDatabase
+from rwkv_rlhf.text.settings import for_generation
+
+
+def label(options: LabelOptions) -> None:
+    """`rwkv-rlhf label`"""
+    path = Path(options.to).expanduser()
+    if path.suffix.lower() not in SUFFIXES:
+        raise UserError(f"--to must end in {' or '.join(SUFFIXES)}, by which training knows it.")
+
+    def build(key: str) -> object:
+        from rwkv_rlhf.serve.labelling.routes import build_label_app
+
+        return build_label_app(build_queue(options), key)
+
+    try:
+        lock = FileLock(path.with_name(f".{path.name}.lock")).acquire(blocking=False)
+    except Timeout:
+        raise UserError(
+            f"Another command has {path} open. Several people can use its page."
+        ) from None
+    with lock:
+        run_server(options, build, f"Answers go to {path}. The page is")
+
+
+def build_queue(options: LabelOptions) -> LabelQueue:
+    """Opens the database, and adds the pairs to it."""
+    records = read_records(options.data, PROMPT_ONLY if options.policy else SCORABLE, options)
+    database = LabelDatabase(Path(options.to).expanduser(), create=True)
+    records = join_by_prompt(records)
+    if options.policy:
+        records = join_by_prompt(_sample(options, options.policy, records[: options.prompts]))
+    usable = [record for record in records if len(record.responses) > 1]
+    if not usable:
+        raise UserError(
+            "No prompt has two replies that differ. Write some with `generate --samples 4`, or "
+            "name a --policy."
+        )
+    if len(usable) < len(records):
+        console.info(
+            f"{len(records) - len(usable):,} prompts have no two replies that differ.", "yellow"
+        )
+    rewards = _score(options, usable) if options.reward_model else None
+    pairs = choose_pairs(usable, rewards, options.pairs_per_prompt, options.seed)
+    return LabelQueue(database, pairs, options.repeat_fraction)
+
+
+def _sample(options: LabelOptions, source: str, records: Sequence[Record]) -> list[Record]:
+    model = open_language_model(source, trust_remote_code=options.trust_remote_code)
+    prompts = (record.prompt for record in records)
+    model.chat_format = for_generation(model.chat_format, prompts, options.sampling.thinking)
+    place_language_model(model, best_device(options.device), options.dtype)
+    groups = sample(model, records, options.sampling, [options.seed], options.samples)
+    return [group.as_record() for group in groups]
+
+
+def _score(options: LabelOptions, records: Sequence[Record]) -> Sequence[Tensor]:
+    """[responses, members] for each, in log-odds."""
+    from rwkv_rlhf.rewards.model import ModelReward  # which imports Lightning
+
+    reward = ModelReward(options.reward_model, normalize=False, trusted=options.trust_remote_code)
+    if reward.size < 2:
+        raise UserError(
+            "--reward_model needs several heads to disagree. Train it with --rm.heads 8."
+        )
+    reward.to(best_device(options.device), getattr(torch, options.dtype))
+    members = [model.score_heads(records, show_progress=True) for model in reward.models]
+    return list(torch.cat(members, -1).split([len(record.responses) for record in records]))

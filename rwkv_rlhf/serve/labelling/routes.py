@@ -1,0 +1,93 @@
+"""The page's files, and what it calls. All run on the event loop, and so one at a time."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+from fastapi import APIRouter, FastAPI
+from pydantic import BaseModel, Field, StringConstraints
+from starlette.requests import Request
+from starlette.responses import FileResponse, Response
+
+from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.serve.app import build_app
+from rwkv_rlhf.serve.labelling.queue import Choice, LabelQueue
+from rwkv_rlhf.text import as_text
+from rwkv_rlhf.text.messages import as_messages
+from rwkv_rlhf.text.renderer import reasoning_and_answer
+
+_FILES = {"/": "page.html", "/page.css": "page.css", "/page.js": "page.js"}
+_HEADERS = {
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
+    "connect-src 'self'; img-src data:; form-action 'none'; frame-ancestors 'none'",
+    "Cache-Control": "no-cache",
+}
+_MAX_BODY_BYTES, _MAX_QUEUE = 2**17, 256
+
+
+class Person(BaseModel):
+    """Who is asking."""
+
+    labeller: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=80)]
+
+
+class Label(Person):
+    """Their answer."""
+
+    pair: Annotated[int, Field(ge=0, lt=2**63)]
+    choice: Choice
+    comment: Annotated[str, StringConstraints(strip_whitespace=True)] = ""
+
+
+def build_label_app(queue: LabelQueue, key: str) -> FastAPI:
+    """It never sends a score, or which reply was first."""
+    router = APIRouter()
+
+    async def page_file(request: Request) -> Response:
+        return FileResponse(Path(__file__).with_name(_FILES[request.url.path]), headers=_HEADERS)
+
+    for path in _FILES:
+        router.add_api_route(path, page_file, include_in_schema=False)
+
+    @router.post("/label/next")
+    async def next_pair(body: Person) -> dict[str, Any]:
+        return _view(queue, body.labeller)
+
+    @router.post("/label/answer")
+    async def answer(body: Label) -> dict[str, Any]:
+        if not queue.database.pair(body.pair):
+            raise UserError(f"There is no pair {body.pair}. Reload the page.")
+        queue.answer(body.labeller, body.pair, body.choice, body.comment)
+        return _view(queue, body.labeller)
+
+    @router.post("/label/undo")
+    async def undo(body: Person) -> dict[str, Any]:
+        comment = queue.undo(body.labeller)
+        return _view(queue, body.labeller) | {"comment": comment}
+
+    @router.get("/label/export")
+    async def export() -> Response:
+        lines = (json.dumps(row, ensure_ascii=False) + "\n" for row in queue.database.rows())
+        return Response("".join(lines), media_type="application/jsonl")
+
+    return build_app(router, key, _MAX_BODY_BYTES, _MAX_QUEUE, public=_FILES)
+
+
+def _view(queue: LabelQueue, labeller: str) -> dict[str, Any]:
+    pair_id, (agreed, compared) = queue.next_pair(labeller), queue.agreement()
+    view = {"pair": pair_id, "agreed": agreed, "compared": compared}
+    view |= {"done": queue.count_answers(labeller), "remaining": len(queue.pairs_left(labeller))}
+    if pair_id is None or not (pair := queue.database.pair(pair_id)):
+        return view
+    left, right = pair[1:] if queue.is_first_on_left(pair_id, labeller) else pair[:0:-1]
+    sides = {"left": _turns(left, "assistant"), "right": _turns(right, "assistant")}
+    return {**view, "prompt": _turns(pair.prompt, "user"), **sides}
+
+
+def _turns(stored: Any, role: str) -> list[dict[str, str]]:
+    shown = []
+    for turn in as_messages(stored if isinstance(stored, str) else as_text(stored), role):
+        reasoning, words = reasoning_and_answer(turn)
+        text = turn._replace(content=words, reasoning_content="").assistant_text()
+        shown.append({"role": turn.role, "text": text, "reasoning": reasoning, "tools": turn.tools})
+    return shown

@@ -1,0 +1,46 @@
+"""The application for one model."""
+
+import torch
+from fastapi import APIRouter, FastAPI
+
+from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.generation import Engine
+from rwkv_rlhf.generation.loading import open_language_model, place_language_model
+from rwkv_rlhf.models.device import best_device
+from rwkv_rlhf.models.parameters import materialize
+from rwkv_rlhf.models.reward_model import RewardModel
+from rwkv_rlhf.options.commands import ServeOptions
+from rwkv_rlhf.serve.app import build_app
+from rwkv_rlhf.serve.chat_routes import chat_routes
+from rwkv_rlhf.serve.generation_queue import GenerationQueue
+from rwkv_rlhf.serve.reward_routes import reward_routes
+from rwkv_rlhf.serve.scoring_queue import ScoringQueue
+from rwkv_rlhf.storage.model_folder import is_reward_model
+
+
+def build_model_app(options: ServeOptions, key: str) -> FastAPI:
+    """Loads the model. Its kind decides the routes."""
+    name = options.name or options.model
+    router = _routes(options, name)
+
+    @router.get("/v1/models")
+    async def models() -> dict[str, object]:
+        model = {"id": name, "object": "model", "created": 0, "owned_by": "rwkv_rlhf"}
+        return {"object": "list", "data": [model]}
+
+    return build_app(router, key, options.max_body_bytes, options.max_queue)
+
+
+def _routes(options: ServeOptions, name: str) -> APIRouter:
+    device, trusted = best_device(options.device), options.trust_remote_code
+    if not is_reward_model(options.model):
+        policy = open_language_model(options.model, options.tokenizer, options.state, trusted)
+        engine = Engine(place_language_model(policy, device, options.dtype), options.generation)
+        return chat_routes(GenerationQueue(engine), name, options.max_tokens)
+    if options.state or options.tokenizer:
+        raise UserError(f"--state and --tokenizer are for a policy, and {name} is a reward model.")
+    dtype = torch.float32 if options.dtype == "auto" else getattr(torch, options.dtype)
+    model = materialize(
+        RewardModel.load_mmap(options.model, trust_remote_code=trusted), device, dtype
+    )
+    return reward_routes(ScoringQueue(model, options.max_tokens), name)

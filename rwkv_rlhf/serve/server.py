@@ -1,0 +1,48 @@
+"""Listens, and runs an application. It imports the extra only once it knows that it is there."""
+
+import os
+import socket
+from collections.abc import Callable
+from importlib.util import find_spec
+from ipaddress import ip_address
+from typing import Any
+
+from rwkv_rlhf import console
+from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.options.commands import ListenOptions
+
+KEY_VARIABLE = "RWKV_RLHF_API_KEY"
+
+
+def run_server(options: ListenOptions, build_app: Callable[[str], Any], what: str) -> None:
+    """`build_app` is given the key. On SIGTERM or Ctrl-C, it finishes the requests that it has."""
+    if not (find_spec("fastapi") and find_spec("uvicorn")):
+        raise UserError("This command needs FastAPI and uvicorn: install the extra `serve`.")
+    import uvicorn
+
+    key = os.environ.get(KEY_VARIABLE, "").strip()
+    with _bind(options, has_key=bool(key)) as listener:
+        app, (host, port, *_) = build_app(key), listener.getsockname()
+        shown = f"[{host}]" if ":" in host else host
+        console.info(f"{what} at http://{shown}:{port}")
+        config = uvicorn.Config(app, log_level="warning", proxy_headers=False, ws="none")
+        uvicorn.Server(config).run([listener])
+
+
+def _bind(options: ListenOptions, has_key: bool) -> socket.socket:
+    """Before the model is loaded, so that a mistake is found at once."""
+    try:
+        family, *_, address = socket.getaddrinfo(
+            options.host, options.port, type=socket.SOCK_STREAM
+        )[0]
+        if not (has_key or ip_address(address[0]).is_loopback):
+            raise UserError(
+                f"Other machines can reach {options.host}, so it needs a key. Put one in the "
+                f"environment variable {KEY_VARIABLE}."
+            )
+        return socket.create_server(address, family=family)
+    except OSError as error:
+        raise UserError(
+            f"Cannot listen on {options.host}, port {options.port}: {error.strerror}. "
+            "Choose another --host or --port."
+        ) from error
