@@ -62,7 +62,9 @@ def build_queue(options: LabelOptions) -> LabelQueue:
             f"{len(records) - len(usable):,} prompts have no two replies that differ.", "yellow"
         )
     rewards = _score(options, usable) if options.reward_model else None
-    pairs = choose_pairs(usable, rewards, options.pairs_per_prompt, options.seed)
+    pairs = choose_pairs(
+        usable, rewards, options.pairs_per_prompt, options.seed, database.answered_digests()
+    )
     return LabelQueue(database, pairs, options.repeat_fraction)
 
 

@@ -129,12 +129,14 @@ def _as_unpaired(record: Record, row: Fields) -> Record:
             "it ranks several responses, and only thumbs or pairs can be read as labels"
         )
     if len(record.responses) == 2:
+        if is_single_reply(row) and thumbs(row, is_target=True):
+            raise UserError("it has one label for two responses. Give each a row of its own")
         if are_both_bad(row):
             return Record(record.prompt, record.responses, labels=(False, False))
         if record.ranks:
             raise LeftOut("left out, as a tie says of neither response whether it is good")
         return Record(record.prompt, record.responses, labels=(True, False))
-    if not (label := thumbs(row)):
+    if not (label := thumbs(row, is_target=True)):
         raise UserError(
             "nothing says whether the reply is good. Name the column with --data.columns "
             "'{label: NAME}', and what its values mean with --data.labels '{5: good, 1: bad}'"

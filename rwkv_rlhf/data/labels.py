@@ -79,14 +79,18 @@ def are_both_bad(row: Fields) -> bool:
     return "label" in row.names and label_key(row.row.get(row.names["label"])) in _BOTH_BAD
 
 
-def thumbs(row: Fields) -> str | None:
-    """good or bad, for a reply that is labelled by itself. None if no column says."""
+def thumbs(row: Fields, is_target: bool = False) -> str | None:
+    """good or bad, for a reply that is labelled by itself. None if no column says.
+
+    As a target to learn, a label is never a class, and the user's scale replaces 1 and 0.
+    """
     found = set()
-    for column, value in _label_cells(row):
+    has_scale = is_target and any(map(_is_number, _given_meanings(row)))
+    for column, value in _label_cells(row, is_target):
         key, name = label_key(value), normalize_name(column)
         is_number = not isinstance(value, bool) and _is_number(key)
         meaning = _given_meanings(row).get(key)
-        is_rating = column == row.names.get("score") or _RATING_NAME.search(name)
+        is_rating = has_scale or column == row.names.get("score") or _RATING_NAME.search(name)
         if not meaning and _NEGATED_NAME.fullmatch(name):
             meaning = {"true": "bad", "1": "bad", "false": "good", "0": "good"}.get(key)
         elif not meaning and not (is_number and is_rating):  # there 0 is a rating
@@ -107,7 +111,7 @@ def unknown_label(row: Fields) -> tuple[str, str] | None:
     return None
 
 
-def _label_cells(row: Fields) -> Iterator[tuple[str, Any]]:
+def _label_cells(row: Fields, is_target: bool = False) -> Iterator[tuple[str, Any]]:
     """Whatever may say whether the reply is good. A label that is the reply is a class."""
     if row.options.columns.get("thumbs", "") is None:
         return
@@ -122,7 +126,7 @@ def _label_cells(row: Fields) -> Iterator[tuple[str, Any]]:
         else:
             continue
         for held in value.values() if isinstance(value, dict) else [value]:
-            if isinstance(held, str | int | float) and held != row.peek("response"):
+            if isinstance(held, str | int | float) and (is_target or held != row.peek("response")):
                 yield column, held
 
 

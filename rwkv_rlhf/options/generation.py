@@ -27,6 +27,8 @@ class SamplingOptions:
         """Raises UserError for one that cannot work with a model of that vocabulary."""
         if not all(self.stop):
             raise UserError("sampling.stop cannot hold an empty text.")
+        if any("\ud800" <= character <= "\udfff" for stop in self.stop for character in stop):
+            raise UserError("sampling.stop holds half a character.")
         if not all(0 <= token < vocab_size for token in self.stop_tokens):
             raise UserError(f"sampling.stop_tokens must be ids below {vocab_size:,}.")
 

@@ -8,7 +8,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
 from rwkv_rlhf.errors import UserError, join_first
-from rwkv_rlhf.serve.guard import Guard, error_response
+from rwkv_rlhf.serve.guard import Guard, error_response, server_error_response
 
 
 def build_app(
@@ -39,4 +39,4 @@ async def _explain(request: Request, error: Exception) -> JSONResponse:
     if isinstance(error, HTTPException):
         routes = ", ".join(request.app.openapi()["paths"])
         return error_response(error.status_code, f"{error.detail}. This server has: {routes}.")
-    return error_response(500, f"The server failed with {type(error).__name__}. Its log has more.")
+    return server_error_response(error)

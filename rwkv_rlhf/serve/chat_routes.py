@@ -2,9 +2,10 @@
 
 import asyncio
 import json
+import logging
 import secrets
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
 from typing import Annotated, Any, Literal
 
@@ -19,6 +20,7 @@ from rwkv_rlhf.generation.text_generation import build_request
 from rwkv_rlhf.options.generation import InferenceSamplingOptions
 from rwkv_rlhf.options.keywords import from_keywords
 from rwkv_rlhf.serve.generation_queue import GenerationQueue
+from rwkv_rlhf.serve.guard import server_error_response
 from rwkv_rlhf.text import as_prompt
 from rwkv_rlhf.text.parsing import with_tools
 from rwkv_rlhf.text.tool_calls import parse_turn
@@ -72,6 +74,8 @@ class _Completion:
             "model": name,
         }
         given = body.model_dump(include=_SAMPLING, exclude_none=True)
+        if 0 < given.get("temperature", 0) < 1e-5:  # the logits would overflow
+            given["temperature"] = 0
         self.sampling = from_keywords(InferenceSamplingOptions, given)
         self.sampling.check_stops(queue.engine.model.architecture.vocab_size)
         if any(len(stop) > _MAX_STOP_CHARACTERS for stop in self.sampling.stop):
@@ -104,6 +108,16 @@ class _Completion:
         }
 
     async def events(self) -> AsyncIterator[str]:
+        """A failure becomes the last of them, as the status has been sent by then."""
+        try:
+            async with aclosing(self._events()) as events:
+                async for event in events:
+                    yield event
+        except Exception as error:
+            logging.getLogger("uvicorn.error").exception("A streamed request failed")
+            yield f"data: {bytes(server_error_response(error).body).decode()}\n\n"
+
+    async def _events(self) -> AsyncGenerator[str, None]:
         """With tools, a turn comes whole, as only then is it known which part is a call."""
         is_live, replies = not self.tool_names, self.request.replies
         for index in range(len(replies)):

@@ -84,10 +84,11 @@ class GenerationQueue:
             for job in list(self._running):
                 self._report(job, job.request in finished, detokenizer)
             self._waiting += [self._arrived.get() for _ in range(self._arrived.qsize())]
+            self._waiting = deque(job for job in self._waiting if not job.is_abandoned)
             while next_fits():
-                if not (job := self._waiting.popleft()).is_abandoned:
-                    self._running[job] = [0] * len(job.request.replies)
-                    self.engine.submit(job.request)
+                job = self._waiting.popleft()
+                self._running[job] = [0] * len(job.request.replies)
+                self.engine.submit(job.request)
 
     def _report(self, job: _Job, is_finished: bool, detokenizer: Detokenizer) -> None:
         request, told = job.request, self._running[job]

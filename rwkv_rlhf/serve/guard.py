@@ -19,6 +19,11 @@ def error_response(status: int, message: str) -> JSONResponse:
     return JSONResponse({"error": {"message": text, "type": kind, "code": status}}, status, headers)
 
 
+def server_error_response(error: Exception) -> JSONResponse:
+    """It names only the kind, as the message may hold paths."""
+    return error_response(500, f"The server failed with {type(error).__name__}. Its log has more.")
+
+
 class Guard:
     """ASGI middleware. It holds no body of a request that it turns away."""
 

@@ -88,6 +88,7 @@ def reward_routes(queue: ScoringQueue, name: str) -> APIRouter:
 
 def _split_query(query: str, prompt: str, chat_format: ChatFormat) -> Record:
     """A query is its prompt, the reply, and what stopped that."""
+    as_text(query)  # refuses half a character
     if not query.startswith(prompt):
         raise UserError(f"A query must start with its prompt, and this does not: {query!r:.80}")
     tokenizer, reply = chat_format.tokenizer, query[len(prompt) :]

@@ -13,6 +13,7 @@ from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.models.reward_model import RewardModel
 from rwkv_rlhf.packing import Span
+from rwkv_rlhf.text.messages import as_messages
 
 _RESPONSES_AT_A_TIME = 4
 
@@ -45,6 +46,9 @@ class ScoringQueue:
         groups, tokens = list[list[Span]](), 0
         for record in records:
             groups.append([])
+            if record.has_roles:  # which then holds for each few of them
+                turns = tuple(as_messages(response, "assistant") for response in record.responses)
+                record = record._replace(responses=turns)
             for start in range(0, len(record.responses), _RESPONSES_AT_A_TIME):
                 some = record.responses[start : start + _RESPONSES_AT_A_TIME]
                 (sequences,) = self.model.scored_sequences(record._replace(responses=some))

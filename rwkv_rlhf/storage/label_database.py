@@ -104,6 +104,11 @@ class LabelDatabase:
         select = "SELECT pair_id, labeller, winner FROM labels WHERE NOT undone ORDER BY id"
         return list(map(Answer._make, self._connection.execute(select)))
 
+    def answered_digests(self) -> set[str]:
+        """Of the pairs that have an answer."""
+        select = "SELECT digest FROM pairs JOIN labels ON pairs.id = pair_id WHERE NOT undone"
+        return {digest for (digest,) in self._connection.execute(select)}
+
     def add_answer(self, answer: Answer, comment: str, first_on_left: bool) -> None:
         """In place of any that this person gave before."""
         insert = """INSERT INTO labels (pair_id, labeller, winner, comment, first_on_left)

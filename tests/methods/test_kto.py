@@ -38,6 +38,7 @@ def kto(dpo, tmp_path):
         ({"prompt": "q", "completion": "a", "label": False}, (False,)),
         ({"prompt": "q", "response": "a", "feedback": "👍"}, (True,)),
         ({"messages": [{"role": "assistant", "content": "a"}], "label": 1}, (True,)),
+        ({"prompt": "q", "completion": "yes", "label": "yes"}, (True,)),
         ({"prompt": "q", "chosen": "a", "rejected": "b"}, (True, False)),
         (
             {"prompt": "q", "response_a": "a", "response_b": "b", "winner": "both bad"},
@@ -54,6 +55,10 @@ def test_a_label_is_never_guessed():
     with pytest.raises(UserError, match="nothing says whether"):
         record_of(UNPAIRED, rated)
     assert record_of(UNPAIRED, rated, labels={4: "good"}).labels == (True,)
+    with pytest.raises(UserError, match="nothing says whether"):
+        record_of(UNPAIRED, {"prompt": "q", "response": "a", "label": 1}, labels={5: "good"})
+    with pytest.raises(UserError, match="one label for two"):
+        record_of(UNPAIRED, {"prompt": "q", "completion": ["a", "b"], "label": False})
     with pytest.raises(LeftOut):
         record_of(UNPAIRED, {"prompt": "q", "response_a": "a", "response_b": "b", "winner": "tie"})
 

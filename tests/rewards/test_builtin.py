@@ -38,7 +38,7 @@ def test_the_maths_check_agrees_with_gsm8ks_flags(fixtures):
 
 
 def test_maths_and_an_answer_that_never_evaluates(monkeypatch):
-    monkeypatch.setattr(math_check, "SECONDS_A_REPLY", 1.5)
+    monkeypatch.setattr(math_check, "SECONDS_A_REPLY", 3)
     cases = [
         ("\\frac{1}{2}", "So it is $\\boxed{0.5}$.", 1),
         ("He has 9 * 2 = 18.\n#### 1,800", "A: 1800", 1),

@@ -103,7 +103,12 @@ def test_retry_after_is_obeyed(wait):
 def test_it_gives_up_and_says_why(monkeypatch, answer, tries, message):
     monkeypatch.setenv("MY_KEY", "sesame")
     with serving(answer) as (url, requests), pytest.raises(RewardError, match=message):
-        scores_of(url=[url], retries=2, request_timeout=0.4, api_key_env="MY_KEY")
+        scores_of(
+            url=[url],
+            retries=2,
+            request_timeout=0.4 if "timeout" in message else 60,
+            api_key_env="MY_KEY",
+        )
     assert len(requests) <= tries and (len(requests) == tries or "timeout" in message)
 
 

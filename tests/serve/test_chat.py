@@ -89,6 +89,17 @@ def test_a_client_that_leaves_frees_its_slots(client, monkeypatch, more):
     assert ask(client, max_tokens=2).choices[0].message.content == "xx"
 
 
+def test_a_request_that_was_given_up_holds_back_no_other(client, monkeypatch):
+    monkeypatch.setattr(
+        decoder, "sample_token", lambda _, rows, *__: ((rows * 0).long() + 120, rows * 0)
+    )
+    with ask(client, max_tokens=900_000, temperature=0, stream=True) as endless:
+        next(chunk for chunk in endless if chunk.choices[0].delta.content)
+        with pytest.raises(openai.APITimeoutError):
+            ask(client, temperature=1, timeout=0.5)
+        assert ask(client, max_tokens=2, temperature=0).choices[0].message.content == "xx"
+
+
 def test_what_is_not_supported_is_refused(client):
     for options, message in [
         ({"max_tokens": 10**6}, "--max_tokens"),
@@ -109,4 +120,6 @@ def test_a_failure_of_the_model_is_answered_and_the_server_goes_on(client, monke
         patched.setattr(Engine, "_take_steps", lambda *_: 1 / 0)
         with pytest.raises(openai.InternalServerError, match="ZeroDivisionError"):
             ask(client)
-    assert ask(client, max_tokens=1).usage.completion_tokens == 1
+        with pytest.raises(openai.APIError, match="ZeroDivisionError"):
+            list(ask(client, stream=True))
+    assert ask(client, max_tokens=1, temperature=1e-40).usage.completion_tokens == 1

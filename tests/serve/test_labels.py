@@ -19,9 +19,11 @@ from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.objectives.preference import disagreement
 from rwkv_rlhf.options.commands import LabelOptions
 from rwkv_rlhf.options.generation import InferenceSamplingOptions
+from rwkv_rlhf.serve.labelling.routes import build_label_app
 from rwkv_rlhf.serve.labelling.selection import choose_pairs
 from rwkv_rlhf.storage.label_database import LabelDatabase
 from tests.helpers import ROOT, run, summary, tiny_reward_model, tiny_rwkv, write_rows
+from tests.serve.helpers import running
 
 
 @pytest.fixture
@@ -77,6 +79,21 @@ def test_a_skipped_pair_goes_on_and_an_undone_answer_is_kept_apart(queue_of, tmp
     assert (queue.undo("b"), queue.next_pair("b"), list(queue.database.rows())) == ("hm", first, [])
     stored = sqlite3.connect(tmp_path / "labels.db").execute("SELECT winner, undone FROM labels")
     assert stored.fetchall() == [("skip", 0), ("tie", 1)]
+
+
+def test_new_replies_do_not_reopen_a_prompt_and_no_answer_replaces_another(queue_of, tmp_path):
+    queue = queue_of(8)
+    while pair_id := queue.next_pair("a"):
+        queue.answer("a", pair_id, "tie", "")
+    with pytest.raises(UserError, match="another tab"):
+        queue.answer("a", 1, "left", "")
+    rows = [{"prompt": f"q{n}", "responses": ["new", "bad", "good", "x"]} for n in range(9)]
+    more = str(write_rows(tmp_path / "more.jsonl", rows))
+    queue = queue_of(data=[more])
+    assert [queue.database.pair(x).prompt for x in queue.pairs_left("a")] == ["q8"]
+    with running(build_label_app(queue, "")) as url:
+        body = {"labeller": "b", "pair": 1, "digest": "of another database", "choice": "left"}
+        assert httpx2.post(f"{url}/label/answer", json=body, timeout=60).status_code == 422
 
 
 def test_disagreement_on_paper():
@@ -137,7 +154,12 @@ def test_generate_label_kill_rm_ppo(common, tmp_path):
             url = next(x[0] for line in process.stderr if (x := re.search(r"http\S+", line)))
             view = httpx2.post(f"{url}/label/next", json={"labeller": "a"}, timeout=60).json()
             for _ in range(8):
-                body = {"labeller": "a", "pair": view["pair"], "choice": "left"}
+                body = {
+                    "labeller": "a",
+                    "pair": view["pair"],
+                    "digest": view["digest"],
+                    "choice": "left",
+                }
                 view = httpx2.post(f"{url}/label/answer", json=body, timeout=60).json()
             with pytest.raises(SystemExit):  # a second command on the same file
                 main(arguments)

@@ -33,7 +33,9 @@ def page():
 
 @pytest.fixture
 def queue_of(tmp_path):
-    rows = [{"prompt": f"{MARKUP} {n}", "responses": REPLIES, "scores": [987, 0]} for n in range(6)]
+    rows = [
+        {"prompt": f"{MARKUP} {n}", "responses": REPLIES, "scores": [98.75, 0]} for n in range(6)
+    ]
     data = str(write_rows(tmp_path / "candidates.jsonl", rows))
     return lambda: build_queue(LabelOptions(data=[data], to=f"{tmp_path}/labels.db"))
 
@@ -55,7 +57,7 @@ def test_keys_mouse_comment_undo_reload_and_export(page, queue_of):
         with page.expect_response("**/label/next") as first:
             sign_in(page, url)
         expect_done(page, 0)
-        assert "987" not in first.value.text()
+        assert "98.75" not in first.value.text()
         assert MARKUP in page.locator("#prompt").inner_text() and page.title() != "broken"
         assert page.locator("main img, main b, main script").count() == 0
         expect(page.get_by_text("Let me see.")).to_be_hidden()
@@ -65,7 +67,7 @@ def test_keys_mouse_comment_undo_reload_and_export(page, queue_of):
         page.keyboard.press("1" if "很长" in page.locator("#left").inner_text() else "2")
         expect_done(page, 1)
         page.keyboard.type("cbut 12 is 粗\n")  # in the comment, no key answers
-        page.get_by_role("button", name="Both bad").click()
+        page.get_by_role("button", name="Both bad").dblclick(delay=150)
         expect_done(page, 2)
         page.keyboard.press("u")
         expect(page.get_by_label("Comment")).to_have_value("but 12 is 粗")
@@ -109,8 +111,8 @@ def test_it_waits_for_a_server_that_is_gone_and_asks_for_a_key(page, queue_of):
 
 
 def test_a_page_of_another_origin_can_neither_read_nor_post(page, queue_of):
-    attempts = """async (url) => {
-        const body = JSON.stringify({labeller: "x", pair: 1, choice: "left"});
+    attempts = """async ([url, digest]) => {
+        const body = JSON.stringify({labeller: "x", pair: 1, digest, choice: "left"});
         const headers = {"Content-Type": "application/json"};
         await fetch(`${url}/label/answer`, {method: "POST", body, mode: "no-cors"}).catch(() => 0);
         const post = {method: "POST", body, headers};
@@ -120,6 +122,7 @@ def test_a_page_of_another_origin_can_neither_read_nor_post(page, queue_of):
     queue = queue_of()
     with running(build_label_app(queue, "")) as url, running(FastAPI()) as other:
         page.goto(other)
-        assert page.evaluate(attempts, url) == ["refused"] * 2 and not queue.database.answers()
+        given = [url, queue.database.pair(1).digest]
+        assert page.evaluate(attempts, given) == ["refused"] * 2 and not queue.database.answers()
         page.goto(f"{url}/health")
-        assert page.evaluate(attempts, url) == ["read"] * 2 and queue.database.answers()
+        assert page.evaluate(attempts, given) == ["read"] * 2 and queue.database.answers()

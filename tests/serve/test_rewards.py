@@ -110,6 +110,17 @@ def test_waiting_requests_share_a_batch_and_a_full_queue_answers_429(url, model,
     assert len(batches) <= 2
 
 
+def test_text_beside_messages_scores_as_in_python(tmp_path):
+    (model := tiny_reward_model()).save_pretrained(tmp_path / "plain")
+    replies = [*"abcda", [{"role": "assistant", "content": "b"}]]
+    with served(tmp_path / "plain") as url:
+        found = post(f"{url}/score", {"prompt": "q", "responses": replies}).json()
+        half = {"content": json.dumps({"query": ["a\ud83d"], "prompts": ["a"]})}
+        half["headers"] = {"Content-Type": "application/json"}
+        assert post(f"{url}/get_reward", None, **half).status_code == 422
+    assert found["scores"] == close_to(model.score("q", replies))
+
+
 def test_a_key(model, tmp_path):
     with served(tmp_path / "rm", key="sesame") as url:
         for key, status in (("", 401), ("Bearer other", 401), ("Bearer sesame", 200)):

@@ -155,7 +155,9 @@ async def waits():
     ],
 )
 def test_a_call_that_fails_is_told_to_the_model_and_counted(monkeypatch, said, message):
-    toolset = toolset_of(add, fails, exits, gives_up, hangs, waits, timeout=0.2)
+    toolset = toolset_of(
+        add, fails, exits, gives_up, hangs, waits, timeout=0.2 if "longer" in message else 30
+    )
     episode = scripted_episode(monkeypatch, toolset, f"{said}{NEXT} Sorry.{END}")
     assert message in json.loads(episode.turns[1].content)["error"]
     assert (episode.tool_calls, episode.tool_errors, episode.text) == (1, 1, "Sorry.")

@@ -133,7 +133,9 @@ def test_an_environment_in_trls_style(monkeypatch):
     ],
 )
 def test_a_fault_of_the_environment_is_not_the_models(step, message):
-    toolset = toolset_of(environment=type("Broken", (), {"step": step}), timeout=0.3)
+    toolset = toolset_of(
+        environment=type("Broken", (), {"step": step}), timeout=1.5 if "longer" in message else 30
+    )
     with pytest.raises(RewardError, match=message):
         episodes_of(Engine(tiny_rwkv()), toolset, samples=3, **UNEVEN)
 

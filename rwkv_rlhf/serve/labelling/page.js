@@ -49,6 +49,9 @@ function show(next) {
   byId("main").hidden = byId("controls").hidden = false;
   byId("pair").hidden = !hasPair;
   byId("finished").hidden = hasPair;
+  byId("finished").textContent = view.remaining
+    ? "Others have the last pairs open. This page will look again."
+    : "Nothing is left for you. Thank you!";
   byId("undo").disabled = !view.done;
   for (const button of choiceButtons) button.disabled = !hasPair;
   if (hasPair) for (const id of ["prompt", "left", "right"]) showTurns(id, view[id]);
@@ -92,7 +95,8 @@ async function call(route, body, onSuccess = async (response) => show(await resp
 }
 
 function answer(choice) {
-  if (view.pair !== null) call("answer", { pair: view.pair, choice, comment: byId("comment").value });
+  const { pair, digest } = view;
+  if (pair !== null) call("answer", { pair, digest, choice, comment: byId("comment").value });
 }
 
 async function download(response) {
@@ -100,7 +104,10 @@ async function download(response) {
   Object.assign(element("a", ""), { href, download: "labels.jsonl" }).click();
 }
 
-for (const button of choiceButtons) button.onclick = () => answer(button.dataset.choice);
+for (const button of choiceButtons) {
+  // The second click of a double click would answer a pair that no one has seen.
+  button.onclick = (event) => event.detail > 1 || answer(button.dataset.choice);
+}
 byId("undo").onclick = () => call("undo", {});
 byId("export").onclick = () => call("export", null, download);
 byId("person").onclick = askForName;
@@ -126,5 +133,6 @@ document.onkeydown = (event) => {
   event.preventDefault();
 };
 
+setInterval(() => view?.pair === null && view.remaining && call("next", {}), 15_000);
 if (labeller) call("next", {});
 else askForName();

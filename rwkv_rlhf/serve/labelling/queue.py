@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from itertools import combinations
 from typing import Literal
 
+from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.storage.label_database import Answer, LabelDatabase, Pair, Winner
 
 Choice = Literal["left", "right", "tie", "both bad", "skip"]
@@ -67,6 +68,8 @@ class LabelQueue:
             winner = "first" if (choice == "left") == first_on_left else "second"
         else:
             winner = choice
+        if self._winners[pair_id].get(labeller, winner) != winner:
+            raise UserError(f"{labeller} has answered this pair otherwise, in another tab. Reload.")
         self.database.add_answer(Answer(pair_id, labeller, winner), comment, first_on_left)
         self._winners[pair_id][labeller] = winner
         self._shown.pop(labeller, None)

@@ -35,6 +35,7 @@ class Label(Person):
     """Their answer."""
 
     pair: Annotated[int, Field(ge=0, lt=2**63)]
+    digest: str  # as the id alone may be of another database, from before a restart
     choice: Choice
     comment: Annotated[str, StringConstraints(strip_whitespace=True)] = ""
 
@@ -55,8 +56,8 @@ def build_label_app(queue: LabelQueue, key: str) -> FastAPI:
 
     @router.post("/label/answer")
     async def answer(body: Label) -> dict[str, Any]:
-        if not queue.database.pair(body.pair):
-            raise UserError(f"There is no pair {body.pair}. Reload the page.")
+        if not (pair := queue.database.pair(body.pair)) or pair.digest != body.digest:
+            raise UserError("This pair is not in the server's database. Reload the page.")
         queue.answer(body.labeller, body.pair, body.choice, body.comment)
         return _view(queue, body.labeller)
 
@@ -81,7 +82,7 @@ def _view(queue: LabelQueue, labeller: str) -> dict[str, Any]:
         return view
     left, right = pair[1:] if queue.is_first_on_left(pair_id, labeller) else pair[:0:-1]
     sides = {"left": _turns(left, "assistant"), "right": _turns(right, "assistant")}
-    return {**view, "prompt": _turns(pair.prompt, "user"), **sides}
+    return {**view, "digest": pair.digest, "prompt": _turns(pair.prompt, "user"), **sides}
 
 
 def _turns(stored: Any, role: str) -> list[dict[str, str]]:

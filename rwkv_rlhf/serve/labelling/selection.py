@@ -1,7 +1,7 @@
 """Which pairs of replies to ask about, and in which order."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from itertools import combinations
 
 from torch import Tensor
@@ -22,23 +22,30 @@ def join_by_prompt(records: Sequence[Record]) -> list[Record]:
 
 
 def choose_pairs(
-    records: Sequence[Record], rewards: Sequence[Tensor] | None, per_prompt: int, seed: int
+    records: Sequence[Record],
+    rewards: Sequence[Tensor] | None,
+    per_prompt: int,
+    seed: int,
+    answered: Container[str] = (),
 ) -> list[Pair]:
     """Each prompt's first, then each one's second, and so on; at random, or by disagreement.
 
-    `rewards` are [responses, members] for each record.
+    `rewards` are [responses, members] for each record. Pairs whose digests are `answered` stay.
     """
-    rng, ranked = random.Random(seed), []
+    ranked = []
     for index, record in enumerate(records):
+        prompt, responses = as_json(record.prompt), list(map(as_json, record.responses))
+        rng = random.Random(f"{seed} {prompt}")
         # The file's order may be that of a score, which must not show in the labels.
-        order = rng.sample(range(len(record.responses)), len(record.responses))
-        sides = list(combinations(order, 2))
+        sides = list(combinations(rng.sample(range(len(responses)), len(responses)), 2))
         priorities = [rng.random() for _ in sides]
         if rewards is not None and sides:
             first, second = (rewards[index][list(own)] for own in zip(*sides, strict=True))
             priorities = disagreement(first, second).tolist()
-        best = sorted(zip(priorities, sides, strict=True), reverse=True)[:per_prompt]
-        for turn, (priority, both) in enumerate(best):
-            texts = (record.prompt, *(record.responses[side] for side in both))
-            ranked.append((turn, -priority, Pair(*map(as_json, texts))))
+        pairs = [Pair(prompt, responses[one], responses[other]) for one, other in sides]
+        own = list(zip(priorities, pairs, strict=True))
+        own.sort(key=lambda entry: (entry[1].digest not in answered, -entry[0]))
+        ranked += [
+            (turn, -priority, pair) for turn, (priority, pair) in enumerate(own[:per_prompt])
+        ]
     return [pair for *_, pair in sorted(ranked, key=lambda entry: entry[:2])]
