@@ -8,7 +8,7 @@ import openai
 import pytest
 
 from rwkv_rlhf import Policy
-from rwkv_rlhf.generation import Engine
+from rwkv_rlhf.generation import Engine, decoder
 from rwkv_rlhf.options.generation import EngineOptions
 from rwkv_rlhf.tools.function import Tool
 from tests.generation.helpers import script
