@@ -100,6 +100,7 @@ def test_options_and_links_exist(page):
     others = {
         "model.safetensors",
         "metrics.csv",
+        "labels.db",
         "adapter.json",
         "checkpoint.json",
         "tokenizer.json",
