@@ -19,6 +19,7 @@ from rwkv_rlhf.data.examples import (
     encode,
     truncate_and_count,
 )
+from rwkv_rlhf.data.feedback import detect_feedback
 from rwkv_rlhf.data.fields import Fields
 from rwkv_rlhf.data.prompts import before_the_reply
 from rwkv_rlhf.data.record import Record
@@ -44,7 +45,7 @@ def data(options: DataCommandOptions) -> None:
     if not given.train:
         raise UserError("Name the data: rwkv-rlhf data FILE")
     sources = find_sources(given.train)
-    kind = _kind_of(options.task) if options.task else _likeliest(sources, options)
+    kind = _choose_kind(sources, options)
     checked, has_roles = Reader(sources, kind, given), False
     for _, record in checked:
         has_roles |= record.has_roles
@@ -72,12 +73,21 @@ def data(options: DataCommandOptions) -> None:
         _show_steps(next(record for _, record in Reader(sources, kind, given)))
     elif found.first:
         _show(found.first, chat_format, truncation.for_reward)
+        for ratings in found.first.ratings:
+            console.out.print(
+                console.table(kind.attributes, [["" if x is None else x for x in ratings]])
+            )
     _summarise(found, given.max_length, len(val))
 
 
-def _kind_of(task: str) -> kinds.DatasetKind:
-    """Asking the method itself imports Lightning, which takes seconds."""
-    return kinds.BY_TASK.get(task) or find_method(task).module_class.dataset_kind
+def _choose_kind(sources: list[Source], options: DataCommandOptions) -> kinds.DatasetKind:
+    if options.attributes:
+        return kinds.ratings_kind(options.attributes)
+    if options.task == "rm":
+        return detect_feedback(sources, options.data)
+    if task := options.task:  # asking the method itself imports Lightning, which takes seconds
+        return kinds.BY_TASK.get(task) or find_method(task).module_class.dataset_kind
+    return _likeliest(sources, options)
 
 
 def _likeliest(sources: list[Source], options: DataCommandOptions) -> kinds.DatasetKind:
@@ -102,7 +112,8 @@ def _likeliest(sources: list[Source], options: DataCommandOptions) -> kinds.Data
 def _truncation(options: DataCommandOptions, kind: kinds.DatasetKind) -> Truncation:
     max_length = options.data.max_length
     if kind is not kinds.PROMPT_ONLY:
-        return Truncation(max_length, keep_eos=kind is kinds.PREFERENCE and options.task != "dpo")
+        is_compared = kind is kinds.PREFERENCE and options.task != "dpo"
+        return Truncation(max_length, keep_eos=is_compared or bool(kind.attributes))
     # A run would refuse lengths that leave no tokens, which is no reason not to show the data.
     for_prompt = max_length - options.sampling.max_new_tokens
     return Truncation(for_prompt if for_prompt > 1 else max_length)

@@ -10,17 +10,22 @@ import numpy as np
 import torch
 
 from rwkv_rlhf import console
-from rwkv_rlhf.data.kinds import PREFERENCE, PROMPT_ONLY
-from rwkv_rlhf.data.record import column_names
+from rwkv_rlhf.data.feedback import first_rows, is_rated_alone
+from rwkv_rlhf.data.kinds import PREFERENCE, PROMPT_ONLY, STEPWISE, ratings_kind
+from rwkv_rlhf.data.record import Record, column_names
 from rwkv_rlhf.data.records import read_records
+from rwkv_rlhf.data.sources import find_sources
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.evaluation.accuracy import accuracy_report, categories
 from rwkv_rlhf.evaluation.policies import kl_from, sample
 from rwkv_rlhf.evaluation.policy_report import Judged, PassRule, policy_report
+from rwkv_rlhf.evaluation.ratings import ratings_report
 from rwkv_rlhf.evaluation.report import Report, check_target, write_page
+from rwkv_rlhf.evaluation.steps import steps_report
 from rwkv_rlhf.generation.loading import open_language_model, place_language_model
 from rwkv_rlhf.models import Backbone
 from rwkv_rlhf.models.device import best_device
+from rwkv_rlhf.models.readouts import RatingReadout, StepReadout
 from rwkv_rlhf.options.commands import EvalOptions
 from rwkv_rlhf.options.generation import SamplingOptions
 from rwkv_rlhf.rewards.factory import is_our_reward_model
@@ -42,7 +47,7 @@ def evaluate(options: EvalOptions) -> None:
         raise UserError("Name what to evaluate: a reward model with --model, or --policy.")
     if options.report:
         check_target(Path(options.report).expanduser())
-    report = _policies(options) if options.policy else _accuracy(options)
+    report = _policies(options) if options.policy else _reward_model(options)
 
     if options.json:
         print(json.dumps(report.figures))
@@ -56,17 +61,36 @@ def evaluate(options: EvalOptions) -> None:
         console.info(f"Plots and examples are in {options.report}.")
 
 
-def _accuracy(options: EvalOptions) -> Report:
+def _reward_model(options: EvalOptions) -> Report:
+    """Any model can rank preferences. Ratings and steps need one that has learned them."""
     reward = ModelReward(options.model, normalize=False, trusted=options.trust_remote_code)
     reward.to(best_device(options.device), getattr(torch, options.dtype))
-    records = read_records(options.data, PREFERENCE, options, keep=True, held_out=True)
+    model, kind = reward.models[0], PREFERENCE
+    readout = model.readout if len(reward.models) == 1 else None
+    rows = first_rows(find_sources(options.data), options)
+    if isinstance(readout, StepReadout) and any("steps" in row.names for row in rows):
+        kind = STEPWISE
+    elif isinstance(readout, RatingReadout) and all(map(is_rated_alone, rows)):
+        kind = ratings_kind(readout.names)
+    records = read_records(options.data, kind, options, keep=True, held_out=True)
     groups = categories(records, options.by)
+    if kind is PREFERENCE:
+        return _accuracy(reward, records, groups)
+    predictions = model.predict(records, show_progress=True)
+    if isinstance(readout, RatingReadout):
+        return ratings_report(records, torch.cat(predictions).numpy(), readout.attributes, groups)
+    probabilities = [own[:, 0].tolist() for own in predictions]
+    return steps_report(records, probabilities, options.step_threshold, groups)
+
+
+def _accuracy(reward: ModelReward, records: Sequence[Record], groups: list[str] | None) -> Report:
     # Calibration needs log-odds, so an ensemble's normalised scores are scaled back.
     scale = mean(model.scale for model in reward.models) if reward.normalize else 1
     scores = (reward.score_heads(records, show_progress=True).mean(-1) * scale).split(
         [len(record.responses) for record in records]
     )
-    return accuracy_report(records, [rewards.tolist() for rewards in scores], groups)
+    are_log_odds = all(model.gives_log_odds for model in reward.models)
+    return accuracy_report(records, [own.tolist() for own in scores], groups, are_log_odds)
 
 
 def _policies(options: EvalOptions) -> Report:

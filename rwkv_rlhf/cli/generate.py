@@ -21,12 +21,14 @@ from rwkv_rlhf.data.records import read_records
 from rwkv_rlhf.errors import UserError, join_first
 from rwkv_rlhf.generation import Reply, Request
 from rwkv_rlhf.generation.loading import open_language_model
+from rwkv_rlhf.generation.requests import SearchedReply
 from rwkv_rlhf.generation.text_generation import build_request
 from rwkv_rlhf.generation.workers import GenerationJob, Result
 from rwkv_rlhf.models import Backbone
 from rwkv_rlhf.models.device import best_device
 from rwkv_rlhf.models.parameters import fingerprint
 from rwkv_rlhf.options.commands import GenerateOptions
+from rwkv_rlhf.options.generation import SearchOptions
 from rwkv_rlhf.rewards.group import Group
 from rwkv_rlhf.storage.replies_file import RepliesFile
 from rwkv_rlhf.text import ChatFormat, Text
@@ -43,6 +45,7 @@ _OUR_COLUMNS = ("generation_prompt", "responses", "scores", "finish_reasons")
 def generate(options: GenerateOptions) -> None:
     """`rwkv-rlhf generate`"""
     output, devices = RepliesFile(Path(options.to).expanduser()), _devices(options.device)
+    _check_search(options)
     with output.lock():
         records = read_records(options.data, PROMPT_ONLY, options, keep=True)
         # One prompt with roles decides as all do, and is less to hand to other processes.
@@ -62,7 +65,14 @@ def generate(options: GenerateOptions) -> None:
 
         records, requests, cut_off, unscored = records[done:], requests[done:], 0, 0
         job = GenerationJob(
-            open_model, options.dtype, requests, options.sampling, options.generation, options.tools
+            open_model,
+            options.dtype,
+            requests,
+            options.sampling,
+            options.generation,
+            options.tools,
+            options.search,
+            options.trust_remote_code,
         )
         with closing(job.run(devices)) as results:
             shown = console.progress("Generating", "prompts", len(records), results)
@@ -85,6 +95,22 @@ def generate(options: GenerateOptions) -> None:
         console.info(
             f"{unscored:,} of them have no score, and training leaves those out.", "yellow"
         )
+
+
+def _check_search(options: GenerateOptions) -> None:
+    if not options.search.model:
+        if options.search != SearchOptions():
+            raise UserError("A search needs a process reward model. Name it with --search.model.")
+        return
+    if options.tools.enabled:
+        raise UserError("A search cannot call tools. Leave out --search.model, or the tools.")
+    if options.samples > options.search.beams:
+        raise UserError(f"{options.samples} samples need at least as many --search.beams.")
+    if not options.sampling.temperature:
+        raise UserError("At --sampling.temperature 0 every candidate is the same. Raise it.")
+    from rwkv_rlhf.generation.step_scorer import open_step_model  # which imports Lightning
+
+    open_step_model(options.search.model, options.trust_remote_code)
 
 
 def _devices(names: Sequence[str]) -> list[torch.device]:
@@ -170,6 +196,7 @@ def _settings(
     tools = {f"tools.{name}": value for name, value in asdict(options.tools).items()}
     del tools["tools.timeout"], tools["tools.concurrency"]
     own = {"samples": options.samples, "seed": options.seed}
+    own |= {f"search.{name}": value for name, value in asdict(options.search).items()}
     digests = {"model": fingerprint(model), "data": prompts.hexdigest()}
     settings: dict[str, Any] = json.loads(json.dumps(digests | own | sampling | reward | tools))
     return settings
@@ -225,4 +252,6 @@ def _row(group: Group, chat_format: ChatFormat) -> dict[str, Any]:
     if row.setdefault("prompt", prompt) != prompt:
         row["generation_prompt"] = prompt
     row["responses"] = list(map(as_json, record.responses))
+    if scores := [reply.score for reply in group.replies if isinstance(reply, SearchedReply)]:
+        row["scores"] = scores  # unless a reward replaces them
     return row | {"finish_reasons": [reply.finish_reason for reply in group.replies]}

@@ -82,9 +82,10 @@ def _score(options: LabelOptions, records: Sequence[Record]) -> Sequence[Tensor]
     from rwkv_rlhf.rewards.model import ModelReward  # which imports Lightning
 
     reward = ModelReward(options.reward_model, normalize=False, trusted=options.trust_remote_code)
-    if reward.size < 2:
+    if reward.size < 2 or not all(model.gives_log_odds for model in reward.models):
         raise UserError(
-            "--reward_model needs several heads to disagree. Train it with --rm.heads 8."
+            "--reward_model needs several heads to disagree. Train it on preferences, with "
+            "--rm.heads 8."
         )
     reward.to(best_device(options.device), getattr(torch, options.dtype))
     members = [model.score_heads(records, show_progress=True) for model in reward.models]

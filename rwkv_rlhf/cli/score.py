@@ -1,6 +1,8 @@
 """`rwkv-rlhf score`"""
 
 import json
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 import torch
@@ -35,30 +37,54 @@ def score(options: ScoreOptions) -> None:
         )
     if options.explain and len(reward.models) > 1:
         raise UserError("--explain takes one --model.")
+    if options.explain and reward.models[0].reads_steps:
+        raise UserError("A process reward model shows each step's score. Leave --explain out.")
     reward.to(best_device(options.device), getattr(torch, options.dtype))
 
-    rows: list[tuple[Any, ...]] = []
-    members = reward.score_heads(records, show_progress=True).split(
-        [len(record.responses) for record in records]
-    )
-    for number, (record, own) in enumerate(zip(records, members, strict=True), 1):
-        result: dict[str, list[Any]] = {"scores": own.mean(-1).tolist()}
-        if options.spread:
-            result["spreads"] = own.std(-1, correction=0).tolist()
-        shown: list[Any] = list(map(content, record.responses))
-        rows += zip([number] * len(shown), *result.values(), shown, strict=True)
-        if options.explain:
-            result["traces"] = [_trace(reward, record, index) for index in range(len(shown))]
-            for index, trace in enumerate(result["traces"], len(rows) - len(shown)):
-                rows[index] = (*rows[index][:-1], _coloured(trace))
-        if options.json:
-            given = {"responses": list(map(as_json, record.responses)), "record": record.columns}
-            print(json.dumps(result | given if options.data else result, default=str))
+    results = _score_records(reward, records, options)
     if not options.json:
-        header = ("Record", "Score", *["Spread"] * options.spread, "Response")
-        console.out.print(console.table(header, rows))
+        _print_table(records, results)
         if options.explain:
             console.info("Green is where the score of the prefix rose, and red where it fell.")
+        return
+    for record, result in zip(records, results, strict=True):
+        given = {"responses": list(map(as_json, record.responses)), "record": record.columns}
+        print(json.dumps(result | given if options.data else result, default=str))
+
+
+def _score_records(
+    reward: ModelReward, records: Sequence[Record], options: ScoreOptions
+) -> Iterator[dict[str, Any]]:
+    """The JSON fields of each."""
+    by_model = [iter(model.predict(records, show_progress=True)) for model in reward.models]
+    for record in records:
+        predictions = [list(islice(own, len(record.responses))) for own in by_model]
+        members = reward.rewards_from(predictions)
+        result: dict[str, Any] = {"scores": members.mean(-1).tolist()}
+        if options.spread:
+            result["spreads"] = members.std(-1, correction=0).tolist()
+        if len(reward.models) == 1:
+            result |= reward.models[0].readout.details(predictions[0])
+        if options.explain:
+            result["traces"] = [_trace(reward, record, index) for index in range(len(members))]
+        yield result
+
+
+def _print_table(records: Sequence[Record], results: Iterable[dict[str, Any]]) -> None:
+    rows, header = list[tuple[Any, ...]](), list[str]()
+    for number, (record, result) in enumerate(zip(records, results, strict=True), 1):
+        texts: Iterable[Any] = map(content, record.responses)
+        columns = [("Score", result["scores"]), *result.get("attributes", {}).items()]
+        if "spreads" in result:
+            columns.append(("Spread", result["spreads"]))
+        if "step_scores" in result:
+            steps = [" ".join(f"{x:.2f}" for x in own) for own in result["step_scores"]]
+            columns.append(("Steps", steps))
+        if "traces" in result:
+            texts = map(_coloured, result["traces"])
+        header, values = map(list, zip(*columns, strict=True))
+        rows += [(number, *cells) for cells in zip(*values, texts, strict=True)]
+    console.out.print(console.table(("Record", *header, "Response"), rows))
 
 
 def _trace(reward: ModelReward, record: Record, index: int) -> dict[str, Any]:

@@ -107,6 +107,7 @@ def _key(
     settings: list[Any] = [
         [source.digest() for source in reader.sources],
         reader.kind.name,
+        reader.kind.attributes,
         truncation,
     ]
     settings += [

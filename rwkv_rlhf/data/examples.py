@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rwkv_rlhf.data.record import Record, comparisons
+from rwkv_rlhf.data.record import Ratings, Record, comparisons
 from rwkv_rlhf.packing import Span, TokenKind, shared_length, span
 from rwkv_rlhf.text import ChatFormat
 from rwkv_rlhf.text.messages import as_messages, content
 from rwkv_rlhf.text.renderer import Pieces, without_earlier_reasoning
 from rwkv_rlhf.text.rwkv_renderer import RWKVRenderer
+from rwkv_rlhf.text.steps import split_steps
 
 EARLIER_REASONING = (
     "in which a reply sees earlier turns' reasoning (--data.drop_earlier_reasoning true hides it)"
@@ -38,7 +39,8 @@ class Example(NamedTuple):
     probability: float = 1.0
     record: Record | None = None  # kept for a prompt, whose text a reward will need
     forks: tuple[Fork, ...] = ()
-    labels: tuple[bool, ...] = ()
+    labels: tuple[bool, ...] = ()  # of the responses, or of the one response's steps
+    ratings: Ratings = ()
 
     @property
     def num_tokens(self) -> int:
@@ -97,6 +99,8 @@ def encode(record: Record, chat_format: ChatFormat, for_reward: bool) -> Example
     if record.responses and chat_format.thinking is not None:  # it says itself whether it thinks
         chat_format = replace(chat_format, thinking=None)
     tokens = chat_format.encode_prompt(record.prompt, with_roles)
+    if chat_format.step_separator:
+        return _encode_steps(record, tokens, chat_format, with_roles)
     encoded = [
         chat_format.encode_response(record.prompt, tokens, response, with_roles, for_reward)
         for response in record.responses
@@ -123,7 +127,22 @@ def encode(record: Record, chat_format: ChatFormat, for_reward: bool) -> Example
         None if record.responses else record,
         tuple(forks),
         record.labels,
+        record.ratings,
     )
+
+
+def steps_of(record: Record, separator: str) -> list[list[str]]:
+    """Of each response. Those that the data gives may hold the separator themselves."""
+    if record.steps:
+        return [[text for text, _ in record.steps]]
+    return [split_steps(response, separator) for response in record.responses]
+
+
+def step_span(chat_format: ChatFormat, step: str, is_first: bool, with_roles: bool) -> Span:
+    """Only its last token carries loss. There a process reward model is read."""
+    tokens = span(chat_format.encode_step(step, is_first, with_roles), TokenKind.PROMPT)
+    tokens[-1, 1] = TokenKind.RESPONSE
+    return tokens
 
 
 def count_earlier_reasoning(record: Record, chat_format: ChatFormat, counts: Counter[str]) -> None:
@@ -159,7 +178,7 @@ def truncate_and_count(
 ) -> Example | None:
     """Counts all that is cut or dropped."""
     example = truncate(whole, truncation)
-    if _identical(example.responses) and not example.forks:
+    if _identical(example.responses) and not (example.forks or example.ratings):
         why = "identical" if _identical(whole.responses) else "identical once cut"
         counts[f"dropped, responses {why}"] += 1
         return None
@@ -170,6 +189,21 @@ def truncate_and_count(
     counts["with a response cut"] += example.longest_response < whole.longest_response
     counts["with an empty response"] += 0 in example.characters
     return example
+
+
+def _encode_steps(
+    record: Record, prompt: list[int], chat_format: ChatFormat, with_roles: bool
+) -> Example:
+    responses = [
+        [step_span(chat_format, step, not index, with_roles) for index, step in enumerate(steps)]
+        for steps in steps_of(record, chat_format.step_separator)
+    ]
+    return Example(
+        span(prompt, TokenKind.PROMPT),
+        tuple(map(np.concatenate, responses)),
+        characters=tuple(len(content(response)) for response in record.responses),
+        labels=tuple(label for _, label in record.steps),
+    )
 
 
 def _joined(pieces: Pieces) -> Span:

@@ -89,19 +89,7 @@ class Fields:
 
     def number(self, role: str, value: Any = None) -> float:
         """The cell, or `value` from within it, as a number."""
-        value = self.value(role) if value is None else value
-        value = unicodedata.normalize("NFKC", value) if isinstance(value, str) else value
-        if isinstance(value, str) and re.fullmatch(r"\s*-?[1-9]\d{0,2},\d{3}\s*", value):
-            raise UserError(
-                f"the comma in {value.strip()} may mark decimals or thousands; use a point"
-            )
-        with suppress(TypeError, ValueError, OverflowError):
-            written = (
-                value.replace(",", ".").replace("\u2212", "-") if isinstance(value, str) else value
-            )
-            if math.isfinite(number := float(written)):
-                return number
-        raise UserError(f"{self.names[role]} must be a number, and is {value!r:.40}")
+        return as_number(self.value(role) if value is None else value, self.names[role])
 
     def number_or_none(self, role: str) -> float | None:
         """For a column that may hold anything. It counts as used only if it has a number."""
@@ -113,3 +101,17 @@ class Fields:
             return None
         self.get(role)
         return number
+
+
+def as_number(value: Any, column: str) -> float:
+    """As a spreadsheet may have written it. Raises UserError unless it is a finite one."""
+    value = unicodedata.normalize("NFKC", value) if isinstance(value, str) else value
+    if isinstance(value, str) and re.fullmatch(r"\s*-?[1-9]\d{0,2},\d{3}\s*", value):
+        raise UserError(f"the comma in {value.strip()} may mark decimals or thousands; use a point")
+    with suppress(TypeError, ValueError, OverflowError):
+        written = (
+            value.replace(",", ".").replace("\u2212", "-") if isinstance(value, str) else value
+        )
+        if math.isfinite(number := float(written)):
+            return number
+    raise UserError(f"{column} must be a number, and is {value!r:.40}")

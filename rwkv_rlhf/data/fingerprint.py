@@ -33,6 +33,8 @@ def example_digest(example: Example) -> bytes:
     for response, start, tokens in example.forks:
         digest.update(np.vstack([[response, start], tokens]).astype("<i8").tobytes())
     digest.update(bytes(example.labels))
+    if example.ratings:
+        digest.update(json.dumps(example.ratings).encode())
     return digest.digest()
 
 

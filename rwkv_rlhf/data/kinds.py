@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 
+from rwkv_rlhf.data.attributes import numeric_columns, read_ratings
 from rwkv_rlhf.data.columns import format_columns
 from rwkv_rlhf.data.fields import Fields
 from rwkv_rlhf.data.labels import are_both_bad, thumbs
@@ -28,6 +29,7 @@ class DatasetKind:
     schemas: Sequence[str]  # the first that fits is taken
     example_roles: str
     finish: Callable[[Record, Fields], Record] = lambda record, _: record
+    attributes: tuple[str, ...] = ()  # that are rated
 
     def read(self, row: Fields) -> tuple[str, list[Record]]:
         """The schema's name, and the row's records. Raises UserError or LeftOut."""
@@ -58,7 +60,7 @@ class DatasetKind:
             given = row.options.columns
             raise UserError(
                 "it has several ratings. Name the one that ranks the responses: "
-                f"{columns_option(given | {'score': row.layout.ratings})}. For SFT on every "
+                f"{columns_option(given | {'score': row.layout.ratings[0]})}. For SFT on every "
                 f"response, however it is rated: {columns_option(given | {'score': None})}"
             )
 
@@ -103,6 +105,8 @@ def _as_preference(record: Record, row: Fields) -> Record:
         fix = (
             f". Name the columns, perhaps so: {guess}" if (guess := suggest_option(row, 2)) else ""
         )
+        if not fix and (rated := numeric_columns(row)):
+            fix = f". If {format_columns(rated)} are ratings, rm learns those in --rm.attributes"
         raise UserError(f"it has {kind}, and a preference needs two to compare{fix}")
     if len(record.responses) < 2 and not record.prompt:
         raise UserError("the prompt is empty, so nothing says what to compare the response with")
@@ -142,6 +146,20 @@ def _as_unpaired(record: Record, row: Fields) -> Record:
             "'{label: NAME}', and what its values mean with --data.labels '{5: good, 1: bad}'"
         )
     return record._replace(labels=(label == "good",))
+
+
+def _as_rated(attributes: Sequence[str], record: Record, row: Fields) -> Record:
+    ratings = read_ratings(row, attributes, len(record.responses))
+    if all(rating is None for rating in ratings[0]):
+        raise LeftOut(f"left out, as they have no rating for {' or '.join(attributes)}")
+    return Record(record.prompt, record.responses, document=record.document, ratings=ratings)
+
+
+def ratings_kind(attributes: Sequence[str]) -> DatasetKind:
+    """Responses that are rated on those attributes. Some ratings may be missing."""
+    scored = ["responses and their scores", "two responses and their scores", "chosen and rejected"]
+    schemas, finish = [*scored, *schemas_with(Content.REPLY)], partial(_as_rated, attributes)
+    return DatasetKind("ratings", schemas, "response", finish, tuple(attributes))
 
 
 def _as_prompt(record: Record, row: Fields) -> Record:

@@ -101,6 +101,12 @@ def thumbs(row: Fields, is_target: bool = False) -> str | None:
     return min(found, default=None)  # any bad wins
 
 
+def thumbs_of_word(row: Fields, word: str) -> str | None:
+    """good or bad, by `data.labels` or as usual. None if it is neither."""
+    meaning = (_THUMBS | _given_meanings(row)).get(label_key(word))
+    return meaning if meaning in ("good", "bad") else None
+
+
 def unknown_label(row: Fields) -> tuple[str, str] | None:
     """Where `thumbs` found nothing: a column and its word, which may yet mean bad."""
     if "bad" in row.labels.values():  # the user has said which do

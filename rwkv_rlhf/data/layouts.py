@@ -17,7 +17,7 @@ class Omission(NamedTuple):
 
     when: str
     reason: str
-    kinds: tuple[str, ...] = ("preferences", "replies", "responses")  # names of `DatasetKind`s
+    kinds: tuple[str, ...] = ("preferences", "ratings", "replies", "responses")  # `DatasetKind`s
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +35,7 @@ class Layout:
     markers: tuple[str, ...] = ()  # columns that only its omissions read
     omissions: tuple[Omission, ...] = ()
     is_exclusive: bool = False  # whether no other column plays a role by its name
-    ratings: str | None = None  # the likeliest of several, of which the user must choose one
+    ratings: tuple[str, ...] = ()  # its rated attributes, the overall one first
 
 
 _ANNOTATIONS = "annotations[?!was_cancelled].result[]"
@@ -54,7 +54,7 @@ LAYOUTS = (
         columns=_GENERATED | {"responses": _SCORED, "scores": _SCORES},
         is_exclusive=True,
         omissions=(
-            Omission(f"!{_SCORES}", "no reply has a score", ("replies", "preferences")),
+            Omission(f"!{_SCORES}", "no reply has a score", ("replies", "preferences", "ratings")),
             Omission(
                 f"length({_SCORES}) == `1` && length(scores) > `1`",
                 "only one reply has a score",
@@ -116,7 +116,11 @@ LAYOUTS = (
         columns={"label": "preference_strength"},
         labels=_BY_SIGN,
     ),
-    Layout("HelpSteer", has=("response", "helpfulness", "correctness"), ratings="helpfulness"),
+    Layout(
+        "HelpSteer",
+        has=("response", "helpfulness", "correctness"),
+        ratings=("helpfulness", "correctness", "coherence", "complexity", "verbosity"),
+    ),
     Layout(
         "FineGrainedRLHF",
         has=(*(f"prediction {number}" for number in range(1, 5)), "preference"),

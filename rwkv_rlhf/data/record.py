@@ -8,6 +8,7 @@ from rwkv_rlhf.text import Text
 from rwkv_rlhf.text.messages import as_json
 
 Place = tuple[int, int]  # a source's number, and the line in it
+Ratings = tuple[tuple[float | None, ...], ...]  # by response and attribute; None where missing
 
 
 class Record(NamedTuple):
@@ -22,6 +23,7 @@ class Record(NamedTuple):
     columns: Mapping[str, Any] | None = None  # as in the file, where they are needed
     labels: tuple[bool, ...] = ()  # whether each response is good, if that is known by itself
     steps: tuple[tuple[str, bool], ...] = ()  # of the one response, and whether each is good
+    ratings: Ratings = ()
 
     @property
     def has_roles(self) -> bool:
@@ -30,7 +32,7 @@ class Record(NamedTuple):
 
     def as_json(self) -> dict[str, Any]:
         """With no field that is at its default."""
-        names = ("margin", "ranks", "probability", "labels")
+        names = ("margin", "ranks", "probability", "labels", "ratings")
         unusual = {
             name: getattr(self, name)
             for name in names

@@ -74,7 +74,7 @@ def tokenize_chunk(
             labels = (example.margin, example.characters, example.ranks, example.probability)
             keys += [(len(notes), key) for key in split_keys(record)]
             forks = [(fork.response, fork.start) for fork in example.forks]
-            note = [list(map(len, parts)), *labels, asked, forks, example.labels]
+            note = [list(map(len, parts)), *labels, asked, forks, example.labels, example.ratings]
             notes.append(json.dumps(note, default=str).encode())
             sizes.append((example.num_tokens, len(notes[-1])))
             digests.append(example_digest(example))
@@ -102,7 +102,7 @@ class ExampleStore(Sequence[Example]):
         (start, at), (length, size) = (
             table[self._chosen[index]] for table in (self._starts, self._sizes)
         )
-        lengths, margin, characters, ranks, chance, asked, places, labels = json.loads(
+        lengths, margin, characters, ranks, chance, asked, places, labels, ratings = json.loads(
             self._notes[at : at + size].tobytes()
         )
         tokens = np.stack(np.divmod(self._tokens[start : start + length].astype(np.int64), 2), 1)
@@ -123,6 +123,7 @@ class ExampleStore(Sequence[Example]):
             asked,
             forks,
             tuple(labels),
+            tuple(map(tuple, ratings)),
         )
 
     def digest(self) -> str:

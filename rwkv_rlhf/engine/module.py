@@ -107,6 +107,16 @@ class TrainingModule(LightningModule, ABC):
     # What a method defines
 
     @classmethod
+    def specialize(cls, options: Any) -> tuple[type["TrainingModule"], Any]:
+        """For a method with several modules: the one for this run, and the options that say so."""
+        return cls, options
+
+    @classmethod
+    def dataset_kind_for(cls, options: Any) -> DatasetKind:
+        """For a method whose options say what it reads."""
+        return cls.dataset_kind
+
+    @classmethod
     def truncation(cls, options: Any) -> Truncation:
         """How a record is cut to length."""
         return Truncation(options.data.max_length, keep_eos=False)

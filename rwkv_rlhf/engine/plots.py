@@ -15,8 +15,8 @@ from rwkv_rlhf.storage import atomic
 
 _COLOURS = {"train": "#2a6fbb", "val": "#d9731a"}
 _PANELS = """
-    loss accuracy margin chosen_log_prob desirable_reward undesirable_reward reward score
-    kl entropy reply_length stop_rate
+    loss accuracy first_error_f1 margin chosen_log_prob desirable_reward undesirable_reward
+    reward score kl entropy reply_length stop_rate
     tool_calls tool_errors flat_groups explained_variance policy_clip_fraction value_loss
     sampler_gap grad_norm lr
 """.split()  # noqa: SIM905
@@ -31,6 +31,7 @@ def plot_curves(rows: Rows, target: Path) -> None:
     logged = dict.fromkeys(name.partition("/")[2] for row in rows for name in row)
     sources = [name for name in logged if name.startswith("reward/")]
     panels = [name for name in _PANELS if name in logged] + (sources if len(sources) > 1 else [])
+    panels += [name for name in logged if name.startswith("rmse/")]
     kl, score = _series(rows, "train/score", x_name="train/kl")
     figure, cells = _grid(len(panels) + bool(kl))
     if kl:

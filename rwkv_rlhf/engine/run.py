@@ -110,6 +110,7 @@ def _build_module(
     setup: TrainerSetup,
 ) -> tuple[TrainingModule, str]:
     """Also returns the fingerprint of the starting weights."""
+    module_class, options = module_class.specialize(options)
     if module_class.trains_policy:
         refuse_reward_model(options.model.base)
     torch.manual_seed(options.seed)
@@ -117,7 +118,7 @@ def _build_module(
     base_fingerprint = fingerprint_weights(backbone) if options.model.base else "new"
     attach_adapter(backbone, options.adapter, options.needs_reference_model)
     truncation = module_class.truncation(options)
-    kind = module_class.dataset_kind
+    kind = module_class.dataset_kind_for(options)
     chat_format = for_training(
         backbone.chat_format, options.data, kind is PROMPT_ONLY, options.thinking
     )

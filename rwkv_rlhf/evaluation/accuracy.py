@@ -63,9 +63,12 @@ def categories(records: Sequence[Record], by: str | None) -> list[str] | None:
 
 
 def accuracy_report(
-    records: Sequence[Record], scores: Sequence[Sequence[float]], groups: Sequence[str] | None
+    records: Sequence[Record],
+    scores: Sequence[Sequence[float]],
+    groups: Sequence[str] | None,
+    are_log_odds: bool = True,
 ) -> Report:
-    """`scores` are in log-odds."""
+    """Only scores that are log-odds have a calibration."""
     pairs = []
     for number, (record, own) in enumerate(zip(records, scores, strict=True)):
         texts = list(map(content, record.responses))
@@ -83,7 +86,8 @@ def accuracy_report(
     ratios = [(len(pair.chosen) + 1) / (len(pair.rejected) + 1) for pair in decided]
     lengths = [_LENGTHS[index] for index in np.digitize(ratios, _RATIOS)]
     _breakdown(report, "length", _LENGTHS, lengths, decided)
-    _calibration(report, pairs)
+    if are_log_odds:
+        _calibration(report, pairs)
 
     wrong = [pair for pair in decided if pair.margin < 0]
     worst = sorted(wrong, key=lambda pair: pair.margin)[:_MISTAKES]

@@ -48,14 +48,7 @@ class Prefiller:
             if overlap - known >= MIN_TOKENS_SAVED:
                 unread[start][len(texts) + index] = text[known:overlap]
 
-        ready, leaves = deque[_Segment](), dict[int, _Segment]()
-        for start, rests in unread.items():
-            top = _Segment(texts[0][:0], prefix=start)
-            leaves |= zip(rests, _grow_tree(top, list(rests.values())), strict=True)
-            ready += top.children
-        while ready:
-            self._read_pass(ready)
-
+        leaves = self._read(unread)
         reusable = [
             entry
             for index, request in enumerate(requests)
@@ -65,6 +58,25 @@ class Prefiller:
         for tokens, prefix in sorted(reusable, key=lambda entry: -len(entry[0])):
             self.cache.add(tokens, prefix)  # the shortest last, as they are the likeliest to recur
         return [next(_prefixes(leaves[index], text))[1] for index, text in enumerate(texts)]
+
+    def extend(self, starts: Sequence[Prefix | None], texts: Sequence[Span]) -> list[Prefix]:
+        """Reads each text after its start, with no use of the cache."""
+        unread: dict[Prefix | None, dict[int, Span]] = defaultdict(dict)
+        for index, (start, text) in enumerate(zip(starts, texts, strict=True)):
+            unread[start][index] = text
+        leaves = self._read(unread)
+        return [next(_prefixes(leaves[index], text))[1] for index, text in enumerate(texts)]
+
+    def _read(self, unread: dict[Prefix | None, dict[int, Span]]) -> dict[int, _Segment]:
+        """Numbered texts, by what they follow. Returns the segment that each ends with."""
+        ready, leaves = deque[_Segment](), dict[int, _Segment]()
+        for start, rests in unread.items():
+            top = _Segment(span([], TokenKind.PROMPT), prefix=start)
+            leaves |= zip(rests, _grow_tree(top, list(rests.values())), strict=True)
+            ready += top.children
+        while ready:
+            self._read_pass(ready)
+        return leaves
 
     def _read_pass(self, ready: deque[_Segment]) -> None:
         """Takes from the segments whose start is known, and from their descendants."""

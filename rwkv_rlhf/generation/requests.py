@@ -46,6 +46,13 @@ class Reply:
 
 
 @dataclass
+class SearchedReply(Reply):
+    """One that a beam search has found."""
+
+    score: float = 0.0  # by the process reward model that guided it
+
+
+@dataclass
 class Episode(Reply):
     """A reply of several turns.
 

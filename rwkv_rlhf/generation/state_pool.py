@@ -9,6 +9,7 @@ from torch import Tensor
 from rwkv_rlhf.models import RWKV, Backbone, State
 from rwkv_rlhf.models.attention import Cache, concat_caches, empty_cache, select_rows
 from rwkv_rlhf.models.layers import LayerState
+from rwkv_rlhf.models.scoring import Network
 from rwkv_rlhf.packing import PackedBatch, pack_rows, pack_slots
 
 
@@ -17,8 +18,14 @@ class StatePool(ABC):
 
     is_static: bool  # whether a step has fixed shapes and buffers, and can leave a slot idle
 
-    def __init__(self, model: Backbone, slots: int) -> None:
-        self.model, self.slots = model, slots
+    def __init__(self, model: Backbone, slots: int, network: Network | None = None) -> None:
+        """`network` reads in place of the model's own `hidden_states`, in a prefill."""
+        self.model, self.slots, self._network = model, slots, network
+
+    @property
+    def network(self) -> Network:
+        """What a prefill calls."""
+        return self._network or self.model.hidden_states
 
     @abstractmethod
     def prefill(self, batch: PackedBatch, starts: Sequence[State]) -> tuple[Tensor, list[State]]:
@@ -53,7 +60,7 @@ class RecurrentPool(StatePool):
 
     def prefill(self, batch: PackedBatch, starts: Sequence[State]) -> tuple[Tensor, list[State]]:
         stacked = [torch.stack(tensors, 1) for tensors in zip(*starts, strict=True)]
-        hidden, finals = self.model.hidden_states(batch, _by_layer(stacked) if starts else None)
+        hidden, finals = self.network(batch, _by_layer(stacked) if starts else None)
         by_field = [zip(*layers, strict=True) for layers in zip(*finals, strict=True)]
         by_segment = zip(*by_field, strict=True)
         return hidden, [LayerState._make(map(torch.stack, fields)) for fields in by_segment]
@@ -89,12 +96,12 @@ class AttentionPool(StatePool):
 
     is_static = False
 
-    def __init__(self, model: Backbone, slots: int) -> None:
-        super().__init__(model, slots)
+    def __init__(self, model: Backbone, slots: int, network: Network | None = None) -> None:
+        super().__init__(model, slots, network)
         self._cache = empty_cache(0)  # a row for each of the first slots
 
     def prefill(self, batch: PackedBatch, starts: Sequence[State]) -> tuple[Tensor, list[State]]:
-        hidden, finals = self.model.hidden_states(batch, concat_caches(starts) if starts else None)
+        hidden, finals = self.network(batch, concat_caches(starts) if starts else None)
         return hidden, [select_rows(finals, [row]) for row in range(len(batch.last))]
 
     def load(self, slots: Sequence[int], states: Sequence[State]) -> None:
@@ -122,9 +129,9 @@ class AttentionPool(StatePool):
         self._cache = select_rows(self._cache, [source_of.get(row, row) for row in range(rows)])
 
 
-def build_state_pool(model: Backbone, slots: int) -> StatePool:
+def build_state_pool(model: Backbone, slots: int, network: Network | None = None) -> StatePool:
     """Of the kind that the model needs."""
-    return (RecurrentPool if isinstance(model, RWKV) else AttentionPool)(model, slots)
+    return (RecurrentPool if isinstance(model, RWKV) else AttentionPool)(model, slots, network)
 
 
 def _by_layer(stacked: Sequence[Tensor]) -> list[LayerState]:

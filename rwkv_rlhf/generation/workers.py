@@ -15,7 +15,8 @@ from rwkv_rlhf.generation.loading import place_language_model
 from rwkv_rlhf.generation.requests import Reply, Request
 from rwkv_rlhf.generation.text_generation import finished_requests
 from rwkv_rlhf.models import Backbone
-from rwkv_rlhf.options.generation import EngineOptions, SamplingOptions
+from rwkv_rlhf.models.parameters import materialize
+from rwkv_rlhf.options.generation import EngineOptions, SamplingOptions, SearchOptions
 from rwkv_rlhf.options.tools import ToolOptions
 from rwkv_rlhf.tools import load_toolset
 
@@ -32,6 +33,8 @@ class GenerationJob:
     sampling: SamplingOptions
     engine: EngineOptions
     tools: ToolOptions
+    search: SearchOptions
+    trust_remote_code: bool
 
     def run(self, devices: Sequence[torch.device]) -> Generator[Result, None, None]:
         """In the order in which they finish. A device takes more whenever it has free slots."""
@@ -57,6 +60,8 @@ class GenerationJob:
     def _run_on(self, device: torch.device, indices: Iterable[int]) -> Iterator[Result]:
         model = place_language_model(self.open_model(), device, self.dtype)
         replies = sum(len(request.seeds) for request in self.requests)
+        if self.search.model:
+            replies = len(self.requests) * self.search.beams * self.search.candidates
         engine, under_way = Engine(model, self.engine, max_replies=replies), {}
 
         def requests() -> Iterator[Request]:
@@ -65,11 +70,19 @@ class GenerationJob:
                 under_way[copy := replace(self.requests[index])] = index
                 yield copy
 
-        toolset = load_toolset(self.tools)
-        for request in finished_requests(
-            engine, requests(), self.sampling, model.chat_format, toolset
-        ):
+        for request in self._finish(engine, requests()):
             yield under_way.pop(request), request.replies
+
+    def _finish(self, engine: Engine, requests: Iterable[Request]) -> Iterator[Request]:
+        model, toolset = engine.model, load_toolset(self.tools)
+        if not self.search.model:
+            return finished_requests(engine, requests, self.sampling, model.chat_format, toolset)
+        from rwkv_rlhf.generation.beam_search import BeamSearch  # which imports Lightning
+        from rwkv_rlhf.generation.step_scorer import StepScorer, open_step_model
+
+        step_model = open_step_model(self.search.model, self.trust_remote_code)
+        materialize(step_model, model.device, model.head.weight.dtype)
+        return BeamSearch(engine, StepScorer(step_model), self.sampling, self.search).run(requests)
 
     def _work(self, device: torch.device, taken: Any, results: Connection, threads: int) -> None:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends it

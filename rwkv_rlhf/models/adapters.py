@@ -45,7 +45,7 @@ class Adapter(ABC):
     @abstractmethod
     def _write(self, folder: Path, weights: Weights) -> None: ...
 
-    def write(self, folder: Path, weights: Weights, chat_format: dict[str, Any]) -> None:
+    def write(self, folder: Path, weights: Weights, settings: dict[str, Any]) -> None:
         """Saves the adapter alone, with a reward model's own weights."""
         folder.mkdir()
         self._write(
@@ -53,7 +53,7 @@ class Adapter(ABC):
         )
         if heads := {name: weights[name] for name in REWARD_KEYS if name in weights}:
             save_file(heads, folder / HEADS)
-        about = {"kind": self.kind, "base": self.base, "template": None} | chat_format
+        about = {"kind": self.kind, "base": self.base, "template": None} | settings
         atomic.write_json(folder / "adapter.json", {"format_version": ADAPTER_FORMAT} | about)
 
 

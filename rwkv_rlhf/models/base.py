@@ -77,11 +77,8 @@ class Backbone(nn.Module, ABC):
         merged = self.merge_weights(weights)
         with writing_model(folder, merged, self.model_files(merged, **config)) as staged:
             if self.adapter:
-                self.adapter.write(
-                    staged / ADAPTER,
-                    weights,
-                    self.chat_format.as_stored() if self.has_tokenizer else {},
-                )
+                chat_format = self.chat_format.as_stored() if self.has_tokenizer else {}
+                self.adapter.write(staged / ADAPTER, weights, chat_format | config)
 
     def model_files(self, weight_names: Iterable[str], **config: object) -> dict[str, bytes]:
         """The files of a model folder with those weights, all but the weights themselves."""

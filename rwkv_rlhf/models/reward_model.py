@@ -1,6 +1,5 @@
 """The reward model: a backbone, three learned embeddings and a scalar head."""
 
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict
 from itertools import groupby
@@ -15,7 +14,7 @@ from pytorch_lightning.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from rwkv_rlhf.data.examples import Example, Truncation, encode, truncate
+from rwkv_rlhf.data.examples import encode
 from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.distributed import compat
 from rwkv_rlhf.errors import UserError
@@ -24,17 +23,15 @@ from rwkv_rlhf.models.heads import ScalarHead
 from rwkv_rlhf.models.layouts import REWARD_KEYS, backbone_weights, match_weights
 from rwkv_rlhf.models.masks import spans_from_masks
 from rwkv_rlhf.models.parameters import materialize
-from rwkv_rlhf.models.scoring import check_scorable_length, last_hidden_states
+from rwkv_rlhf.models.readouts import RatingReadout, Readout, StepReadout, read_readout
+from rwkv_rlhf.models.reward_inputs import Messages, Responses, as_record, record_sequences
+from rwkv_rlhf.models.scoring import check_scorable_length, read_hidden_states
 from rwkv_rlhf.objectives.preference import loss_function, pairwise_accuracy
-from rwkv_rlhf.packing import PackedBatch, Span, TokenKind, pack, span
+from rwkv_rlhf.packing import PackedBatch, Span, pack
 from rwkv_rlhf.storage.lightning_checkpoint import embed_model_files
 from rwkv_rlhf.storage.locate import locate
 from rwkv_rlhf.storage.model_folder import read_config
 from rwkv_rlhf.storage.weights import Weights, read_weights
-from rwkv_rlhf.text import as_prompt, as_text
-
-Messages = Sequence[Mapping[str, Any]]
-Responses = str | Sequence[str | Messages | Mapping[str, Any]]
 
 
 class RewardBatch(NamedTuple):
@@ -42,7 +39,7 @@ class RewardBatch(NamedTuple):
 
     batch: PackedBatch
     positions: Tensor
-    per_head: bool = False  # or their mean
+    per_head: bool = False  # the head's own outputs, and not the reward
 
 
 class Trace(NamedTuple):
@@ -62,12 +59,12 @@ class RewardModel(compat.NeedsPytorchLightning, LightningModule):
     """
 
     @beartype
-    def __init__(self, args: object, rwkv: Backbone) -> None:
+    def __init__(self, args: object, rwkv: Backbone, *, _readout: Readout | None = None) -> None:
         super().__init__()
         given = args if isinstance(args, Mapping) else vars(args)
         self.args = reward_settings.as_reward_config(given)
         rwkv.activation_checkpointing |= bool(given.get("grad_cp"))
-        self.rwkv = rwkv
+        self.rwkv, self.readout = rwkv, _readout or Readout()
         self.offset, self.scale = 0.0, 1.0  # the mean and std of held-out rewards
         self.head_offsets = [0.0] * self.args.heads  # the loss leaves each head's level free
 
@@ -75,7 +72,8 @@ class RewardModel(compat.NeedsPytorchLightning, LightningModule):
         self.prompt_embed = nn.Parameter(like.new_zeros(width))
         self.response_embed = nn.Parameter(like.new_zeros(width))
         self.padding_embed = nn.Parameter(like.new_zeros(width), self.args.padding == "embed")
-        self.pred_reward = ScalarHead(width, self.args.heads).to(like.device)
+        outputs = self.readout.count_outputs(self.args.heads)
+        self.pred_reward = ScalarHead(width, outputs).to(like.device)
         rwkv.head.requires_grad_(False)
 
     @beartype
@@ -94,8 +92,12 @@ class RewardModel(compat.NeedsPytorchLightning, LightningModule):
         """
         if isinstance(x, Tensor):
             x = self.pack([[row] for row in self._spans(x, mask, prompt_mask, prompt_lengths)])
-        rewards: Tensor = self.pred_reward(self.hidden_states(x.batch)[0][x.positions])
-        return rewards if x.per_head else rewards.mean(-1)
+        if self.reads_steps and not x.per_head:
+            raise UserError("A process reward model reads steps. Give it text: use score_steps.")
+        outputs: Tensor = self.pred_reward(self.hidden_states(x.batch)[0][x.positions])
+        return (
+            outputs if x.per_head else self.readout.rewards(self.readout.predict(outputs)).mean(-1)
+        )
 
     def hidden_states(self, batch: PackedBatch, state: State | None = None) -> tuple[Tensor, State]:
         """The backbone's, with each token's kind embedded too."""
@@ -124,11 +126,29 @@ class RewardModel(compat.NeedsPytorchLightning, LightningModule):
         *,
         normalize: bool = False,
     ) -> Tensor:
-        """A reward for each response. The difference of two is the log-odds of preferring one.
+        """A reward for each response. From preferences, the difference of two is their log-odds.
 
         With `normalize`, the rewards have mean 0 and standard deviation 1 on the validation data.
         """
-        return self.score_records([_record(prompt, responses)], normalize)[0]
+        return self.score_records([as_record(prompt, responses)], normalize)[0]
+
+    @beartype
+    def score_attributes(self, prompt: str | Messages, responses: Responses) -> dict[str, Tensor]:
+        """By attribute, each response's expected rating. For thumbs, that is a probability."""
+        if not isinstance(self.readout, RatingReadout):
+            raise UserError(f"This model learned from {self.readout.objective}, not from ratings.")
+        details = self.readout.details(self.predict([as_record(prompt, responses)]))
+        return {name: torch.tensor(ratings) for name, ratings in details["attributes"].items()}
+
+    @beartype
+    def score_steps(self, prompt: str | Messages, steps: str | Sequence[str]) -> Tensor:
+        """The probability that each step is correct. One text is split at the model's separator."""
+        if not self.reads_steps:
+            raise UserError(f"This model learned from {self.readout.objective}, not from steps.")
+        if isinstance(steps, str):
+            return self.predict([as_record(prompt, steps)])[0][:, 0]
+        record = as_record(prompt, "".join(steps))._replace(steps=tuple((x, True) for x in steps))
+        return self.predict([record])[0][:, 0] if steps else torch.empty(0)
 
     @beartype
     def spread(
@@ -137,7 +157,7 @@ class RewardModel(compat.NeedsPytorchLightning, LightningModule):
         """The standard deviation among the heads for each response, in the units of `score`."""
         if self.args.heads == 1:
             raise UserError("A spread needs an ensemble. Train with rm.heads above 1.")
-        return self.score_heads([_record(prompt, responses)], normalize).std(-1, correction=0)
+        return self.score_heads([as_record(prompt, responses)], normalize).std(-1, correction=0)
 
     @beartype
     @torch.no_grad()
@@ -149,7 +169,7 @@ class RewardModel(compat.NeedsPytorchLightning, LightningModule):
             raise UserError(
                 "This model was trained to score after its padding, so it has no trace."
             )
-        check_scorable_length(record := _record(prompt, [response]))
+        check_scorable_length(record := as_record(prompt, [response]))
         example = encode(record, self.rwkv.chat_format, for_reward=True)
         batch = pack(example.sequences()).to(self.rwkv.device)
         positions = torch.arange(len(example.prompt) - 1, len(batch.tokens))
@@ -174,7 +194,7 @@ class RewardModel(compat.NeedsPytorchLightning, LightningModule):
                     f"There are {len(prompts)} prompts and {len(completions)} completions."
                 )
             pairs = groupby(zip(prompts, completions, strict=True), key=lambda pair: pair[0])
-            records = [_record(prompt, [reply for _, reply in run]) for prompt, run in pairs]
+            records = [as_record(prompt, [reply for _, reply in run]) for prompt, run in pairs]
             return self.score_heads(records, normalize).mean(-1).tolist()
 
         return reward_model
@@ -188,36 +208,53 @@ class RewardModel(compat.NeedsPytorchLightning, LightningModule):
         self, records: Sequence[Record], normalize: bool = False, show_progress: bool = False
     ) -> Tensor:
         """[responses, heads], with the heads brought to one level."""
+        return self.rewards_from(self.predict(records, show_progress), normalize)
+
+    def predict(self, records: Sequence[Record], show_progress: bool = False) -> list[Tensor]:
+        """[1, heads], [1, attributes] or [steps, 1] for each response, on the CPU."""
         for record in records:
             check_scorable_length(record)
-        groups = (group for record in records for group in self.scored_sequences(record))
-        return self.score_sequences(groups, normalize, show_progress)
+        groups = (record_sequences(x, self.rwkv.chat_format, self.args) for x in records)
+        return self.predict_sequences(filter(None, groups), show_progress)
 
     @torch.no_grad()
-    def score_sequences(
-        self, groups: Iterable[Sequence[Span]], normalize: bool = False, show_progress: bool = False
-    ) -> Tensor:
-        """[sequences, heads], of what `scored_sequences` gave."""
-        read = last_hidden_states(self.hidden_states, groups, self.rwkv.device, show_progress)
-        rewards = torch.cat(
-            [torch.empty(0, self.args.heads), *(self.pred_reward(hidden).cpu() for hidden in read)]
+    def predict_sequences(
+        self, groups: Iterable[Sequence[Span]], show_progress: bool = False
+    ) -> list[Tensor]:
+        """As `predict`, of what `record_sequences` gave."""
+        counts, at_steps = list[int](), self.reads_steps
+
+        def counted(group: Sequence[Span]) -> Sequence[Span]:
+            counts.extend(int(sequence[:, 1].sum()) if at_steps else 1 for sequence in group)
+            return group
+
+        read = read_hidden_states(
+            self.hidden_states, map(counted, groups), self.rwkv.device, at_steps, show_progress
         )
+        outputs = [self.pred_reward(hidden).cpu() for hidden in read]
+        return list(self.readout.predict(torch.cat(outputs)).split(counts)) if outputs else []
+
+    def rewards_from(self, predictions: Sequence[Tensor], normalize: bool = False) -> Tensor:
+        """[responses, heads]"""
+        last = (self.readout.rewards(own)[-1:] for own in predictions)
+        rewards = torch.cat([torch.empty(0, self.args.heads), *last])
         rewards = rewards - torch.tensor(self.head_offsets)
         return (rewards - self.offset) / self.scale if normalize else rewards
+
+    @property
+    def reads_steps(self) -> bool:
+        """Whether it is a process reward model."""
+        return isinstance(self.readout, StepReadout)
+
+    @property
+    def gives_log_odds(self) -> bool:
+        """Whether the difference of two scores is that, as it is for a model of preferences."""
+        return type(self.readout) is Readout
 
     def pack(self, groups: Sequence[Sequence[Span]]) -> RewardBatch:
         """A batch whose rewards come in the order of the sequences."""
         batch = pack([sequence for group in groups for sequence in group]).to(self.rwkv.device)
         return RewardBatch(batch, batch.ends)
-
-    def sequences(self, example: Example) -> list[Span]:
-        """The prompt with each response, padded if this model was trained so."""
-        if self.args.padding == "skip":
-            return example.sequences()
-        padding = span([0] * self._padded_length(), TokenKind.PADDING)
-        return [
-            np.concatenate([sequence, padding[len(sequence) :]]) for sequence in example.sequences()
-        ]
 
     def training_step(self, batch: Sequence[Tensor], batch_idx: int = 0) -> Tensor:
         """For your own Trainer. A batch is `(x_p, x_a, m_p, m_a)`."""
@@ -269,12 +306,13 @@ class RewardModel(compat.NeedsPytorchLightning, LightningModule):
         """As `RWKV.load_mmap`."""
         path = locate(source)
         stored = read_config(path).get("reward", {})
+        readout = read_readout(stored)
         args = args or stored.get("config", {}) | {
             "padding": stored.get("padding", "skip"),
             "max_length": stored.get("max_length"),
-            "heads": count_reward_heads(path) or 1,
+            "heads": (count_reward_heads(path) or 1) if type(readout) is Readout else 1,
         }
-        model = cls(args, load_backbone_mmap(path, tokenizer, trust_remote_code))
+        model = cls(args, load_backbone_mmap(path, tokenizer, trust_remote_code), _readout=readout)
         if not model.load_head(path):
             raise UserError(f"{source} is a language model. Train a reward model from it first.")
         return model.eval()
@@ -315,11 +353,15 @@ class RewardModel(compat.NeedsPytorchLightning, LightningModule):
 
     def _stored_settings(self) -> dict[str, Any]:
         padding = {"padding": self.args.padding, "max_length": self.args.max_length}
-        return padding | {
-            "offset": self.offset,
-            "scale": self.scale,
-            "head_offsets": self.head_offsets,
-        }
+        return (
+            padding
+            | self.readout.as_stored()
+            | {
+                "offset": self.offset,
+                "scale": self.scale,
+                "head_offsets": self.head_offsets,
+            }
+        )
 
     def _spans(
         self,
@@ -333,31 +375,6 @@ class RewardModel(compat.NeedsPytorchLightning, LightningModule):
         self.rwkv.check_tokens(torch.from_numpy(np.concatenate(rows)[None, :, 0]))
         return rows
 
-    def scored_sequences(self, record: Record) -> list[list[Span]]:
-        """The record's responses as tokens, each after the prompt: one group, or none."""
-        chat_format = self.rwkv.chat_format
-        if chat_format.template == "plain" and chat_format.shows_roles(
-            record.prompt, *record.responses
-        ):
-            warnings.warn("Scoring messages with a model trained on plain text.", stacklevel=2)
-        example = encode(record, chat_format, for_reward=True)
-        if self.args.padding == "skip":
-            return [example.sequences()] if record.responses else []
-        length = self._padded_length()
-        if any(len(sequence) > length for sequence in example.sequences()):
-            warnings.warn(f"This model reads {length} tokens, so longer text is cut.", stacklevel=2)
-        # One by one, or a long response would shorten the prompt of its neighbours.
-        alone = [
-            truncate(example._replace(responses=(response,)), Truncation(length))
-            for response in example.responses
-        ]
-        return [[self.sequences(single)[0] for single in alone]] if alone else []
-
-    def _padded_length(self) -> int:
-        if self.args.max_length is None:
-            raise UserError('With padding="embed", set max_length to the length used in training.')
-        return self.args.max_length
-
     def _logged_loss(self, stage: str, batch: Sequence[Tensor]) -> Tensor:
         preferred, alternate = self.train_forward(*batch)
         loss = loss_function(preferred, alternate, self.args.margin, self.args.centering)
@@ -370,11 +387,6 @@ class RewardModel(compat.NeedsPytorchLightning, LightningModule):
                 metrics, prog_bar=True, batch_size=len(preferred), sync_dist=stage == "val"
             )
         return loss
-
-
-def _record(prompt: str | Messages, responses: Responses) -> Record:
-    responses = [responses] if isinstance(responses, str) else responses
-    return Record(as_prompt(prompt), tuple(map(as_text, responses)))
 
 
 def _own(weights: Weights) -> Weights:

@@ -28,14 +28,16 @@ def check_scorable_length(record: Record) -> None:
         )
 
 
-def last_hidden_states(
+def read_hidden_states(
     network: Network,
     groups: Iterable[Sequence[Span]],
     device: torch.device,
+    at_steps: bool = False,
     show_progress: bool = False,
 ) -> Iterator[Tensor]:
     """The last hidden vector of each sequence, in order, some at a time.
 
+    `at_steps`, it is those of all tokens that carry loss.
     Small groups share a batch. A large one is read piece by piece, and its state is carried along.
     """
 
@@ -47,13 +49,13 @@ def last_hidden_states(
     def together(sequences: list[Span]) -> Iterator[Tensor]:
         if sequences:
             batch = pack(sequences).to(device)
-            yield run(batch, None)[0][batch.ends]
+            yield run(batch, None)[0][batch.loss_positions if at_steps else batch.ends]
 
-    def carried(tokens: Span, last: Tensor, state: State | None) -> tuple[Tensor, State | None]:
+    def carried(tokens: Span, read: list[Tensor], state: State) -> tuple[list[Tensor], State]:
         for start in range(0, len(tokens), TOKENS):
-            hidden, state = run(pack([tokens[start : start + TOKENS]]).to(device), state)
-            last = hidden[-1:].clone()
-        return last, state
+            hidden, state = run(batch := pack([tokens[start : start + TOKENS]]).to(device), state)
+            read = [*read, hidden[batch.loss_positions]] if at_steps else [hidden[batch.ends]]
+        return read, state
 
     bar = console.progress("Scoring", "tokens") if show_progress else None
     waiting: list[Span] = []
@@ -66,8 +68,8 @@ def last_hidden_states(
             yield from together(waiting)
             waiting, free = [], TOKENS
         if size > TOKENS:
-            stem = carried(group[0][:shared], torch.empty(0), None)
-            yield from (carried(sequence[shared:], *stem)[0] for sequence in group)
+            stem = carried(group[0][:shared], [], None)
+            yield from (torch.cat(carried(sequence[shared:], *stem)[0]) for sequence in group)
         else:
             waiting += group
             free -= size

@@ -20,8 +20,14 @@ class ClippedLoss(NamedTuple):
 
 def token_rewards(scores: Tensor, log_ratio: Tensor, mask: Tensor, kl_coef: float) -> Tensor:
     """Charges each token its KL from the reference model, and pays the score at the last."""
-    last = mask & (mask.cumsum(-1) == mask.sum(-1, keepdim=True))
-    return torch.where(mask, torch.where(last, scores[..., None], 0) - kl_coef * log_ratio, 0)
+    paid = torch.where(_is_last(mask), scores[..., None], 0)
+    return torch.where(mask, paid - kl_coef * log_ratio, 0)
+
+
+def pay_early(rewards: Tensor, step_rewards: Tensor, mask: Tensor) -> Tensor:
+    """Moves `step_rewards` from the last token to their own, which leaves each reply's sum."""
+    moved = torch.where(mask, step_rewards, 0)
+    return rewards + moved - torch.where(_is_last(mask), moved.sum(-1, keepdim=True), 0)
 
 
 def gae(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, lam: float) -> Tensor:
@@ -68,6 +74,10 @@ def adapt_kl_coef(coef: float, kl: float, target: float, horizon_fraction: float
     """Ziegler et al.'s controller: it moves by at most a fifth over one horizon."""
     error = min(max(kl / target - 1, -0.2), 0.2)
     return coef * (1 + error * min(horizon_fraction, 1))
+
+
+def _is_last(mask: Tensor) -> Tensor:
+    return mask & (mask.cumsum(-1) == mask.sum(-1, keepdim=True))
 
 
 def _worse(free: Tensor, held: Tensor) -> ClippedLoss:

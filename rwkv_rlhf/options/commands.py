@@ -8,6 +8,7 @@ from rwkv_rlhf.options.generation import (
     EngineOptions,
     InferenceSamplingOptions,
     SamplingOptions,
+    SearchOptions,
 )
 from rwkv_rlhf.options.ranges import ranged
 from rwkv_rlhf.options.reward_sources import RewardOptions
@@ -111,6 +112,7 @@ class GenerateOptions(ChatFormatOptions, ReadOptions):
     generation: EngineOptions = field(default_factory=EngineOptions)
     reward: RewardOptions = field(default_factory=RewardOptions)
     tools: ToolOptions = field(default_factory=ToolOptions)
+    search: SearchOptions = field(default_factory=SearchOptions)
     seed: int = ranged(0, 0)
     """Decides the replies."""
     overwrite: bool = False
@@ -162,6 +164,8 @@ class DataCommandOptions:
     sampling: SamplingOptions = field(default_factory=SamplingOptions)
     task: str | None = None
     """Read it as that command would, such as sft or rm. Unset: as its columns suggest."""
+    attributes: list[str] = field(default_factory=list)
+    """Read these columns as ratings, as rm.attributes does."""
     json: bool = False
     """Print one normalised record a line. For sft, dpo and kto, with the text that is trained."""
 
@@ -173,9 +177,11 @@ class EvalOptions(LoadOptions, ReadOptions):
     model: list[str] = field(default_factory=list)
     """A reward model's folder or hub id. Several make an ensemble. A classifier can judge too."""
     data: list[str]
-    """Preferences; or, with policy, prompts."""
+    """Preferences, or the kind that the model learned from; or, with policy, prompts."""
     by: str | None = None
     """A column to break the accuracy down by. Unset: category or subset, where there is one."""
+    step_threshold: float = ranged(0.5, 0, 1)
+    """A process reward model takes a step for wrong if its probability is below this."""
     policy: str | None = None
     """A language model whose replies to judge."""
     baseline: str | None = None

@@ -62,6 +62,18 @@ class InferenceSamplingOptions(SamplingOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
+class SearchOptions:
+    """Step-level beam search."""
+
+    model: str | None = None
+    """A process reward model, which chooses among the steps. Unset: there is no search."""
+    beams: int = ranged(4, 1)
+    """Replies to a prompt that are kept after each step. The best of them are written."""
+    candidates: int = ranged(4, 1)
+    """Next steps that are sampled for each of those."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class EngineOptions:
     """The generation engine. These change its speed and memory, and replies only by rounding."""
 

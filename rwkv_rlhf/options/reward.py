@@ -8,6 +8,7 @@ from rwkv_rlhf.options.ranges import check_ranges, ranged
 from rwkv_rlhf.options.run import Schedule
 
 Padding = Literal["skip", "embed"]
+StepAggregation = Literal["min", "product", "last", "mean"]
 
 
 @dataclass(kw_only=True)

@@ -40,6 +40,8 @@ class RewardOptions:
     """One for each source: models, functions, servers, judge, environment. Unset: all 1."""
     normalize: bool = True
     """Standardise our reward models by their validation mean and standard deviation."""
+    attribute_weights: dict[str, float] = field(default_factory=dict)
+    """For a model of ratings, as {helpful: 1, verbose: -0.3}. Unset: those of its training."""
     ensemble: Literal["min", "mean_less_spread", "mean"] | None = None
     """Join all heads of all our reward models into one source. Unset: each model is a source."""
     strip_reasoning: bool = False

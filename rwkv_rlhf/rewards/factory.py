@@ -1,9 +1,10 @@
 """Builds the sources of reward that the options name."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from rwkv_rlhf.errors import UserError, did_you_mean
+from rwkv_rlhf.models.readouts import RatingReadout
 from rwkv_rlhf.options.reward_sources import JudgeOptions, RewardOptions
 from rwkv_rlhf.rewards.builtin import BUILTINS
 from rwkv_rlhf.rewards.classifier import ClassifierReward
@@ -65,4 +66,19 @@ def _models(options: RewardOptions, trusted: bool) -> list[RewardSource]:
             sources.append(ClassifierReward(str(path), options.label, name))
         elif not options.ensemble:
             sources.append(ModelReward([name], options.normalize, trusted=trusted))
+    if options.attribute_weights:
+        _set_attribute_weights(sources, options.attribute_weights)
     return sources
+
+
+def _set_attribute_weights(sources: Sequence[RewardSource], weights: Mapping[str, float]) -> None:
+    found = False
+    for model in (
+        x for source in sources if isinstance(source, ModelReward) for x in source.models
+    ):
+        if isinstance(model.readout, RatingReadout):
+            model.readout = model.readout.with_weights(weights, "reward.attribute_weights")
+            model.offset, model.scale = model.readout.normalization()
+            found = True
+    if not found:
+        raise UserError("reward.attribute_weights needs a reward.model that learned from ratings.")

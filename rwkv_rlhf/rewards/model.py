@@ -10,7 +10,9 @@ from rwkv_rlhf.models.parameters import materialize
 from rwkv_rlhf.models.reward_model import RewardModel
 from rwkv_rlhf.objectives.preference import reduce_ensemble
 from rwkv_rlhf.rewards.group import Group
-from rwkv_rlhf.rewards.source import CallContext, RewardSource, folder_name
+from rwkv_rlhf.rewards.source import CallContext, RewardSource, StepRewards, folder_name
+from rwkv_rlhf.text import Tokenizer
+from rwkv_rlhf.text.steps import find_step_ends, split_steps
 
 
 class ModelReward(RewardSource):
@@ -30,14 +32,36 @@ class ModelReward(RewardSource):
 
     def __call__(self, groups: Sequence[Group], context: CallContext) -> list[float]:
         records = [group.as_record() for group in groups]
-        return reduce_ensemble(self.score_heads(records), self.kind).tolist()
+        predictions = [model.predict(records) for model in self.models]
+        if self.size == 1 and self.models[0].reads_steps and context.tokenizer:
+            context.step_rewards = self._step_rewards(groups, predictions[0], context.tokenizer)
+        return reduce_ensemble(self.rewards_from(predictions), self.kind).tolist()
 
     def score_heads(self, records: Sequence[Record], show_progress: bool = False) -> Tensor:
         """[responses, members]"""
-        return torch.cat(
-            [model.score_heads(records, self.normalize, show_progress) for model in self.models], -1
-        )
+        return self.rewards_from([model.predict(records, show_progress) for model in self.models])
+
+    def rewards_from(self, predictions: Sequence[Sequence[Tensor]]) -> Tensor:
+        """[responses, members], from what each model predicts."""
+        pairs = zip(self.models, predictions, strict=True)
+        return torch.cat([model.rewards_from(own, self.normalize) for model, own in pairs], -1)
 
     def to(self, device: torch.device, dtype: torch.dtype) -> None:
         for model in self.models:
             materialize(model, device, dtype)
+
+    def _step_rewards(
+        self, groups: Sequence[Group], predictions: Sequence[Tensor], tokenizer: Tokenizer
+    ) -> list[StepRewards]:
+        """Each step earns the change that it makes to the score, so the steps add up to that."""
+        (model,), rewards = self.models, []
+        replies = [reply for group in groups for reply in group.replies]
+        responses = [response for group in groups for response in group.as_record().responses]
+        for reply, response, own in zip(replies, responses, predictions, strict=True):
+            scores = model.readout.rewards(own)[:, 0]
+            scores = (scores - model.offset) / model.scale if self.normalize else scores
+            changes = scores.diff(prepend=torch.zeros(1)).tolist()
+            steps = split_steps(response, model.rwkv.chat_format.step_separator)
+            ends = find_step_ends(steps, tokenizer.decode_each(reply.token_ids))
+            rewards.append([(at, x) for at, x in zip(ends, changes, strict=True) if at is not None])
+        return rewards

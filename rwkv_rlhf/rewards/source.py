@@ -11,6 +11,8 @@ from torch import nn
 from rwkv_rlhf.rewards.group import Group
 from rwkv_rlhf.text import Tokenizer
 
+StepRewards = list[tuple[int, float]]  # parts of a reply's score, by the token that has earned each
+
 
 @dataclass(frozen=True)
 class TrainerState:
@@ -32,6 +34,7 @@ class CallContext:
     num_replies: int
     metrics: list[tuple[str, float]] = field(default_factory=list)
     extras: dict[str, list[Any]] = field(default_factory=dict)
+    step_rewards: list[StepRewards] = field(default_factory=list)  # for each reply, or for none
 
     def log_metric(self, name: str, value: float) -> None:
         """Its values are averaged."""

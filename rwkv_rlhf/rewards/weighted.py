@@ -18,7 +18,7 @@ from rwkv_rlhf.options.reward_sources import RewardOptions
 from rwkv_rlhf.rewards.call import SourceCall
 from rwkv_rlhf.rewards.factory import build_sources
 from rwkv_rlhf.rewards.group import Group, without_reasoning
-from rwkv_rlhf.rewards.source import CallContext, TrainerState
+from rwkv_rlhf.rewards.source import CallContext, StepRewards, TrainerState
 from rwkv_rlhf.rewards.timeout import TimeLimit
 from rwkv_rlhf.text import Tokenizer
 from rwkv_rlhf.tools import Toolset
@@ -32,6 +32,7 @@ class Scores:
     parts: Tensor  # [replies, sources], before their weights
     metrics: list[tuple[str, float]] = field(default_factory=list)  # from `log_metric`
     extras: list[dict[str, Any]] = field(default_factory=list)  # for each reply, from `log_extra`
+    step_rewards: list[StepRewards] = field(default_factory=list)  # for each reply, weighted
 
 
 class WeightedReward:
@@ -120,14 +121,16 @@ class WeightedReward:
         parts = torch.tensor(values, dtype=torch.float32).T
         total = (torch.tensor(self.weights) * parts).nansum(1)
         scores = Scores(total.masked_fill(parts.isnan().all(1), math.nan), parts)
-        scores.extras = [{} for _ in total]
-        for calls in calls_by_source:
+        scores.extras, scores.step_rewards = [{} for _ in total], [[] for _ in total]
+        for weight, calls in zip(self.weights, calls_by_source, strict=True):
             first = 0
             for context in (call.context for call in calls):
                 scores.metrics += [(metric_name(name), value) for name, value in context.metrics]
                 for column, cells in context.extras.items():
                     for extras, cell in zip(scores.extras[first:], cells, strict=False):
                         extras[column] = json.loads(json.dumps(cell, default=str, skipkeys=True))
+                for index, rewards in enumerate(context.step_rewards, first):
+                    scores.step_rewards[index] += [(at, weight * x) for at, x in rewards]
                 first += context.num_replies
         return scores
 

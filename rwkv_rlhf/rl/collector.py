@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -48,6 +49,7 @@ class RolloutCollector:
             scores=torch.stack([each.scores for each in groups]),
             loss_mask=loss_mask,
             sampler_log_probs=scatter_tokens(torch.tensor(sampled), loss_mask),
+            step_rewards=_scatter_step_rewards(groups, loss_mask),
             **self._compute_per_token(examples, loss_mask),
         )
 
@@ -79,3 +81,18 @@ class RolloutCollector:
             return None
         with self.reference() as model:
             return compute_log_probs(model, batch, self.temperature).log_probs
+
+
+def _scatter_step_rewards(groups: Sequence[ScoredGroup], loss_mask: Tensor) -> Tensor | None:
+    if not any(rewards for group in groups for rewards in group.step_rewards):
+        return None
+    table = np.zeros(loss_mask.shape, np.float32)
+    for prompt, scored in enumerate(groups):
+        responses = scored.group.as_example().responses
+        for sample, (reply, response) in enumerate(
+            zip(scored.group.replies, responses, strict=True)
+        ):
+            first = len(response) - len(reply.token_ids)  # an episode may have its own question
+            for index, reward in scored.step_rewards[sample]:
+                table[prompt, sample, first + index] += reward
+    return torch.from_numpy(table).where(loss_mask, 0)

@@ -29,6 +29,7 @@ class Rollout:
     entropy: Tensor
     ref_log_probs: Tensor | None = None
     values: Tensor | None = None  # the critic's, of the state before each token
+    step_rewards: Tensor | None = None  # parts of the score, where a step has earned them
 
     @property
     def ref_log_ratio(self) -> Tensor:

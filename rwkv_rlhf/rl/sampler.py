@@ -16,6 +16,7 @@ from rwkv_rlhf.errors import RewardError
 from rwkv_rlhf.generation import Request
 from rwkv_rlhf.generation.requests import sample_seeds
 from rwkv_rlhf.rewards.group import Group
+from rwkv_rlhf.rewards.source import StepRewards
 from rwkv_rlhf.rewards.weighted import Scores
 
 Scorer = Callable[[Iterator[tuple[int, Group]]], Scores]
@@ -29,6 +30,7 @@ class ScoredGroup:
     scores: Tensor  # [samples]: the reward, before any penalty
     parts: Tensor  # [samples, sources]
     extras: list[dict[str, Any]]  # what a reward function logged of each
+    step_rewards: list[StepRewards]  # of each
 
 
 @dataclass
@@ -94,9 +96,16 @@ def sample_groups(
 def _with_scores(groups: list[Group], scores: Scores | None, samples: int) -> list[ScoredGroup]:
     if not scores:
         replies = len(groups) * samples
-        scores = Scores(torch.zeros(replies), torch.zeros(replies, 0), extras=[{}] * replies)
+        scores = Scores(torch.zeros(replies), torch.zeros(replies, 0))
+        scores.extras, scores.step_rewards = [{}] * replies, [[]] * replies
     rows = (slice(start, start + samples) for start in range(0, len(scores.total), samples))
     return [
-        ScoredGroup(group, scores.total[own].clone(), scores.parts[own].clone(), scores.extras[own])
+        ScoredGroup(
+            group,
+            scores.total[own].clone(),
+            scores.parts[own].clone(),
+            scores.extras[own],
+            scores.step_rewards[own],
+        )
         for group, own in zip(groups, rows, strict=True)
     ]

@@ -54,8 +54,8 @@ def reward_routes(queue: ScoringQueue, name: str) -> APIRouter:
 
     @router.post("/score")
     async def score(body: ScoreRequest) -> dict[str, Any]:
-        scores, _ = await queue.score([body.as_record()], body.normalize)
-        return {"scores": scores}
+        scored = await queue.score([body.as_record()], body.normalize)
+        return {"scores": scored.scores, **scored.details}
 
     @router.post("/get_reward")
     async def get_reward(body: OpenRLHFRequest) -> dict[str, Any]:
@@ -66,15 +66,15 @@ def reward_routes(queue: ScoringQueue, name: str) -> APIRouter:
             _split_query(*pair, queue.model.rwkv.chat_format)
             for pair in zip(body.query, prompts, strict=True)
         ]
-        rewards, _ = await queue.score(records, normalize=True)
+        rewards = (await queue.score(records, normalize=True)).scores
         return {"rewards": rewards, "scores": rewards, "extra_logs": {}}
 
     @router.post("/v1/rerank")
     async def rerank(body: RerankRequest) -> dict[str, Any]:
         record = ScoreRequest(prompt=body.query, responses=[*body.documents]).as_record()
-        scores, tokens = await queue.score([record], normalize=False)
+        scores, _, tokens = await queue.score([record], normalize=False)
         order = sorted(range(len(scores)), key=lambda index: -scores[index])
-        if body.use_activation:
+        if body.use_activation and queue.model.gives_log_odds:
             scores = [(1 + math.tanh(value / 2)) / 2 for value in scores]  # the sigmoid
         results = [
             {"index": at, "document": {"text": body.documents[at]}, "relevance_score": scores[at]}

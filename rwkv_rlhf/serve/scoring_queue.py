@@ -4,13 +4,15 @@ import asyncio
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future
+from itertools import islice
 from queue import SimpleQueue
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.models.reward_inputs import record_sequences
 from rwkv_rlhf.models.reward_model import RewardModel
 from rwkv_rlhf.packing import Span
 from rwkv_rlhf.text.messages import as_messages
@@ -20,7 +22,15 @@ _RESPONSES_AT_A_TIME = 4
 
 class _Job(NamedTuple):
     groups: list[list[Span]]
-    rewards: "Future[Tensor]"
+    predictions: "Future[list[Tensor]]"
+
+
+class Scored(NamedTuple):
+    """The responses of one request."""
+
+    scores: list[float]
+    details: dict[str, Any]  # as `Readout.details`
+    tokens: int
 
 
 class ScoringQueue:
@@ -31,15 +41,15 @@ class ScoringQueue:
         self._jobs: SimpleQueue[_Job] = SimpleQueue()
         threading.Thread(target=self._work, daemon=True).start()
 
-    async def score(self, records: Sequence[Record], normalize: bool) -> tuple[list[float], int]:
-        """A reward for each response, and the count of tokens. Raises UserError past the limit."""
+    async def score(self, records: Sequence[Record], normalize: bool) -> Scored:
+        """Raises UserError past the limit on tokens."""
         groups, tokens = await asyncio.to_thread(self._tokenize, records)
         self._jobs.put(job := _Job(groups, Future()))
-        rewards = await asyncio.wrap_future(job.rewards)
+        predictions = await asyncio.wrap_future(job.predictions)
+        rewards = self.model.rewards_from(predictions, normalize).mean(-1)
         if not rewards.isfinite().all():
             raise FloatingPointError("The model's rewards are not finite.")
-        model = self.model
-        return ((rewards - model.offset) / model.scale if normalize else rewards).tolist(), tokens
+        return Scored(rewards.tolist(), self.model.readout.details(predictions), tokens)
 
     def _tokenize(self, records: Sequence[Record]) -> tuple[list[list[Span]], int]:
         """A few responses at a time, as each gets a copy of the prompt, which the limit counts."""
@@ -51,7 +61,9 @@ class ScoringQueue:
                 record = record._replace(responses=turns)
             for start in range(0, len(record.responses), _RESPONSES_AT_A_TIME):
                 some = record.responses[start : start + _RESPONSES_AT_A_TIME]
-                (sequences,) = self.model.scored_sequences(record._replace(responses=some))
+                sequences = record_sequences(
+                    record._replace(responses=some), self.model.rwkv.chat_format, self.model.args
+                )
                 if (tokens := tokens + sum(map(len, sequences))) > self.max_tokens:
                     raise UserError(
                         f"The responses, each with its prompt, have over {self.max_tokens:,} "
@@ -64,14 +76,15 @@ class ScoringQueue:
         while True:
             waiting = [self._jobs.get()]
             waiting += [self._jobs.get() for _ in range(self._jobs.qsize())]
-            jobs = [job for job in waiting if job.rewards.set_running_or_notify_cancel()]
+            jobs = [job for job in waiting if job.predictions.set_running_or_notify_cancel()]
             jobs.sort(key=lambda job: job.groups[0][0].tobytes())  # like prompts into one batch
             try:
-                rewards = self.model.score_sequences(x for job in jobs for x in job.groups).mean(-1)
+                predictions = iter(
+                    self.model.predict_sequences(x for job in jobs for x in job.groups)
+                )
             except Exception as error:  # such as a lack of memory; the next batch may fit
                 for job in jobs:
-                    job.rewards.set_exception(error)
+                    job.predictions.set_exception(error)
                 continue
-            sizes = [sum(map(len, job.groups)) for job in jobs]
-            for job, own in zip(jobs, rewards.split(sizes), strict=True):
-                job.rewards.set_result(own)
+            for job in jobs:
+                job.predictions.set_result([*islice(predictions, sum(map(len, job.groups)))])

@@ -17,6 +17,7 @@ from rwkv_rlhf.text.parsing import with_tools
 from rwkv_rlhf.text.reasoning import CLOSE
 from rwkv_rlhf.text.renderer import Piece, Pieces, Renderer
 from rwkv_rlhf.text.rwkv_renderer import RWKVRenderer
+from rwkv_rlhf.text.steps import trim_step
 from rwkv_rlhf.text.tokenizers import Tokenizer
 
 LATEST_TEMPLATE_VERSION = 2
@@ -35,6 +36,7 @@ class ChatFormat:
     thinking: bool | None = None  # for generation; None leaves it to the model
     tools: str = ""  # definitions that every prompt is given, as JSON. They are not stored
     generation_config: Mapping[str, Any] | None = None  # of transformers, handed on unchanged
+    step_separator: str = ""  # only a process reward model has one
 
     def resolve(self, wanted: Template | None, has_roles: bool) -> "ChatFormat":
         """Decides, once for a run, whether it is a chat.
@@ -57,6 +59,7 @@ class ChatFormat:
             "drop_earlier_reasoning": self.drop_earlier_reasoning,
             "thinking": self.thinking,
         }
+        settings |= {"step_separator": self.step_separator} if self.step_separator else {}
         return {"template": self.template, "chat_format": settings}
 
     def with_stored(self, stored: Mapping[str, Any]) -> "ChatFormat":
@@ -69,6 +72,7 @@ class ChatFormat:
             jinja=settings.get("chat_template"),
             drop_earlier_reasoning=settings.get("drop_earlier_reasoning", False),
             thinking=settings.get("thinking"),
+            step_separator=settings.get("step_separator", ""),
         )
 
     @cached_property
@@ -135,6 +139,15 @@ class ChatFormat:
             history, prefill, prompt_tokens, turns, blank_line
         )
         return sequences[-1:] if for_reward else sequences
+
+    def encode_step(self, step: str, is_first: bool, with_roles: bool) -> list[int]:
+        """With the separator after it. Steps are tokenised apart, so that one can be added."""
+        text, separator = trim_step(step), self.tokenizer.encode(self.step_separator)
+        if not is_first:
+            return self.tokenizer.encode(text) + separator
+        space = " " if with_roles and isinstance(self.renderer, RWKVRenderer) else ""
+        tokens = self.tokenizer.encode(space + text.lstrip()) + separator
+        return tokens if with_roles else separator + tokens
 
     def reply_opening(self, prompt: Text) -> str:
         """What the prompt holds of the reply. A block that only turns thinking off is no part."""

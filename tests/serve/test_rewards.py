@@ -86,7 +86,7 @@ def test_a_bad_request_is_told_the_cause(model, tmp_path, body, options, status,
 
 
 def test_waiting_requests_share_a_batch_and_a_full_queue_answers_429(url, model, monkeypatch):
-    batches, may_go_on, score = [], threading.Event(), RewardModel.score_sequences
+    batches, may_go_on, score = [], threading.Event(), RewardModel.predict_sequences
     queued = []
 
     def held(self, groups):
@@ -98,7 +98,7 @@ def test_waiting_requests_share_a_batch_and_a_full_queue_answers_429(url, model,
     expected = model.score("q", [body["responses"][0] for body in bodies])
     job = scoring_queue._Job
     monkeypatch.setattr(scoring_queue, "_Job", lambda *fields: queued.append(0) or job(*fields))
-    monkeypatch.setattr(RewardModel, "score_sequences", held)
+    monkeypatch.setattr(RewardModel, "predict_sequences", held)
     with ThreadPoolExecutor(8) as pool:
         answers = [pool.submit(post, f"{url}/score", body) for body in bodies]
         wait_until(lambda: len(queued) == 8)

@@ -35,7 +35,8 @@ def build_critic(
     if options.ppo.critic == "reward":
         raise UserError(
             "ppo.critic is reward, which needs one of our reward models with the policy's "
-            "tokenizer, trained without padding. Name one, or set ppo.critic to head."
+            "tokenizer, trained without padding and not on steps. Name one, or set "
+            "ppo.critic to head."
         )
     console.info("The critic is a new head on the policy.")
     value_head = ScalarHead(policy.architecture.width)
@@ -46,4 +47,5 @@ def build_critic(
 def _can_read_tokens_of(model: RewardModel, policy: Backbone) -> bool:
     knows_all_ids = model.rwkv.architecture.vocab_size >= policy.architecture.vocab_size
     same_tokenizer = model.rwkv.chat_format.tokenizer.equals(policy.chat_format.tokenizer)
-    return knows_all_ids and same_tokenizer and model.args.padding == "skip"
+    reads_as_sampled = model.args.padding == "skip" and not model.reads_steps
+    return knows_all_ids and same_tokenizer and reads_as_sampled

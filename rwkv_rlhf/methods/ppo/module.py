@@ -54,6 +54,8 @@ class PPOModule(PolicyGradientModule):
         mask = rollout.loss_mask & ~scores.isnan()[..., None]
         assert values is not None
         rewards = ppo.token_rewards(scores, rollout.ref_log_ratio, mask, self.kl_coef)
+        if options.step_rewards and rollout.step_rewards is not None:
+            rewards = ppo.pay_early(rewards, rollout.step_rewards, mask)
         advantages = ppo.gae(rewards, values, mask, options.gamma, options.lam)
         returns = advantages + values
 

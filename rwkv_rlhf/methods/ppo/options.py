@@ -24,6 +24,8 @@ class PPOOptions(PolicyGradientOptions):
     """GAE's lambda."""
     whiten: bool = True
     """Bring an iteration's advantages to mean 0 and standard deviation 1."""
+    step_rewards: bool = True
+    """Pay a process reward model's score step by step, and not all at the reply's end."""
     critic: Literal["auto", "head", "reward"] = "auto"
     """A head on the policy, or a copy of the reward model. auto takes that where it can."""
     critic_lr: float | None = ranged(None, 0)

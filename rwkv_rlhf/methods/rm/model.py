@@ -1,33 +1,64 @@
 """The reward model with which a run starts: a new head, or one that goes on from a stored one."""
 
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from rwkv_rlhf import console
 from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.json_files import read_json
 from rwkv_rlhf.methods.rm.options import RewardRunOptions
 from rwkv_rlhf.models import Backbone
 from rwkv_rlhf.models.adapters import HEADS, adapter_folder
+from rwkv_rlhf.models.readouts import Readout, read_readout
 from rwkv_rlhf.models.reward_model import RewardModel, count_reward_heads
 from rwkv_rlhf.options.reward import RewardConfig
 from rwkv_rlhf.storage.locate import locate
 from rwkv_rlhf.storage.model_folder import read_config
 
 
-def build_reward_model(options: RewardRunOptions, backbone: Backbone) -> RewardModel:
+class StoredHead(NamedTuple):
+    """A reward head in the adapter or the base."""
+
+    path: Path
+    outputs: int
+    readout: Readout
+
+
+def find_stored_head(options: RewardRunOptions) -> StoredHead | None:
+    """An adapter's comes before the base's."""
+    adapter = adapter_folder(options.adapter.path) if options.adapter.path else None
+    if adapter and (adapter / HEADS).exists():
+        path, settings = adapter / HEADS, read_json(adapter / "adapter.json").get("reward", {})
+    elif options.model.base:
+        path, settings = locate(options.model.base), _base_settings(options)
+    else:
+        return None
+    outputs = count_reward_heads(path)
+    return StoredHead(path, outputs, read_readout(settings)) if outputs else None
+
+
+def build_reward_model(
+    options: RewardRunOptions, backbone: Backbone, readout: Readout
+) -> RewardModel:
     """Padding and the number of heads are those of `model.base`, unless the options say."""
-    base = locate(options.model.base) if options.model.base else None
-    stored = read_config(base).get("reward", {}) if base else {}
+    learns_preferences = type(readout) is Readout
+    stored = _base_settings(options) if learns_preferences else {}
     padding = options.rm.padding or stored.get("padding", "skip")
     padded_length = stored.get("max_length") or options.data.max_length
     if padding == "embed" and padded_length != options.data.max_length:
         raise UserError(
-            f"{base} was trained padded to {padded_length} tokens, and its scores depend on that. "
-            f"Set --data.max_length {padded_length}, or --rm.padding skip."
+            f"{options.model.base} was trained padded to {padded_length} tokens, and its scores "
+            f"depend on that. Set --data.max_length {padded_length}, or --rm.padding skip."
         )
-    head_source = _adapter_heads_file(options) or base
-    stored_heads = count_reward_heads(head_source) if head_source else 0
-    if stored_heads and options.rm.heads not in (None, stored_heads):
-        raise UserError(f"{head_source} has {stored_heads} reward head(s). Leave rm.heads unset.")
+    head = find_stored_head(options)
+    if head and head.readout.meaning != readout.meaning:
+        console.info(f"The reward head is new, as the stored one is of {head.readout.meaning}.")
+        head = None
+    elif options.model.base:
+        console.info("The reward head " + ("goes on from the stored one." if head else "is new."))
+    stored_heads = head.outputs if head and learns_preferences else None
+    if head and stored_heads and options.rm.heads not in (None, stored_heads):
+        raise UserError(f"{head.path} has {stored_heads} reward head(s). Leave rm.heads unset.")
     config = RewardConfig(
         heads=options.rm.heads or stored_heads or 1,
         padding=padding,
@@ -35,13 +66,12 @@ def build_reward_model(options: RewardRunOptions, backbone: Backbone) -> RewardM
         margin=options.rm.margin,
         centering=options.rm.centering,
     )
-    model = RewardModel(config, backbone)
-    if head_source:
-        loaded = model.load_head(head_source)
-        console.info("The reward head " + ("goes on from the stored one." if loaded else "is new."))
+    model = RewardModel(config, backbone, _readout=readout)
+    if head:
+        model.load_head(head.path)
     return model
 
 
-def _adapter_heads_file(options: RewardRunOptions) -> Path | None:
-    file = adapter_folder(options.adapter.path) / HEADS if options.adapter.path else None
-    return file if file and file.exists() else None
+def _base_settings(options: RewardRunOptions) -> dict[str, Any]:
+    config = read_config(locate(options.model.base)) if options.model.base else {}
+    return dict(config.get("reward", {}))

@@ -1,148 +1,49 @@
-"""Trains a reward model on comparisons, with the Bradley-Terry or the Plackett-Luce loss."""
+"""Chooses the objective of a reward model's run."""
 
-import math
-import zlib
-from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any, ClassVar
-
-import numpy as np
-import torch
-from torch import Tensor
-
-from rwkv_rlhf.data.examples import Example, Truncation, truncate
-from rwkv_rlhf.data.kinds import PREFERENCE
-from rwkv_rlhf.data.pairs import Pairs
-from rwkv_rlhf.data.statistics import longer_wins
-from rwkv_rlhf.engine.metrics import Metrics
-from rwkv_rlhf.engine.module import MonitoredMetric, RunContext
-from rwkv_rlhf.engine.offline import OfflineModule
-from rwkv_rlhf.methods.rm.model import build_reward_model
+from rwkv_rlhf import console
+from rwkv_rlhf.data.feedback import detect_attributes, detect_feedback
+from rwkv_rlhf.data.kinds import PREFERENCE, STEPWISE
+from rwkv_rlhf.data.sources import find_sources
+from rwkv_rlhf.engine.module import TrainingModule
+from rwkv_rlhf.methods.rm.base import RewardModuleBase
 from rwkv_rlhf.methods.rm.options import RewardRunOptions
-from rwkv_rlhf.models import Backbone
-from rwkv_rlhf.models.reward_model import RewardModel
-from rwkv_rlhf.objectives.preference import bradley_terry_loss, correlation, plackett_luce_loss
+from rwkv_rlhf.methods.rm.preferences import PreferenceModule
+from rwkv_rlhf.methods.rm.ratings import RatingModule
+from rwkv_rlhf.methods.rm.steps import StepModule
+from rwkv_rlhf.options.dotted import replace_options
+
+_OBJECTIVES: dict[str, tuple[type[RewardModuleBase], str]] = {
+    "preferences": (PreferenceModule, "comparisons of responses"),
+    "ratings": (RatingModule, "regression"),
+    "steps": (StepModule, "a process reward model"),
+}
 
 
-class RewardModelingModule(OfflineModule):
-    """Each validation also measures the mean and standard deviation that normalise the rewards."""
+class RewardModelingModule(RewardModuleBase):
+    """It is never built: `specialize` names the module of the objective."""
 
-    model: RewardModel
-    options: RewardRunOptions
     dataset_kind = PREFERENCE
-    monitor = MonitoredMetric("val/accuracy", "max")
-    progress_bar_metrics = ("train/loss", "train/accuracy", "val/accuracy")
-    summary_labels: ClassVar[Mapping[str, str]] = {
-        "val/accuracy": "Validation accuracy",
-        "val/longer_wins": "Baseline: the longer response wins",
-        "val/loss": "Validation loss",
-        "train/loss": "Training loss",
-    }
-    custom_loss_arguments = ("chosen_rewards", "rejected_rewards", "margin")
-    trains_policy = False
-
-    def __init__(self, context: RunContext, backbone: Backbone) -> None:
-        super().__init__(context, backbone)
-        self.model = build_reward_model(self.options, backbone)
-        if context.total_steps and not context.data.val:  # the base's would no longer be true
-            self.model.offset, self.model.scale = 0.0, 1.0
-            self.model.head_offsets = [0.0] * self.model.args.heads
 
     @classmethod
-    def truncation(cls, options: RewardRunOptions) -> Truncation:
-        return Truncation(options.data.max_length, keep_eos=True)
-
-    def compute_loss(
-        self, examples: Sequence[Example], indices: Sequence[int]
-    ) -> dict[str, Tensor]:
-        options, head_rewards = self.options.rm, _rewards_per_head(self.model, examples)
-        rewards, pairs = head_rewards.mean(-1), Pairs(examples, options.margin, self.device)
-        chosen, rejected = head_rewards[pairs.chosen], head_rewards[pairs.rejected]
-        losses = pairs.mean_per_example(self._pair_losses(head_rewards, pairs))  # [examples, heads]
-        if options.ranking == "plackett_luce":
-            rankings = head_rewards.split([len(example.responses) for example in examples])
-            losses = torch.stack(list(map(self._listwise_loss, examples, rankings, losses)))
-        losses = losses + options.centering * pairs.mean_per_example((chosen + rejected).square())
-        if self.training and (heads := head_rewards.shape[1]) > 1:
-            losses = losses * self.to_device(
-                [_bootstrap_weights(example, heads) for example in examples]
+    def specialize(cls, options: RewardRunOptions) -> tuple[type[TrainingModule], RewardRunOptions]:
+        rm, data = options.rm, options.data
+        if not data.train:
+            return PreferenceModule, options  # which says that the data is missing
+        attributes = rm.attributes
+        objective: str = rm.objective or ("ratings" if attributes else "")
+        if not objective:
+            kind = detect_feedback(find_sources(data.train), data)
+            objective = {PREFERENCE: "preferences", STEPWISE: "steps"}.get(kind, "ratings")
+            console.info(
+                f"Objective: {objective} ({_OBJECTIVES[objective][1]}), as the data suggests. "
+                "--rm.objective chooses another."
             )
-
-        metrics = {"loss": losses.mean(-1), "reward": rewards, **pairs.accuracy_and_margin(rewards)}
-        if self.training:
-            lengths = [len(response) for example in examples for response in example.responses]
-            length_correlation = correlation(rewards, self.to_device(lengths))
-            metrics["loss"] = metrics["loss"] + options.length_penalty * length_correlation.square()
-            return metrics | {"length_correlation": length_correlation[None]}
-        metrics |= {f"head_{head}": values for head, values in enumerate(head_rewards.T)}
-        baseline = [wins for example in examples if (wins := longer_wins(example)) is not None]
-        return metrics | {"squared_reward": rewards.square(), "longer_wins": torch.tensor(baseline)}
-
-    def compute_val_metrics(self) -> Metrics:
-        model, metrics = self.model, super().compute_val_metrics()
-        mean = metrics["val/reward"]
-        std = math.sqrt(max(metrics.pop("val/squared_reward") - mean**2, 0))
-        model.offset, model.scale = mean, std or 1.0
-        model.head_offsets = [
-            metrics.pop(f"val/head_{head}") - mean for head in range(model.args.heads)
-        ]
-        return metrics | {"val/reward_std": std}
-
-    def max_example_tokens(self, example: Example) -> int:
-        padded = (self.model.args.max_length or 0) - len(example.prompt)
-        return len(example.prompt) + sum(
-            max(len(response), padded) for response in example.responses
-        )
-
-    def fixed_on_resume(self) -> dict[str, Any]:
-        return {"rm.padding": self.model.args.padding, "rm.heads": self.model.args.heads}
-
-    def training_state(self) -> dict[str, Any]:
-        normalization = [self.model.offset, self.model.scale, *self.model.head_offsets]
-        return super().training_state() | {"normalisation": normalization}
-
-    def load_training_state(self, state: Mapping[str, Any]) -> None:
-        super().load_training_state(state)
-        self.model.offset, self.model.scale, *self.model.head_offsets = state["normalisation"]
-
-    def load_saved_model(self, folder: Path) -> RewardModel:
-        return RewardModel.load_mmap(folder, trust_remote_code=True)  # any such code has run
-
-    def probe_outputs(self, model: RewardModel) -> Tensor:
-        short = truncate(self.context.data.train[0], Truncation(64))  # it also runs on a CPU
-        return _rewards_per_head(model, [short._replace(responses=short.responses[:4])])
-
-    def _pair_losses(self, head_rewards: Tensor, pairs: Pairs) -> Tensor:
-        """[responses, heads] -> [pairs, heads]"""
-        chosen, rejected = head_rewards[pairs.chosen], head_rewards[pairs.rejected]
-        margin = pairs.margin[:, None].expand_as(chosen)
-        if not (custom_loss := self.custom_loss):
-            return bradley_terry_loss(
-                chosen, rejected, margin, probability=pairs.probability[:, None]
-            )
-        return pairs.expected_loss(
-            lambda winner, loser: custom_loss(
-                chosen_rewards=head_rewards[winner],
-                rejected_rewards=head_rewards[loser],
-                margin=margin,
-            )
-        )
-
-    def _listwise_loss(self, example: Example, ranking: Tensor, pairwise_loss: Tensor) -> Tensor:
-        has_tie_or_margin = example.ranks or example.margin or self.options.rm.margin
-        return (
-            pairwise_loss if has_tie_or_margin or len(ranking) == 2 else plackett_luce_loss(ranking)
-        )
-
-
-def _rewards_per_head(model: RewardModel, examples: Sequence[Example]) -> Tensor:
-    """[responses, heads]"""
-    batch = model.pack([model.sequences(example) for example in examples])
-    rewards: Tensor = model(batch._replace(per_head=True))
-    return rewards
-
-
-def _bootstrap_weights(example: Example, heads: int) -> list[int]:
-    """Each head's weight for the example: 0 or 2, and the same in every epoch."""
-    seed = zlib.crc32(b"".join(part.tobytes() for part in (example.prompt, *example.responses)))
-    return (2 * np.random.default_rng(seed).integers(2, size=heads)).tolist()  # type: ignore[no-any-return]
+        weights = rm.attribute_weights
+        if objective == "ratings" and not attributes:
+            attributes = list(detect_attributes(find_sources(data.train), data))
+            if len(attributes) > 1 and not weights:  # some, such as verbosity, are no merit
+                weights = {attributes[0]: 1.0}
+        chosen = {"objective": objective, "attributes": attributes, "attribute_weights": weights}
+        options = replace_options(options, {f"rm.{name}": value for name, value in chosen.items()})
+        options.check()
+        return _OBJECTIVES[objective][0], options

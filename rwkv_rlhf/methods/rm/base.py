@@ -1,0 +1,90 @@
+"""What training a reward model is, whatever it learns from."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from rwkv_rlhf.data.examples import Example, Truncation, truncate
+from rwkv_rlhf.engine.metrics import Metrics
+from rwkv_rlhf.engine.module import RunContext
+from rwkv_rlhf.engine.offline import OfflineModule
+from rwkv_rlhf.methods.rm.model import build_reward_model
+from rwkv_rlhf.methods.rm.options import RewardRunOptions
+from rwkv_rlhf.models import Backbone
+from rwkv_rlhf.models.readouts import Readout
+from rwkv_rlhf.models.reward_inputs import example_sequences
+from rwkv_rlhf.models.reward_model import RewardBatch, RewardModel
+from rwkv_rlhf.text import ChatFormat
+
+
+class RewardModuleBase(OfflineModule):
+    """Each validation also measures the mean and standard deviation that normalise the rewards.
+
+    For that, `compute_loss` gives `reward` and `squared_reward` in validation.
+    """
+
+    model: RewardModel
+    options: RewardRunOptions
+    trains_policy = False
+
+    def __init__(self, context: RunContext, backbone: Backbone) -> None:
+        super().__init__(context, backbone)
+        self.model = build_reward_model(self.options, backbone, self.build_readout())
+        if context.total_steps and not context.data.val:  # the base's would no longer be true
+            self.model.offset, self.model.scale = 0.0, 1.0
+            self.model.head_offsets = [0.0] * self.model.args.heads
+
+    def build_readout(self) -> Readout:
+        """What the head's outputs mean."""
+        return Readout()
+
+    @classmethod
+    def truncation(cls, options: RewardRunOptions) -> Truncation:
+        return Truncation(options.data.max_length, keep_eos=True)
+
+    @classmethod
+    def prepare_chat_format(cls, options: RewardRunOptions, chat_format: ChatFormat) -> ChatFormat:
+        return replace(chat_format, step_separator="")
+
+    def compute_val_metrics(self) -> Metrics:
+        metrics = super().compute_val_metrics()
+        mean = metrics["val/reward"]
+        std = math.sqrt(max(metrics.pop("val/squared_reward") - mean**2, 0))
+        self.model.offset, self.model.scale = mean, std or 1.0
+        return metrics | {"val/reward_std": std}
+
+    def max_example_tokens(self, example: Example) -> int:
+        padded = (self.model.args.max_length or 0) - len(example.prompt)
+        return len(example.prompt) + sum(
+            max(len(response), padded) for response in example.responses
+        )
+
+    def fixed_on_resume(self) -> dict[str, Any]:
+        return {"rm.padding": self.model.args.padding, "rm.heads": self.model.args.heads}
+
+    def training_state(self) -> dict[str, Any]:
+        normalization = [self.model.offset, self.model.scale, *self.model.head_offsets]
+        return super().training_state() | {"normalisation": normalization}
+
+    def load_training_state(self, state: Mapping[str, Any]) -> None:
+        super().load_training_state(state)
+        self.model.offset, self.model.scale, *self.model.head_offsets = state["normalisation"]
+
+    def load_saved_model(self, folder: Path) -> RewardModel:
+        return RewardModel.load_mmap(folder, trust_remote_code=True)  # any such code has run
+
+    def probe_outputs(self, model: RewardModel) -> Tensor:
+        short = truncate(self.context.data.train[0], Truncation(64))  # it also runs on a CPU
+        return head_outputs(model, [short._replace(responses=short.responses[:4])])
+
+
+def head_outputs(model: RewardModel, examples: Sequence[Example]) -> Tensor:
+    """[responses, outputs]; or of a process reward model, [steps, 1]."""
+    batch, ends, _ = model.pack([example_sequences(example, model.args) for example in examples])
+    positions = batch.loss_positions if model.reads_steps else ends
+    outputs: Tensor = model(RewardBatch(batch, positions, per_head=True))
+    return outputs

@@ -1,0 +1,95 @@
+"""Trains a reward model on comparisons, with the Bradley-Terry or the Plackett-Luce loss."""
+
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rwkv_rlhf.data.examples import Example
+from rwkv_rlhf.data.kinds import PREFERENCE
+from rwkv_rlhf.data.pairs import Pairs
+from rwkv_rlhf.data.statistics import longer_wins
+from rwkv_rlhf.engine.metrics import Metrics
+from rwkv_rlhf.engine.module import MonitoredMetric
+from rwkv_rlhf.methods.rm.base import RewardModuleBase, head_outputs
+from rwkv_rlhf.objectives.preference import bradley_terry_loss, correlation, plackett_luce_loss
+
+
+class PreferenceModule(RewardModuleBase):
+    """Each head of an ensemble learns from its own half of the records."""
+
+    dataset_kind = PREFERENCE
+    monitor = MonitoredMetric("val/accuracy", "max")
+    progress_bar_metrics = ("train/loss", "train/accuracy", "val/accuracy")
+    summary_labels: ClassVar[Mapping[str, str]] = {
+        "val/accuracy": "Validation accuracy",
+        "val/longer_wins": "Baseline: the longer response wins",
+        "val/loss": "Validation loss",
+        "train/loss": "Training loss",
+    }
+    custom_loss_arguments = ("chosen_rewards", "rejected_rewards", "margin")
+
+    def compute_loss(
+        self, examples: Sequence[Example], indices: Sequence[int]
+    ) -> dict[str, Tensor]:
+        options, head_rewards = self.options.rm, head_outputs(self.model, examples)
+        rewards, pairs = head_rewards.mean(-1), Pairs(examples, options.margin, self.device)
+        chosen, rejected = head_rewards[pairs.chosen], head_rewards[pairs.rejected]
+        losses = pairs.mean_per_example(self._pair_losses(head_rewards, pairs))  # [examples, heads]
+        if options.ranking == "plackett_luce":
+            rankings = head_rewards.split([len(example.responses) for example in examples])
+            losses = torch.stack(list(map(self._listwise_loss, examples, rankings, losses)))
+        losses = losses + options.centering * pairs.mean_per_example((chosen + rejected).square())
+        if self.training and (heads := head_rewards.shape[1]) > 1:
+            losses = losses * self.to_device(
+                [_bootstrap_weights(example, heads) for example in examples]
+            )
+
+        metrics = {"loss": losses.mean(-1), "reward": rewards, **pairs.accuracy_and_margin(rewards)}
+        if self.training:
+            lengths = [len(response) for example in examples for response in example.responses]
+            length_correlation = correlation(rewards, self.to_device(lengths))
+            metrics["loss"] = metrics["loss"] + options.length_penalty * length_correlation.square()
+            return metrics | {"length_correlation": length_correlation[None]}
+        metrics |= {f"head_{head}": values for head, values in enumerate(head_rewards.T)}
+        baseline = [wins for example in examples if (wins := longer_wins(example)) is not None]
+        return metrics | {"squared_reward": rewards.square(), "longer_wins": torch.tensor(baseline)}
+
+    def compute_val_metrics(self) -> Metrics:
+        metrics = super().compute_val_metrics()
+        self.model.head_offsets = [
+            metrics.pop(f"val/head_{head}") - self.model.offset
+            for head in range(self.model.args.heads)
+        ]
+        return metrics
+
+    def _pair_losses(self, head_rewards: Tensor, pairs: Pairs) -> Tensor:
+        """[responses, heads] -> [pairs, heads]"""
+        chosen, rejected = head_rewards[pairs.chosen], head_rewards[pairs.rejected]
+        margin = pairs.margin[:, None].expand_as(chosen)
+        if not (custom_loss := self.custom_loss):
+            return bradley_terry_loss(
+                chosen, rejected, margin, probability=pairs.probability[:, None]
+            )
+        return pairs.expected_loss(
+            lambda winner, loser: custom_loss(
+                chosen_rewards=head_rewards[winner],
+                rejected_rewards=head_rewards[loser],
+                margin=margin,
+            )
+        )
+
+    def _listwise_loss(self, example: Example, ranking: Tensor, pairwise_loss: Tensor) -> Tensor:
+        has_tie_or_margin = example.ranks or example.margin or self.options.rm.margin
+        return (
+            pairwise_loss if has_tie_or_margin or len(ranking) == 2 else plackett_luce_loss(ranking)
+        )
+
+
+def _bootstrap_weights(example: Example, heads: int) -> list[int]:
+    """Each head's weight for the example: 0 or 2, and the same in every epoch."""
+    seed = zlib.crc32(b"".join(part.tobytes() for part in (example.prompt, *example.responses)))
+    return (2 * np.random.default_rng(seed).integers(2, size=heads)).tolist()  # type: ignore[no-any-return]

@@ -1,0 +1,57 @@
+"""Records as the sequences that a reward model reads."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from rwkv_rlhf.data.examples import Example, Truncation, encode, truncate
+from rwkv_rlhf.data.record import Record
+from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.options.reward import RewardConfig
+from rwkv_rlhf.packing import Span, TokenKind, span
+from rwkv_rlhf.text import ChatFormat, as_prompt, as_text
+
+Messages = Sequence[Mapping[str, Any]]
+Responses = str | Sequence[str | Messages | Mapping[str, Any]]
+
+
+def as_record(prompt: str | Messages, responses: Responses) -> Record:
+    """From the arguments of `RewardModel.score`."""
+    responses = [responses] if isinstance(responses, str) else responses
+    return Record(as_prompt(prompt), tuple(map(as_text, responses)))
+
+
+def example_sequences(example: Example, config: RewardConfig) -> list[Span]:
+    """The prompt with each response, padded if the model was trained so."""
+    if config.padding == "skip":
+        return example.sequences()
+    padding = span([0] * _padded_length(config), TokenKind.PADDING)
+    return [
+        np.concatenate([sequence, padding[len(sequence) :]]) for sequence in example.sequences()
+    ]
+
+
+def record_sequences(record: Record, chat_format: ChatFormat, config: RewardConfig) -> list[Span]:
+    """The record's responses as tokens, each after the prompt."""
+    if chat_format.template == "plain" and record.has_roles:
+        warnings.warn("Scoring messages with a model trained on plain text.", stacklevel=3)
+    example = encode(record, chat_format, for_reward=True)
+    if config.padding == "skip":
+        return example.sequences()
+    length = _padded_length(config)
+    if any(len(sequence) > length for sequence in example.sequences()):
+        warnings.warn(f"This model reads {length} tokens, so longer text is cut.", stacklevel=3)
+    # One by one, or a long response would shorten the prompt of its neighbours.
+    alone = (
+        truncate(example._replace(responses=(response,)), Truncation(length))
+        for response in example.responses
+    )
+    return [example_sequences(single, config)[0] for single in alone]
+
+
+def _padded_length(config: RewardConfig) -> int:
+    if config.max_length is None:
+        raise UserError('With padding="embed", set max_length to the length used in training.')
+    return config.max_length
