@@ -77,7 +77,10 @@ def record_of(kind, row, **options):
 
 
 def flags(options):
-    return [f"--{name}={'null' if value is None else value}" for name, value in options.items()]
+    def as_text(value):
+        return json.dumps(value, default=str) if isinstance(value, list | None) else value
+
+    return [f"--{name}={as_text(value)}" for name, value in options.items()]
 
 
 def run(command, options):

@@ -7,7 +7,7 @@ import pytest
 from rwkv_rlhf import methods, train
 from rwkv_rlhf.cli import main
 from rwkv_rlhf.cli.commands import command_options, name_positionals
-from rwkv_rlhf.data.kinds import PROMPT_ONLY
+from rwkv_rlhf.data.kinds import PROMPT_ONLY, STEPWISE, ratings_kind
 from rwkv_rlhf.generation import Reply
 from rwkv_rlhf.imports import PythonObject
 from rwkv_rlhf.methods import METHODS
@@ -90,6 +90,14 @@ def test_the_configs_train(page, rm, tmp_path):
 def test_each_methods_page_shows_records_that_it_reads(name):
     lines = "".join(blocks(ROOT / f"docs/{METHOD_PAGES[name]}.md", "json")).splitlines()
     kind = METHODS[name].module_class.dataset_kind
+    assert [record_of(kind, json.loads(line)) for line in lines]
+
+
+@pytest.mark.parametrize(
+    ("page", "kind"), [("ratings", ratings_kind(["helpful"])), ("process_rewards", STEPWISE)]
+)
+def test_the_other_kinds_of_feedback_are_shown_as_they_are_read(page, kind):
+    lines = "".join(blocks(ROOT / f"docs/{page}.md", "json")).splitlines()
     assert [record_of(kind, json.loads(line)) for line in lines]
 
 
