@@ -18,7 +18,7 @@ OPTIONS = {
     "steps": ["--data.batch_size=16", "--data.max_length=2048", "--trainer.max_epochs=3"],
     "ratings": [
         "--data.batch_size=16",
-        "--trainer.max_epochs=3",
+        "--trainer.max_epochs=2",
         *(f"--rm.attributes={name}" for name in ATTRIBUTES),
     ],
 }
