@@ -8,16 +8,20 @@ Segments lie level by level: the roots, then their children in the order of thei
 on. Any segment may be empty.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from itertools import pairwise
+from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
+
+from rwkv_rlhf.image_tokens import digests_and_places
+from rwkv_rlhf.images import Image
 
 # A fork costs a state, and on a GPU the children wait for their parent.
 MIN_TOKENS_SAVED = 16
@@ -33,6 +37,10 @@ class TokenKind(IntEnum):
 
 Span = NDArray[np.int64]
 """[length, 2]: each token's id and its `TokenKind`."""
+
+Images = Mapping[int, Image]
+"""By digest: those that some placeholder tokens stand for."""
+NO_IMAGES: Images = MappingProxyType({})
 
 
 def span(tokens: ArrayLike, kinds: ArrayLike) -> Span:
@@ -68,6 +76,19 @@ class SlotSegments(Segments):
         return self.table[:, 1] > 0
 
 
+class BatchImages(NamedTuple):
+    """The images of a batch, each once, and the tokens whose embeddings they replace."""
+
+    images: Sequence[Image]
+    positions: Tensor  # [placeholders], in the batch
+    indices: Tensor  # [placeholders]: which image
+    places: Tensor  # [placeholders]: which of its tokens
+
+    def to(self, device: torch.device) -> "BatchImages":
+        """The pixels are loaded later."""
+        return BatchImages(self.images, *(x.to(device, non_blocking=True) for x in self[1:]))
+
+
 class PackedBatch(NamedTuple):
     """In `previous` and `last`, position `len(tokens) + i` is the state that root i starts from."""
 
@@ -80,6 +101,7 @@ class PackedBatch(NamedTuple):
     loss_positions: Tensor
     segments: Segments
     roots: int
+    images: BatchImages | None = None  # at whose positions `tokens` is 0
 
     @property
     def ends(self) -> Tensor:
@@ -88,9 +110,9 @@ class PackedBatch(NamedTuple):
 
     def to(self, device: torch.device) -> "PackedBatch":
         """A copy on that device. It does not wait for the device."""
-        *tensors, segments, roots = self
+        *tensors, segments, roots, images = self
         moved = [tensor.to(device, non_blocking=True) for tensor in tensors]
-        return PackedBatch._make([*moved, segments.to(device), roots])
+        return PackedBatch._make([*moved, segments.to(device), roots, images and images.to(device)])
 
 
 @dataclass
@@ -109,12 +131,12 @@ def shared_length(first: Span, second: Span) -> int:
     return int(differs[0]) // 2 if len(differs) else length
 
 
-def pack(sequences: Sequence[Span]) -> PackedBatch:
+def pack(sequences: Sequence[Span], images: Images = NO_IMAGES) -> PackedBatch:
     """Computes each shared prefix once, unless that would save too little.
 
     All roots start from one state. Sequences with states of their own go to `pack_segments`.
     """
-    return pack_segments(*prefix_forest(sequences))
+    return pack_segments(*prefix_forest(sequences), images)
 
 
 def prefix_forest(sequences: Sequence[Span]) -> tuple[list[Span], list[int], list[int]]:
@@ -141,7 +163,10 @@ def prefix_forest(sequences: Sequence[Span]) -> tuple[list[Span], list[int], lis
 
 
 def pack_segments(
-    spans: Sequence[Span], parents: Sequence[int], leaves: Sequence[int] | None = None
+    spans: Sequence[Span],
+    parents: Sequence[int],
+    leaves: Sequence[int] | None = None,
+    images: Images = NO_IMAGES,
 ) -> PackedBatch:
     """A given forest, whose parents never decrease. By default each segment ends a sequence."""
     lengths = np.array([len(segment) for segment in spans])
@@ -167,11 +192,12 @@ def pack_segments(
     leaves = range(len(spans)) if leaves is None else leaves
     loss_positions = np.concatenate([loss_paths[leaf] for leaf in leaves])
     table = np.stack([starts, lengths, parents], axis=1)
-    arrays = (tokens, kinds, previous, last, leaves, loss_positions, table, levels)
+    arrays = (tokens.clip(0), kinds, previous, last, leaves, loss_positions, table, levels)
     *tensors, table_tensor, levels_tensor = (
         torch.tensor(array, dtype=torch.int64) for array in arrays
     )
-    return PackedBatch._make([*tensors, Segments(table_tensor, levels_tensor.cpu()), levels[1]])
+    segments = Segments(table_tensor, levels_tensor.cpu())
+    return PackedBatch._make([*tensors, segments, levels[1], _find_images(tokens, images)])
 
 
 def pack_rows(tokens: Tensor) -> PackedBatch:
@@ -192,6 +218,15 @@ def pack_slots(tokens: Tensor, active: Tensor) -> PackedBatch:
     batch = pack_rows(tokens[:, None])
     batch.segments.table[:, 1] = active
     return batch._replace(segments=SlotSegments(*batch.segments))
+
+
+def _find_images(tokens: NDArray[np.int64], images: Images) -> BatchImages | None:
+    if not len(positions := np.flatnonzero(tokens < 0)):
+        return None
+    digests, places = digests_and_places(tokens[positions])
+    distinct, indices = np.unique(digests, return_inverse=True)
+    shown = [images[digest] for digest in distinct.tolist()]
+    return BatchImages(shown, *map(torch.from_numpy, (positions, indices, places)))
 
 
 def _prefix_tree(sequences: Sequence[Span]) -> _Node:

@@ -159,7 +159,7 @@ def baseline(tmp_path_factory):
 def equal_and_resumable(tmp_path, baseline):
     """Checks that two ranks end where one process does, and that their resume is exact."""
 
-    def check(command, options, on_two_ranks, alone=None, atol=1e-5):
+    def check(command, options, on_two_ranks, alone=None, atol=1e-5, trains_text=True):
         folders = {name: tmp_path / name for name in ("ranks", "resumed")}
         folders["alone"] = baseline(command, options | (alone or {}))
         middle = (options["trainer.max_steps"] + 1) // 2
@@ -176,7 +176,8 @@ def equal_and_resumable(tmp_path, baseline):
         tokens = torch.randint(256, (1, 9))
         sources = (options["model.base"], folders["alone"] / "final", folders["ranks"] / "final")
         base, one, two = (RWKV.from_pretrained(source)(tokens) for source in sources)
-        assert (two - one).abs().max() < 100 * atol < (two - base).abs().max()
+        assert (two - one).abs().max() < 100 * atol
+        assert ((two - base).abs().max() > 100 * atol) == trains_text
         return folders["ranks"]
 
     return check

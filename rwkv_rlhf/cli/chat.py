@@ -14,10 +14,13 @@ from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.generation import Engine, Request
 from rwkv_rlhf.generation.conversation import Conversation
 from rwkv_rlhf.generation.loading import open_language_model, place_language_model
+from rwkv_rlhf.images import Image, as_image
+from rwkv_rlhf.models import Backbone
 from rwkv_rlhf.models.device import best_device
 from rwkv_rlhf.options.commands import ChatOptions
 from rwkv_rlhf.rewards.group import Group
 from rwkv_rlhf.text import Message
+from rwkv_rlhf.text.image_marks import MARK, with_images
 from rwkv_rlhf.text.settings import with_chat_options
 from rwkv_rlhf.text.tools import read_tools
 from rwkv_rlhf.tools import Toolset, load_toolset
@@ -59,12 +62,19 @@ def chat(options: ChatOptions) -> None:
         console.info("/reset forgets the conversation, Ctrl-C ends a reply, and Ctrl-D leaves.")
     if not model.chat_format.is_chat:
         console.info("This model was trained on plain text, so it continues what you write.")
-    conversation = begin()
+    if typed and model.vision:
+        console.info("/image PATH adds an image to your next message.")
+    conversation, images = begin(), tuple[Image, ...]()
     with suppress(EOFError):
         while True:
             line = input("\n> " if typed else "").encode(errors="replace").decode()
             command, _, result = line.partition(" ")
             message = Message("tool", result) if command == "/tool" else Message("user", line)
+            if command == "/image":
+                images += _read_image(result, model)
+                continue
+            if images and command != "/tool" and line.strip():
+                message, images = with_images(Message("user", line.replace(MARK, "")), images), ()
             if line.strip() == "/reset":
                 conversation = begin()
             elif line.strip() and reward:
@@ -79,6 +89,17 @@ def chat(options: ChatOptions) -> None:
                     for piece in pieces:
                         print(console.escape_controls(piece), end="", flush=True)
                 print(flush=True)
+
+
+def _read_image(path: str, model: Backbone) -> tuple[Image, ...]:
+    """A mistake is shown, and the conversation goes on."""
+    try:
+        image = as_image(path.strip().strip("'\"")).located(Path())
+        model.chat_format.encode_prompt((Message("user", MARK, images=(image,)),), with_roles=True)
+    except UserError as error:
+        console.info(f"No image is added: {error}.", "yellow")
+        return ()
+    return (image,)
 
 
 def _read_tools(path: str | None) -> str:

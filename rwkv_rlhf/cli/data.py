@@ -4,6 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 from itertools import groupby, islice
 
 import numpy as np
@@ -34,6 +35,7 @@ from rwkv_rlhf.models.factory import load_chat_format
 from rwkv_rlhf.options.commands import DataCommandOptions
 from rwkv_rlhf.packing import TokenKind
 from rwkv_rlhf.text import ChatFormat
+from rwkv_rlhf.text.image_marks import decode_with_marks
 from rwkv_rlhf.text.messages import as_json, as_messages, content
 from rwkv_rlhf.text.parsing import expand_templated
 from rwkv_rlhf.text.settings import for_training
@@ -46,15 +48,19 @@ def data(options: DataCommandOptions) -> None:
         raise UserError("Name the data: rwkv-rlhf data FILE")
     sources = find_sources(given.train)
     kind = _choose_kind(sources, options)
-    checked, has_roles = Reader(sources, kind, given), False
+    checked, has_roles, has_images = Reader(sources, kind, given), False, False
     for _, record in checked:
         has_roles |= record.has_roles
+        has_images |= record.has_images
     if left_out := checked.check_bad_records(complete=True):
         console.info(left_out, "yellow")
     truncation, generates = _truncation(options, kind), kind is kinds.PROMPT_ONLY
     chat_format = for_training(
         load_chat_format(options.model), given, generates, options.sampling.thinking
     ).resolve(given.template, has_roles)
+    if has_images and not chat_format.image_tokens:
+        console.info("With no --model.vision, each image is counted as one token.")
+        chat_format = replace(chat_format, image_tokens=1)
     records = (record for _, record in Reader(sources, kind, given))
     if options.json:
         counts = checked.notes + _print_json(records, chat_format, truncation, options.task)
@@ -174,7 +180,7 @@ def _show(example: Example, chat_format: ChatFormat, for_reward: bool) -> None:
                 (token for token, _ in run), lambda token: token == tokenizer.eos_token_id
             )
             words = "".join(
-                "¶" * len(list(same)) if is_end else tokenizer.decode(list(same))
+                "¶" * len(list(same)) if is_end else decode_with_marks(list(same), tokenizer)
                 for is_end, same in ids
             )
             words, is_response = console.escape_controls(words), kind == TokenKind.RESPONSE

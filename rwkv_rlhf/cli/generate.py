@@ -188,7 +188,7 @@ def _settings(
     """What decides the output, beyond rounding. The keys are stored."""
     prompts = hashlib.sha256()
     for request in requests:
-        prompts.update(np.array([len(request.tokens), *request.tokens], "<i4").tobytes())
+        prompts.update(np.array([len(request.tokens), *request.tokens]).astype("<i4").tobytes())
     sampling = {f"sampling.{name}": value for name, value in asdict(options.sampling).items()}
     reward = {f"reward.{name}": value for name, value in asdict(options.reward).items()}
     for name in ("timeout", "offload", "concurrency", "request_timeout", "retries", "api_key_env"):

@@ -14,9 +14,9 @@ from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.data.records import read_records
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.models.device import best_device
+from rwkv_rlhf.models.reward_inputs import as_record
 from rwkv_rlhf.options.commands import ScoreOptions
 from rwkv_rlhf.rewards.model import ModelReward
-from rwkv_rlhf.text import as_prompt, as_text
 from rwkv_rlhf.text.messages import as_json, content
 
 
@@ -24,10 +24,13 @@ def score(options: ScoreOptions) -> None:
     """`rwkv-rlhf score`"""
     if bool(options.data) == bool(options.response):
         raise UserError("Give --response TEXT (once for each response), or else --data FILE.")
+    if options.data and options.image:
+        raise UserError("--image goes with --prompt. A file names its images in a column.")
     if options.data:
         records = read_records(options.data, SCORABLE, options, keep=True)
     else:
-        records = [Record(as_prompt(options.prompt), tuple(map(as_text, options.response)))]
+        shown = [{"role": "user", "content": options.prompt, "images": options.image}]
+        records = [as_record(shown if options.image else options.prompt, options.response)]
     if not all(record.responses for record in records):
         raise UserError("The data has prompts with no response to score.")
     reward = ModelReward(options.model, options.normalize, trusted=options.trust_remote_code)

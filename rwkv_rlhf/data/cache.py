@@ -22,14 +22,14 @@ from filelock import FileLock, Timeout
 from rwkv_rlhf import console
 from rwkv_rlhf.data.examples import Truncation
 from rwkv_rlhf.data.records import Reader
-from rwkv_rlhf.data.store import PARTS, Chunk, tokenize_chunk
+from rwkv_rlhf.data.store import PARTS, Chunk, describe_file, tokenize_chunk
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.options.run import DataOptions
 from rwkv_rlhf.storage import atomic
 from rwkv_rlhf.storage.ownership import list_files
 from rwkv_rlhf.text import ChatFormat
 
-_CHUNK, _MAX_WORKERS = 1000, 8
+_CHUNK, _CHUNK_WITH_IMAGES, _MAX_WORKERS = 1000, 50, 8
 _job: tuple[ChatFormat, Truncation]  # which workers inherit, as a tokenizer may not be picklable
 
 
@@ -95,7 +95,10 @@ def remove_cache_entry(path: Path) -> bool:
 def _is_whole(folder: Path) -> bool:
     try:
         sizes = json.loads((folder / "about.json").read_text())["sizes"]
-        return all((folder / f"{part}.bin").stat().st_size == sizes[part] for part in PARTS)
+        if any((folder / f"{part}.bin").stat().st_size != sizes[part] for part in PARTS):
+            return False
+        with (folder / "files.bin").open("rb") as lines:
+            return all(describe_file(json.loads(line)[0]) == line for line in lines)
     except (OSError, ValueError):
         return False
 
@@ -124,6 +127,8 @@ def _key(
         tokenizer.name,
         tokenizer.special_tokens,
     ]
+    if chat_format.image_tokens:
+        settings += [chat_format.image_tokens, [x.folder.absolute() for x in reader.sources]]
     code = map(Path.read_bytes, sorted([*package.glob("data/*.py"), *package.glob("text/*.py")]))
     everything = b"".join([repr(settings).encode(), *tokenizer.files().values(), *code])
     return hashlib.sha256(everything).hexdigest()[:32]
@@ -139,8 +144,10 @@ def _build(
     with ExitStack() as stack:
         # All is checked first, and only all of it tells the template. Records wait on disk.
         waiting = stack.enter_context(tempfile.TemporaryFile(dir=folder))
+        reader.decodes_images = False
+        size = _CHUNK_WITH_IMAGES if chat_format.image_tokens else _CHUNK
         records, chunks, has_roles, columns = iter(reader), 0, False, dict[str, None]()
-        while chunk := list(islice(records, _CHUNK)):
+        while chunk := list(islice(records, size)):
             for _, record in chunk:
                 has_roles |= record.has_roles
                 columns |= dict.fromkeys(record.columns or ())
@@ -154,12 +161,12 @@ def _build(
         count, counts = 0, Counter(reader.notes)
         work = (pickle.load(waiting) for _ in range(chunks))
         tokenized = _in_parallel(work, chunks, chat_format, truncation)
-        for made in console.progress("Tokenising, once", "thousand records", chunks, tokenized):
+        for made in console.progress("Tokenising, once", "chunks", chunks, tokenized):
             for place, cause in made.problems:
                 reader.reject(place, cause)
             keys = made.keys + (count, 0)  # noqa: RUF005
             written = (made.tokens, made.notes, made.sizes.tobytes(), keys.tobytes(), made.digests)
-            for part, data in zip(PARTS, written, strict=True):
+            for part, data in zip(PARTS, (*written, made.files), strict=True):
                 files[part].write(data)
             count += len(made.sizes)
             counts.update(made.counts)

@@ -9,7 +9,7 @@ from rwkv_rlhf.data.layouts import LAYOUT_COLUMNS, Layout
 from rwkv_rlhf.data.paths import ColumnPath, parse_path
 from rwkv_rlhf.errors import UserError, did_you_mean, join_first
 from rwkv_rlhf.options.run import ReadOptions
-from rwkv_rlhf.text.parsing import MEDIA
+from rwkv_rlhf.text.parsing import OTHER_MEDIA
 
 _SIDES = "response{0} answer{0} output{0} completion{0} text{0} reply{0} conversation{0}"
 # Each role's names, the likeliest first. Case, spaces and underscores do not count.
@@ -18,6 +18,7 @@ ROLES = {
     "instruction": "instruction",
     "input": "input",
     "system": "system system_prompt",
+    "images": "images image",
     "history": "history",
     "tools": "tools functions",
     "messages": "messages conversations conversation",
@@ -123,7 +124,7 @@ def _resolve(
             free.pop(normalize_name(column), None)
     if layout and layout.is_exclusive:
         free.clear()
-    for role, names in (ROLES | {"third": _THIRD} | {kind: kind for kind in MEDIA}).items():
+    for role, names in (ROLES | {"third": _THIRD} | {kind: kind for kind in OTHER_MEDIA}).items():
         name = next((alias for alias in map(normalize_name, names.split()) if alias in free), "")
         if name and role not in found and role not in given:
             found[role] = free.pop(name)

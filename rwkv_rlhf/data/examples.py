@@ -1,15 +1,18 @@
 """Records as token ids, cut to length."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from rwkv_rlhf.data.record import Ratings, Record, comparisons
-from rwkv_rlhf.packing import Span, TokenKind, shared_length, span
+from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.image_tokens import digests_and_places
+from rwkv_rlhf.packing import NO_IMAGES, Images, Span, TokenKind, shared_length, span
 from rwkv_rlhf.text import ChatFormat
+from rwkv_rlhf.text.image_marks import images_by_digest
 from rwkv_rlhf.text.messages import as_messages, content
 from rwkv_rlhf.text.renderer import Pieces, without_earlier_reasoning
 from rwkv_rlhf.text.rwkv_renderer import RWKVRenderer
@@ -41,6 +44,7 @@ class Example(NamedTuple):
     forks: tuple[Fork, ...] = ()
     labels: tuple[bool, ...] = ()  # of the responses, or of the one response's steps
     ratings: Ratings = ()
+    images: Images = NO_IMAGES
 
     @property
     def num_tokens(self) -> int:
@@ -128,7 +132,13 @@ def encode(record: Record, chat_format: ChatFormat, for_reward: bool) -> Example
         tuple(forks),
         record.labels,
         record.ratings,
+        images_by_digest(record.prompt, *record.responses),
     )
+
+
+def images_of(examples: Iterable[Example]) -> Images:
+    """All that they show."""
+    return {digest: image for example in examples for digest, image in example.images.items()}
 
 
 def steps_of(record: Record, separator: str) -> list[list[str]]:
@@ -156,21 +166,40 @@ def count_earlier_reasoning(record: Record, chat_format: ChatFormat, counts: Cou
 
 
 def truncate(example: Example, truncation: Truncation) -> Example:
-    """The prompt loses its start, but keeps a quarter of the length. Responses lose their end."""
+    """The prompt loses its start, but keeps a quarter of the length. Responses lose their end.
+
+    The prompt keeps its images, and a response is never cut within one. Raises UserError.
+    """
     max_length, longest = truncation.max_length, example.longest_response
-    kept = min(len(example.prompt), max(max_length - longest, max_length // 4))
-    if kept == len(example.prompt) and kept + longest <= max_length:
+    if len(example.prompt) + longest <= max_length:
         return example
-    prompt = np.delete(example.prompt, slice(1, 1 + len(example.prompt) - kept), axis=0)
-    remaining = max_length - kept
-    tail = slice(remaining - 1, -1) if truncation.keep_eos else slice(remaining, None)
-    responses = tuple(np.delete(response, tail, axis=0) for response in example.responses)
+    text = np.flatnonzero(example.prompt[:, 0] >= 0)
+    in_images = len(example.prompt) - len(text)
+    if (room := max_length - in_images) < 4 and in_images:
+        raise UserError(f"its images take {in_images:,} tokens. Raise data.max_length")
+    kept = min(len(text), max(room - longest, room // 4))
+    prompt = np.delete(example.prompt, text[1 : 1 + len(text) - kept], axis=0)
+    remaining, keep_eos = room - kept, truncation.keep_eos
+
+    def cut(response: Span) -> Span:
+        end = _before_any_image(response, remaining - keep_eos)
+        return np.delete(response, slice(end, -1 if keep_eos else None), axis=0)
+
     forks = tuple(
-        fork._replace(tokens=fork.tokens[: remaining - fork.start])
+        fork._replace(tokens=fork.tokens[: _before_any_image(fork.tokens, remaining - fork.start)])
         for fork in example.forks
         if fork.start < remaining
     )
-    return example._replace(prompt=prompt, responses=responses, forks=forks)
+    return example._replace(
+        prompt=prompt, responses=tuple(map(cut, example.responses)), forks=forks
+    )
+
+
+def _before_any_image(tokens: Span, end: int) -> int:
+    """That end; or if it lies within an image, the start of that."""
+    if not 0 <= end < len(tokens) or tokens[end, 0] >= 0:
+        return end
+    return max(end - int(digests_and_places(tokens[end, 0])[1]), 0)
 
 
 def truncate_and_count(
@@ -203,6 +232,7 @@ def _encode_steps(
         tuple(map(np.concatenate, responses)),
         characters=tuple(len(content(response)) for response in record.responses),
         labels=tuple(label for _, label in record.steps),
+        images=images_by_digest(record.prompt),
     )
 
 

@@ -72,7 +72,9 @@ def _find_attributes(rows: Sequence[Fields]) -> tuple[str, ...]:
 
 def _has_repeated_prompt(sources: Sequence[Source], options: ReadOptions) -> bool:
     seen = set[int]()
-    for _, record in Reader(sources, ratings_kind([SCORE]), options):
+    reader = Reader(sources, ratings_kind([SCORE]), options)
+    reader.decodes_images = False
+    for _, record in reader:
         if record.prompt and hash(record.prompt) in seen:
             return True
         seen.add(hash(record.prompt))

@@ -14,7 +14,7 @@ from rwkv_rlhf.data.paths import search
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.options.run import ReadOptions
 from rwkv_rlhf.text import Text, as_text
-from rwkv_rlhf.text.parsing import MEDIA
+from rwkv_rlhf.text.parsing import OTHER_MEDIA
 
 
 class Fields:
@@ -33,9 +33,9 @@ class Fields:
             self.read.add(self.layout.lifted)
         self.row = row
         self.names, self._paths, self.labels = resolve_columns(row, options, self.layout)
-        for kind in MEDIA & self.names.keys():
+        for kind in OTHER_MEDIA & self.names.keys():
             if self.get(kind) not in (None, "[]"):
-                raise UserError(f"it has {kind}, and only text can be trained on")
+                raise UserError(f"it has {kind}, and only text and images can be read")
 
     def get(self, role: str) -> Any:
         """None if the column is absent or the cell empty."""

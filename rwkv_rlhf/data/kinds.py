@@ -108,7 +108,7 @@ def _as_preference(record: Record, row: Fields) -> Record:
         if not fix and (rated := numeric_columns(row)):
             fix = f". If {format_columns(rated)} are ratings, rm learns those in --rm.attributes"
         raise UserError(f"it has {kind}, and a preference needs two to compare{fix}")
-    if len(record.responses) < 2 and not record.prompt:
+    if len(record.responses) < 2 and not (record.prompt or row.peek("images")):
         raise UserError("the prompt is empty, so nothing says what to compare the response with")
     return record
 
@@ -164,7 +164,7 @@ def ratings_kind(attributes: Sequence[str]) -> DatasetKind:
 
 
 def _as_prompt(record: Record, row: Fields) -> Record:
-    if not record.prompt:
+    if not (record.prompt or row.peek("images")):
         raise UserError("the prompt is empty")
     return Record(record.prompt, (), columns=row.original)
 

@@ -5,6 +5,7 @@ from itertools import combinations
 from typing import Any, NamedTuple
 
 from rwkv_rlhf.text import Text
+from rwkv_rlhf.text.image_marks import images_in
 from rwkv_rlhf.text.messages import as_json
 
 Place = tuple[int, int]  # a source's number, and the line in it
@@ -29,6 +30,11 @@ class Record(NamedTuple):
     def has_roles(self) -> bool:
         """Whether any of its texts is messages."""
         return not all(isinstance(text, str) for text in (self.prompt, *self.responses))
+
+    @property
+    def has_images(self) -> bool:
+        """In any of its messages."""
+        return any(images_in(self.prompt, *self.responses))
 
     def as_json(self) -> dict[str, Any]:
         """With no field that is at its default."""

@@ -7,6 +7,7 @@ from typing import Any
 from rwkv_rlhf import console
 from rwkv_rlhf.data.columns import check_roles, format_columns
 from rwkv_rlhf.data.fields import Fields
+from rwkv_rlhf.data.images import attach_images
 from rwkv_rlhf.data.kinds import (
     BY_TASK,
     PREFERENCE,
@@ -30,6 +31,7 @@ from rwkv_rlhf.data.suggestions import (
 from rwkv_rlhf.data.trees import flatten_trees
 from rwkv_rlhf.errors import UserError, join_first
 from rwkv_rlhf.options.run import ReadOptions
+from rwkv_rlhf.text.image_marks import images_by_digest
 
 
 class Reader:
@@ -43,6 +45,7 @@ class Reader:
         self.sources, self.kind, self.options, self.keep = sources, kind, options, keep
         self.name = join_first([source.name for source in sources], 3)
         self.schemas, self.notes = Counter[str](), Counter[str]()
+        self.decodes_images = True  # to find the bad ones. Off where workers do that in parallel
         self._columns: dict[str, Any] = {}  # as an ordered set
         self._read: set[str] = set()
         self._rows = 0
@@ -111,6 +114,9 @@ class Reader:
                         raise UserError(problem)
                     row = Fields(values, self.options, source.is_table)
                     schema, records = self.kind.read(row)
+                    records = [attach_images(record, row, source.folder) for record in records]
+                    for record in records if self.decodes_images else ():
+                        images_by_digest(record.prompt, *record.responses)
                     if schema == RATED and self.kind is PREFERENCE:
                         row.number("score")
                 except LeftOut as reason:

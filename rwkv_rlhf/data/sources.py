@@ -17,6 +17,7 @@ from rwkv_rlhf.data.rows import Row, open_bytes, open_text
 from rwkv_rlhf.data.tables import csv_rows, sheet_rows
 from rwkv_rlhf.distributed import compat
 from rwkv_rlhf.errors import UserError, describe_missing_path, first_line
+from rwkv_rlhf.images import as_image, is_pillow_image
 from rwkv_rlhf.imports import PythonObject
 from rwkv_rlhf.options.run import ReadOptions
 from rwkv_rlhf.storage import label_database
@@ -24,7 +25,7 @@ from rwkv_rlhf.storage.hub import parse_hub_name
 
 _JSON, _DELIMITERS = (".jsonl", ".ndjson", ".json"), {".csv": ",", ".tsv": "\t", ".tab": "\t"}
 _SUFFIXES = (*_JSON, *_DELIMITERS, ".parquet", ".xlsx", *label_database.SUFFIXES)
-_BATCH = 1000
+_BATCH = 128  # rows, which may hold images
 
 
 class Source(ABC):
@@ -33,6 +34,7 @@ class Source(ABC):
     name: str
     unit = "row"  # what the number in a message counts
     is_table = False  # whose cells are all text
+    folder = Path()  # to which the paths of images are relative
 
     @abstractmethod
     def rows(self, options: ReadOptions) -> Iterator[Row]:
@@ -48,6 +50,7 @@ class File(Source):
 
     def __init__(self, path: Path, part: str | None) -> None:
         self.path, self.part, self.name = path, part, str(path)
+        self.folder = path.parent
         self.suffix = Path(path.name.lower().removesuffix(".gz")).suffix
         if self.suffix not in _SUFFIXES:
             raise UserError(
@@ -134,6 +137,8 @@ def _to_json(row: object) -> str:
     def convert(value: Any) -> object:
         if isinstance(value, Mapping):
             return dict(value)
+        if isinstance(value, bytes) or is_pillow_image(value):
+            return as_image(value).source
         return value.tolist() if hasattr(value, "tolist") else str(value)
 
     return json.dumps(row, default=convert)
@@ -215,13 +220,24 @@ def _found(name: str, splits: Sequence[str]) -> list[Source]:
 
 
 def _arrow_rows(batches: Iterable[Any]) -> Iterator[Row]:
-    rows = (
-        _without_null_arguments(row) if has_calls else row
-        for batch in batches
-        for has_calls in ["arguments: struct" in str(batch.schema)]
-        for row in batch.to_pylist()
-    )
+    def rows_of(batch: Any) -> Iterable[Any]:
+        schema, rows = str(batch.schema), batch.to_pylist()
+        rows = map(_without_null_arguments, rows) if "arguments: struct" in schema else rows
+        return map(_with_images_as_text, rows) if "bytes: binary" in schema else iter(rows)
+
+    rows = (row for batch in batches for row in rows_of(batch))
     return (Row(number, row) for number, row in enumerate(rows, 1))
+
+
+def _with_images_as_text(value: Any) -> Any:
+    """The Image feature becomes a data URI or a path, so that a row can be written as JSON."""
+    if isinstance(value, list):
+        return list(map(_with_images_as_text, value))
+    if not isinstance(value, dict):
+        return value
+    if value.keys() == {"bytes", "path"}:
+        return as_image(value["bytes"]).source if value["bytes"] else value["path"]
+    return {key: _with_images_as_text(item) for key, item in value.items()}
 
 
 def _without_null_arguments(value: Any, in_arguments: bool = False) -> Any:

@@ -8,12 +8,14 @@ from numpy.typing import NDArray
 
 from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.text import Text
+from rwkv_rlhf.text.image_marks import images_in
 from rwkv_rlhf.text.messages import content
 
 
 def text_key(text: Text) -> int:
     """A hash that ignores white space."""
     words = " ".join(content(text).split()).encode()
+    words += b"".join(image.digest.to_bytes(6) for image in images_in(text))
     return int.from_bytes(hashlib.blake2b(words, digest_size=7).digest())
 
 

@@ -4,6 +4,7 @@ Checkpoints store its keys. Version 1 differs only in how it digests the trainin
 """
 
 import json
+from dataclasses import astuple
 from typing import Any
 
 from rwkv_rlhf.engine.module import TrainingModule
@@ -24,7 +25,7 @@ def compute_run_fingerprint(module: TrainingModule, base_fingerprint: str) -> di
         "targets": adapter.targets,
         "path": bool(adapter.path),
     }
-    fingerprint = {
+    fingerprint: dict[str, Any] = {
         "the command": context.method_name,
         "the model": module.backbone.architecture.as_stored(),
         "the starting weights": base_fingerprint,
@@ -42,6 +43,10 @@ def compute_run_fingerprint(module: TrainingModule, base_fingerprint: str) -> di
         "optim.layerwise_lr": optim.layerwise_lr,
         "optim.my_pile_stage": optim.my_pile_stage,
     }
+    if vision := module.backbone.vision:
+        frozen = sum(not weight.requires_grad for weight in module.backbone.parameters())
+        fingerprint["the images"] = [vision.tokens, *astuple(vision.preprocessing)]
+        fingerprint["the frozen tensors, by model.trainable"] = frozen
     return dict(json.loads(json.dumps(fingerprint | module.fixed_on_resume())))
 
 

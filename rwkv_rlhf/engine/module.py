@@ -20,7 +20,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from rwkv_rlhf.data.dataset import DatasetSplits
-from rwkv_rlhf.data.examples import Example, Truncation
+from rwkv_rlhf.data.examples import Example, Truncation, images_of
 from rwkv_rlhf.data.kinds import DatasetKind
 from rwkv_rlhf.data.schedule import BatchSchedule, MicroBatch
 from rwkv_rlhf.distributed import compat
@@ -304,6 +304,7 @@ class TrainingModule(LightningModule, ABC):
     def training_step(self, batch: Tensor) -> None:
         """`batch` holds the indices of all ranks' examples."""
         if len(batch):
+            self._prefetch_images(self.completed_steps)
             with self.throughput.measure():
                 self.run_step(batch.tolist())
             self.completed_steps += 1
@@ -323,6 +324,16 @@ class TrainingModule(LightningModule, ABC):
     def on_validation_epoch_end(self) -> None:
         metrics = self.validation_results[self.completed_steps] = self.compute_val_metrics()
         self._log_metrics(metrics)
+
+    def _prefetch_images(self, step: int) -> None:
+        """This rank's, of that step and then of the next."""
+        if not (vision := self.backbone.vision):
+            return
+        for indices in map(self.step_indices, range(step, min(step + 2, self.context.total_steps))):
+            examples = [self.context.data.train[index] for index in indices]
+            tokens = list(map(self.max_example_tokens, examples))
+            for places, _ in self.split_microbatches(range(len(examples)), tokens):
+                vision.preprocessing.prefetch(images_of(examples[at] for at in places).values())
 
     def _lr_factor(self) -> float:
         return lr_factor(self.completed_steps, self.context.total_steps, self.options.optim)

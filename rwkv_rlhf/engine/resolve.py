@@ -27,6 +27,7 @@ _LR_FACTOR_BY_ADAPTER = {None: 1, "lora": 10, "state": 1000}
 _NON_PATH_VALUES = (
     "world",
     "bytes",
+    "scratch",
     "auto",
     "ddp",
     "fsdp",
@@ -48,6 +49,11 @@ def check_options(options: RunOptions) -> None:
         raise UserError(
             "model.special_tokens need their embeddings trained, and an adapter freezes those. "
             "Add them in a run without an adapter first."
+        )
+    if _adapter_kind(options) and (options.model.vision or options.model.trainable):
+        raise UserError(
+            "An adapter freezes the projector. Train that first, with no adapter; then name the "
+            "result in model.base, and leave model.vision and model.trainable unset."
         )
     if options.optim.name in FUSED_BACKWARD_OPTIMIZERS:
         _check_fused_backward(options)
@@ -105,7 +111,7 @@ def _adapter_kind(options: RunOptions) -> str | None:
 def _default_lr(options: RunOptions) -> float:
     if not options.model.base:
         return _LR_FROM_SCRATCH.get(options.optim.name, 5e-4)
-    if options.optim.name in FUSED_BACKWARD_OPTIMIZERS:
+    if options.optim.name in FUSED_BACKWARD_OPTIMIZERS or options.model.trainable == "projector":
         return 1e-3
     return float(f"{options.pretrained_lr * _LR_FACTOR_BY_ADAPTER[_adapter_kind(options)]:.3g}")
 

@@ -20,6 +20,19 @@ def print_startup_report(module: TrainingModule) -> None:
         f"Model: {module.backbone.architecture}, {origin}; tokenizer {chat_format.tokenizer.name}, "
         f"template {chat_format.template}."
     )
+    if vision := module.backbone.vision:
+        parts = {
+            "encoder": vision.encoder,
+            "projector": vision.projector,
+            "language model": module.backbone.blocks,
+        }
+        trained = [
+            name for name, part in parts.items() if any(x.requires_grad for x in part.parameters())
+        ]
+        console.info(
+            f"Vision: {vision.source}, {vision.preprocessing.image_size} pixels to {vision.tokens} "
+            f"tokens. Trained: {', '.join(trained)}."
+        )
     total = sum(parameter.numel() for parameter in module.parameters())
     console.info(f"Parameters: {count_trainable(module):,} trainable of {total:,}.")
     estimate, tokens = estimate_memory(module), _typical_microbatch_tokens(module)

@@ -71,6 +71,6 @@ class Conversation:
     def _ask(self, message: Message, samples: int) -> Request:
         self.turns.append(message)
         prompt: Text = tuple(self.turns)
-        if not self.chat_format.is_chat:
+        if not self.chat_format.is_chat and not any(turn.images for turn in self.turns):
             prompt = "".join(turn.content for turn in self.turns)
         return build_request(self.chat_format, prompt, (self.seed, len(self.turns)), samples)

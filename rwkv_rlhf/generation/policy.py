@@ -19,6 +19,7 @@ from rwkv_rlhf.options.generation import MAX_PROMPT_TOKENS, EngineOptions, Infer
 from rwkv_rlhf.options.keywords import from_keywords
 from rwkv_rlhf.options.tools import ToolOptions
 from rwkv_rlhf.text import ChatFormat, as_prompt
+from rwkv_rlhf.text.image_marks import images_by_digest, locate_images
 from rwkv_rlhf.text.parsing import with_tools
 from rwkv_rlhf.text.settings import for_generation
 from rwkv_rlhf.tools import Toolset, load_toolset
@@ -120,7 +121,8 @@ class Policy:
         toolset, texts = load_toolset(ToolOptions(functions=functions)), []
         for index, prompt in enumerate(prompts):
             try:
-                texts.append(with_tools(as_prompt(prompt), definitions))
+                texts.append(with_tools(locate_images(as_prompt(prompt)), definitions))
+                images_by_digest(texts[-1])  # so that a bad one is named with its prompt
             except UserError as error:
                 raise UserError(f"Cannot read the prompt at index {index}: {error}.") from None
         chat_format = self._engine.model.chat_format

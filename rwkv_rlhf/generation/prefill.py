@@ -7,7 +7,16 @@ from dataclasses import dataclass, field
 from rwkv_rlhf.generation.prefix_cache import PrefixCache
 from rwkv_rlhf.generation.requests import Prefix, Request
 from rwkv_rlhf.generation.state_pool import StatePool
-from rwkv_rlhf.packing import MIN_TOKENS_SAVED, Span, TokenKind, pack_segments, prefix_forest, span
+from rwkv_rlhf.packing import (
+    MIN_TOKENS_SAVED,
+    NO_IMAGES,
+    Images,
+    Span,
+    TokenKind,
+    pack_segments,
+    prefix_forest,
+    span,
+)
 
 MAX_TOKENS_IN_A_PASS = 4096
 
@@ -48,7 +57,8 @@ class Prefiller:
             if overlap - known >= MIN_TOKENS_SAVED:
                 unread[start][len(texts) + index] = text[known:overlap]
 
-        leaves = self._read(unread)
+        images = {digest: x for request in requests for digest, x in request.images.items()}
+        leaves = self._read(unread, images)
         reusable = [
             entry
             for index, request in enumerate(requests)
@@ -59,15 +69,19 @@ class Prefiller:
             self.cache.add(tokens, prefix)  # the shortest last, as they are the likeliest to recur
         return [next(_prefixes(leaves[index], text))[1] for index, text in enumerate(texts)]
 
-    def extend(self, starts: Sequence[Prefix | None], texts: Sequence[Span]) -> list[Prefix]:
+    def extend(
+        self, starts: Sequence[Prefix | None], texts: Sequence[Span], images: Images = NO_IMAGES
+    ) -> list[Prefix]:
         """Reads each text after its start, with no use of the cache."""
         unread: dict[Prefix | None, dict[int, Span]] = defaultdict(dict)
         for index, (start, text) in enumerate(zip(starts, texts, strict=True)):
             unread[start][index] = text
-        leaves = self._read(unread)
+        leaves = self._read(unread, images)
         return [next(_prefixes(leaves[index], text))[1] for index, text in enumerate(texts)]
 
-    def _read(self, unread: dict[Prefix | None, dict[int, Span]]) -> dict[int, _Segment]:
+    def _read(
+        self, unread: dict[Prefix | None, dict[int, Span]], images: Images
+    ) -> dict[int, _Segment]:
         """Numbered texts, by what they follow. Returns the segment that each ends with."""
         ready, leaves = deque[_Segment](), dict[int, _Segment]()
         for start, rests in unread.items():
@@ -75,10 +89,10 @@ class Prefiller:
             leaves |= zip(rests, _grow_tree(top, list(rests.values())), strict=True)
             ready += top.children
         while ready:
-            self._read_pass(ready)
+            self._read_pass(ready, images)
         return leaves
 
-    def _read_pass(self, ready: deque[_Segment]) -> None:
+    def _read_pass(self, ready: deque[_Segment], images: Images) -> None:
         """Takes from the segments whose start is known, and from their descendants."""
         is_fresh = ready[0].start is None  # a pass has a state for each root, or for none
         queue = deque((segment, -1) for segment in ready if (segment.start is None) == is_fresh)
@@ -96,7 +110,7 @@ class Prefiller:
             spans.append(chunk)
             parents.append(parent)
 
-        batch = pack_segments(spans, parents).to(self.pool.model.device)
+        batch = pack_segments(spans, parents, None, images).to(self.pool.model.device)
         starts = [start.state for segment in segments[: batch.roots] if (start := segment.start)]
         if self.before_pass:
             self.before_pass()

@@ -7,6 +7,8 @@ from typing import Any, Literal, NamedTuple
 from torch import Tensor
 
 from rwkv_rlhf.models import State
+from rwkv_rlhf.packing import Images
+from rwkv_rlhf.text.image_marks import images_by_digest
 from rwkv_rlhf.text.messages import Text, Turns
 
 
@@ -96,6 +98,11 @@ class Request:
 
     def __post_init__(self) -> None:
         self.replies = [Reply() for _ in self.seeds]
+
+    @property
+    def images(self) -> Images:
+        """Those that the tokens may stand for."""
+        return images_by_digest(self.prompt)
 
 
 def sample_seeds(prompt_seed: Sequence[int], samples: int) -> list[tuple[int, ...]]:

@@ -13,6 +13,7 @@ from rwkv_rlhf.generation.requests import Prefix
 from rwkv_rlhf.generation.state_pool import build_state_pool
 from rwkv_rlhf.models.reward_model import RewardModel
 from rwkv_rlhf.text import Text
+from rwkv_rlhf.text.image_marks import images_by_digest
 from rwkv_rlhf.text.messages import without_prefill
 
 
@@ -39,7 +40,7 @@ class StepScorer:
         """With no step yet."""
         records = [Record(without_prefill(prompt), ("",)) for prompt in prompts]
         texts = [encode(record, self.chat_format, for_reward=True).prompt for record in records]
-        prefixes = self.prefiller.extend([None] * len(texts), texts)
+        prefixes = self.prefiller.extend([None] * len(texts), texts, images_by_digest(*prompts))
         return [ScoredSteps(x.prompt, prefix) for x, prefix in zip(records, prefixes, strict=True)]
 
     def advance(

@@ -15,7 +15,7 @@ from rwkv_rlhf.distributed import compat
 from rwkv_rlhf.errors import UserError, first_line, join_first
 from rwkv_rlhf.json_files import check_format, read_json
 from rwkv_rlhf.models.layers import MatrixMixer
-from rwkv_rlhf.models.layouts import REWARD_KEYS
+from rwkv_rlhf.models.layouts import REWARD_KEYS, VISION
 from rwkv_rlhf.models.parameters import clone_sharing_weights, fingerprint
 from rwkv_rlhf.storage import atomic
 from rwkv_rlhf.storage.model_folder import ADAPTER
@@ -104,6 +104,7 @@ class Lora(Adapter):
         super().__init__(model)
         linear = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
         linear = [name for name in linear if re.search(r"\.\d+\.", name)]  # in the blocks
+        linear = [name for name in linear if not name.startswith(VISION)]
         kinds = sorted({re.split(r"\.\d+\.", name)[-1] for name in linear})
         for target in targets:
             if not any(f".{name}".endswith(f".{target}") for name in linear):
@@ -111,7 +112,8 @@ class Lora(Adapter):
                     f"adapter.targets has {target}, and there are: {join_first(kinds, 20)}."
                 )
         self.config = peft.LoraConfig(r=rank, lora_alpha=alpha, target_modules=[*targets] or kinds)
-        peft.inject_adapter_in_model(self.config, model)
+        with _setting([model], "vision", None):  # its layers may have the same names
+            peft.inject_adapter_in_model(self.config, model)
         self.layers = {
             name: module for name, module in model.named_modules() if hasattr(module, "lora_A")
         }

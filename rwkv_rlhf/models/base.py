@@ -15,8 +15,10 @@ from rwkv_rlhf.models.adapters import Adapter
 from rwkv_rlhf.models.architecture import Architecture
 from rwkv_rlhf.models.compilation import BlockCompiler
 from rwkv_rlhf.models.heads import LanguageHead
+from rwkv_rlhf.models.layouts import vision_weights
+from rwkv_rlhf.models.vision import Vision
 from rwkv_rlhf.packing import PackedBatch, pack_rows
-from rwkv_rlhf.storage.model_folder import ADAPTER, model_files, writing_model
+from rwkv_rlhf.storage.model_folder import ADAPTER, model_files, read_config, writing_model
 from rwkv_rlhf.storage.weights import Weights
 from rwkv_rlhf.text import ChatFormat, ExtendedTokenizer, Tokenizer
 
@@ -35,6 +37,7 @@ class Backbone(nn.Module, ABC):
         super().__init__()
         self.architecture = architecture
         self._chat_format: ChatFormat | None = None
+        self.vision: Vision | None = None
         self.adapter: Adapter | None = None
         self.activation_checkpointing = False
         self.remote_code_files: dict[str, bytes] = {}  # that its folder needs, beside ours
@@ -53,6 +56,29 @@ class Backbone(nn.Module, ABC):
     @abstractmethod
     def prepare_kernel(self, dtype: torch.dtype, device: torch.device) -> str:
         """Builds what mixes the tokens there, and describes it."""
+
+    def embed(self, batch: PackedBatch, extra: Tensor | None) -> Tensor:
+        """[tokens, width]: what the first block reads."""
+        x: Tensor = self.emb(batch.tokens)
+        x = self.vision.fill(x, batch.images) if self.vision else x
+        return x if extra is None else x + extra.to(x.dtype)
+
+    def attach_vision(self, vision: Vision) -> None:
+        """From now on, its prompts may hold images."""
+        self.vision = vision
+        if self.has_tokenizer:
+            self.chat_format = self.chat_format
+
+    def load_vision(self, path: Path, stored: Weights) -> None:
+        """Whatever of it the model folder holds, whose weights those are."""
+        settings, weights = read_config(path).get("vision"), vision_weights(stored)
+        try:
+            if settings:
+                self.attach_vision(Vision.from_stored(settings, weights, self.architecture.width))
+            elif weights:
+                raise UserError("only a model folder says how to read its vision encoder")
+        except UserError as error:
+            raise UserError(f"Cannot load {path}: {str(error).rstrip('.')}.") from error
 
     def transformers_config(self) -> dict[str, Any]:
         """What another library needs in `config.json` to read our model folder."""
@@ -85,6 +111,7 @@ class Backbone(nn.Module, ABC):
         tuned_state = any("time_state" in name for name in weight_names)
         architecture = replace(self.architecture, tuned_state=tuned_state).as_stored()
         config = self.transformers_config() | {"architecture": architecture} | config
+        config |= {"vision": self.vision.as_stored()} if self.vision else {}
         config |= {"starting_logits": self.starting_logits} if self.starting_logits else {}
         return model_files(self._chat_format, config) | self.remote_code_files
 
@@ -145,6 +172,9 @@ class Backbone(nn.Module, ABC):
 
     @chat_format.setter
     def chat_format(self, chat_format: ChatFormat) -> None:
+        image_tokens = self.vision.tokens if self.vision else 0
+        if chat_format.image_tokens != image_tokens:
+            chat_format = replace(chat_format, image_tokens=image_tokens)
         self._chat_format = chat_format
 
     @beartype

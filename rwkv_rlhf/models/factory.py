@@ -1,10 +1,12 @@
 """The backbone that the model options describe."""
 
 from dataclasses import replace
+from pathlib import Path
 
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.models import RWKV, Architecture, Backbone, load_backbone_mmap
 from rwkv_rlhf.models.adapters import Lora, StateTuning, adapter_folder, read_adapter_config
+from rwkv_rlhf.models.vision import SCRATCH, Vision
 from rwkv_rlhf.options.run import AdapterOptions, ModelOptions
 from rwkv_rlhf.storage.model_folder import is_reward_model, load_tokenizer
 from rwkv_rlhf.text import ChatFormat, ExtendedTokenizer, WorldTokenizer
@@ -37,8 +39,46 @@ def build_backbone(options: ModelOptions) -> Backbone:
             )
     if options.special_tokens:
         rwkv.add_tokens(options.special_tokens)
+    _add_vision(rwkv, options)
     rwkv.activation_checkpointing = options.activation_checkpointing
     return rwkv
+
+
+def _add_vision(model: Backbone, options: ModelOptions) -> None:
+    size, tokens = options.image_size, options.image_tokens
+    if options.vision and not model.vision:
+        model.attach_vision(Vision.new(options.vision, size, tokens, model.architecture.width))
+    if not (vision := model.vision):
+        if size or tokens or options.trainable:
+            raise UserError(
+                "model.image_size, model.image_tokens and model.trainable need model.vision."
+            )
+        return
+    stored = {
+        "vision": vision.source,
+        "image_size": vision.preprocessing.image_size,
+        "image_tokens": vision.tokens,
+    }
+    for name, found in stored.items():
+        if (given := getattr(options, name)) and _same_path(given) != _same_path(found):
+            raise UserError(
+                f"model.{name} is {given}, but {options.base} has {found}. Leave it unset: "
+                f"--model.{name} null"
+            )
+    set_trainable(model, options)
+
+
+def _same_path(value: object) -> Path:
+    return Path(str(value)).expanduser().absolute()  # as config.yaml holds a local folder
+
+
+def set_trainable(model: Backbone, options: ModelOptions) -> None:
+    """Of a model with a vision encoder, as `model.trainable` says."""
+    if vision := model.vision:
+        trainable = options.trainable or ("all" if vision.source == SCRATCH else "language_model")
+        if trainable == "projector":
+            model.requires_grad_(False)
+        vision.set_trainable(trains_encoder=trainable == "all")
 
 
 def attach_adapter(rwkv: Backbone, options: AdapterOptions, as_reference: bool = False) -> None:
@@ -59,7 +99,11 @@ def load_chat_format(options: ModelOptions) -> ChatFormat:
         return build_backbone(options).chat_format
     tokenizer = load_tokenizer(options.tokenizer or WorldTokenizer.name)
     special = options.special_tokens
-    return ChatFormat(ExtendedTokenizer(tokenizer, special) if special else tokenizer)
+    chat_format = ChatFormat(ExtendedTokenizer(tokenizer, special) if special else tokenizer)
+    if not options.vision:
+        return chat_format
+    vision = Vision.new(options.vision, options.image_size, options.image_tokens, width=1)
+    return replace(chat_format, image_tokens=vision.tokens)
 
 
 def assume_chat_if_world(model: Backbone, source: str) -> None:

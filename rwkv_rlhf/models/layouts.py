@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Container
+from pathlib import Path
 from typing import Literal
 
 from torch import Tensor, nn
 
 from rwkv_rlhf.errors import UserError, join_first
-from rwkv_rlhf.storage.weights import Weights
+from rwkv_rlhf.storage.weights import Weights, read_weights
 
 Layout = Literal["blinkdl", "transformers", "fla"]
 
@@ -47,6 +48,7 @@ _LOW_RANK = re.compile(r"\.[wavg][12]$")  # which fla holds transposed
 # The first layer has no earlier value to mix in. Released RWKV-7 files hold these all the same.
 _NEVER_READ = re.compile(r"blocks\.0\.att\.v[012]")
 REWARD_KEYS = ("prompt_embed", "response_embed", "padding_embed", "pred_reward.weight")
+VISION = "vision."  # the prefix of the image encoder's and the projector's keys
 
 
 def is_fla(weights: Weights) -> bool:
@@ -58,7 +60,8 @@ def backbone_weights(weights: Weights) -> Weights:
     """The language model's tensors under BlinkDL's names, from a reward model's too."""
     fla, renamed = is_fla(weights), Weights()
     for name, tensor in weights.items():
-        name = _PREFIXES.sub("", name)
+        if (name := _PREFIXES.sub("", name)).startswith(VISION):
+            continue
         for ours, theirs in reversed(_NAMES["fla" if fla else "transformers"].items()):
             name = _swapped(name, theirs, ours)
         if fla and name.endswith(".att.x_x"):  # older fla stacks the six mixes
@@ -68,6 +71,24 @@ def backbone_weights(weights: Weights) -> Weights:
         elif name not in REWARD_KEYS and not _NEVER_READ.fullmatch(name):
             renamed[name] = tensor.T if fla and _LOW_RANK.search(name) else tensor
     return renamed
+
+
+def vision_weights(weights: Weights) -> Weights:
+    """The tensors of any image encoder and projector, from a reward model's too."""
+    named = {_PREFIXES.sub("", name): tensor for name, tensor in weights.items()}
+    return {name: tensor for name, tensor in named.items() if name.startswith(VISION)}
+
+
+def reward_weights(weights: Weights) -> Weights:
+    """A reward model's own tensors, without its backbone's."""
+    named = {name.removeprefix("_forward_module."): tensor for name, tensor in weights.items()}
+    return {name: named[name] for name in REWARD_KEYS if name in named}
+
+
+def count_reward_heads(path: Path) -> int:
+    """0 for a language model."""
+    weight = reward_weights(read_weights(path)).get("pred_reward.weight")
+    return 0 if weight is None else weight.numel() // weight.shape[-1]
 
 
 def to_layout(weights: Weights, layout: Layout) -> Weights:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rwkv_rlhf.data.examples import Example
+from rwkv_rlhf.data.examples import Example, images_of
 from rwkv_rlhf.models.base import Backbone
 from rwkv_rlhf.packing import PackedBatch, pack
 
@@ -47,4 +47,5 @@ def response_log_probs(
 
 def pack_examples(examples: Sequence[Example], device: torch.device) -> PackedBatch:
     """A sequence for each response, in their order."""
-    return pack([sequence for example in examples for sequence in example.sequences()]).to(device)
+    sequences = [sequence for example in examples for sequence in example.sequences()]
+    return pack(sequences, images_of(examples)).to(device)

@@ -58,6 +58,8 @@ def layer_units(module: nn.Module) -> list[nn.Module]:
     """Each block, and each layer outside the blocks. Only its own `forward` reads its weights."""
     if isinstance(module, nn.ModuleList):
         return list(module)
+    if getattr(module, "is_layer_unit", False):
+        return [module]
     children = [child for child in module.children() if any(True for _ in child.parameters())]
     return [unit for child in children for unit in layer_units(child)] or [module]
 

@@ -10,8 +10,9 @@ from rwkv_rlhf.data.examples import Example, Truncation, encode, truncate
 from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.options.reward import RewardConfig
-from rwkv_rlhf.packing import Span, TokenKind, span
+from rwkv_rlhf.packing import Images, Span, TokenKind, span
 from rwkv_rlhf.text import ChatFormat, as_prompt, as_text
+from rwkv_rlhf.text.image_marks import images_by_digest, locate_images
 
 Messages = Sequence[Mapping[str, Any]]
 Responses = str | Sequence[str | Messages | Mapping[str, Any]]
@@ -20,7 +21,13 @@ Responses = str | Sequence[str | Messages | Mapping[str, Any]]
 def as_record(prompt: str | Messages, responses: Responses) -> Record:
     """From the arguments of `RewardModel.score`."""
     responses = [responses] if isinstance(responses, str) else responses
-    return Record(as_prompt(prompt), tuple(map(as_text, responses)))
+    texts = map(locate_images, map(as_text, responses))
+    return Record(locate_images(as_prompt(prompt)), tuple(texts))
+
+
+def record_images(records: Sequence[Record]) -> Images:
+    """All that they show."""
+    return images_by_digest(*(text for x in records for text in (x.prompt, *x.responses)))
 
 
 def example_sequences(example: Example, config: RewardConfig) -> list[Span]:

@@ -20,14 +20,27 @@ from rwkv_rlhf.distributed import compat
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.models import Backbone, State, load_backbone_mmap, reward_settings
 from rwkv_rlhf.models.heads import ScalarHead
-from rwkv_rlhf.models.layouts import REWARD_KEYS, backbone_weights, match_weights
+from rwkv_rlhf.models.layouts import (
+    REWARD_KEYS,
+    backbone_weights,
+    count_reward_heads,
+    match_weights,
+    reward_weights,
+    vision_weights,
+)
 from rwkv_rlhf.models.masks import spans_from_masks
 from rwkv_rlhf.models.parameters import materialize
 from rwkv_rlhf.models.readouts import RatingReadout, Readout, StepReadout, read_readout
-from rwkv_rlhf.models.reward_inputs import Messages, Responses, as_record, record_sequences
+from rwkv_rlhf.models.reward_inputs import (
+    Messages,
+    Responses,
+    as_record,
+    record_images,
+    record_sequences,
+)
 from rwkv_rlhf.models.scoring import check_scorable_length, read_hidden_states
 from rwkv_rlhf.objectives.preference import loss_function, pairwise_accuracy
-from rwkv_rlhf.packing import PackedBatch, Span, pack
+from rwkv_rlhf.packing import NO_IMAGES, Images, PackedBatch, Span, pack
 from rwkv_rlhf.storage.lightning_checkpoint import embed_model_files
 from rwkv_rlhf.storage.locate import locate
 from rwkv_rlhf.storage.model_folder import read_config
@@ -171,11 +184,13 @@ class RewardModel(compat.NeedsPytorchLightning, LightningModule):
             )
         check_scorable_length(record := as_record(prompt, [response]))
         example = encode(record, self.rwkv.chat_format, for_reward=True)
-        batch = pack(example.sequences()).to(self.rwkv.device)
+        batch = pack(example.sequences(), example.images).to(self.rwkv.device)
         positions = torch.arange(len(example.prompt) - 1, len(batch.tokens))
         rewards = self(RewardBatch(batch, positions)).cpu()
         rewards = (rewards - self.offset) / self.scale if normalize else rewards
-        tokens = self.rwkv.chat_format.tokenizer.decode_each(example.responses[0][:, 0].tolist())
+        tokens = self.rwkv.chat_format.tokenizer.decode_each(
+            example.responses[0][:, 0].clip(0).tolist()
+        )
         return Trace(tokens, rewards[1:], float(rewards[0]))
 
     @beartype
@@ -215,11 +230,11 @@ class RewardModel(compat.NeedsPytorchLightning, LightningModule):
         for record in records:
             check_scorable_length(record)
         groups = (record_sequences(x, self.rwkv.chat_format, self.args) for x in records)
-        return self.predict_sequences(filter(None, groups), show_progress)
+        return self.predict_sequences(filter(None, groups), record_images(records), show_progress)
 
     @torch.no_grad()
     def predict_sequences(
-        self, groups: Iterable[Sequence[Span]], show_progress: bool = False
+        self, groups: Iterable[Sequence[Span]], images: Images, show_progress: bool = False
     ) -> list[Tensor]:
         """As `predict`, of what `record_sequences` gave."""
         counts, at_steps = list[int](), self.reads_steps
@@ -229,7 +244,12 @@ class RewardModel(compat.NeedsPytorchLightning, LightningModule):
             return group
 
         read = read_hidden_states(
-            self.hidden_states, map(counted, groups), self.rwkv.device, at_steps, show_progress
+            self.hidden_states,
+            map(counted, groups),
+            images,
+            self.rwkv.device,
+            at_steps,
+            show_progress,
         )
         outputs = [self.pred_reward(hidden).cpu() for hidden in read]
         return list(self.readout.predict(torch.cat(outputs)).split(counts)) if outputs else []
@@ -251,10 +271,10 @@ class RewardModel(compat.NeedsPytorchLightning, LightningModule):
         """Whether the difference of two scores is that, as it is for a model of preferences."""
         return type(self.readout) is Readout
 
-    def pack(self, groups: Sequence[Sequence[Span]]) -> RewardBatch:
+    def pack(self, groups: Sequence[Sequence[Span]], images: Images = NO_IMAGES) -> RewardBatch:
         """A batch whose rewards come in the order of the sequences."""
-        batch = pack([sequence for group in groups for sequence in group]).to(self.rwkv.device)
-        return RewardBatch(batch, batch.ends)
+        batch = pack([sequence for group in groups for sequence in group], images)
+        return RewardBatch(batch := batch.to(self.rwkv.device), batch.ends)
 
     def training_step(self, batch: Sequence[Tensor], batch_idx: int = 0) -> Tensor:
         """For your own Trainer. A batch is `(x_p, x_a, m_p, m_a)`."""
@@ -321,15 +341,16 @@ class RewardModel(compat.NeedsPytorchLightning, LightningModule):
     def load(self, path: str | Path) -> None:
         """Reads a whole state dict into this model."""
         weights = read_weights(locate(path))
-        backbone = {f"rwkv.{name}": tensor for name, tensor in backbone_weights(weights).items()}
+        inner = backbone_weights(weights) | vision_weights(weights)
+        backbone = {f"rwkv.{name}": tensor for name, tensor in inner.items()}
         try:
-            self.load_state_dict(match_weights(backbone | _own(weights), self))
+            self.load_state_dict(match_weights(backbone | reward_weights(weights), self))
         except UserError as error:
             raise UserError(f"Cannot load {path}: {error}") from error
 
     def load_head(self, path: Path) -> bool:
         """Reads all but the backbone. False if `path` holds a language model alone."""
-        own = _own(read_weights(path))
+        own = reward_weights(read_weights(path))
         if not own:
             return False
         try:
@@ -387,14 +408,3 @@ class RewardModel(compat.NeedsPytorchLightning, LightningModule):
                 metrics, prog_bar=True, batch_size=len(preferred), sync_dist=stage == "val"
             )
         return loss
-
-
-def _own(weights: Weights) -> Weights:
-    named = {name.removeprefix("_forward_module."): tensor for name, tensor in weights.items()}
-    return {name: named[name] for name in REWARD_KEYS if name in named}
-
-
-def count_reward_heads(path: Path) -> int:
-    """0 for a language model."""
-    weight = _own(read_weights(path)).get("pred_reward.weight")
-    return 0 if weight is None else weight.numel() // weight.shape[-1]

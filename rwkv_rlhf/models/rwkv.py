@@ -26,7 +26,7 @@ from rwkv_rlhf.storage.weights import read_weights
 
 _VERSIONS = {4: v4, 5: v5, 6: v6, 7: v7}
 # The residual stream's own, and those that enter an exponent or the state.
-_READ_IN_FP32 = re.compile(r"^emb\.|ln0\.|^ln_out\.|time_decay$|time_first|time_state")
+_READ_IN_FP32 = re.compile(r"^emb\.|^vision\.|ln0\.|^ln_out\.|time_decay$|time_first|time_state")
 
 State = list[LayerState]
 
@@ -93,6 +93,7 @@ class RWKV(Backbone):
         except UserError as error:
             raise UserError(f"Cannot load {source}: {error}") from error
         model.load_state_dict(weights, assign=True)
+        model.load_vision(path, stored)
         if chat_format := read_chat_format(path, model.architecture.vocab_size):
             model.chat_format = chat_format
         if tokenizer or chat_format:
@@ -123,8 +124,7 @@ class RWKV(Backbone):
     def hidden_states(
         self, batch: PackedBatch, state: State | None = None, extra: Tensor | None = None
     ) -> tuple[Tensor, State]:
-        x = self.emb(batch.tokens)
-        x = x if extra is None else x + extra.to(x.dtype)
+        x = self.embed(batch, extra)
         v_first, finals = None, []
         for block, initial in zip(self.blocks, state or self._empty(batch.roots, x), strict=True):
             if self.activation_checkpointing and torch.is_grad_enabled():

@@ -9,7 +9,7 @@ from rwkv_rlhf import console
 from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.models import State
-from rwkv_rlhf.packing import MIN_TOKENS_SAVED, PackedBatch, Span, pack, shared_length
+from rwkv_rlhf.packing import MIN_TOKENS_SAVED, Images, PackedBatch, Span, pack, shared_length
 from rwkv_rlhf.text.messages import content
 
 TOKENS = 4096  # in one batch
@@ -31,6 +31,7 @@ def check_scorable_length(record: Record) -> None:
 def read_hidden_states(
     network: Network,
     groups: Iterable[Sequence[Span]],
+    images: Images,
     device: torch.device,
     at_steps: bool = False,
     show_progress: bool = False,
@@ -48,12 +49,13 @@ def read_hidden_states(
 
     def together(sequences: list[Span]) -> Iterator[Tensor]:
         if sequences:
-            batch = pack(sequences).to(device)
+            batch = pack(sequences, images).to(device)
             yield run(batch, None)[0][batch.loss_positions if at_steps else batch.ends]
 
     def carried(tokens: Span, read: list[Tensor], state: State) -> tuple[list[Tensor], State]:
         for start in range(0, len(tokens), TOKENS):
-            hidden, state = run(batch := pack([tokens[start : start + TOKENS]]).to(device), state)
+            batch = pack([tokens[start : start + TOKENS]], images).to(device)
+            hidden, state = run(batch, state)
             read = [*read, hidden[batch.loss_positions]] if at_steps else [hidden[batch.ends]]
         return read, state
 

@@ -14,7 +14,7 @@ from rwkv_rlhf.models.architecture import Architecture
 from rwkv_rlhf.models.attention import AttentionLayout, Cache, packed_attention
 from rwkv_rlhf.models.base import Backbone
 from rwkv_rlhf.models.heads import LanguageHead
-from rwkv_rlhf.models.layouts import REWARD_KEYS
+from rwkv_rlhf.models.layouts import REWARD_KEYS, VISION
 from rwkv_rlhf.packing import PackedBatch, pack_rows
 from rwkv_rlhf.storage.model_folder import with_stored_settings
 from rwkv_rlhf.storage.weights import read_weights
@@ -75,6 +75,7 @@ class Transformer(Backbone):
             )
         if hasattr(causal.config, "auto_map"):
             model.remote_code_files = {file.name: file.read_bytes() for file in path.glob("*.py")}
+        model.load_vision(path, read_weights(path))
         model.chat_format = with_stored_settings(
             load_pretrained_chat_format(path, trust_remote_code), path
         )
@@ -106,10 +107,9 @@ class Transformer(Backbone):
         body, attention_layout = self._body, AttentionLayout(batch, state)
         if self.activation_checkpointing and not body.is_gradient_checkpointing:
             body.gradient_checkpointing_enable({"use_reentrant": False})
-        x = self.emb(batch.tokens)
+        x = self.embed(batch, extra)
         for rotary in self._rotary_embeddings:  # or it would copy them to the device in every pass
             rotary.inv_freq = rotary.inv_freq.to(x.device)
-        x = x if extra is None else x + extra.to(x.dtype)
         found = body(
             inputs_embeds=x[None],
             position_ids=attention_layout.positions[None],
@@ -123,7 +123,7 @@ class Transformer(Backbone):
 
     def transformers_config(self) -> dict[str, Any]:
         ours = {"format_version", "tokenizer", "special_tokens", "template", "reward", "dtype"}
-        ours |= {"starting_logits", "chat_format"}
+        ours |= {"starting_logits", "chat_format", "vision"}
         config = {key: value for key, value in self.config.to_dict().items() if key not in ours}
         return config | {"vocab_size": self.architecture.vocab_size}
 
@@ -149,7 +149,7 @@ def _causal_model(path: Path, trust_remote_code: bool) -> Any:
     weights = {
         name.removeprefix("rwkv."): tensor
         for name, tensor in stored.items()
-        if name not in REWARD_KEYS
+        if name not in REWARD_KEYS and not name.removeprefix("rwkv.").startswith(VISION)
     }
     dtypes = {tensor.dtype for tensor in weights.values() if tensor.is_floating_point()}
     dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32

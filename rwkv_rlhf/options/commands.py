@@ -36,6 +36,8 @@ class ScoreOptions(LoadOptions, ReadOptions):
     """A reward model's folder or hub id. Several make an ensemble, and are normalised."""
     prompt: str = ""
     """The prompt."""
+    image: list[str] = field(default_factory=list)
+    """An image that it shows. Repeat the flag for each."""
     response: list[str] = field(default_factory=list)
     """A response to it. Repeat the flag for each."""
     data: list[str] = field(default_factory=list)

@@ -34,6 +34,14 @@ class ModelOptions:
     """Let a Hugging Face model that is not RWKV run the code in its repository."""
     special_tokens: list[str] = field(default_factory=list)
     """Texts that each become one new token. The embeddings grow to fit."""
+    vision: str | None = None
+    """A Hugging Face vision encoder, or scratch for a small new one. Unset: any of the base."""
+    image_size: int | None = ranged(None, 8, 2048)
+    """The side of the square that an image is resized to. Unset: the encoder's own, or 64."""
+    image_tokens: int | None = ranged(None, 1)
+    """A square number that an image's patches are pooled to. Unset: a token for each patch."""
+    trainable: Literal["projector", "language_model", "all"] | None = None
+    """Each adds to the one before. Unset: all, but language_model with a pretrained encoder."""
     activation_checkpointing: bool = False
     """Compute each block again in the backward pass: far less memory, and more time."""
     kernel: Literal["auto", "triton", "cuda", "cpu", "chunked"] = "auto"
@@ -197,6 +205,7 @@ class RunOptions:
         "model.base",
         "model.state",
         "model.tokenizer",
+        "model.vision",
         "adapter.path",
         "data.train",
         "data.val",

@@ -10,6 +10,7 @@ from rwkv_rlhf.errors import UserError, first_line, join_first
 from rwkv_rlhf.rewards.group import Group
 from rwkv_rlhf.rewards.source import CallContext, RewardSource, folder_name
 from rwkv_rlhf.text import Text
+from rwkv_rlhf.text.image_marks import images_in
 from rwkv_rlhf.text.messages import as_messages, content, messages_and_tools
 
 _BATCH = 16
@@ -82,6 +83,8 @@ class ClassifierReward(RewardSource):
         last.float().register_forward_pre_hook(lambda _, inputs: inputs[0].float())
 
     def _shown(self, prompt: Text, reply: Text) -> Any:
+        if any(images_in(prompt)):
+            warnings.warn(f"{self.name} reads text alone, and sees no image.", stacklevel=2)
         if self.tokenizer.chat_template:
             turns = as_messages(prompt, "user") + as_messages(reply, "assistant")
             messages, tools = messages_and_tools(turns)

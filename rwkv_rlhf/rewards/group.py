@@ -10,6 +10,7 @@ from rwkv_rlhf.data.examples import Example
 from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.generation import Episode, Reply
 from rwkv_rlhf.packing import TokenKind, shared_length, span
+from rwkv_rlhf.text.image_marks import images_by_digest
 from rwkv_rlhf.text.messages import as_messages, without_prefill
 from rwkv_rlhf.text.reasoning import split_reasoning
 from rwkv_rlhf.text.renderer import turn_without_reasoning
@@ -50,7 +51,9 @@ class Group(NamedTuple):
             responses.append(span(reply.token_ids, kinds))
         shared = min(shared_length(prompts[0], prompt) for prompt in prompts)
         rests = (np.concatenate([x[shared:], y]) for x, y in zip(prompts, responses, strict=True))
-        return Example(prompts[0][:shared], tuple(rests))
+        return Example(
+            prompts[0][:shared], tuple(rests), images=images_by_digest(self.record.prompt)
+        )
 
 
 def without_reasoning(group: Group) -> Group:

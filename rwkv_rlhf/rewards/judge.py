@@ -8,14 +8,17 @@ from typing import Any
 
 from rwkv_rlhf import console, event_loop
 from rwkv_rlhf.errors import RewardError, UserError, did_you_mean
+from rwkv_rlhf.images import Image
 from rwkv_rlhf.options.reward_sources import RewardOptions
 from rwkv_rlhf.rewards.group import Group
 from rwkv_rlhf.rewards.http_client import HttpClient, RefusedError, read_key
 from rwkv_rlhf.rewards.source import CallContext, RewardSource
+from rwkv_rlhf.text.image_marks import images_in, map_images
 from rwkv_rlhf.text.messages import as_json
 from rwkv_rlhf.text.reasoning import split_reasoning
 
 MAX_REFUSALS_IN_A_ROW = 64
+_IMAGE_SIDE = 1024  # pixels
 _INSTRUCTIONS = """Grade a reply by this rubric:
 
 {rubric}
@@ -60,20 +63,23 @@ class JudgeReward(RewardSource):
         for group in groups:
             record, row = group.as_record(), group.record.columns or {}
             shown = {name: row.get(name) for name in self.options.columns}
-            shown["prompt"] = as_json(record.prompt)
-            cases += [shown | {"reply": as_json(reply)} for reply in record.responses]
-        grades = await event_loop.gather(map(self._grade, cases))
+            shown["prompt"] = as_json(map_images(record.prompt, lambda _: Image("attached")))
+            images = [image.as_data_uri(_IMAGE_SIDE) for image in images_in(record.prompt)]
+            cases += [(shown | {"reply": as_json(reply)}, images) for reply in record.responses]
+        grades = await event_loop.gather(self._grade(*case) for case in cases)
         for grade in grades:
             context.log_metric("judge_without_grade", grade is None)
         return grades
 
-    async def _grade(self, case: dict[str, Any]) -> float | None:
+    async def _grade(self, case: dict[str, Any], images: list[str]) -> float | None:
         options, material = self.options, json.dumps(case, ensure_ascii=False, default=str)
         # A server would take a template's control tokens in the text for its own.
         material = material.replace("<|", "\\u003c|")
         code = hashlib.sha256(material.encode(errors="replace")).hexdigest()[:10]
         system = _INSTRUCTIONS.format(rubric=options.rubric, max_grade=options.max_grade, code=code)
-        messages = [{"role": "system", "content": system}, {"role": "user", "content": material}]
+        parts = [{"type": "image_url", "image_url": {"url": url}} for url in images]
+        asked = [*parts, {"type": "text", "text": material}] if parts else material
+        messages = [{"role": "system", "content": system}, {"role": "user", "content": asked}]
         try:
             answer = await self.client.post(
                 {"model": options.model, **options.args, "messages": messages}

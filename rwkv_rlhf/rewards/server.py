@@ -7,10 +7,12 @@ from typing import Any
 from rwkv_rlhf import event_loop
 from rwkv_rlhf.errors import RewardError
 from rwkv_rlhf.generation import Episode, Reply
+from rwkv_rlhf.images import Image
 from rwkv_rlhf.options.reward_sources import RewardOptions
 from rwkv_rlhf.rewards.group import Group
 from rwkv_rlhf.rewards.http_client import HttpClient, read_key
 from rwkv_rlhf.rewards.source import CallContext, RewardSource
+from rwkv_rlhf.text.image_marks import decode_with_marks, map_images
 from rwkv_rlhf.text.messages import as_json
 
 
@@ -33,14 +35,14 @@ class ServerReward(RewardSource):
         prompt = reply.prompt_tokens if isinstance(reply, Episode) else group.prompt_tokens
         label = (group.record.columns or {}).get(self.answer_column)
         record = group._replace(replies=[reply]).as_record()
+        # A server opens no path.
+        asked = map_images(record.prompt, lambda image: Image(image.as_data_uri()))
         answer = await self.client.post(
             {
-                "query": [context.tokenizer.decode([*prompt, *reply.token_ids])],
-                "prompts": [context.tokenizer.decode(prompt)],
+                "query": [decode_with_marks([*prompt, *reply.token_ids], context.tokenizer)],
+                "prompts": [decode_with_marks([*prompt], context.tokenizer)],
                 "labels": [label],
-                "records": [
-                    {"prompt": as_json(record.prompt), "responses": [as_json(*record.responses)]}
-                ],
+                "records": [{"prompt": as_json(asked), "responses": [as_json(*record.responses)]}],
             }
         )
         match answer:

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.errors import UserError
-from rwkv_rlhf.models.reward_inputs import record_sequences
+from rwkv_rlhf.models.reward_inputs import record_images, record_sequences
 from rwkv_rlhf.models.reward_model import RewardModel
-from rwkv_rlhf.packing import Span
+from rwkv_rlhf.packing import Images, Span
 from rwkv_rlhf.text.messages import as_messages
 
 _RESPONSES_AT_A_TIME = 4
@@ -22,6 +22,7 @@ _RESPONSES_AT_A_TIME = 4
 
 class _Job(NamedTuple):
     groups: list[list[Span]]
+    images: Images
     predictions: "Future[list[Tensor]]"
 
 
@@ -44,7 +45,7 @@ class ScoringQueue:
     async def score(self, records: Sequence[Record], normalize: bool) -> Scored:
         """Raises UserError past the limit on tokens."""
         groups, tokens = await asyncio.to_thread(self._tokenize, records)
-        self._jobs.put(job := _Job(groups, Future()))
+        self._jobs.put(job := _Job(groups, record_images(records), Future()))
         predictions = await asyncio.wrap_future(job.predictions)
         rewards = self.model.rewards_from(predictions, normalize).mean(-1)
         if not rewards.isfinite().all():
@@ -78,10 +79,10 @@ class ScoringQueue:
             waiting += [self._jobs.get() for _ in range(self._jobs.qsize())]
             jobs = [job for job in waiting if job.predictions.set_running_or_notify_cancel()]
             jobs.sort(key=lambda job: job.groups[0][0].tobytes())  # like prompts into one batch
+            groups = [group for job in jobs for group in job.groups]
+            images = {digest: image for job in jobs for digest, image in job.images.items()}
             try:
-                predictions = iter(
-                    self.model.predict_sequences(x for job in jobs for x in job.groups)
-                )
+                predictions = iter(self.model.predict_sequences(groups, images))
             except Exception as error:  # such as a lack of memory; the next batch may fit
                 for job in jobs:
                     job.predictions.set_exception(error)

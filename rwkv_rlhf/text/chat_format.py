@@ -11,6 +11,7 @@ from functools import cached_property
 from typing import Any
 
 from rwkv_rlhf.options.run import Template
+from rwkv_rlhf.text.image_marks import with_stand_ins
 from rwkv_rlhf.text.jinja_renderer import JinjaRenderer
 from rwkv_rlhf.text.messages import Text, Turns, as_messages, split_prefill
 from rwkv_rlhf.text.parsing import with_tools
@@ -37,6 +38,7 @@ class ChatFormat:
     tools: str = ""  # definitions that every prompt is given, as JSON. They are not stored
     generation_config: Mapping[str, Any] | None = None  # of transformers, handed on unchanged
     step_separator: str = ""  # only a process reward model has one
+    image_tokens: int = 0  # that an image becomes. It is the vision encoder's, and not stored here
 
     def resolve(self, wanted: Template | None, has_roles: bool) -> "ChatFormat":
         """Decides, once for a run, whether it is a chat.
@@ -130,7 +132,7 @@ class ChatFormat:
             spaces = "" if response.startswith(" ") else self.trailing_spaces(prompt)
             tokens = [*self.tokenizer.encode(spaces + response), self.tokenizer.eos_token_id]
             return [[Piece(prompt_tokens, False), Piece(tokens, True)]]
-        turns = as_messages(response, "assistant")
+        turns = with_stand_ins(as_messages(response, "assistant"), self.image_tokens)
         if for_reward and not all(turn.loss for turn in turns):
             turns = tuple(turn._replace(loss=True) for turn in turns)
         blank_line = self.version > 1 and not for_reward
@@ -175,5 +177,5 @@ class ChatFormat:
         keeps_empty = isinstance(self.renderer, JinjaRenderer)  # a template may need a question
         turns = as_messages(prompt, "user") if prompt or keeps_empty else ()
         split = split_prefill if self.version == 1 else self.renderer.split_prompt
-        history, prefill = split(turns)
+        history, prefill = split(with_stand_ins(turns, self.image_tokens))
         return as_messages(self.with_own_tools(history), "user"), prefill

@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from rwkv_rlhf.errors import UserError, first_line
+from rwkv_rlhf.text.image_marks import encode_with_images
 from rwkv_rlhf.text.messages import Message, Turns, messages_and_tools
 from rwkv_rlhf.text.reasoning import (
     CLOSE,
@@ -73,14 +74,14 @@ class JinjaRenderer(Renderer):
     def encode_prompt(
         self, history: Turns, prefill: str, thinking: bool | None = None
     ) -> list[int]:
-        return self.tokenizer.encode_rendered(self._prompt(history, prefill, thinking))
+        return self._encode(self._prompt(history, prefill, thinking))
 
     def encode_response(
         self, history: Turns, prefill: str, prompt: list[int], turns: Turns, blank_line: bool
     ) -> list[Pieces]:
         if (last := turns[-1].content.rstrip()).endswith(self._turn_end):  # templated already
             turns = (*turns[:-1], turns[-1]._replace(content=last.removesuffix(self._turn_end)))
-        whole, encode = history + join_prefill(prefill, turns), self.tokenizer.encode_rendered
+        whole, encode = history + join_prefill(prefill, turns), self._encode
         sequences, known, tail = list[Pieces](), list[int](), ""
         for index in range(len(history), len(whole)):
             if whole[index].is_trained:
@@ -107,6 +108,9 @@ class JinjaRenderer(Renderer):
             turn_end = ""
         turn_end = unsaid_part(turn_end, self.tokenizer.decode(sampled))
         return self.tokenizer.encode_rendered(turn_end + rest)
+
+    def _encode(self, text: str) -> list[int]:
+        return encode_with_images(text, self.tokenizer.encode_rendered)
 
     def _prompt(self, history: Turns, prefill: str, thinking: bool | None) -> str:
         prefill = prefill.rstrip(" ")

@@ -3,6 +3,7 @@
 import json
 from typing import Any, NamedTuple
 
+from rwkv_rlhf.images import Image
 from rwkv_rlhf.text.reasoning import with_reasoning
 
 
@@ -31,6 +32,7 @@ class Message(NamedTuple):
     tools: str = ""  # a JSON list of their definitions, on the opening system message
     loss: bool = True  # false for an assistant's turn that is only context
     prefix: bool = False  # a prompt's last message, which the reply continues
+    images: tuple[Image, ...] = ()  # one for each <image> in the content
 
     @property
     def is_trained(self) -> bool:
@@ -42,6 +44,7 @@ class Message(NamedTuple):
         fields = self._asdict() | {
             "tool_calls": [call.as_json() for call in self.tool_calls] or (),
             "tools": self.tools and json.loads(self.tools),
+            "images": [image.source for image in self.images] or (),
         }
         defaults = self._field_defaults
         return {name: value for name, value in fields.items() if value != defaults.get(name)}

@@ -6,11 +6,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.images import Image, as_image
+from rwkv_rlhf.text.image_marks import MARK, with_images
 from rwkv_rlhf.text.messages import Message, Text, ToolCall, Turns, as_messages
 from rwkv_rlhf.text.reasoning import OPEN, split_reasoning
 from rwkv_rlhf.text.tools import read_tool_calls, read_tools
 
-MEDIA = {"image", "images", "audio", "audios", "video", "videos"}
+OTHER_MEDIA = {"audio", "audios", "video", "videos"}
+_IMAGE_PARTS = ("image", "image_url", "input_image")
 _CALL = "function_call"
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -131,8 +134,13 @@ def _message(value: object) -> Message:
         raise UserError(
             f"a message has the role {given!r:.40}; use system, user, assistant or tool"
         )
-    if kind := next(filter(value.get, MEDIA), None):
-        raise UserError(f"a message has {kind}, and only text can be trained on")
+    if kind := next(filter(value.get, OTHER_MEDIA), None):
+        raise UserError(f"a message has {kind}, and only text and images can be read")
+    listed = value.get("images") or value.get("image")
+    if listed or (isinstance(words, list) and any(map(_is_image_part, words))):
+        if role != "user":
+            raise UserError(f"only the user can show an image, and the {role} does")
+        return _message_with_images(words, listed)
     if role == "assistant" and len(value) == 2 and isinstance(words, str):
         return Message(role, _checked(words))
     if role in ("assistant", _CALL):
@@ -144,6 +152,20 @@ def _message(value: object) -> Message:
         return Message(role, result, tool_call_id=call_id, name=name)
     tools = read_tools(value.get("tools") or value.get("functions")) if role == "system" else ""
     return Message(role, _words(words), tools=tools)
+
+
+def _message_with_images(words: Any, listed: Any) -> Message:
+    """`listed` is Ollama's key for them, and ours."""
+    parts: list[Any] = words if isinstance(words, list) else [words or ""]
+    held = [
+        next(filter(None, map(part.get, ("image", "image_url", "url", "path"))), None)
+        for part in filter(_is_image_part, parts)
+    ]
+    images = [Image("") if source is None else as_image(source) for source in held]
+    if listed and not any(image.source for image in images):
+        images = list(map(as_image, listed if isinstance(listed, list) else [listed]))
+    text = _words([MARK if _is_image_part(part) else part for part in parts])
+    return with_images(Message("user", text), tuple(images))
 
 
 def _assistant_message(value: Mapping[str, Any], words: Any, is_call: bool) -> Message:
@@ -183,7 +205,11 @@ def _part_type(part: object) -> object:
 
 
 def _is_part(part: object) -> bool:
-    return _part_type(part) in ("text", "image_url", *MEDIA)
+    return _part_type(part) in ("text", *_IMAGE_PARTS, *OTHER_MEDIA)
+
+
+def _is_image_part(part: object) -> bool:
+    return _part_type(part) in _IMAGE_PARTS
 
 
 def _part(part: object) -> str:
@@ -194,6 +220,6 @@ def _part(part: object) -> str:
     if held.get("type", "text") != "text" or not isinstance(words, str):
         kind = held.get("type", part)
         raise UserError(
-            f"a message has a part of type {kind!r:.30}, and only text can be trained on"
+            f"a message has a part of type {kind!r:.30}, and only text and images can be read"
         )
     return words

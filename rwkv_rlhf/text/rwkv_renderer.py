@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
+from rwkv_rlhf.text.image_marks import encode_with_images
 from rwkv_rlhf.text.messages import Message, Turns, compact_json
 from rwkv_rlhf.text.reasoning import CLOSE, OPEN
 from rwkv_rlhf.text.renderer import Piece, Pieces, Renderer, join_prefill, unsaid_part
@@ -39,7 +40,7 @@ class RWKVRenderer(Renderer):
             texts[-1] = f" {opening}"
         tokens = [self.tokenizer.eos_token_id]
         for text in filter(None, texts):
-            tokens += self.tokenizer.encode(text)
+            tokens += self._encode(text)
         return tokens
 
     def encode_response(
@@ -56,7 +57,7 @@ class RWKVRenderer(Renderer):
                 opening = f" {self.reply_opening(history, prefill, None)}".rstrip(" ")
                 texts[0] = (texts[0][0][len(opening) :], texts[0][1])
             context = prompt if start == len(history) else self.encode_prompt(whole[:start], "")
-            pieces = [Piece(self.tokenizer.encode(text), is_trained) for text, is_trained in texts]
+            pieces = [Piece(self._encode(text), is_trained) for text, is_trained in texts]
             sequences.append([Piece(context, False), *pieces])
         sequences[-1].append(Piece([self.tokenizer.eos_token_id], whole[-1].loss))
         return sequences
@@ -70,6 +71,9 @@ class RWKVRenderer(Renderer):
         opening = f" {_THINKING[thinking]}".rstrip(" ")
         pieces = filter(None, (unsaid_part(turn_end, said), *texts, opening))
         return [token for piece in pieces for token in self.tokenizer.encode(piece)]
+
+    def _encode(self, text: str) -> list[int]:
+        return encode_with_images(text, self.tokenizer.encode)
 
     def _new_starts(self, turns: Turns, first: int, has_prefill: bool) -> Iterator[int]:
         """The assistant's turns whose history differs from how it was when it was written."""

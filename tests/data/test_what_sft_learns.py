@@ -97,7 +97,8 @@ PRM = [
 def test_step_labels_are_recognised_and_never_a_ranking(data, row, expected):
     steps = [record["steps"] for record in data([row])[0]]
     assert [" ".join(x["text"] + "-+"[x["label"]] for x in path) for path in steps] == expected
-    for command in ("sft", "rm"):
+    assert [record["steps"] for record in data([row], "--task=rm")[0]] == steps
+    for command in ("sft", "dpo"):
         records, message = data([row], f"--task={command}")
         assert records is None and "step labels" in message
     assert orders(data([row], "--task=ppo")[0]) == ["q:"]

@@ -89,10 +89,10 @@ def test_waiting_requests_share_a_batch_and_a_full_queue_answers_429(url, model,
     batches, may_go_on, score = [], threading.Event(), RewardModel.predict_sequences
     queued = []
 
-    def held(self, groups):
+    def held(self, groups, images):
         batches.append(groups := list(groups))
         assert may_go_on.wait(60)
-        return score(self, groups)
+        return score(self, groups, images)
 
     bodies = [{"prompt": "q", "responses": [f"{number}"]} for number in range(8)]
     expected = model.score("q", [body["responses"][0] for body in bodies])

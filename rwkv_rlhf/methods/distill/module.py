@@ -103,4 +103,9 @@ def _load_teacher(options: DistillRunOptions, student: Backbone) -> Backbone:
             f"{sizes[1]:,} tokens), so their distributions cannot be compared. Name one with the "
             "same tokenizer; or write its replies with `generate`, and learn them with `sft`."
         )
+    if student.vision and student.vision.tokens != (teacher.vision and teacher.vision.tokens):
+        raise UserError(
+            f"The student reads an image as {student.vision.tokens} tokens, and the teacher "
+            f"{source} does not. Name one with the same model.image_tokens."
+        )
     return teacher.eval().requires_grad_(False)

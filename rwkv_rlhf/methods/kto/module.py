@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rwkv_rlhf import console
-from rwkv_rlhf.data.examples import Example
+from rwkv_rlhf.data.examples import Example, images_of
 from rwkv_rlhf.data.kinds import UNPAIRED
 from rwkv_rlhf.distributed.collectives import all_gather_object
 from rwkv_rlhf.engine.module import MonitoredMetric, RunContext
@@ -85,7 +85,10 @@ class KTOModule(OfflineModule):
     def _estimate_kl(self, split: Sequence[Example], indices: list[int]) -> None:
         """Also the reference model's log-probabilities, which fork from the same prompts."""
         own = [split[index] for index in indices]
-        mismatched = [own[at - 1]._replace(prompt=example.prompt) for at, example in enumerate(own)]
+        mismatched = [
+            own[at - 1]._replace(prompt=example.prompt, images=images_of([own[at - 1], example]))
+            for at, example in enumerate(own)
+        ]
         tokens = [
             x.num_tokens + y.num_tokens - len(x.prompt)
             for x, y in zip(own, mismatched, strict=True)

@@ -8,7 +8,7 @@ from rwkv_rlhf import console
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.methods.ppo.options import PPORunOptions
 from rwkv_rlhf.models import Backbone
-from rwkv_rlhf.models.factory import attach_adapter
+from rwkv_rlhf.models.factory import attach_adapter, set_trainable
 from rwkv_rlhf.models.heads import ScalarHead
 from rwkv_rlhf.models.parameters import clone_sharing_weights
 from rwkv_rlhf.models.reward_model import RewardModel
@@ -29,6 +29,7 @@ def build_critic(
             if not source.normalize:
                 critic.offset, critic.scale = 0.0, 1.0
             critic.scale /= weight
+            set_trainable(critic.rwkv, replace(options.model, trainable=None))
             attach_adapter(critic.rwkv, replace(options.adapter, path=None))
             console.info(f"The critic starts as a copy of {source.name.partition(' and ')[0]}.")
             return critic
@@ -48,4 +49,6 @@ def _can_read_tokens_of(model: RewardModel, policy: Backbone) -> bool:
     knows_all_ids = model.rwkv.architecture.vocab_size >= policy.architecture.vocab_size
     same_tokenizer = model.rwkv.chat_format.tokenizer.equals(policy.chat_format.tokenizer)
     reads_as_sampled = model.args.padding == "skip" and not model.reads_steps
-    return knows_all_ids and same_tokenizer and reads_as_sampled
+    image_tokens = policy.chat_format.image_tokens
+    same_images = image_tokens in (0, model.rwkv.chat_format.image_tokens)
+    return knows_all_ids and same_tokenizer and reads_as_sampled and same_images

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from rwkv_rlhf.data.examples import Example, Truncation, truncate
+from rwkv_rlhf.data.examples import Example, Truncation, images_of, truncate
 from rwkv_rlhf.engine.metrics import Metrics
 from rwkv_rlhf.engine.module import RunContext
 from rwkv_rlhf.engine.offline import OfflineModule
@@ -78,13 +78,18 @@ class RewardModuleBase(OfflineModule):
         return RewardModel.load_mmap(folder, trust_remote_code=True)  # any such code has run
 
     def probe_outputs(self, model: RewardModel) -> Tensor:
-        short = truncate(self.context.data.train[0], Truncation(64))  # it also runs on a CPU
+        first = self.context.data.train[0]  # made short, as it also runs on a CPU
+        prompt, *responses = (
+            tokens[tokens[:, 0] >= 0] for tokens in (first.prompt, *first.responses)
+        )
+        short = truncate(first._replace(prompt=prompt, responses=tuple(responses)), Truncation(64))
         return head_outputs(model, [short._replace(responses=short.responses[:4])])
 
 
 def head_outputs(model: RewardModel, examples: Sequence[Example]) -> Tensor:
     """[responses, outputs]; or of a process reward model, [steps, 1]."""
-    batch, ends, _ = model.pack([example_sequences(example, model.args) for example in examples])
+    groups = [example_sequences(example, model.args) for example in examples]
+    batch, ends, _ = model.pack(groups, images_of(examples))
     positions = batch.loss_positions if model.reads_steps else ends
     outputs: Tensor = model(RewardBatch(batch, positions, per_head=True))
     return outputs

@@ -9,8 +9,9 @@ from rwkv_rlhf.json_files import read_json
 from rwkv_rlhf.methods.rm.options import RewardRunOptions
 from rwkv_rlhf.models import Backbone
 from rwkv_rlhf.models.adapters import HEADS, adapter_folder
+from rwkv_rlhf.models.layouts import count_reward_heads
 from rwkv_rlhf.models.readouts import Readout, read_readout
-from rwkv_rlhf.models.reward_model import RewardModel, count_reward_heads
+from rwkv_rlhf.models.reward_model import RewardModel
 from rwkv_rlhf.options.reward import RewardConfig
 from rwkv_rlhf.storage.locate import locate
 from rwkv_rlhf.storage.model_folder import read_config

@@ -25,6 +25,14 @@ function folded(title, words) {
   return words && element("details", "", element("summary", "", title), text(words));
 }
 
+function wordsAndImages(turn) {
+  if (!turn.images.length) return [text(turn.text)];
+  return turn.text.split("<image>").flatMap((words, index) => [
+    words.trim() && text(words.trim()),
+    turn.images[index] && Object.assign(element("img", ""), { src: turn.images[index], alt: "The user's image" }),
+  ]);
+}
+
 function showTurns(id, turns) {
   const showsRoles = id === "prompt" || turns.length > 1;
   byId(id).replaceChildren(...turns.map((turn) => element(
@@ -32,7 +40,7 @@ function showTurns(id, turns) {
     showsRoles && element("div", "role", turn.role),
     folded("Tools", turn.tools),
     folded("Reasoning", turn.reasoning),
-    text(turn.text),
+    ...wordsAndImages(turn),
   )));
 }
 

@@ -13,6 +13,7 @@ from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.serve.app import build_app
 from rwkv_rlhf.serve.labelling.queue import Choice, LabelQueue
 from rwkv_rlhf.text import as_text
+from rwkv_rlhf.text.image_marks import locate_images
 from rwkv_rlhf.text.messages import as_messages
 from rwkv_rlhf.text.renderer import reasoning_and_answer
 
@@ -23,6 +24,7 @@ _HEADERS = {
     "Cache-Control": "no-cache",
 }
 _MAX_BODY_BYTES, _MAX_QUEUE = 2**17, 256
+_IMAGE_SIDE = 1280  # pixels
 
 
 class Person(BaseModel):
@@ -85,10 +87,12 @@ def _view(queue: LabelQueue, labeller: str) -> dict[str, Any]:
     return {**view, "digest": pair.digest, "prompt": _turns(pair.prompt, "user"), **sides}
 
 
-def _turns(stored: Any, role: str) -> list[dict[str, str]]:
-    shown = []
-    for turn in as_messages(stored if isinstance(stored, str) else as_text(stored), role):
+def _turns(stored: Any, role: str) -> list[dict[str, Any]]:
+    shown: list[dict[str, Any]] = []
+    turns = stored if isinstance(stored, str) else locate_images(as_text(stored))
+    for turn in as_messages(turns, role):
         reasoning, words = reasoning_and_answer(turn)
         text = turn._replace(content=words, reasoning_content="").assistant_text()
         shown.append({"role": turn.role, "text": text, "reasoning": reasoning, "tools": turn.tools})
+        shown[-1]["images"] = [image.as_data_uri(_IMAGE_SIDE) for image in turn.images]
     return shown

@@ -1,0 +1,155 @@
+"""An image in a message: where it is, and its pixels as a viewer shows them."""
+
+import base64
+import binascii
+import hashlib
+import io
+import os
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rwkv_rlhf.errors import UserError, first_line
+
+if TYPE_CHECKING:
+    import PIL.Image
+
+MAX_PIXELS, MAX_FILE_BYTES = 80_000_000, 2**28
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")  # none runs a program
+
+
+@dataclass(frozen=True)
+class Image:
+    """A path is opened only after `located`, so that no request to a server can name a file."""
+
+    source: str  # a path or a data URI. Empty for a mark that the row's column has yet to fill
+    may_open_path: bool = field(default=False, compare=False)
+
+    @property
+    def is_inline(self) -> bool:
+        """Whether it is a data URI."""
+        return self.source.startswith("data:")
+
+    @cached_property
+    def digest(self) -> int:
+        """48 bits, of the content. It decodes the image, and so raises UserError for a bad one."""
+        self._decode(data := self._read())
+        return int.from_bytes(hashlib.blake2b(data, digest_size=6).digest())
+
+    @classmethod
+    def checked_earlier(cls, source: str, digest: int) -> "Image":
+        """One from our own cache, which need not be decoded to learn its digest."""
+        vars(image := cls(source, may_open_path=True))["digest"] = digest
+        return image
+
+    def located(self, folder: Path) -> "Image":
+        """With a path that is absolute, and may be opened."""
+        if self.is_inline or not self.source:
+            return self
+        return Image(str(folder.absolute() / os.path.expanduser(self.source)), True)  # noqa: PTH111
+
+    def load(self) -> "PIL.Image.Image":
+        """In RGB. Raises UserError."""
+        return self._decode(self._read())
+
+    def as_data_uri(self, longest_side: int | None = None) -> str:
+        """The file as it is; or with a size, a JPEG that any browser or API can show."""
+        if longest_side is None:
+            return self.source if self.is_inline else _data_uri(self._read())
+        picture, data = self.load(), io.BytesIO()
+        picture.thumbnail((longest_side, longest_side))
+        picture.save(data, "JPEG", quality=92)
+        return _data_uri(data.getvalue(), "image/jpeg")
+
+    def __repr__(self) -> str:
+        return "the inline image" if self.is_inline else f"the image {self.source:.300}"
+
+    def _read(self) -> bytes:
+        if self.is_inline:
+            try:
+                return base64.b64decode(self.source.partition(";base64,")[2])
+            except (binascii.Error, ValueError):
+                raise UserError("an image's data URI is not base64") from None
+        if not self.source:
+            raise UserError("a message has a part of type image that holds none")
+        if not self.may_open_path:
+            raise UserError("no file is opened here. Send the image as a data URI")
+        try:
+            if not (path := Path(self.source)).is_file():
+                raise UserError(f"{self} is missing")
+            if path.stat().st_size > MAX_FILE_BYTES:
+                raise UserError(f"{self} has over {MAX_FILE_BYTES >> 20} MiB. Scale it down")
+            return path.read_bytes()
+        except (OSError, ValueError) as error:
+            raise UserError(f"{self} cannot be read: {first_line(error)}") from error
+
+    def _decode(self, data: bytes) -> "PIL.Image.Image":
+        import PIL.Image
+
+        too_large = UserError(f"{self} has over {MAX_PIXELS:,} pixels. Scale it down")
+        try:
+            with warnings.catch_warnings(
+                action="ignore", category=PIL.Image.DecompressionBombWarning
+            ):
+                picture = PIL.Image.open(io.BytesIO(data), formats=_FORMATS)
+            if picture.width * picture.height <= MAX_PIXELS:
+                return _as_viewed(picture)
+        except PIL.Image.DecompressionBombError:
+            pass
+        except PIL.UnidentifiedImageError:
+            raise UserError(f"{self} is none of {', '.join(_FORMATS)}") from None
+        except Exception as error:  # a decoder may raise anything
+            raise UserError(f"{self} is damaged: {first_line(error)}") from error
+        raise too_large
+
+
+def as_image(value: Any) -> Image:
+    """From a path, a data URI, bytes, Pillow's image, `{bytes, path}` or `{url}`."""
+    if isinstance(value, Mapping):
+        value = next(filter(None, map(value.get, ("bytes", "path", "url"))), None)
+    if isinstance(value, bytes):
+        return Image(_data_uri(value))
+    if is_pillow_image(value):
+        _as_viewed(value).save(data := io.BytesIO(), "PNG")
+        return Image(_data_uri(data.getvalue(), "image/png"))
+    if not isinstance(value, str | Path) or not value:
+        raise UserError(f"an image must be a path or a data URI, and is {value!r:.40}")
+    if "://" in str(value)[:16]:
+        raise UserError(f"the image {value:.80} is a URL, and none is fetched. Download it first")
+    return Image(str(value))
+
+
+def is_pillow_image(value: object) -> bool:
+    """Without importing Pillow."""
+    return any(kind.__module__ == "PIL.Image" for kind in type(value).__mro__)
+
+
+def _data_uri(data: bytes, kind: str = "application/octet-stream") -> str:
+    return f"data:{kind};base64,{base64.b64encode(data).decode()}"
+
+
+def _as_viewed(picture: "PIL.Image.Image") -> "PIL.Image.Image":
+    """A plain conversion would clip 16 bits to white, and show what transparency hides."""
+    import numpy as np
+    import PIL.Image
+    from PIL import ImageCms, ImageOps
+
+    picture.load()
+    picture = ImageOps.exif_transpose(picture)
+    if picture.mode[0] in "IF":
+        levels = np.nan_to_num(np.asarray(picture, np.float32))
+        white = 65535 if picture.mode != "F" else 1 if levels.max() <= 1 else 255
+        picture = PIL.Image.fromarray((levels * (255 / white)).clip(0, 255).round().astype("u1"))
+    if picture.mode == "CMYK" and (profile := picture.info.get("icc_profile")):
+        screen = ImageCms.createProfile("sRGB")
+        picture = (
+            ImageCms.profileToProfile(picture, io.BytesIO(profile), screen, outputMode="RGB")
+            or picture
+        )
+    if picture.has_transparency_data:
+        paper = PIL.Image.new("RGBA", picture.size, "white")
+        picture = PIL.Image.alpha_composite(paper, picture.convert("RGBA"))
+    return picture.convert("RGB")
