@@ -7,13 +7,15 @@ import torch
 from safetensors import SafetensorError
 
 from rwkv_rlhf.distributed.collectives import all_gather_object
+from rwkv_rlhf.engine.logger import RunFolderLogger
+from rwkv_rlhf.engine.model_card import model_card
 from rwkv_rlhf.engine.module import TrainingModule
 from rwkv_rlhf.engine.run_folder import RunFolder
 from rwkv_rlhf.engine.verification import SavedModelVerifier
 from rwkv_rlhf.errors import TrainingError, UserError, first_line
 from rwkv_rlhf.storage import atomic
 from rwkv_rlhf.storage.checkpoint import Checkpoint, CheckpointMetadata
-from rwkv_rlhf.storage.ownership import find_foreign_files, refuse_foreign_files
+from rwkv_rlhf.storage.ownership import find_foreign_files, refuse_foreign_files, write_manifest
 
 
 class SaveError(TrainingError):
@@ -81,6 +83,11 @@ def save_final_model(
             return
         with atomic.writing(folder.claim(folder.final)) as staged:
             module.model.write(staged, weights)
+            logger = next(x for x in module.loggers if isinstance(x, RunFolderLogger))
+            last = module.validation_results.get(module.completed_steps, {})
+            card = model_card(module, logger.last_values() | last)
+            (staged / "README.md").write_text(card, encoding="utf-8")
+            write_manifest(staged)
             if mismatch := verifier.find_mismatch(staged, weights, live_outputs):
                 raise SaveError(
                     f"The saved model does not match the trained one ({mismatch}), so final/ was "

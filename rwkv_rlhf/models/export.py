@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.json_files import read_json
+from rwkv_rlhf.models.gguf import is_exported_gguf
 from rwkv_rlhf.models.layouts import Layout, to_layout
 from rwkv_rlhf.models.probe import computing_in_fp32, probe_logits, thin_out
 from rwkv_rlhf.models.rwkv import RWKV
@@ -17,6 +18,7 @@ from rwkv_rlhf.storage import atomic
 from rwkv_rlhf.storage.model_folder import chat_format_files
 from rwkv_rlhf.storage.ownership import find_foreign_files, write_manifest
 from rwkv_rlhf.storage.weights import Weights, read_torch_file, read_weights
+from rwkv_rlhf.text.hf_tokenizer import hf_tokenizer_files
 
 _RELEASE_1_FILES = {
     "config.json",
@@ -36,7 +38,7 @@ def foreign_files_at(target: Path) -> list[Path]:
     """What exporting there would destroy: all but an earlier export."""
     try:
         if target.is_file() and not target.is_symlink():
-            return [] if _is_exported_file(target) else [target]
+            return [] if is_exported_gguf(target) or _is_exported_file(target) else [target]
         config = read_json(target / "config.json")
     except (UserError, zipfile.BadZipFile, IndexError):
         return find_foreign_files(target)
@@ -58,19 +60,24 @@ def _is_exported_file(path: Path) -> bool:
         states = [name for name in read_weights(model_file) if "time_state" in name]
         return list(stored) == states and _is_exported_file(model_file)
     model = RWKV.load_mmap(path)
-    expected = [*model.state_dict(), *_first_layer_fillers(model, torch.float32)]
+    expected = [*model.state_dict(), *model.unread_weights(torch.float32)]
     found, expected = (
         [name for name in names if "time_state" not in name] for names in (stored, expected)
     )
     return found == expected
 
 
-def surviving_fraction(model: RWKV, starting_logits: Sequence[float], dtype: torch.dtype) -> float:
-    """How much of the last run's change to the logits is left once the weights are rounded."""
+def surviving_fraction(
+    model: RWKV, starting_logits: Sequence[float], dtype: torch.dtype, exported: RWKV | None = None
+) -> float:
+    """How much of the last run's change to the logits is left once the weights are rounded.
+
+    `exported` is for a format that rounds in its own way.
+    """
     with computing_in_fp32(model):
         trained = thin_out(probe_logits(model))
-    with computing_in_fp32(model, dtype):
-        rounded = thin_out(probe_logits(model))
+    with computing_in_fp32(exported or model, dtype):
+        rounded = thin_out(probe_logits(exported or model))
     error, change = (rounded - trained).norm(), (trained - torch.tensor(starting_logits)).norm()
     return max(1 - float(error / change), 0) if error else 1.0
 
@@ -88,13 +95,12 @@ def export(model: RWKV, target: Path, layout: Layout, dtype: torch.dtype) -> Non
         raise UserError(f"{lost} is not finite in {dtype}, so nothing was exported.")
     with atomic.writing(target) as staged:
         if layout == "blinkdl":
-            _save(weights | _first_layer_fillers(model, dtype), staged)
+            _save(weights | model.unread_weights(dtype), staged)
         else:
             staged.mkdir()
             save_file(to_layout(weights, layout), staged / "model.safetensors", {"format": "pt"})
             atomic.write_json(staged / "config.json", _config(model, dtype))
-            files = chat_format_files(model.chat_format) if model.has_tokenizer else {}
-            for name, data in files.items():
+            for name, data in _tokenizer_files(model).items():
                 (staged / name).write_bytes(data)
             write_manifest(staged)
         stored = RWKV.load_mmap(staged).state_dict()
@@ -105,6 +111,12 @@ def export(model: RWKV, target: Path, layout: Layout, dtype: torch.dtype) -> Non
             _save(
                 {name: tensor for name, tensor in weights.items() if "time_state" in name}, staged
             )
+
+
+def _tokenizer_files(model: RWKV) -> dict[str, bytes]:
+    if not model.has_tokenizer:
+        return {}
+    return chat_format_files(model.chat_format) | hf_tokenizer_files(model.chat_format)
 
 
 def _save(weights: Weights, path: Path) -> None:
@@ -144,6 +156,8 @@ def _config(model: RWKV, dtype: torch.dtype) -> dict[str, Any]:
         "dtype": str(dtype).removeprefix("torch."),
         **(model.chat_format.as_stored() if model.has_tokenizer else {}),
     }
+    if model.has_tokenizer and (tokenizer := model.chat_format.tokenizer).pieces():
+        config |= {"tokenizer": tokenizer.name, "special_tokens": tokenizer.special_tokens}
     if shape.version == 4:
         # Rescaling guards fp16 against overflow, and changes the logits a little.
         own = {"model_type": "rwkv", "rescale_every": 6 * (dtype == torch.float16)}
@@ -151,14 +165,5 @@ def _config(model: RWKV, dtype: torch.dtype) -> dict[str, Any]:
     names = {"w": "decay", "a": "a", "v": "v", "g": "gate"}
     ranks = {f"{names[name]}_low_rank_dim": rank for name, rank in shape.ranks.items()}
     own = {"model_type": "rwkv7", "head_dim": shape.head_size, "num_heads": shape.heads}
+    own |= {"norm_eps": 1e-5}
     return config | own | ranks | {"architectures": ["RWKV7ForCausalLM"]}
-
-
-def _first_layer_fillers(model: RWKV, dtype: torch.dtype) -> Weights:
-    """RWKV-7's first layer never reads these, but BlinkDL's training code expects them."""
-    shape = model.architecture
-    if shape.version != 7:
-        return {}
-    width, rank = shape.width, shape.ranks.get("v", 32)
-    shapes = {"v0": (1, 1, width), "v1": (width, rank), "v2": (rank, width)}
-    return {f"blocks.0.att.{name}": torch.zeros(size, dtype=dtype) for name, size in shapes.items()}

@@ -22,7 +22,7 @@ from rwkv_rlhf.models.parameters import materialize
 from rwkv_rlhf.packing import PackedBatch
 from rwkv_rlhf.storage.locate import locate
 from rwkv_rlhf.storage.model_folder import load_tokenizer, read_chat_format, read_config
-from rwkv_rlhf.storage.weights import read_weights
+from rwkv_rlhf.storage.weights import Weights, read_weights
 
 _VERSIONS = {4: v4, 5: v5, 6: v6, 7: v7}
 # The residual stream's own, and those that enter an exponent or the state.
@@ -136,6 +136,14 @@ class RWKV(Backbone):
                 x, v_first, final = block(x, v_first, batch, initial, not state)
             finals.append(final)
         return self.ln_out(x), finals
+
+    def unread_weights(self, dtype: torch.dtype) -> Weights:
+        """RWKV-7's first layer has no use for these, but other tools expect them."""
+        if self.architecture.version != 7:
+            return {}
+        width, rank = self.architecture.width, self.architecture.ranks.get("v", 32)
+        shapes = {"v0": (1, 1, width), "v1": (width, rank), "v2": (rank, width)}
+        return {f"blocks.0.att.{x}": torch.zeros(size, dtype=dtype) for x, size in shapes.items()}
 
     def autocast_weight_names(self) -> set[str]:
         return {name for name, _ in self.named_parameters() if not _READ_IN_FP32.search(name)}

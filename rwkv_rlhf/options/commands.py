@@ -130,11 +130,11 @@ class ExportOptions:
     state: str | None = None
     """A .pth with only a tuned initial state, to put on top of that model."""
     to: str
-    """The .pth file to write, or the folder for another layout."""
-    layout: Literal["blinkdl", "transformers", "fla"] = "blinkdl"
-    """BlinkDL's, for any version; transformers', for RWKV-4; or fla's, for RWKV-7."""
-    dtype: Literal["float32", "bfloat16", "float16"] = "float32"
-    """The number format. The halves round the weights, and it says what that loses."""
+    """The .pth or .gguf file to write, or the folder for another layout."""
+    layout: Literal["blinkdl", "transformers", "fla", "gguf"] = "blinkdl"
+    """BlinkDL's; transformers', for RWKV-4; fla's, for RWKV-7; or llama.cpp's, for 6 and 7."""
+    dtype: Literal["float32", "bfloat16", "float16", "q8_0"] = "float32"
+    """The number format; q8_0 is GGUF's. It says what a smaller one loses."""
     overwrite: bool = False
     """Replace an earlier export."""
 

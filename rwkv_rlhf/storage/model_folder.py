@@ -98,8 +98,7 @@ def read_config(path: Path) -> dict[str, Any]:
 
 def read_chat_format(path: Path, vocab_size: int) -> ChatFormat | None:
     """The tokenizer that a folder holds, or else the only one that the vocabulary's size allows."""
-    config = read_config(path)
-    name = config.get("tokenizer")
+    name = (read_config(path) or _read_text_settings(path)).get("tokenizer")
     tokenizer: Tokenizer
     if name == JsonTokenizer.name or (not name and (path / JsonTokenizer.name).is_file()):
         tokenizer = JsonTokenizer(path / JsonTokenizer.name)
@@ -112,9 +111,7 @@ def read_chat_format(path: Path, vocab_size: int) -> ChatFormat | None:
 
 def with_stored_settings(chat_format: ChatFormat, path: Path) -> ChatFormat:
     """Adds the special tokens, the template and the generation settings that a folder holds."""
-    config = read_json(path / "config.json") if (path / "config.json").is_file() else {}
-    if config.keys().isdisjoint(["format_version", "chat_format"]):  # an export has only the second
-        config = {}
+    config = _read_text_settings(path)
     if (path / _GENERATION_CONFIG).is_file():
         chat_format = replace(chat_format, generation_config=read_json(path / _GENERATION_CONFIG))
     if special_tokens := config.get("special_tokens"):
@@ -124,6 +121,12 @@ def with_stored_settings(chat_format: ChatFormat, path: Path) -> ChatFormat:
     if (version := (stored := chat_format.with_stored(config)).version) > LATEST_TEMPLATE_VERSION:
         raise UserError(f"{path} has version {version} of the chat template. Upgrade rwkv_rlhf.")
     return stored
+
+
+def _read_text_settings(path: Path) -> dict[str, Any]:
+    """The config of one of our folders, or of an export, which has no version."""
+    config = read_json(path / "config.json") if (path / "config.json").is_file() else {}
+    return {} if config.keys().isdisjoint(["format_version", "chat_format"]) else config
 
 
 def load_tokenizer(source: str) -> Tokenizer:

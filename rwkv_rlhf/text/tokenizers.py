@@ -37,6 +37,10 @@ class Tokenizer(ABC):
     def files(self) -> dict[str, bytes]:
         """What a model folder holds of this tokenizer."""
 
+    def pieces(self) -> list[bytes]:
+        """Each id's bytes, if it always takes the longest match. Without any special token."""
+        return []
+
     @property
     def start_tokens(self) -> list[int]:
         """What a text with no roles starts with."""
@@ -103,6 +107,9 @@ class ByteTokenizer(Tokenizer):
     def files(self) -> dict[str, bytes]:
         return {}
 
+    def pieces(self) -> list[bytes]:
+        return [bytes([token]) for token in range(self.size)]
+
 
 class WorldTokenizer(Tokenizer):
     """The tokenizer of RWKV's World and G1 models."""
@@ -121,6 +128,9 @@ class WorldTokenizer(Tokenizer):
 
     def files(self) -> dict[str, bytes]:
         return {self.FILE: _world_vocabulary()}
+
+    def pieces(self) -> list[bytes]:
+        return list(map(_world_piece, range(self.size)))
 
 
 @cache
@@ -233,3 +243,6 @@ class ExtendedTokenizer(Tokenizer):
 
     def files(self) -> dict[str, bytes]:
         return self._inner.files()
+
+    def pieces(self) -> list[bytes]:
+        return self._inner.pieces()
