@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from rwkv_rlhf import bundled
+from rwkv_rlhf.extras import install_command
 from rwkv_rlhf.kernels import build
 from rwkv_rlhf.kernels.backend import Backend, Call, pointer, source_and_flags
 
@@ -23,7 +24,7 @@ class Cuda(Backend):
 
     description = "the CUDA kernel"
     advice = (
-        "install the extra `cuda`; or install a CUDA toolkit that knows this GPU and is no newer "
+        f"{install_command('cuda')}; or install a CUDA toolkit that knows this GPU and is no newer "
         "than its driver, with nvcc on the PATH or in CUDA_HOME"
     )
 

@@ -13,6 +13,7 @@ from torch import nn
 
 from rwkv_rlhf.distributed import compat
 from rwkv_rlhf.errors import UserError, first_line, join_first
+from rwkv_rlhf.extras import require_extra
 from rwkv_rlhf.json_files import check_format, read_json
 from rwkv_rlhf.models.layers import MatrixMixer
 from rwkv_rlhf.models.layouts import REWARD_KEYS, VISION
@@ -97,10 +98,9 @@ class Lora(Adapter):
     _FILE, _PREFIX = "adapter_model.safetensors", "base_model.model."
 
     def __init__(self, model: nn.Module, rank: int, alpha: int, targets: Sequence[str]) -> None:
-        try:
-            import peft
-        except ImportError as error:
-            raise UserError("LoRA needs peft: install the extra `hf`.") from error
+        require_extra("hf", "LoRA", "peft")
+        import peft
+
         super().__init__(model)
         linear = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
         linear = [name for name in linear if re.search(r"\.\d+\.", name)]  # in the blocks

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.extras import require_extra
 from rwkv_rlhf.models.parameters import clone_sharing_weights
 from rwkv_rlhf.models.rwkv import RWKV
 from rwkv_rlhf.storage import atomic
@@ -94,10 +95,9 @@ def rounded_as_gguf(model: RWKV, dtype: str) -> RWKV:
 
 
 def _import_gguf() -> Any:
-    try:
-        import gguf
-    except ImportError as error:
-        raise UserError("GGUF needs its package: pip install 'rwkv_rlhf[gguf]'") from error
+    require_extra("gguf", "This export", "gguf")
+    import gguf
+
     return gguf
 
 

@@ -9,6 +9,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from rwkv_rlhf.distributed import compat
 from rwkv_rlhf.errors import UserError, first_line, join_first
+from rwkv_rlhf.extras import require_extra
 from rwkv_rlhf.json_files import read_json
 from rwkv_rlhf.models.architecture import Architecture
 from rwkv_rlhf.models.attention import AttentionLayout, Cache, packed_attention
@@ -137,12 +138,9 @@ def _to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parame
 
 
 def _causal_model(path: Path, trust_remote_code: bool) -> Any:
-    try:
-        import transformers
-    except ImportError as error:
-        raise UserError(
-            f"{path} is not RWKV, so it needs transformers: install the extra `hf`."
-        ) from error
+    require_extra("hf", f"{path} is not RWKV, so it", "transformers")
+    import transformers
+
     transformers.AttentionInterface.register(_ATTENTION, packed_attention)
     transformers.logging.disable_progress_bar()
     stored = read_weights(path)

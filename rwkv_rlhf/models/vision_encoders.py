@@ -12,6 +12,7 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from rwkv_rlhf.errors import UserError, first_line, join_first
+from rwkv_rlhf.extras import require_extra
 from rwkv_rlhf.json_files import read_json
 from rwkv_rlhf.models.pixels import Preprocessing
 from rwkv_rlhf.storage.weights import Weights
@@ -76,12 +77,9 @@ def read_preprocessing(folder: Path, config: Mapping[str, Any]) -> Preprocessing
 
 
 def _load_vision_model(source: Path | Weights, stored: Mapping[str, Any] | None) -> Any:
-    try:
-        import transformers
-    except ImportError as error:
-        raise UserError(
-            "a pretrained vision encoder needs transformers: pip install 'rwkv_rlhf[vision]'"
-        ) from error
+    require_extra("vision", "A pretrained vision encoder", "transformers")
+    import transformers
+
     transformers.logging.disable_progress_bar()
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()  # it would list the text tower as unexpected

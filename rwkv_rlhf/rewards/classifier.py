@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from rwkv_rlhf.errors import UserError, first_line, join_first
+from rwkv_rlhf.extras import require_extra
 from rwkv_rlhf.rewards.group import Group
 from rwkv_rlhf.rewards.source import CallContext, RewardSource, folder_name
 from rwkv_rlhf.text import Text
@@ -20,10 +21,9 @@ class ClassifierReward(RewardSource):
     """The reward is its one output, or else the log-odds of one label."""
 
     def __init__(self, source: str, label: str | None = None, name: str | None = None) -> None:
-        try:
-            import transformers
-        except ImportError as error:
-            raise UserError(f"{source} needs transformers: install the extra `hf`.") from error
+        require_extra("hf", source, "transformers")
+        import transformers
+
         transformers.logging.disable_progress_bar()
         try:
             self.model, loading = transformers.AutoModelForSequenceClassification.from_pretrained(

@@ -9,11 +9,11 @@ import sys
 import weakref
 from collections.abc import Sequence
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 
 from rwkv_rlhf import event_loop
-from rwkv_rlhf.errors import RewardError, UserError
+from rwkv_rlhf.errors import RewardError
+from rwkv_rlhf.extras import require_extra
 
 SECONDS_A_REPLY = 5.0  # of CPU time, so that a busy machine changes no reward
 _MAX_WORKERS = 4
@@ -23,8 +23,7 @@ class MathChecker:
     """Workers start as they are needed, and end with it."""
 
     def __init__(self) -> None:
-        if not find_spec("math_verify"):
-            raise UserError("The reward math needs math-verify: install the extra `math`.")
+        require_extra("math", "The reward math", "math_verify")
         self._idle: list[subprocess.Popen[str]] = []
         self._semaphore = asyncio.Semaphore(min(max((os.cpu_count() or 1) // 2, 1), _MAX_WORKERS))
         weakref.finalize(self, _end_workers, self._idle)

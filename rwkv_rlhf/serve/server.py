@@ -3,12 +3,12 @@
 import os
 import socket
 from collections.abc import Callable
-from importlib.util import find_spec
 from ipaddress import ip_address
 from typing import Any
 
 from rwkv_rlhf import console
 from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.extras import require_extra
 from rwkv_rlhf.options.commands import ListenOptions
 
 KEY_VARIABLE = "RWKV_RLHF_API_KEY"
@@ -16,8 +16,7 @@ KEY_VARIABLE = "RWKV_RLHF_API_KEY"
 
 def run_server(options: ListenOptions, build_app: Callable[[str], Any], what: str) -> None:
     """`build_app` is given the key. On SIGTERM or Ctrl-C, it finishes the requests that it has."""
-    if not (find_spec("fastapi") and find_spec("uvicorn")):
-        raise UserError("This command needs FastAPI and uvicorn: install the extra `serve`.")
+    require_extra("serve", "This command", "fastapi", "uvicorn")
     import uvicorn
 
     key = os.environ.get(KEY_VARIABLE, "").strip()

@@ -13,6 +13,7 @@ import pyrwkv_tokenizer
 import tokenizers
 
 from rwkv_rlhf.errors import UserError, first_line
+from rwkv_rlhf.extras import require_extra
 
 
 class Tokenizer(ABC):
@@ -53,12 +54,9 @@ class Tokenizer(ABC):
 
     def apply_chat_template(self, messages: list[Any], source: str | None, **options: Any) -> str:
         """As the method of transformers, whose dialect of Jinja the templates are written in."""
-        try:
-            from transformers.utils.chat_template_utils import render_jinja_template
-        except ImportError as error:
-            raise UserError(
-                "A Jinja template needs transformers: install the extra `hf`."
-            ) from error
+        require_extra("hf", "A Jinja template", "transformers")
+        from transformers.utils.chat_template_utils import render_jinja_template
+
         tokens = {"bos_token": self.bos_token, "eos_token": self.eos_token}
         return str(
             render_jinja_template([messages], chat_template=source, **tokens, **options)[0][0]

@@ -122,9 +122,7 @@ def test_without_nvcc_one_warning_says_how_to_get_the_kernel(candidates):
             return build.Compiler(("absent/nvcc",))
 
     candidates(cuda=WithoutNvcc())
-    with pytest.warns(
-        UserWarning, match="absent/nvcc is missing.*install the extra `cuda`"
-    ) as warned:
+    with pytest.warns(UserWarning, match=r"absent/nvcc is missing.*rwkv_rlhf\[cuda\]") as warned:
         reward_step(tiny_reward_model())
     assert len(warned) == 1
 
