@@ -8,7 +8,7 @@ from rwkv_rlhf import console
 from rwkv_rlhf.data.cache import load_or_build_cache
 from rwkv_rlhf.data.examples import Example, Truncation
 from rwkv_rlhf.data.fingerprint import release_1_digest
-from rwkv_rlhf.data.kinds import DatasetKind
+from rwkv_rlhf.data.kinds import PROMPT_ONLY, DatasetKind
 from rwkv_rlhf.data.records import Reader
 from rwkv_rlhf.data.sources import find_sources
 from rwkv_rlhf.data.split import validation_mask
@@ -53,9 +53,8 @@ def load_dataset(
             raise UserError(
                 f"No record of {reader.name} is left{notes}. Check it, and data.max_length."
             )
-        console.info(
-            f"{name}: {about['count']:,} records, as {' or '.join(about['schemas'])}{notes}."
-        )
+        read_as = "prompts" if kind is PROMPT_ONLY else " or ".join(about["schemas"])
+        console.info(f"{name}: {about['count']:,} records, as {read_as}{notes}.")
         for remark in about["remarks"]:
             console.info(remark, "yellow" if remark.startswith("Warning") else None)
         return ExampleStore(folder), about
