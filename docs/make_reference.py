@@ -18,7 +18,8 @@ HEADER = """# Options reference
 
 <!-- Written by make_reference.py. Edit the docstrings of the options, and run it again. -->
 
-Each is a flag, such as `--optim.lr 1e-5`, and a key of a `--config` file. [Options and runs](options.md) says how they combine.
+Each is a flag, such as `--optim.lr 1e-5`, and a key of a `--config` file.
+[Options and runs](options.md) says how they combine.
 "Training" is {methods}.
 """
 

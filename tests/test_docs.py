@@ -1,5 +1,6 @@
 import json
 import re
+import runpy
 import shlex
 
 import pytest
@@ -7,7 +8,7 @@ import pytest
 from rwkv_rlhf import methods, train
 from rwkv_rlhf.cli import main
 from rwkv_rlhf.cli.commands import command_options, name_positionals
-from rwkv_rlhf.data.kinds import PROMPT_ONLY, STEPWISE, ratings_kind
+from rwkv_rlhf.data.kinds import PROMPT_ONLY, STEPWISE, SUPERVISED, ratings_kind
 from rwkv_rlhf.generation import Reply
 from rwkv_rlhf.imports import PythonObject
 from rwkv_rlhf.methods import METHODS
@@ -30,6 +31,7 @@ from tests.helpers import (
 CONTRIBUTING = ROOT / "CONTRIBUTING.md"
 PAGES = [ROOT / "README.md", CONTRIBUTING, *sorted(ROOT.glob("docs/*.md"))]
 OPTIONS = {name for options in command_options().values() for name in option_types(options)}
+TESTED_APART = {"CONTRIBUTING", "tutorial_tools"}
 METHOD_PAGES = {
     "sft": "sft",
     "rm": "reward_models",
@@ -57,7 +59,7 @@ def for_pages(pages):
     return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
 
 
-@for_pages(page for page in PAGES if blocks(page, "python") and page != CONTRIBUTING)
+@for_pages(page for page in PAGES if blocks(page, "python") and page.stem not in TESTED_APART)
 def test_the_python_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     tiny_reward_model().save_pretrained("runs/rm/final")
@@ -71,7 +73,7 @@ def test_the_python_examples_run(page, tmp_path, monkeypatch):
 def test_the_commands_parse(page, monkeypatch):
     monkeypatch.chdir(ROOT)
     for name, rest in commands(page):
-        arguments = shlex.split(rest, comments=True)
+        arguments = shlex.split(rest.removesuffix("&"), comments=True)
         arguments = name_positionals(name, arguments)
         assert parse(name, command_options()[name], arguments)
 
@@ -94,9 +96,10 @@ def test_each_methods_page_shows_records_that_it_reads(name):
 
 
 @pytest.mark.parametrize(
-    ("page", "kind"), [("ratings", ratings_kind(["helpful"])), ("process_rewards", STEPWISE)]
+    ("page", "kind"),
+    [("ratings", ratings_kind(["helpful"])), ("process_rewards", STEPWISE), ("images", SUPERVISED)],
 )
-def test_the_other_kinds_of_feedback_are_shown_as_they_are_read(page, kind):
+def test_the_other_kinds_of_data_are_shown_as_they_are_read(page, kind):
     lines = "".join(blocks(ROOT / f"docs/{page}.md", "json")).splitlines()
     assert [record_of(kind, json.loads(line)) for line in lines]
 
@@ -123,6 +126,13 @@ def test_options_and_links_exist(page):
     )
     links = re.findall(r"\]\(([^)#]+)", text)
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_reference_is_up_to_date():
+    made = runpy.run_path(ROOT / "docs/make_reference.py")["reference"]()
+    assert made == (ROOT / "docs/reference.md").read_text(), "run python docs/make_reference.py"
+    groups = {name.rpartition(".")[0] for name in OPTIONS}
+    assert [name for name in OPTIONS - groups if f"| `{name}` |" not in made] == []
 
 
 def test_the_page_for_trl_users_maps_every_name_that_the_command_line_knows():
