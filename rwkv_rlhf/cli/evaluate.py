@@ -32,6 +32,7 @@ from rwkv_rlhf.rewards.factory import is_our_reward_model
 from rwkv_rlhf.rewards.model import ModelReward
 from rwkv_rlhf.rewards.weighted import WeightedReward
 from rwkv_rlhf.storage.locate import locate
+from rwkv_rlhf.text.settings import for_generation
 from rwkv_rlhf.tools import Toolset, load_toolset
 
 
@@ -108,8 +109,8 @@ def _policies(options: EvalOptions) -> Report:
         template = ours[0].chat_formats[0].template if ours else None
         model = open_language_model(source, None, None, options.trust_remote_code, template)
         chat_format = toolset.add_to(model.chat_format) if toolset else model.chat_format
-        chat_format = chat_format.with_settings(thinking=options.sampling.thinking)
-        model.chat_format = chat_format.resolve(None, any(x.has_roles for x in records))
+        prompts = (record.prompt for record in records)
+        model.chat_format = for_generation(chat_format, prompts, options.sampling.thinking)
         return place_language_model(model, best_device(options.device), options.dtype)
 
     def judged(name: str, sampling: SamplingOptions, count: int) -> Judged:

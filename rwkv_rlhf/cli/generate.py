@@ -141,7 +141,7 @@ def _build_requests(
             options.samples,
             record.columns if options.tools.environment else None,
         )
-        for index, record in enumerate(console.progress("Tokenizing", "prompts", items=records))
+        for index, record in enumerate(console.progress("Tokenising", "prompts", items=records))
     ]
     limit = options.max_prompt_tokens
     too_long = [

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,16 @@ def as_record(prompt: str | Messages, responses: Responses) -> Record:
     responses = [responses] if isinstance(responses, str) else responses
     texts = map(locate_images, map(as_text, responses))
     return Record(locate_images(as_prompt(prompt)), tuple(texts))
+
+
+def as_records(prompts: Sequence[Any], completions: Sequence[Any]) -> list[Record]:
+    """From the arguments of a reward function. Neighbours with one prompt share a record."""
+    if isinstance(prompts, str) or isinstance(completions, str):
+        raise UserError("prompts and completions are lists. Put a single text in one: [text].")
+    if len(prompts) != len(completions):
+        raise UserError(f"There are {len(prompts)} prompts and {len(completions)} completions.")
+    pairs = groupby(zip(prompts, completions, strict=True), key=lambda pair: pair[0])
+    return [as_record(prompt, [reply for _, reply in run]) for prompt, run in pairs]
 
 
 def record_images(records: Sequence[Record]) -> Images:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict
-from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -35,6 +34,7 @@ from rwkv_rlhf.models.reward_inputs import (
     Messages,
     Responses,
     as_record,
+    as_records,
     record_images,
     record_sequences,
 )
@@ -200,17 +200,7 @@ class RewardModel(compat.NeedsPytorchLightning, LightningModule):
         def reward_model(
             prompts: Sequence[Any], completions: Sequence[Any], **_: Any
         ) -> list[float]:
-            if isinstance(prompts, str) or isinstance(completions, str):
-                raise UserError(
-                    "prompts and completions are lists. Put a single text in one: [text]."
-                )
-            if len(prompts) != len(completions):
-                raise UserError(
-                    f"There are {len(prompts)} prompts and {len(completions)} completions."
-                )
-            pairs = groupby(zip(prompts, completions, strict=True), key=lambda pair: pair[0])
-            records = [as_record(prompt, [reply for _, reply in run]) for prompt, run in pairs]
-            return self.score_heads(records, normalize).mean(-1).tolist()
+            return self.score_heads(as_records(prompts, completions), normalize).mean(-1).tolist()
 
         return reward_model
 

@@ -89,6 +89,11 @@ def test_a_classifier_can_be_the_judge(tmp_path, capsys, error_of):
     assert "--policy" in error_of(*command, "--reward.function=math")
 
 
+def test_eval_refuses_thinking_outside_a_chat(error_of):
+    command = ["eval", "--policy=policy", "--data=sum.jsonl", "--reward.function=exact_match"]
+    assert "needs a chat" in error_of(*command, "--sampling.thinking=true")
+
+
 def test_eval_runs_tools(monkeypatch, capsys):
     script(monkeypatch, f"{CALLING} 5{END} 6{END}".encode())
     command = ["eval", "--policy=policy", "--data=sum.jsonl", "--reward.function=exact_match"]

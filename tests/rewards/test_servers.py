@@ -5,18 +5,21 @@ import threading
 import time
 from email.utils import formatdate
 
+import PIL.Image
 import pytest
 
 from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.engine.stored_options import inherited_options
 from rwkv_rlhf.errors import RewardError, UserError
 from rwkv_rlhf.generation import Reply
+from rwkv_rlhf.images import as_image
 from rwkv_rlhf.methods.grpo.options import GRPORunOptions
 from rwkv_rlhf.options.reward_sources import JudgeOptions, RewardOptions
 from rwkv_rlhf.rewards import http_client
 from rwkv_rlhf.rewards.group import Group
 from rwkv_rlhf.rewards.weighted import WeightedReward
-from rwkv_rlhf.text import ByteTokenizer
+from rwkv_rlhf.text import ByteTokenizer, as_text
+from rwkv_rlhf.text.image_marks import locate_images
 from tests.helpers import assert_same_weights, flags, metrics, run, tiny_rwkv, write_rows
 from tests.rewards.servers import serving
 
@@ -159,6 +162,18 @@ def test_a_reply_cannot_pass_itself_off_as_the_verdict():
         scores = scores_of(texts, judge=judge(url))
     assert scores.total.tolist() == pytest.approx([0.2, 0.2, 0.2, math.nan], nan_ok=True)
     assert not any("<|" in json.dumps(request.body) for request in requests)
+
+
+def test_a_judge_is_shown_the_images_and_not_their_paths(tmp_path):
+    PIL.Image.new("RGB", (2048, 64), "red").save(path := tmp_path / "private.png")
+    prompt = locate_images(as_text([{"role": "user", "content": "q", "images": [str(path)]}]))
+    group = Group(Record(prompt, (), columns={"answer": "4"}), [Reply("a")])
+    with serving(lambda body: completion(verdict(body, 5))) as (url, requests):
+        scores = WeightedReward(RewardOptions(judge=judge(url)), ["answer"])([group])
+    image, text = requests[0].body["messages"][1]["content"]
+    sent = as_image(image["image_url"]).load()
+    assert sent.size == (1024, 32) and sent.getpixel((0, 0)) == pytest.approx((255, 0, 0), abs=2)
+    assert "private" not in text["text"] and scores.total.tolist() == [0.5]
 
 
 def test_a_reply_that_the_judge_refuses_has_no_grade_but_not_all_may_be_refused(capsys):

@@ -12,6 +12,7 @@ from rwkv_rlhf.cli.label import build_queue
 from rwkv_rlhf.options.commands import LabelOptions
 from rwkv_rlhf.serve.labelling.routes import build_label_app
 from tests.helpers import write_rows
+from tests.images.helpers import picture
 from tests.serve.helpers import running
 
 pytestmark = pytest.mark.slow
@@ -92,6 +93,20 @@ def test_keys_mouse_comment_undo_reload_and_export(page, queue_of):
     assert won[{"first": "response_a", "second": "response_b"}[won["winner"]]] == REPLIES[1]
     assert (tie["winner"], tie["comment"], tie["labeller"]) == ("tie", "but 12 is 粗", "Tester")
     assert all(address.startswith(url) for address in requested)
+
+
+def test_images_stand_at_their_marks(page, tmp_path):
+    picture(0, (12, 9)).save(tmp_path / "first.png")
+    picture(1, (2000, 500)).save(tmp_path / "second.tiff")  # which no browser shows
+    row = {"prompt": "Is <image> older than <image>?", "images": ["first.png", "second.tiff"]}
+    data = str(write_rows(tmp_path / "pictures.jsonl", [row | {"responses": ["Yes.", "No."]}]))
+    queue = build_queue(LabelOptions(data=[data], to=f"{tmp_path}/labels.db"))
+    with running(build_label_app(queue, "")) as url:
+        sign_in(page, url)
+        parts = page.locator("#prompt .text, #prompt img")
+        expect(parts).to_have_text(["Is", "", "older than", "", "?"])
+        expect(parts.nth(1)).to_have_js_property("naturalWidth", 12)
+        expect(parts.nth(3)).to_have_js_property("naturalWidth", 1280)
 
 
 def test_it_waits_for_a_server_that_is_gone_and_asks_for_a_key(page, queue_of):
