@@ -138,7 +138,7 @@ def _to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parame
 
 
 def _causal_model(path: Path, trust_remote_code: bool) -> Any:
-    require_extra("hf", f"{path} is not RWKV, so it", "transformers")
+    require_extra("hf", "A model that is not RWKV", "transformers")
     import transformers
 
     transformers.AttentionInterface.register(_ATTENTION, packed_attention)
