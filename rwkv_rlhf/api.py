@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -123,7 +123,8 @@ def _as_specs(name: str, value: Any) -> list[Any]:
         return [_as_spec(item) for item in items]
     if items and all(isinstance(item, str | Path) for item in items):
         return list(map(os.fspath, items))
-    return [PythonObject(value)]
+    # The data is read more than once.
+    return [PythonObject(list(value) if isinstance(value, Iterator) else value)]
 
 
 def _as_spec(item: Any) -> Any:

@@ -60,7 +60,7 @@ def progress(
         total,
         leave=False,
         unit=f" {unit}",
-        unit_scale=True,
+        unit_scale=unit == "tokens",
         delay=PROGRESS_DELAY,
         mininterval=0.2 if err.is_terminal else PROGRESS_DELAY,
         disable=not is_rank_zero(),

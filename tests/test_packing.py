@@ -84,7 +84,7 @@ def test_each_sequence_can_be_read_back_and_no_prefix_is_repeated(monkeypatch, s
 def test_the_work_on_a_chain_grows_with_its_depth_and_not_its_square():
     def calls(depth):
         trunk = span(np.arange(16 * depth), 0)
-        sequences = [np.concatenate([trunk[: 16 * (n + 1)], span([-1], 1)]) for n in range(depth)]
+        sequences = [np.concatenate([trunk[: 16 * (n + 1)], span([0], 1)]) for n in range(depth)]
         count = [0]
         sys.setprofile(lambda *_: count.append(0))
         try:

@@ -151,6 +151,7 @@ def quiet_libraries() -> Iterator[None]:
             "pytorch_lightning.utilities",
             "pytorch_lightning.accelerators",
             "lightning_fabric",
+            "lightning.pytorch.utilities",
             "lightning",  # once imported, it takes over the messages that both packages share
         )
     ]
