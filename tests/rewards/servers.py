@@ -14,19 +14,25 @@ def serving(answer):
     requests = []
 
     class Handler(BaseHTTPRequestHandler):
+        def handle(self):
+            with suppress(ConnectionError):  # a client that gives up cancels its other requests
+                super().handle()
+
         def do_POST(self):
-            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            length = int(self.headers["Content-Length"])
+            if len(sent := self.rfile.read(length)) < length:
+                raise ConnectionAbortedError
+            body = json.loads(sent)
             seen = {"path": self.path, "headers": self.headers, "time": time.monotonic()}
             requests.append(SimpleNamespace(body=body, **seen))
             result = answer(body)
             status, content, headers = result if isinstance(result, tuple) else (200, result, {})
             data = content if isinstance(content, bytes) else json.dumps(content).encode()
-            with suppress(ConnectionError):
-                self.send_response(status)
-                for name, value in (headers | {"Content-Length": len(data)}).items():
-                    self.send_header(name, value)
-                self.end_headers()
-                self.wfile.write(data)
+            self.send_response(status)
+            for name, value in (headers | {"Content-Length": len(data)}).items():
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(data)
 
         def log_message(self, *_):
             pass
