@@ -6,6 +6,9 @@ from unittest import mock
 if not Path("/dev/nvidiactl").exists():  # Triton reads it as it is imported
     os.environ["TRITON_INTERPRET"] = "1"
 
+if "PYTEST_XDIST_WORKER" in os.environ:  # a thread that spins would take another worker's core
+    os.environ["OMP_WAIT_POLICY"] = "passive"
+
 import pytest
 import torch
 

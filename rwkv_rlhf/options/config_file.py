@@ -1,5 +1,7 @@
 """Reads a YAML config file."""
 
+from copy import deepcopy
+from functools import lru_cache
 from itertools import chain
 from typing import Any
 
@@ -64,7 +66,7 @@ def read_config_file(source: str) -> dict[str, Any]:
         )
         raise UserError(f"There is no config file {source}. These ship: {', '.join(shipped)}.")
     try:
-        config = yaml.load(path.read_bytes(), _Loader)  # as bytes, so a byte-order mark counts
+        config = deepcopy(_load(path.read_bytes()))  # as bytes, so a byte-order mark counts
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         cause = (
@@ -74,3 +76,9 @@ def read_config_file(source: str) -> dict[str, Any]:
     if not isinstance(config, dict):
         raise UserError(f"{source} must hold options, such as `data: {{train: pairs.jsonl}}`.")
     return config
+
+
+@lru_cache(maxsize=4)
+def _load(content: bytes) -> Any:
+    """Cached, since a run checks that its `config.yaml` is still its own before each write."""
+    return yaml.load(content, _Loader)

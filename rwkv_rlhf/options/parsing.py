@@ -4,6 +4,8 @@ import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from copy import copy
+from functools import cache
 from itertools import pairwise
 from typing import Any, TypeVar
 
@@ -44,15 +46,7 @@ def parse(
     overrides: Mapping[str, Any] | None = None,
 ) -> Options:
     """`arguments` win over `defaults`, and `overrides` over both. Those two are as in a config."""
-    set_parsing_settings(docstring_parse_attribute_docstrings=True)
-    parser = ArgumentParser(
-        prog=f"rwkv-rlhf {command}",
-        usage="%(prog)s [--config FILE] [options]",
-        description=options_class.__doc__,
-        exit_on_error=False,
-    )
-    parser.add_argument("--config", action="config", help="A YAML file. Later flags win over it.")
-    parser.add_class_arguments(options_class, as_group=False)
+    parser = copy(_build_parser(command, options_class))  # it notes a --print_config on itself
     types = option_types(options_class)
     if types.get("data") == list[str]:  # so that a message about data.columns holds here too
         arguments = [re.sub(r"^--data\.", "--", argument) for argument in arguments]
@@ -71,6 +65,21 @@ def parse(
     options = options_class(**values)
     check_ranges(options)
     return options
+
+
+@cache
+def _build_parser(command: str, options_class: type) -> ArgumentParser:
+    """Slow, as it reads the classes' source for the help. A resume parses up to three times."""
+    set_parsing_settings(docstring_parse_attribute_docstrings=True)
+    parser = ArgumentParser(
+        prog=f"rwkv-rlhf {command}",
+        usage="%(prog)s [--config FILE] [options]",
+        description=options_class.__doc__,
+        exit_on_error=False,
+    )
+    parser.add_argument("--config", action="config", help="A YAML file. Later flags win over it.")
+    parser.add_class_arguments(options_class, as_group=False)
+    return parser
 
 
 def _prepared(arguments: Sequence[str], types: Mapping[str, Any]) -> Iterator[str]:

@@ -7,9 +7,11 @@ import pytest
 import torch
 import yaml
 
-from rwkv_rlhf import bundled, demo
+from rwkv_rlhf import UserError, bundled, demo
 from rwkv_rlhf.cli import main
 from rwkv_rlhf.cli.commands import command_options
+from rwkv_rlhf.methods.ppo.options import PPORunOptions
+from rwkv_rlhf.options.config_file import read_config_file
 from rwkv_rlhf.options.parsing import parse
 from tests.helpers import ROOT, tiny_reward_model, tiny_rwkv, write_rows
 
@@ -19,6 +21,19 @@ def printed_config(capsys, *arguments):
         main([*arguments, "--print_config"])
     out, err = capsys.readouterr()
     return yaml.safe_load(out), err
+
+
+def test_a_parse_leaves_nothing_behind_for_the_next(tmp_path):
+    (config := tmp_path / "run.yaml").write_text("sampling: {stop: [x]}")
+    first = parse("ppo", PPORunOptions, [f"--config={config}", "--seed=7"])
+    first.sampling.stop_tokens.append(1)
+    read_config_file(str(config))["sampling"]["stop"].append("y")
+    with pytest.raises(UserError, match="seed"):
+        parse("ppo", PPORunOptions, ["--print_config", "--seed=many"])
+    assert parse("ppo", PPORunOptions, []) == PPORunOptions()
+    assert read_config_file(str(config)) == {"sampling": {"stop": ["x"]}}
+    config.write_text("sampling: {stop: [z]}")
+    assert parse("ppo", PPORunOptions, [f"--config={config}"]).sampling.stop == ["z"]
 
 
 def test_the_demo_runs_only_without_config_and_data(capsys):
