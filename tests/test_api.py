@@ -159,6 +159,16 @@ def test_a_custom_loss_takes_the_place_of_the_objective(request, baseline, tmp_p
     assert summary(options["output_dir"])[name] == 0
 
 
+@pytest.mark.parametrize("hook", ["on_train_start", "on_validation_start"])
+def test_a_stop_iteration_within_a_step_is_not_taken_for_the_end_of_the_data(sft, hook):
+    def exhaust(trainer, module):
+        calls = iter([lambda: next(iter([]))])  # only once, so that a fault cannot hang the test
+        module.backbone.ln_out.register_forward_hook(lambda *_: next(calls, lambda: None)())
+
+    with pytest.raises(RuntimeError, match="A step raised StopIteration"):
+        train("sft", options=sft, callbacks=[LambdaCallback(**{hook: exhaust})])
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -7,7 +7,7 @@ a checkpoint always lies between two steps, and `completed_steps` alone says whe
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -306,7 +306,7 @@ class TrainingModule(LightningModule, ABC):
         if len(batch):
             self._prefetch_images(self.completed_steps)
             with self.throughput.measure():
-                self.run_step(batch.tolist())
+                _without_stop_iteration(self.run_step, batch.tolist())
             self.completed_steps += 1
             compat.set_global_step(self.trainer, self.completed_steps)
             self._set_learning_rates()
@@ -319,7 +319,7 @@ class TrainingModule(LightningModule, ABC):
         self._log_train_metrics_if_due()  # a callback may just have made this step the last
 
     def validation_step(self, batch: Tensor) -> None:
-        self.validate_batch(batch.tolist())
+        _without_stop_iteration(self.validate_batch, batch.tolist())
 
     def on_validation_epoch_end(self) -> None:
         metrics = self.validation_results[self.completed_steps] = self.compute_val_metrics()
@@ -377,3 +377,11 @@ def _index_loader(items: Any, to_indices: Any) -> DataLoader[Any]:
 
     # With a generator of its own, it leaves the global random state alone.
     return DataLoader(items, batch_size=None, collate_fn=collate, generator=torch.Generator())
+
+
+def _without_stop_iteration(step: Callable[[list[int]], None], indices: list[int]) -> None:
+    """Lightning would take it for the end of the data, and repeat a step or cut a validation."""
+    try:
+        step(indices)
+    except StopIteration as error:
+        raise RuntimeError("A step raised StopIteration.") from error

@@ -2,9 +2,8 @@
 
 import math
 import multiprocessing
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from concurrent.futures import Future
-from contextlib import contextmanager
 from inspect import isawaitable
 from typing import Any
 
@@ -27,16 +26,14 @@ class SourceCall:
         self._texts = [text for group in groups for text in group.texts]
         self._earlier_workers = set(multiprocessing.active_children())
         self._future: Future[Any] | None = None
-        with self._guarded():
-            self._result = source(groups, context)
+        self._result = self._guarded(lambda: source(groups, context))
         if isawaitable(self._result):
             self._future = event_loop.submit(self._result)
 
     def values(self) -> list[float]:
         """Waits for them. NaN stands for no opinion."""
         if self._future:
-            with self._guarded():
-                self._result = self._future.result()
+            self._result = self._guarded(self._future.result)
         name, texts = self.source.name, self._texts
         try:
             values = _as_numbers(self._result)
@@ -59,12 +56,12 @@ class SourceCall:
         if self._future:
             self._future.cancel()
 
-    @contextmanager
-    def _guarded(self) -> Iterator[None]:
+    def _guarded(self, function: Callable[[], Any]) -> Any:
+        # Not a `contextmanager`, which would drop the RewardError for a StopIteration.
         source = self.source
         try:
             with self._limit.enforced():
-                yield
+                return function()
         except BaseException as error:
             for worker in set(multiprocessing.active_children()) - self._earlier_workers:
                 if not worker.daemon:  # this process would wait for it; a Pool ends its own
