@@ -7,7 +7,7 @@ from contextlib import suppress
 from copy import copy
 from functools import cache
 from itertools import pairwise
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import yaml
 from jsonargparse import ArgumentError, ArgumentParser, set_parsing_settings
@@ -46,7 +46,8 @@ def parse(
     overrides: Mapping[str, Any] | None = None,
 ) -> Options:
     """`arguments` win over `defaults`, and `overrides` over both. Those two are as in a config."""
-    parser = copy(_build_parser(command, options_class))  # it notes a --print_config on itself
+    # A copy, since a parser notes a --print_config on itself.
+    parser = copy(_build_parser(command, cast(type, options_class)))
     types = option_types(options_class)
     if types.get("data") == list[str]:  # so that a message about data.columns holds here too
         arguments = [re.sub(r"^--data\.", "--", argument) for argument in arguments]
