@@ -118,8 +118,9 @@ def test_what_is_not_supported_is_refused(client):
 def test_a_failure_of_the_model_is_answered_and_the_server_goes_on(client, monkeypatch):
     with monkeypatch.context() as patched:
         patched.setattr(Engine, "_take_steps", lambda *_: 1 / 0)
-        with pytest.raises(openai.InternalServerError, match="ZeroDivisionError"):
+        with pytest.raises(openai.InternalServerError, match="ZeroDivisionError") as failure:
             ask(client)
+        assert failure.value.response.headers["Connection"] == "close"
         with pytest.raises(openai.APIError, match="ZeroDivisionError"):
             list(ask(client, stream=True))
     assert ask(client, max_tokens=1, temperature=1e-40).usage.completion_tokens == 1
