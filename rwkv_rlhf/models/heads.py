@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
+
+from rwkv_rlhf.kernels.cpu.linear import linear
 
 # Logits that exist at a time. A processor is fastest within its cache, and a GPU on large blocks.
 _CPU_LOGITS, _GPU_LOGITS = 2**23, 2**26
@@ -40,7 +41,7 @@ class LanguageHead(nn.Linear):
         their place, it returns that function's losses, [rows], in the same way.
         """
         if targets is None:
-            return _logits(hidden, self.weight)
+            return linear(hidden, self.weight)
         device = hidden.device.type
         mixed = torch.is_autocast_enabled(device)
         dtype = torch.get_autocast_dtype(device) if mixed else self.weight.dtype
@@ -60,7 +61,7 @@ class _LogProbs(torch.autograd.Function):
         chosen, entropy = (hidden.new_zeros(len(hidden), dtype=torch.float32) for _ in range(2))
         matrix = weight.to(hidden.dtype)
         for rows in _chunks(hidden, matrix):
-            log_probs = _logits(hidden[rows], matrix).log_softmax(-1, dtype=torch.float32)
+            log_probs = linear(hidden[rows], matrix).log_softmax(-1, dtype=torch.float32)
             chosen[rows] = log_probs.gather(1, targets[rows, None])[:, 0]
             if with_entropy:
                 entropy[rows] = -log_probs.exp().mul_(log_probs).sum(-1)
@@ -75,7 +76,7 @@ class _LogProbs(torch.autograd.Function):
         matrix, d_hidden = weight.to(hidden.dtype), torch.empty_like(hidden)
         d_weight = torch.zeros_like(weight, dtype=torch.float32) if weight.requires_grad else None
         for rows in _chunks(hidden, matrix):
-            logits, pull = _logits(hidden[rows], matrix), d_chosen[rows, None]
+            logits, pull = linear(hidden[rows], matrix), d_chosen[rows, None]
             if d_entropy is None:
                 d_logits = logits.softmax(-1, dtype=torch.float32).mul_(-pull)
             else:
@@ -97,7 +98,7 @@ class _RowLosses(torch.autograd.Function):
         matrix, ctx.row_loss = weight.to(hidden.dtype), row_loss
         ctx.save_for_backward(hidden, weight)
         chunks = _chunks(hidden, matrix)
-        return torch.cat([row_loss(_logits(hidden[rows], matrix), rows) for rows in chunks])
+        return torch.cat([row_loss(linear(hidden[rows], matrix), rows) for rows in chunks])
 
     @staticmethod
     def backward(ctx: Any, d_losses: Tensor) -> Any:
@@ -105,7 +106,7 @@ class _RowLosses(torch.autograd.Function):
         matrix, d_hidden = weight.to(hidden.dtype), torch.empty_like(hidden)
         d_weight = torch.zeros_like(weight, dtype=torch.float32) if weight.requires_grad else None
         for rows in _chunks(hidden, matrix):
-            logits = _logits(hidden[rows], matrix).requires_grad_()
+            logits = linear(hidden[rows], matrix).requires_grad_()
             with torch.enable_grad():
                 (d_logits,) = torch.autograd.grad(
                     ctx.row_loss(logits, rows), logits, d_losses[rows]
@@ -114,14 +115,6 @@ class _RowLosses(torch.autograd.Function):
             if d_weight is not None:
                 d_weight += d_logits.T @ hidden[rows]
         return d_hidden, d_weight, None
-
-
-def _logits(hidden: Tensor, matrix: Tensor) -> Tensor:
-    if not hidden.is_cpu or len(hidden) > 128 or len(matrix) % 512 or torch.is_grad_enabled():
-        return F.linear(hidden, matrix)
-    # For few rows, BLAS is up to twice as fast on blocks of the matrix that fit the cache.
-    blocks: Tensor = matrix.unflatten(0, (-1, 512))
-    return (hidden.expand(len(blocks), -1, -1) @ blocks.mT).transpose(0, 1).flatten(1)
 
 
 def rows_per_chunk(vocab_size: int, on_cpu: bool) -> int:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from rwkv_rlhf.kernels.cpu import linear as cpu_linear
 from rwkv_rlhf.models.token_shift import token_shift
 from rwkv_rlhf.packing import PackedBatch
 
@@ -167,8 +168,15 @@ def orthogonal(rows: int, columns: int, gain: float) -> nn.Parameter:
     )
 
 
+class Linear(nn.Linear):
+    """It has no bias, and decodes faster on a CPU."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return cpu_linear.linear(x, self.weight)
+
+
 def linear(inputs: int, outputs: int, gain: float) -> nn.Linear:
     """With no bias, and `orthogonal` weights."""
-    layer = nn.Linear(inputs, outputs, bias=False, device="meta")
+    layer = Linear(inputs, outputs, bias=False, device="meta")
     layer.weight = orthogonal(outputs, inputs, gain)
     return layer

@@ -1,0 +1,66 @@
+"""Binds the C++ matrix product for few rows, which is most of a decoding step on a CPU."""
+
+import ctypes
+import warnings
+from functools import cache
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from rwkv_rlhf.kernels import build
+from rwkv_rlhf.kernels.backend import pointer
+
+_LANES = 16  # floats in the widest vector
+# BLAS is as fast on other numbers of rows, a small weight, or an input that outgrows the cache.
+_ROWS, _MIN_WEIGHT_BYTES, _MAX_INPUT_BYTES = range(4, 129), 2**20, 2**20
+
+
+def linear(x: Tensor, weight: Tensor) -> Tensor:
+    """As `F.linear`, which it calls wherever the kernel does not serve or would not be faster."""
+    y: Tensor = (_linear if _suits_kernel(x, weight) and library() else F.linear)(x, weight)
+    return y
+
+
+@cache
+def library() -> ctypes.CDLL | None:
+    """None on a processor that it is not tuned for; and, with a warning, if it cannot be built."""
+    if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
+        return None
+    compiler = build.cpu_compiler().using(f"-DHEAD_SIZE={_LANES}")
+    try:
+        return build.load(Path(__file__).with_name("linear.cpp"), compiler)
+    except build.BuildError as error:
+        message = f"The CPU's decoding kernel could not be built ({error}). Decoding is slower."
+        warnings.warn(message, stacklevel=2)
+        return None
+
+
+@torch.library.custom_op("rwkv_rlhf::linear", mutates_args=(), device_types="cpu")
+def _linear(x: Tensor, weight: Tensor) -> Tensor:
+    x, y, kernel = x.contiguous(), x.new_empty(len(x), len(weight)), library()
+    assert kernel
+    counts = (*x.shape, len(weight), torch.get_num_threads())
+    kernel.linear(*map(ctypes.c_int64, counts), *map(pointer, (x, weight, y)))
+    return y
+
+
+def _suits_kernel(x: Tensor, weight: Tensor) -> bool:
+    if torch.is_grad_enabled() or torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu"):
+        return False
+    return (
+        _is_plain_matrix(x)
+        and _is_plain_matrix(weight)
+        and len(x) in _ROWS
+        and x.nbytes <= _MAX_INPUT_BYTES
+        and weight.nbytes >= _MIN_WEIGHT_BYTES
+        and weight.is_contiguous()
+        and x.shape[1] == weight.shape[1]
+        and not any(size % _LANES for size in weight.shape)
+    )
+
+
+def _is_plain_matrix(x: Tensor) -> bool:
+    is_plain = type(x) in (Tensor, torch.nn.Parameter)  # a subclass may have no data of its own
+    return is_plain and x.is_cpu and x.dtype == torch.float32 and x.ndim == 2
