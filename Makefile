@@ -1,7 +1,8 @@
 # Every target sets up its own environment in .venv.
 PYTHON ?= python3
 BIN := .venv/bin
-PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+# Python compiles the few modules that get imported far sooner than pip would compile all.
+PIP := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 # Or each process that a test starts would compile the package again.

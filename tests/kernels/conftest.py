@@ -1,4 +1,5 @@
 import os
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -28,7 +29,7 @@ def backend(request, monkeypatch, version):
         request.getfixturevalue("interpreter")
     monkeypatch.setitem(registry.BACKENDS, "emulated", EMULATED)
     monkeypatch.setitem(registry.BACKENDS, "interpreted", INTERPRETED)
-    with torch.device("cuda" if request.param in ON_A_GPU else "cpu"):
+    with torch.device("cuda") if request.param in ON_A_GPU else nullcontext():
         yield request.param
 
 
