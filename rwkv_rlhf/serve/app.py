@@ -39,7 +39,4 @@ async def _explain(request: Request, error: Exception) -> JSONResponse:
     if isinstance(error, HTTPException):
         routes = ", ".join(request.app.openapi()["paths"])
         return error_response(error.status_code, f"{error.detail}. This server has: {routes}.")
-    response = server_error_response(error)
-    # uvicorn drops the connection after such an error, so a client must not use it again.
-    response.headers["Connection"] = "close"
-    return response
+    return server_error_response(error)

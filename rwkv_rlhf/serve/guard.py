@@ -10,12 +10,17 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+_ERROR_HEADERS = {
+    429: {"Retry-After": "1"},
+    500: {"Connection": "close"},  # uvicorn drops the connection, so a client must not reuse it
+}
+
 
 def error_response(status: int, message: str) -> JSONResponse:
     """In OpenAI's shape."""
     kind = "server_error" if status >= 500 else "invalid_request_error"
     text = message.encode(errors="backslashreplace").decode()
-    headers = {"Retry-After": "1"} if status == 429 else {}
+    headers = _ERROR_HEADERS.get(status)
     return JSONResponse({"error": {"message": text, "type": kind, "code": status}}, status, headers)
 
 
