@@ -38,13 +38,15 @@ lint: .venv/dev.stamp
 bench: .venv/dev.stamp
 	$(BIN)/python -m benchmarks.speed
 
-# torch goes first, so that no other package chooses its version.
-.venv/run.stamp: pyproject.toml setup.py constraints.txt
-	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(PIP) $(shell grep '^torch==' constraints.txt)
+# A current pip installs in half the time of the one that comes with Python 3.11.
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+	$(PIP) --upgrade pip
+
+.venv/run.stamp: pyproject.toml setup.py constraints.txt | $(BIN)/pip
 	$(PIP) --editable .
 	touch $@
 
-.venv/dev.stamp: .venv/run.stamp
+.venv/dev.stamp: pyproject.toml setup.py constraints.txt | $(BIN)/pip
 	$(PIP) --editable ".[dev]"
-	touch $@
+	touch $@ .venv/run.stamp

@@ -33,6 +33,7 @@ def pytest_configure(config):
 
 def pytest_collection_finish():
     gc.freeze()  # or every full collection would scan all that has been imported
+    gc.set_threshold(50_000)
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -66,6 +66,10 @@ def write_rows(path, rows):
     return path
 
 
+def keep_first_rows(path, count):
+    path.write_text("".join(path.read_text().splitlines(keepends=True)[:count]))
+
+
 def demo_rows(name, count):
     lines = bundled.resolve(f"bundled:demo/{name}.jsonl").read_text().splitlines()
     return [json.loads(line) for line in lines[:count]]

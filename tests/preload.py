@@ -2,7 +2,7 @@
 
 import gc
 
-import deepspeed  # noqa: F401
+import deepspeed.runtime.zero.muon.muon_optimizer  # noqa: F401 (every ZeRO run imports it)
 import peft  # noqa: F401
 import torch.distributed.fsdp  # noqa: F401
 
@@ -11,3 +11,4 @@ import tests.helpers  # noqa: F401
 
 rwkv_rlhf.engine.plots.plot_curves = lambda *_: None  # they take as long as a short run
 gc.freeze()  # or every collection in a rank would copy all these pages
+gc.set_threshold(50_000)

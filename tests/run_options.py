@@ -11,6 +11,7 @@ from rwkv_rlhf import RWKV
 from tests.helpers import (
     assert_same_weights,
     demo_rows,
+    keep_first_rows,
     run,
     saved,
     summary,
@@ -125,10 +126,12 @@ def everything(ppo, tmp_path):
 def method(request):
     """A method's name, given by `parametrize(..., indirect=True)`, and its options."""
     options = request.getfixturevalue("everything" if request.param == "ppo" else request.param)
-    short = {"trainer.max_steps": 3, "sampling.max_new_tokens": 4, f"{request.param}.epochs": 1}
-    return request.param, options | (
-        short if "reward.function" in options else {"trainer.max_steps": 7}
-    )
+    if "reward.function" in options:
+        short = {"trainer.max_steps": 3, "sampling.max_new_tokens": 4, f"{request.param}.epochs": 1}
+        return request.param, options | short
+    # Two whole steps, one of a single record, and one of the next epoch.
+    keep_first_rows(options["data.train"], 9)
+    return request.param, options | {"trainer.max_steps": 4}
 
 
 @pytest.fixture(scope="session")

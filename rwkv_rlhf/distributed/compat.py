@@ -180,6 +180,8 @@ def dynamic_compile_settings() -> Iterator[None]:
         # There is a graph for each kind of block and call: training, frozen, sampling. DDP's own
         # splitting of graphs is for whole models.
         dynamo.patch(recompile_limit=64, optimize_ddp=False),
+        # A block's floats are constants. Dynamo would find that out only by tracing it twice.
+        dynamo.patch(specialize_float=True),
         functorch.patch(force_non_lazy_backward_lowering=True),
         # Or sizes that are equal, or 1, by chance would be taken to be so always.
         shapes.patch(use_duck_shape=False, backed_size_oblivious=True),  # type: ignore[attr-defined]

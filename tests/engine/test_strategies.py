@@ -15,6 +15,7 @@ from tests.helpers import (
     demo_rows,
     final_weights,
     flags,
+    keep_first_rows,
     run,
     summary,
     tiny_rwkv,
@@ -23,13 +24,25 @@ from tests.helpers import (
 )
 from tests.ranks import on_ranks
 
-OFFLOADED = ["deepspeed_stage_2_offload", "deepspeed_stage_3_offload"]
-STRATEGIES = ["ddp", *(f"deepspeed_stage_{n}" for n in (1, 2, 3)), *OFFLOADED, "json", "fsdp"]
+CAN_OFFLOAD = ["deepspeed_stage_2", "deepspeed_stage_3"]
+STRATEGIES = ["ddp", "deepspeed_stage_1", *CAN_OFFLOAD, "json", "fsdp"]
 METHODS = ["rm", "sft", "ppo", "dpo", "grpo"]
-QUICK = {("rm", "deepspeed_stage_2"), ("sft", "fsdp"), ("ppo", "ddp")}
+QUICK = {("sft", "deepspeed_stage_2"), ("rm", "fsdp"), ("ppo", "ddp")}
+PAIRWISE = all_pairs(
+    (method, strategy, offload, optimizer)
+    for method, strategy, optimizer in product(METHODS, STRATEGIES, ["sgd", "adamw"])
+    for offload in (["", "_offload"] if strategy in CAN_OFFLOAD else [""])
+)
+# An offloaded AdamW is DeepSpeed's own CPUAdam, which each stage calls in its own way.
+CPU_ADAM = [("rm", strategy, "_offload", "adamw") for strategy in CAN_OFFLOAD]
 CASES = [
-    pytest.param(*case, marks=pytest.mark.quick if case[:2] in QUICK else ())
-    for case in all_pairs(product(METHODS, STRATEGIES, ["sgd", "adamw"]))
+    pytest.param(
+        method,
+        strategy + offload,
+        optimizer,
+        marks=pytest.mark.quick if (method, strategy + offload) in QUICK else (),
+    )
+    for method, strategy, offload, optimizer in dict.fromkeys(PAIRWISE + CPU_ADAM)
 ]
 
 
@@ -46,8 +59,7 @@ def test_two_ranks_equal_one_process(method, two_ranks, equal_and_resumable, str
         "trainer.gradient_clip_val": 0.7,
     }
     options |= {"optim.lr": 0.05} if optimizer == "sgd" else {}
-    val = options["data.val"]
-    val.write_text("".join(val.read_text().splitlines(keepends=True)[:5]))
+    keep_first_rows(options["data.val"], 5)
     accumulating = {"data.batch_size": 1, "trainer.accumulate_grad_batches": 2}
     equal_and_resumable(command, options, two_ranks(strategy) | accumulating, atol=2e-5)
 
