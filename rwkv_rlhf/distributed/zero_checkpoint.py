@@ -2,8 +2,10 @@
 
 import io
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from enum import Enum
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -28,7 +30,7 @@ def read_zero_checkpoint(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]
     from deepspeed.utils import zero_to_fp32
     from deepspeed.utils.tensor_fragment import fragment_address
 
-    known: list[Any] = [ZeroStageEnum, fragment_address]
+    known: list[Any] = [ZeroStageEnum, fragment_address, (_enum_member, "builtins.getattr")]
     known += [loss_scaler.LossScaler, loss_scaler.DynamicLossScaler]
     known += [loss_scaler.LossScaleConfig, loss_scaler.LossScaleProfile]
     try:
@@ -42,11 +44,23 @@ def read_zero_checkpoint(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]
             tagged = path / (path / "latest").read_text().strip()
             rest = torch.load(zero_to_fp32.get_model_state_files(tagged)[0], "cpu")
     except Exception as error:  # a damaged shard can fail in any way
-        raise UserError(
-            f"Cannot read the DeepSpeed checkpoint {path}: {first_line(error)}."
-        ) from error
+        code = re.search(r"GLOBAL (\S+)", str(error))
+        cause = (
+            f"it holds a Python object ({code[1]}), and loading it could run code. If you trust "
+            "it, allow that with torch.serialization.add_safe_globals"
+            if code
+            else first_line(error)
+        )
+        raise UserError(f"Cannot read the DeepSpeed checkpoint {path}: {cause}.") from error
     # ZeRO-1 keeps its frozen weights only in the module's own state dict.
     return rest["module"] | weights, rest
+
+
+def _enum_member(enum: type[Enum], name: str) -> Enum:
+    """Early releases of Python 3.11 pickle one as `getattr`, which could reach any code."""
+    if not (isinstance(enum, type) and issubclass(enum, Enum)):
+        raise TypeError(f"it asks for the attribute {name!r}, which could run code")
+    return enum[name]
 
 
 @contextmanager

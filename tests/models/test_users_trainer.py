@@ -6,10 +6,13 @@ import pickle
 import warnings
 from argparse import Namespace
 from dataclasses import replace
+from unittest.mock import patch
 
 import lightning
 import pytest
 import torch
+from deepspeed.runtime.fp16.loss_scaler import LossScaler
+from deepspeed.runtime.zero.config import ZeroStageEnum
 from deepspeed.utils import safe_get_full_fp32_param
 from pytorch_lightning.callbacks import LambdaCallback
 
@@ -55,7 +58,13 @@ def train_with_deepspeed(stage, precision, path):
     strategy = PortableDeepSpeedStrategy(stage=stage, **sizes)
     trainer = small_trainer(max_steps=2, devices=2, strategy=strategy, precision=precision)
     trainer.fit(model, iter([padded_pairs()] * 2))
-    trainer.save_checkpoint(path)
+    # Either way of pickling an enum must load, whichever Python runs this.
+    by_name = patch.object(
+        ZeroStageEnum, "__reduce_ex__", lambda x, _: (getattr, (type(x), x.name))
+    )
+    by_value = patch.object(ZeroStageEnum, "__reduce_ex__", lambda x, _: (type(x), (x.value,)))
+    with by_name if stage == 1 else by_value:
+        trainer.save_checkpoint(path)
     named = [(name, x) for name, x in model.named_parameters() if x.requires_grad]
     return {name: safe_get_full_fp32_param(x).tolist() for name, x in named}, frozen.tolist()
 
@@ -73,21 +82,36 @@ def test_a_deepspeed_checkpoint_gives_the_master_weights(tmp_path, stage, precis
         assert loaded.args.lr_init == 0.01
 
 
-class MakesAFolder:
-    def __init__(self, path):
-        self.path = str(path)
+class PickledCall:
+    def __init__(self, function, *arguments):
+        self.call = function, arguments
 
     def __reduce__(self):
-        return os.mkdir, (self.path,)
+        return self.call
+
+
+def deepspeed_folder(folder, content):
+    (folder / "checkpoint").mkdir()
+    (folder / "latest").write_text("checkpoint")
+    for name in ("mp_rank_00_model_states.pt", "zero_pp_rank_0_mp_rank_00_optim_states.pt"):
+        torch.save(content, folder / "checkpoint" / name)
+    return folder
 
 
 def test_a_deepspeed_checkpoint_cannot_run_code(tmp_path):
-    (tmp_path / "checkpoint").mkdir()
-    (tmp_path / "latest").write_text("checkpoint")
-    torch.save(MakesAFolder(tmp_path / "ran"), tmp_path / "checkpoint/mp_rank_00_model_states.pt")
-    with pytest.raises(UserError, match="Cannot read the DeepSpeed checkpoint"):
-        RewardModel.from_pretrained(tmp_path)
+    folder = deepspeed_folder(tmp_path, PickledCall(os.mkdir, str(tmp_path / "ran")))
+    with pytest.raises(UserError, match=r"DeepSpeed checkpoint .* Python object \(\w+\.mkdir\)"):
+        RewardModel.from_pretrained(folder)
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "refusal"),
+    [(ZeroStageEnum, "__class__", "'__class__'"), (LossScaler, "__init__", "could run code")],
+)
+def test_its_getattr_reaches_only_members_of_enums(tmp_path, owner, name, refusal):
+    with pytest.raises(UserError, match=refusal):
+        RewardModel.from_pretrained(deepspeed_folder(tmp_path, PickledCall(getattr, owner, name)))
 
 
 def learning_rates(batches, **settings):
