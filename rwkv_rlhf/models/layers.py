@@ -101,9 +101,33 @@ class BranchNorm(nn.LayerNorm):
         return torch.addcmul(self.bias.to(dtype), normed, self.weight.to(dtype))
 
 
-def mix(start: Tensor, change: Tensor, weight: Tensor) -> Tensor:
-    """start + change * weight, in `start`'s dtype. `weight` has a value for each channel."""
-    return start.addcmul(change, weight[0].to(start.dtype))
+def mix(start: Tensor, end: Tensor, *weights: Tensor) -> list[Tensor]:
+    """`torch.lerp` by each weight, in `start`'s dtype. A weight has a value for each channel."""
+    rows = [weight[0].to(start.dtype) for weight in weights]
+    if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+        change = end - start
+        return [start.addcmul(change, row) for row in rows]
+    return list(_Mix.apply(start, end, *rows))
+
+
+class _Mix(torch.autograd.Function):
+    """Sums its gradients in place, where autograd's own would allocate four tensors a weight."""
+
+    @staticmethod
+    def forward(ctx: Any, start: Tensor, end: Tensor, *rows: Tensor) -> tuple[Tensor, ...]:
+        change = end - start
+        ctx.save_for_backward(change if any(ctx.needs_input_grad[2:]) else None, *rows)
+        return tuple(start.addcmul(change, row) for row in rows)
+
+    @staticmethod
+    def backward(ctx: Any, *d_mixed: Tensor) -> Any:
+        change, *rows = ctx.saved_tensors
+        d_start, d_end = d_mixed[0] * (1 - rows[0]), d_mixed[0] * rows[0]
+        for d, row in zip(d_mixed[1:], rows[1:], strict=True):
+            d_start.addcmul_(d, 1 - row)
+            d_end.addcmul_(d, row)
+        d_rows = [None if change is None else (d * change).sum(0, keepdim=True) for d in d_mixed]
+        return d_start, d_end, *d_rows
 
 
 def head_dot(a: Tensor, b: Tensor) -> Tensor:
@@ -129,8 +153,8 @@ class _SquaredReLU(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_y: Tensor) -> Tensor:
-        d_x: Tensor = ctx.saved_tensors[0].relu().mul_(d_y).mul_(2)
-        return d_x
+        d_x: Tensor = ctx.saved_tensors[0].relu()
+        return torch.addcmul(d_y.new_zeros(()), d_x, d_y, value=2, out=d_x)
 
 
 class HeadNorm(nn.Module):

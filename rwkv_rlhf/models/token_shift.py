@@ -20,7 +20,11 @@ def token_shift(x: Tensor, initial: Tensor, batch: PackedBatch) -> tuple[Tensor,
 
 
 class _TokenShift(torch.autograd.Function):
-    """Autograd's own backward pass would scatter every token, which no compiler can fuse."""
+    """Autograd's own backward pass would scatter every token, which no compiler can fuse.
+
+    A compiler fuses a `where` into its neighbours. Eager mode is faster if it shifts all rows at
+    once, and then corrects those at the ends of segments.
+    """
 
     @staticmethod
     def forward(
@@ -35,7 +39,10 @@ class _TokenShift(torch.autograd.Function):
             from_initial = initial.index_select(0, (positions - tokens).clamp(min=0))
             return torch.where(positions[:, None] < tokens, from_x, from_initial)
 
-        return read(previous), read(last)
+        if torch.compiler.is_compiling():
+            return read(previous), read(last)
+        firsts = table[:, 0].clamp(max=tokens - 1)
+        return x.roll(1, 0).index_copy_(0, firsts, read(previous[firsts])), read(last)
 
     @staticmethod
     def backward(ctx: Any, d_before: Tensor, d_last: Tensor) -> Any:
@@ -50,5 +57,10 @@ class _TokenShift(torch.autograd.Function):
         sums = d_sources.new_zeros(sources.shape[0] + 1, d_sources.shape[1])
         sums = sums.index_add(0, row_of[sources], d_sources).to(d_before.dtype)
         own, initial = row_of[:tokens], row_of[tokens:]
-        d_x = torch.where(own[:, None] > 0, sums[own], d_before.roll(-1, 0))
+        d_x = d_before.roll(-1, 0)
+        if torch.compiler.is_compiling():
+            d_x = torch.where(own[:, None] > 0, sums[own], d_x)
+        else:
+            ends = sources.clamp(max=tokens - 1)
+            d_x.index_copy_(0, ends, sums[own[ends]])
         return d_x, sums[initial], None, None, None

@@ -38,10 +38,8 @@ class TimeMix(nn.Module):
         segments: Segments,
         v_first: None,
     ) -> tuple[Tensor, Tensor, None]:
-        change = x - before
-        k = self.key(mix(before, change, self.time_mix_k))
-        v = self.value(mix(before, change, self.time_mix_v))
-        r = self.receptance(mix(before, change, self.time_mix_r))
+        xk, xv, xr = mix(before, x, self.time_mix_k, self.time_mix_v, self.time_mix_r)
+        k, v, r = self.key(xk), self.value(xv), self.receptance(xr)
         y, state = wkv4(-self.time_decay.float().exp(), self.time_first, k, v, state, segments)
         return self.output(r.sigmoid() * y), state, None
 
@@ -59,8 +57,7 @@ class ChannelMix(nn.Module):
         self.value = linear(shape.ffn_width, width, gain=0)
 
     def forward(self, x: Tensor, before: Tensor) -> Tensor:
-        change = x - before
-        k = self.key(mix(before, change, self.time_mix_k))
-        r = self.receptance(mix(before, change, self.time_mix_r))
+        xk, xr = mix(before, x, self.time_mix_k, self.time_mix_r)
+        k, r = self.key(xk), self.receptance(xr)
         y: Tensor = r.sigmoid() * self.value(squared_relu(k))
         return y

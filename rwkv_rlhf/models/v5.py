@@ -90,9 +90,9 @@ class TimeMix(GatedMixer):
         segments: Segments,
         v_first: None,
     ) -> tuple[Tensor, Tensor, None]:
-        change, heads = x - before, self.head_shape[0]
+        heads = self.head_shape[0]
         mixes = (self.time_mix_k, self.time_mix_v, self.time_mix_r, self.time_mix_g)
-        mixed = [mix(before, change, weight) for weight in mixes if weight is not None]
+        mixed = mix(before, x, *(weight for weight in mixes if weight is not None))
         bonus = self.time_faaaa if self.time_first is None else self.time_first.exp()
         assert bonus is not None
         decay, state = self.time_decay.view(heads, -1), self.initial_state(state, fresh)

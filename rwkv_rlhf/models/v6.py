@@ -39,7 +39,7 @@ class TimeMix(GatedMixer):
         v_first: None,
     ) -> tuple[Tensor, Tensor, None]:
         change = before - x
-        low = (mix(x, change, self.time_maa_x) @ self.time_maa_w1).tanh()
+        low = (x.addcmul(change, self.time_maa_x[0].to(x.dtype)) @ self.time_maa_w1).tanh()
         low = low.unflatten(1, (5, -1))
         learned = einsum(low, self.time_maa_w2, "t part rank, part rank width -> part t width")
         fixed = [getattr(self, f"time_maa_{part}") for part in "wkvrg"]
@@ -63,8 +63,7 @@ class ChannelMix(nn.Module):
         self.value = linear(shape.ffn_width, width, gain=0)
 
     def forward(self, x: Tensor, before: Tensor) -> Tensor:
-        change = before - x
-        k = self.key(mix(x, change, self.time_maa_k))
-        r = self.receptance(mix(x, change, self.time_maa_r))
+        xk, xr = mix(x, before, self.time_maa_k, self.time_maa_r)
+        k, r = self.key(xk), self.receptance(xr)
         y: Tensor = r.sigmoid() * self.value(squared_relu(k))
         return y

@@ -70,19 +70,18 @@ class TimeMix(MatrixMixer):
         segments: Segments,
         v_first: Tensor | None,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        change = before - x
         mixes = (self.x_r, self.x_w, self.x_k, self.x_v, self.x_a, self.x_g)
-        xr, xw, xk, xv, xa, xg = (mix(x, change, weight) for weight in mixes)
+        xr, xw, xk, xv, xa, xg = mix(x, before, *mixes)
 
         r, k, v = self.receptance(xr), self.key(xk), self.value(xv)
         w0, a0, k_k, k_a = (p[0].to(x.dtype) for p in (self.w0, self.a0, self.k_k, self.k_a))
-        w = -math.exp(-0.5) * (w0 + (xw @ self.w1).tanh() @ self.w2).float().sigmoid()
-        rate = (a0 + xa @ self.a1 @ self.a2).sigmoid()
+        w = -math.exp(-0.5) * ((xw @ self.w1).tanh() @ self.w2).add_(w0).float().sigmoid_()
+        rate = (xa @ self.a1 @ self.a2).add_(a0).sigmoid_()
         gate = (xg @ self.g1).sigmoid() @ self.g2
         if v_first is None:
             v_first = v
         else:
-            residual = (self.v0[0].to(x.dtype) + xv @ self.v1 @ self.v2).sigmoid()
+            residual = (xv @ self.v1 @ self.v2).add_(self.v0[0].to(x.dtype)).sigmoid_()
             v = v.addcmul(v_first - v, residual)
         erased, k = k * k_k, k * (1 + (rate - 1) * k_a)
 
@@ -108,5 +107,6 @@ class ChannelMix(nn.Module):
         self.value = linear(shape.ffn_width, shape.width, gain=0)
 
     def forward(self, x: Tensor, before: Tensor) -> Tensor:
-        y: Tensor = self.value(squared_relu(self.key(mix(x, before - x, self.x_k))))
+        (xk,) = mix(x, before, self.x_k)
+        y: Tensor = self.value(squared_relu(self.key(xk)))
         return y

@@ -11,10 +11,12 @@ WITH_EMPTY_SEGMENTS = pack_segments(
 )
 
 
+@pytest.mark.parametrize("compiling", [False, True])
 @pytest.mark.parametrize(
     "batch", [WITH_EMPTY_SEGMENTS, *(pack(random_sequences(seed)) for seed in range(8))]
 )
-def test_values_and_gradients_are_those_of_plain_indexing(batch):
+def test_values_and_gradients_are_those_of_plain_indexing(batch, compiling, monkeypatch):
+    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: compiling)
     inputs = [torch.randn(rows, 3, requires_grad=True) for rows in (len(batch.tokens), batch.roots)]
     known = torch.cat(inputs)
     found, expected = token_shift(*inputs, batch), (known[batch.previous], known[batch.last])

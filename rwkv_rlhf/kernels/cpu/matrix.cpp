@@ -8,6 +8,7 @@
 // The forward pass saves nothing. The backward pass runs the recurrence again to mark the state
 // every kChunk tokens, and once more within each chunk, so it never divides by the decay.
 #include <cstring>
+#include <initializer_list>
 #include <memory>
 
 #include "packed.h"
@@ -38,6 +39,12 @@ void store(float* floats, const Row& row) {
   for (int j = 0; j < kVecs; ++j) vecs(floats)[j] = row.part[j];
 }
 
+// A head's rows lie too far apart for the hardware to foresee, whether they are read or written.
+void prefetch(std::initializer_list<const float*> arrays, int64_t at) {
+  for (const float* array : arrays)
+    for (int i = 0; array && i < kSize; i += 16) __builtin_prefetch(array + at + i);
+}
+
 struct Inputs {
   const float *r, *w, *k, *v, *a, *b;
 
@@ -45,12 +52,6 @@ struct Inputs {
     Row row;
     for (int j = 0; j < kVecs; ++j) row.part[j] = exp_negative(vecs(w + at)[j]);
     return row;
-  }
-
-  // A head's rows lie too far apart for the hardware to foresee.
-  void prefetch(int64_t at) const {
-    for (const float* input : {r, w, k, v, a, b})
-      for (int i = 0; input && i < kSize; i += 16) __builtin_prefetch(input + at + i);
   }
 };
 
@@ -75,7 +76,7 @@ void advance(const Inputs& in, int64_t at, int64_t stride, int64_t length, const
     for (int j = 0; j < kVecs; ++j) read.part[j] += in.a[at + i] * from->rows[i][j];
 
   for (int64_t t = 0; t < length; ++t, at += stride) {
-    if (t + 2 < length) in.prefetch(at + 2 * stride);
+    if (t + 2 < length) prefetch({in.r, in.w, in.k, in.v, in.a, in.b}, at + 2 * stride);
     // The next token's a·S is summed while each row is still in a register.
     const float* next_a = in.a + at + (t + 1 < length ? stride : 0);
     const Row decay = in.decay(at), v = load(in.v + at);
@@ -160,7 +161,10 @@ extern "C" void wkv_forward(int64_t count, int64_t roots, int64_t heads, int64_t
     std::memcpy(&state, batch.entry_state(s, initial, final) + h * kFloats, 4 * kFloats);
     advance(
         in, at, stride, segments[s].length, &state, [&](int64_t) { return &state; },
-        [&](int64_t t, const Row&, const Row& out) { store(y + at + t * stride, out); });
+        [&](int64_t t, const Row&, const Row& out) {
+          store(y + at + t * stride, out);
+          if (t + 2 < segments[s].length) prefetch({y}, at + (t + 2) * stride);
+        });
     std::memcpy(final + (s * heads + h) * kFloats, &state, 4 * kFloats);
   });
 }
@@ -190,15 +194,16 @@ extern "C" void wkv_backward(int64_t count, int64_t roots, int64_t heads, int64_
     for (int64_t c = chunks - 1; c >= 0; --c) {
       const int64_t at = first + c * kChunk * stride;
       const int64_t tokens = std::min<int64_t>(kChunk, length - c * kChunk);
-      Row reads[kChunk], d_out[kChunk];
+      Row reads[kChunk];
       advance(
           in, at, stride, tokens, marks + c, [&](int64_t t) { return after + t; },
           [&](int64_t t, const Row& read, const Row&) {
-            reads[t] = read, d_out[t] = load(d_y + at + t * stride);
+            reads[t] = read;
+            prefetch({d_y, out.r, out.w, out.k, out.v, out.a, out.b}, at + t * stride);
           });
       for (int64_t t = tokens - 1; t >= 0; --t)
-        retreat(in, out, at + t * stride, d_out[t], reads[t], t ? after[t - 1] : marks[c],
-                after[t], d);
+        retreat(in, out, at + t * stride, load(d_y + at + t * stride), reads[t],
+                t ? after[t - 1] : marks[c], after[t], d);
     }
     std::memcpy(d_state + (s * heads + h) * kFloats, &d, 4 * kFloats);
   });
