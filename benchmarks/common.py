@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import math
 import multiprocessing
 import os
 import platform
@@ -33,11 +34,12 @@ def interleaved(
 ) -> dict[str, float]:
     """The median seconds of each. They take turns, so that all meet the same machine.
 
-    The slow ones have a turn in every third round.
+    The slow ones have only three turns, spread among the rounds.
     """
     seconds: dict[str, list[float]] = {}
     for number in range(rounds):
-        for name, run in {**contenders, **(slow if slow and number % 3 == 0 else {})}.items():
+        is_full = slow and number % math.ceil(rounds / 3) == 0
+        for name, run in {**contenders, **(slow if is_full else {})}.items():
             start = time.perf_counter()
             run()
             if torch.cuda.is_available():

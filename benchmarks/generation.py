@@ -48,7 +48,7 @@ def rwkv_package_rollout(model: RWKV, tokens: torch.Tensor) -> Callable[[], int]
 
 
 def rollout() -> None:
-    """The peers are slow, so they run twice."""
+    """Beside the matmul bound and two peers."""
     tokens = torch.randint(1, 65530, (PROMPTS, PROMPT_TOKENS))
     models = {version: build(version, VOCAB).rwkv for version in (7, 4)}
 
@@ -80,7 +80,7 @@ def rollout() -> None:
     sampled = PROMPTS * SAMPLES * NEW_TOKENS
     assert all(contender() == sampled for contender in contenders.values())
     product, operations = large_product()
-    seconds = interleaved(contenders | {"matmul bound": product}, 6, peers)
+    seconds = interleaved(contenders | {"matmul bound": product}, 21, peers)
     work = (tokens.numel() + sampled) * matrix_operations(models[7])
     seconds["matmul bound"] *= (work + 2 * sampled * models[7].head.weight.numel()) / operations
     rows = [(name, taken, taken / seconds["ours, v7"]) for name, taken in seconds.items()]

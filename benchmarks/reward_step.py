@@ -128,11 +128,9 @@ def against_peers() -> None:
         losses = {name: step() for name, step in steps.items()}  # also the warm-up
         assert np.ptp([losses[name] for name in same]) < 1e-3, f"The losses differ: {losses}"
         product, operations = large_product()
-        # The peers take many seconds, so they have fewer turns, among ours.
-        turns = {name: step for name, step in steps.items() if name not in peers}
-        seconds = interleaved(
-            turns | {"matmul bound": product}, 9, {name: steps[name] for name in peers}
-        )
+        # Those near the bound need many turns to be told apart.
+        quick = {name: steps.pop(name) for name in ("ours", "ours, compiled")}
+        seconds = interleaved(quick | {"matmul bound": product}, 45, steps)
 
         pairs, vocab_size = hh_pairs(PAIRS)
         model = build(version, vocab_size)
