@@ -1,3 +1,6 @@
+import shutil
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -89,3 +92,15 @@ def test_without_a_compiler_it_warns_once(monkeypatch):
     with pytest.warns(UserWarning, match="no-such-compiler is missing") as warned:
         assert all(torch.equal(linear(x, weight), F.linear(x, weight)) for _ in range(2))
     assert len(warned) == 1
+
+
+@torch.no_grad()
+def test_a_build_that_miscalculates_is_not_used(monkeypatch, tmp_path):
+    source, load = Path(cpu_linear.__file__).with_name("linear.cpp"), build.load
+    shutil.copy(source.with_name("simd.h"), tmp_path)
+    faulty = tmp_path / source.name
+    faulty.write_text(source.read_text().replace("sums[i][g] +=", "sums[i][g] -="))
+    monkeypatch.setattr(build, "load", lambda _, compiler: load(faulty, compiler))
+    x, weight = torch.randn(8, 512), torch.randn(512, 512)
+    with pytest.warns(UserWarning, match="differs from the reference"):
+        assert torch.equal(linear(x, weight), F.linear(x, weight))

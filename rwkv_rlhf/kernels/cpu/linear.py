@@ -25,22 +25,38 @@ def linear(x: Tensor, weight: Tensor) -> Tensor:
 
 @cache
 def library() -> ctypes.CDLL | None:
-    """None on a processor that it is not tuned for; and, with a warning, if it cannot be built."""
+    """None on a processor that it is not tuned for; and, with a warning, if it is faulty."""
     if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
         return None
     compiler = build.cpu_compiler().using(f"-DHEAD_SIZE={_LANES}")
     try:
-        return build.load(Path(__file__).with_name("linear.cpp"), compiler)
+        kernel = build.load(Path(__file__).with_name("linear.cpp"), compiler)
+        _check(kernel)
     except build.BuildError as error:
-        message = f"The CPU's decoding kernel could not be built ({error}). Decoding is slower."
+        message = f"The CPU's decoding kernel cannot be used ({error}). Decoding is slower."
         warnings.warn(message, stacklevel=2)
         return None
+    return kernel
+
+
+def _check(kernel: ctypes.CDLL) -> None:
+    """On small integers, whose sums are exact, and on rows enough for each of its tile shapes."""
+    rng = torch.Generator()
+    for rows in (4, 17, 81):
+        x, weight = (torch.randint(9, (n, 48), generator=rng, device="cpu") for n in (rows, 32))
+        if not torch.equal(_multiply(kernel, x.float(), weight.float()), (x @ weight.T).float()):
+            raise build.BuildError("it differs from the reference")
 
 
 @torch.library.custom_op("rwkv_rlhf::linear", mutates_args=(), device_types="cpu")
 def _linear(x: Tensor, weight: Tensor) -> Tensor:
-    x, y, kernel = x.contiguous(), x.new_empty(len(x), len(weight)), library()
+    kernel = library()
     assert kernel
+    return _multiply(kernel, x.contiguous(), weight)
+
+
+def _multiply(kernel: ctypes.CDLL, x: Tensor, weight: Tensor) -> Tensor:
+    y = x.new_empty(len(x), len(weight))
     counts = (*x.shape, len(weight), torch.get_num_threads())
     kernel.linear(*map(ctypes.c_int64, counts), *map(pointer, (x, weight, y)))
     return y
