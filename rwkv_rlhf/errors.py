@@ -1,6 +1,8 @@
 """The errors that a user can fix. The command line prints them without a traceback."""
 
 import difflib
+import pickle
+import re
 import traceback
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -41,6 +43,12 @@ def did_you_mean(typed: str, known: Iterable[str]) -> str:
 def first_line(error: BaseException) -> str:
     """A library's error, cut to what fits inside one of our messages."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".")
+
+
+def unsafe_global(error: BaseException) -> str | None:
+    """The class or function that `torch.load(weights_only=True)` refused, if that is the error."""
+    found = re.search(r"GLOBAL (\S+)", str(error))
+    return found[1] if found and isinstance(error, pickle.UnpicklingError) else None
 
 
 def describe_exception(error: BaseException) -> str:

@@ -2,7 +2,6 @@
 
 import io
 import os
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from enum import Enum
@@ -13,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rwkv_rlhf.errors import UserError, first_line
+from rwkv_rlhf.errors import UserError, first_line, unsafe_global
 
 
 def is_zero_checkpoint(path: Path) -> bool:
@@ -44,11 +43,10 @@ def read_zero_checkpoint(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]
             tagged = path / (path / "latest").read_text().strip()
             rest = torch.load(zero_to_fp32.get_model_state_files(tagged)[0], "cpu")
     except Exception as error:  # a damaged shard can fail in any way
-        code = re.search(r"GLOBAL (\S+)", str(error))
         cause = (
-            f"it holds a Python object ({code[1]}), and loading it could run code. If you trust "
+            f"it holds a Python object ({name}), and loading it could run code. If you trust "
             "it, allow that with torch.serialization.add_safe_globals"
-            if code
+            if (name := unsafe_global(error))
             else first_line(error)
         )
         raise UserError(f"Cannot read the DeepSpeed checkpoint {path}: {cause}.") from error

@@ -1,7 +1,5 @@
 """Reads tensors from a file or a folder, and never runs code from it."""
 
-import pickle
-import re
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -10,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from rwkv_rlhf.errors import UserError, join_first
+from rwkv_rlhf.errors import UserError, join_first, unsafe_global
 from rwkv_rlhf.json_files import read_json
 
 Weights = dict[str, Tensor]
@@ -55,10 +53,9 @@ def read_torch_file(path: Path) -> Any:
             return load_file(path)
         return torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except Exception as error:  # a damaged file can fail in any way
-        code = re.search(r"GLOBAL (\S+)", str(error))
-        if isinstance(error, pickle.UnpicklingError) and code:
+        if name := unsafe_global(error):
             raise UserError(
-                f"{path} holds a Python object ({code[1]}), and loading it could run code. "
+                f"{path} holds a Python object ({name}), and loading it could run code. "
                 "Save the state dict alone."
             ) from error
         raise UserError(

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 from rwkv_rlhf.kernels import build
 from rwkv_rlhf.kernels.backend import pointer
+from rwkv_rlhf.kernels.check import MismatchError
 
 _LANES = 16  # floats in the widest vector
 # BLAS is as fast on other numbers of rows, a small weight, or an input that outgrows the cache.
@@ -45,7 +46,7 @@ def _check(kernel: ctypes.CDLL) -> None:
     for rows in (4, 17, 81):
         x, weight = (torch.randint(9, (n, 48), generator=rng, device="cpu") for n in (rows, 32))
         if not torch.equal(_multiply(kernel, x.float(), weight.float()), (x @ weight.T).float()):
-            raise build.BuildError("it differs from the reference")
+            raise MismatchError("it differs from the reference")
 
 
 @torch.library.custom_op("rwkv_rlhf::linear", mutates_args=(), device_types="cpu")
