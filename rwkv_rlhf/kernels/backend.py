@@ -110,6 +110,12 @@ def source_and_flags(version: int, size: int) -> tuple[str, tuple[str, ...]]:
     return "vector" if version == 4 else "matrix", (f"-DVERSION={version}", f"-DHEAD_SIZE={size}")
 
 
+def is_plain_cpu_float(x: Tensor) -> bool:
+    """Whether the C++ kernels can read it."""
+    is_plain = type(x) in (Tensor, torch.nn.Parameter)  # a subclass may have no data of its own
+    return is_plain and x.is_cpu and x.dtype == torch.float32
+
+
 def pointer(x: Tensor | Sequence[Tensor | int]) -> Any:
     """To a tensor's data; or to a struct of pointers and 64-bit numbers, the rest of it null."""
     if isinstance(x, Tensor):

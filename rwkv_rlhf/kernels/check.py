@@ -1,5 +1,6 @@
 """Compares a backend with the reference on a small batch."""
 
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -34,6 +35,14 @@ def check(
     if not error <= backend.tolerance(dtype):
         raise MismatchError(f"it differs from the reference by {error:.1e}")
     return error
+
+
+def largest_error(found: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
+    """In any tensor, as a fraction of its largest expected entry. NaN if there is one."""
+    errors = [
+        (a.cpu() - b).abs().max() / b.abs().max() for a, b in zip(found, expected, strict=True)
+    ]
+    return torch.stack(errors).max().item()
 
 
 def random_inputs(
@@ -80,10 +89,7 @@ def _error(
     found = [y, final, *backend.backward(call, final, pulls[0].to(y), pulls[1].to(final))]
     found += _decoding_step(backend, call)
     expected += _decoding_step_exactly(version, leaves)
-    errors = [
-        (a.cpu() - b).abs().max() / b.abs().max() for a, b in zip(found, expected, strict=True)
-    ]
-    return torch.stack(errors).max().item()
+    return largest_error(found, expected)
 
 
 def _decoding_step(backend: Backend, call: Call) -> list[Tensor]:

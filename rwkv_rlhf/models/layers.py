@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from rwkv_rlhf.kernels.cpu import linear as cpu_linear
+from rwkv_rlhf.kernels.cpu.elementwise import fused_on_cpu
 from rwkv_rlhf.models.token_shift import token_shift
 from rwkv_rlhf.packing import PackedBatch
 
@@ -101,33 +102,11 @@ class BranchNorm(nn.LayerNorm):
         return torch.addcmul(self.bias.to(dtype), normed, self.weight.to(dtype))
 
 
+@fused_on_cpu(inputs=2)
 def mix(start: Tensor, end: Tensor, *weights: Tensor) -> list[Tensor]:
     """`torch.lerp` by each weight, in `start`'s dtype. A weight has a value for each channel."""
-    rows = [weight[0].to(start.dtype) for weight in weights]
-    if torch.compiler.is_compiling() or not torch.is_grad_enabled():
-        change = end - start
-        return [start.addcmul(change, row) for row in rows]
-    return list(_Mix.apply(start, end, *rows))
-
-
-class _Mix(torch.autograd.Function):
-    """Sums its gradients in place, where autograd's own would allocate four tensors a weight."""
-
-    @staticmethod
-    def forward(ctx: Any, start: Tensor, end: Tensor, *rows: Tensor) -> tuple[Tensor, ...]:
-        change = end - start
-        ctx.save_for_backward(change if any(ctx.needs_input_grad[2:]) else None, *rows)
-        return tuple(start.addcmul(change, row) for row in rows)
-
-    @staticmethod
-    def backward(ctx: Any, *d_mixed: Tensor) -> Any:
-        change, *rows = ctx.saved_tensors
-        d_start, d_end = d_mixed[0] * (1 - rows[0]), d_mixed[0] * rows[0]
-        for d, row in zip(d_mixed[1:], rows[1:], strict=True):
-            d_start.addcmul_(d, 1 - row)
-            d_end.addcmul_(d, row)
-        d_rows = [None if change is None else (d * change).sum(0, keepdim=True) for d in d_mixed]
-        return d_start, d_end, *d_rows
+    change = end - start
+    return [start.addcmul(change, weight[0].to(start.dtype)) for weight in weights]
 
 
 def head_dot(a: Tensor, b: Tensor) -> Tensor:
@@ -135,6 +114,7 @@ def head_dot(a: Tensor, b: Tensor) -> Tensor:
     return (a * b.to(a.dtype)).sum(-1, keepdim=True, dtype=a.dtype)
 
 
+@fused_on_cpu(inputs=1)
 def squared_relu(x: Tensor) -> Tensor:
     """relu(x) squared, which keeps less for the backward pass."""
     if torch.compiler.is_compiling():  # torch 2.11 would compile the function's gradient to zero
@@ -168,10 +148,20 @@ class HeadNorm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """[tokens, heads, head size], in which shape Inductor fuses it with what follows."""
-        with torch.autocast(x.device.type, enabled=False):  # on a GPU it would return fp32
-            normed = F.layer_norm(x, x.shape[-1:], eps=self.eps)
-        bias, weight = (each.view(x.shape[1:]).to(x.dtype) for each in (self.bias, self.weight))
-        return torch.addcmul(bias, normed, weight)
+        return head_norm(x, self.weight, self.bias, eps=self.eps)
+
+
+@fused_on_cpu(inputs=1)
+def head_norm(x: Tensor, weight: Tensor, bias: Tensor, *, eps: float) -> Tensor:
+    """x: [tokens, heads, head size]. The weight and the bias are [width]."""
+    with torch.autocast(x.device.type, enabled=False):  # on a GPU it would return fp32
+        normed = F.layer_norm(x, x.shape[-1:], eps=eps)
+    return torch.addcmul(per_channel(bias, x), normed, per_channel(weight, x))
+
+
+def per_channel(parameter: Tensor, x: Tensor) -> Tensor:
+    """The parameter in the shape of one token of `x`, and in its dtype."""
+    return parameter.view(x.shape[1:]).to(x.dtype)
 
 
 def ramp(width: int) -> Tensor:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from rwkv_rlhf.kernels import wkv7
+from rwkv_rlhf.kernels.cpu.elementwise import fused_on_cpu
 from rwkv_rlhf.models.architecture import Architecture
 from rwkv_rlhf.models.layers import (
     Depth,
@@ -16,6 +17,7 @@ from rwkv_rlhf.models.layers import (
     linear,
     mix,
     orthogonal,
+    per_channel,
     ramp,
     squared_relu,
     vector,
@@ -74,27 +76,51 @@ class TimeMix(MatrixMixer):
         xr, xw, xk, xv, xa, xg = mix(x, before, *mixes)
 
         r, k, v = self.receptance(xr), self.key(xk), self.value(xv)
-        w0, a0, k_k, k_a = (p[0].to(x.dtype) for p in (self.w0, self.a0, self.k_k, self.k_a))
-        w = -math.exp(-0.5) * ((xw @ self.w1).tanh() @ self.w2).add_(w0).float().sigmoid_()
-        rate = (xa @ self.a1 @ self.a2).add_(a0).sigmoid_()
+        w = log_decay((xw @ self.w1).tanh() @ self.w2, self.w0)
+        rate = xa @ self.a1 @ self.a2
         gate = (xg @ self.g1).sigmoid() @ self.g2
         if v_first is None:
             v_first = v
         else:
-            residual = (xv @ self.v1 @ self.v2).add_(self.v0[0].to(x.dtype)).sigmoid_()
-            v = v.addcmul(v_first - v, residual)
-        erased, k = k * k_k, k * (1 + (rate - 1) * k_a)
+            v = value_residual(v, v_first, xv @ self.v1 @ self.v2, self.v0)
 
-        r, w, k, v, rate, erased = (
-            tensor.unflatten(1, self.head_shape) for tensor in (r, w, k, v, rate, erased)
+        r, w, k, v, rate, gate = (
+            tensor.unflatten(1, self.head_shape) for tensor in (r, w, k, v, rate, gate)
         )
-        erased = F.normalize(erased.float(), dim=-1).to(erased.dtype)  # its epsilon is 0 in fp16
-        y, state = wkv7(
-            r, w, k, v, -erased, erased * rate, self.initial_state(state, fresh), segments
-        )
-        bonus = head_dot(r * k, self.r_k) * v
-        gated = (self.ln_x(y) + bonus) * gate.unflatten(1, self.head_shape)
+        k, a, b = wkv7_keys(k, rate, self.a0, self.k_k, self.k_a)
+        y, state = wkv7(r, w, k, v, a, b, self.initial_state(state, fresh), segments)
+        gated = gated_output(self.ln_x(y), r, k, v, gate, self.r_k)
         return self.output(gated.flatten(1)), state, v_first
+
+
+@fused_on_cpu(inputs=1)
+def log_decay(logits: Tensor, w0: Tensor) -> Tensor:
+    """[tokens, width]: the operator's w, in fp32."""
+    return -math.exp(-0.5) * (logits + per_channel(w0, logits)).float().sigmoid_()
+
+
+@fused_on_cpu(inputs=3)
+def value_residual(v: Tensor, v_first: Tensor, logits: Tensor, v0: Tensor) -> Tensor:
+    """Mixes the first layer's values into a later one's. Each is [tokens, width]."""
+    return v.addcmul(v_first - v, (logits + per_channel(v0, v)).sigmoid_())
+
+
+@fused_on_cpu(inputs=2)
+def wkv7_keys(k: Tensor, logits: Tensor, a0: Tensor, k_k: Tensor, k_a: Tensor) -> list[Tensor]:
+    """The operator's k, a and b, from the key and the logits of the in-context learning rate.
+
+    Each is [tokens, heads, head size].
+    """
+    a0, k_k, k_a = (per_channel(parameter, k) for parameter in (a0, k_k, k_a))
+    rate = (logits + a0).sigmoid_()
+    erased = F.normalize((k * k_k).float(), dim=-1).to(k.dtype)  # its epsilon is 0 in fp16
+    return [k * (1 + (rate - 1) * k_a), -erased, erased * rate]
+
+
+@fused_on_cpu(inputs=5)
+def gated_output(y: Tensor, r: Tensor, k: Tensor, v: Tensor, gate: Tensor, r_k: Tensor) -> Tensor:
+    """Adds the current token's bonus, and applies the gate. Each is [tokens, heads, head size]."""
+    return (y + head_dot(r * k, r_k) * v) * gate
 
 
 class ChannelMix(nn.Module):

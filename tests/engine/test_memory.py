@@ -1,5 +1,6 @@
 """The estimate against counted allocations, and the micro-batches that are sized from it."""
 
+from contextlib import nullcontext
 from unittest import mock
 
 import numpy as np
@@ -14,6 +15,7 @@ from tests.allocations import AllocationCounter
 from tests.helpers import (
     all_pairs,
     assert_same_weights,
+    fusing_any_size,
     run,
     saved,
     tiny_rwkv,
@@ -88,9 +90,13 @@ def test_the_estimate_is_within_15_percent_of_counted_allocations(
     options = common | long_rows(tmp_path, "prompt", "completion")
     options |= {"model.base": base, "adapter.kind": adapter, "adapter.rank": 2}
     options |= {"trainer.precision": precision, "model.activation_checkpointing": checkpointing}
-    counted, estimate, tokens = counted_and_estimated("sft", options | {"optim.lr": 1e-4})
-    assert estimate.total(tokens) == pytest.approx(counted, rel=0.15)
-    assert estimate.microbatch(tokens) == pytest.approx(counted - estimate.model_state, rel=0.15)
+    for kernels in (nullcontext, fusing_any_size)[: 2 if precision == "32-true" else 1]:
+        with kernels():
+            own = {"optim.lr": 1e-4, "output_dir": tmp_path / kernels.__name__}
+            counted, estimate, tokens = counted_and_estimated("sft", options | own)
+        assert estimate.total(tokens) == pytest.approx(counted, rel=0.15)
+        beyond_state = counted - estimate.model_state
+        assert estimate.microbatch(tokens) == pytest.approx(beyond_state, rel=0.15)
 
 
 def test_the_counter_counts():
@@ -142,7 +148,7 @@ def test_microbatches_fit_the_free_memory_and_a_resume_keeps_their_size(rm, base
 @pytest.mark.slow
 def test_ranks_agree_on_the_smallest_memory(rm, two_ranks):
     options = rm | two_ranks("deepspeed_stage_2") | {"trainer.max_steps": 1}
-    results = on_ranks(run_with_free_bytes, "rm", options, [1e9, 4e6])
+    results = on_ranks(run_with_free_bytes, "rm", options, [1e9, 3.5e6])
     assert [limit for limit, _ in results] == [256, 256] and stored_limit(rm) == 256
 
 

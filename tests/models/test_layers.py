@@ -1,9 +1,10 @@
-"""The layers that have a backward pass of their own, against autograd's."""
+"""The layers' own formulas and backward passes, against torch's."""
 
 import pytest
 import torch
 
 from rwkv_rlhf.models.layers import mix, squared_relu
+from tests.helpers import fusing_any_size
 
 
 def assert_same_with_gradients(found, expected, inputs):
@@ -16,10 +17,12 @@ def assert_same_with_gradients(found, expected, inputs):
     torch.testing.assert_close(pulls, kept, atol=0, rtol=0)
 
 
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32], ids=["PyTorch", "fused"])
 @pytest.mark.parametrize("trained", [[True], [False], [True] * 6, [False, True], [False] * 3])
-def test_mix_is_lerp(trained):
-    start, end = (torch.randn(5, 4, dtype=torch.float64, requires_grad=True) for _ in range(2))
-    weights = [torch.randn(1, 1, 4, dtype=torch.float64, requires_grad=each) for each in trained]
+@fusing_any_size()
+def test_mix_is_lerp(trained, dtype):
+    start, end = (torch.randn(5, 4, dtype=dtype, requires_grad=True) for _ in range(2))
+    weights = [torch.randn(1, 1, 4, dtype=dtype, requires_grad=each) for each in trained]
     expected = [torch.lerp(start, end, weight[0]) for weight in weights]
     inputs = [x for x in (start, end, *weights) if x.requires_grad]
     assert_same_with_gradients(mix(start, end, *weights), expected, inputs)

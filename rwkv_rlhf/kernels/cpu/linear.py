@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from rwkv_rlhf.kernels import build
-from rwkv_rlhf.kernels.backend import pointer
+from rwkv_rlhf.kernels.backend import is_plain_cpu_float, pointer
 from rwkv_rlhf.kernels.check import MismatchError
 
 _LANES = 16  # floats in the widest vector
@@ -67,8 +67,7 @@ def _suits_kernel(x: Tensor, weight: Tensor) -> bool:
     if torch.is_grad_enabled() or torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu"):
         return False
     return (
-        _is_plain_matrix(x)
-        and _is_plain_matrix(weight)
+        all(is_plain_cpu_float(matrix) and matrix.ndim == 2 for matrix in (x, weight))
         and len(x) in _ROWS
         and x.nbytes <= _MAX_INPUT_BYTES
         and weight.nbytes >= _MIN_WEIGHT_BYTES
@@ -76,8 +75,3 @@ def _suits_kernel(x: Tensor, weight: Tensor) -> bool:
         and x.shape[1] == weight.shape[1]
         and not any(size % _LANES for size in weight.shape)
     )
-
-
-def _is_plain_matrix(x: Tensor) -> bool:
-    is_plain = type(x) in (Tensor, torch.nn.Parameter)  # a subclass may have no data of its own
-    return is_plain and x.is_cpu and x.dtype == torch.float32 and x.ndim == 2

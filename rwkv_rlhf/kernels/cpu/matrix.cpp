@@ -12,7 +12,7 @@
 #include <memory>
 
 #include "packed.h"
-#include "simd.h"
+#include "row.h"
 
 namespace {
 
@@ -23,22 +23,6 @@ struct alignas(64) State {
   Vec rows[kSize][kVecs];
 };
 
-// One value for each channel of a head.
-struct Row {
-  Vec part[kVecs];
-  float operator[](int i) const { return reinterpret_cast<const float*>(part)[i]; }
-};
-
-Row load(const float* floats) {
-  Row row;
-  for (int j = 0; j < kVecs; ++j) row.part[j] = vecs(floats)[j];
-  return row;
-}
-
-void store(float* floats, const Row& row) {
-  for (int j = 0; j < kVecs; ++j) vecs(floats)[j] = row.part[j];
-}
-
 // A head's rows lie too far apart for the hardware to foresee, whether they are read or written.
 void prefetch(std::initializer_list<const float*> arrays, int64_t at) {
   for (const float* array : arrays)
@@ -48,11 +32,7 @@ void prefetch(std::initializer_list<const float*> arrays, int64_t at) {
 struct Inputs {
   const float *r, *w, *k, *v, *a, *b;
 
-  Row decay(int64_t at) const {
-    Row row;
-    for (int j = 0; j < kVecs; ++j) row.part[j] = exp_negative(vecs(w + at)[j]);
-    return row;
-  }
+  Row decay(int64_t at) const { return map(exp_negative, load(w + at)); }
 };
 
 struct Gradients {
