@@ -18,6 +18,13 @@ class MismatchError(BuildError):
     """It was built, but does not compute what it should."""
 
 
+def describe_failure(name: str, error: BuildError, advice: str) -> str:
+    """Why a kernel cannot be used, and what to do. `advice` says how to get it built."""
+    if isinstance(error, MismatchError):
+        return f"{name} failed its check: {error}. Please report this, with `rwkv-rlhf doctor`."
+    return f"{name} could not be built ({error}). To get it, {advice}."
+
+
 def check(
     backend: Backend, version: int, size: int, dtype: torch.dtype, device: torch.device
 ) -> float:

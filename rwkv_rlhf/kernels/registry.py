@@ -9,7 +9,7 @@ import torch
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.kernels.backend import Backend, head_size
 from rwkv_rlhf.kernels.build import BuildError
-from rwkv_rlhf.kernels.check import MismatchError, check
+from rwkv_rlhf.kernels.check import check, describe_failure
 from rwkv_rlhf.kernels.chunked import Chunked
 from rwkv_rlhf.kernels.cpu import Cpu
 from rwkv_rlhf.kernels.cuda import Cuda
@@ -56,10 +56,8 @@ def find_problem(
     name = backend.description[0].upper() + backend.description[1:]
     try:
         check(backend, version, size, dtype, device)
-    except MismatchError as error:
-        return f"{name} failed its check: {error}. Please report this, with `rwkv-rlhf doctor`."
     except BuildError as error:
-        return f"{name} could not be built ({error}). To get it, {backend.advice}."
+        return describe_failure(name, error, backend.advice)
     return None
 
 

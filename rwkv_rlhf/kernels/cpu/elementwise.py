@@ -17,7 +17,8 @@ from torch import Tensor
 
 from rwkv_rlhf.kernels import build
 from rwkv_rlhf.kernels.backend import is_plain_cpu_float, pointer
-from rwkv_rlhf.kernels.check import MismatchError, largest_error
+from rwkv_rlhf.kernels.check import MismatchError, describe_failure, largest_error
+from rwkv_rlhf.kernels.cpu import Cpu
 
 Function = TypeVar("Function", bound=Callable[..., Tensor | list[Tensor]])
 
@@ -71,9 +72,8 @@ def checked_kernel(
         try:
             kernel = thread.submit(_bind_and_check, function, inputs, shapes, keywords).result()
         except build.BuildError as error:
-            _warn_once(
-                f"A fused CPU kernel cannot be used ({error}). Using PyTorch, which is slower."
-            )
+            problem = describe_failure("A fused CPU kernel", error, Cpu.advice)
+            _warn_once(f"{problem} Using PyTorch, which is slower.")
             return None
     return cast(Function, kernel)
 
@@ -84,11 +84,11 @@ def _bind_and_check(
     normal = partial(torch.randn, generator=torch.Generator(), dtype=torch.float64, device="cpu")
     sizes = [*[(_BLOCK + 3, *shapes[0])] * inputs, *shapes[1:]]
     exact = [normal(size).requires_grad_() for size in sizes]
-    rounded = [tensor.float() for tensor in exact]
-    result = function(*exact, **keywords)
-    expected = [result] if isinstance(result, Tensor) else result
-    name, count, eps = function.__name__, len(expected), keywords.get("eps", 0.0)
+    rounded = [tensor.detach().float().requires_grad_() for tensor in exact]
+    result: Any = function(*exact, **keywords)
     is_single = isinstance(result, Tensor)
+    expected = [result] if is_single else result
+    name, count, eps = function.__name__, len(expected), keywords.get("eps", 0.0)
 
     def kernel(*tensors: Tensor) -> Any:
         outputs = _forward(name, list(tensors[:inputs]), list(tensors[inputs:]), count, eps)
@@ -163,6 +163,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
 
 
 def _differentiate(ctx: Any, d_outputs: list[Tensor]) -> tuple[Any, ...]:
+    # Where the inputs were not kept, any tensor of their shape serves.
     saved = [d_outputs[0] if tensor is None else tensor for tensor in ctx.saved_tensors]
     inputs = ctx.inputs
     gradients = _backward(ctx.kernel, saved[:inputs], saved[inputs:], d_outputs, ctx.eps)

@@ -11,7 +11,8 @@ from torch.nn import functional as F
 
 from rwkv_rlhf.kernels import build
 from rwkv_rlhf.kernels.backend import is_plain_cpu_float, pointer
-from rwkv_rlhf.kernels.check import MismatchError
+from rwkv_rlhf.kernels.check import MismatchError, describe_failure
+from rwkv_rlhf.kernels.cpu import Cpu
 
 _LANES = 16  # floats in the widest vector
 # BLAS is as fast on other numbers of rows, a small weight, or an input that outgrows the cache.
@@ -34,8 +35,8 @@ def library() -> ctypes.CDLL | None:
         kernel = build.load(Path(__file__).with_name("linear.cpp"), compiler)
         _check(kernel)
     except build.BuildError as error:
-        message = f"The CPU's decoding kernel cannot be used ({error}). Decoding is slower."
-        warnings.warn(message, stacklevel=2)
+        problem = describe_failure("The CPU's decoding kernel", error, Cpu.advice)
+        warnings.warn(f"{problem} Decoding is slower.", stacklevel=2)
         return None
     return kernel
 
