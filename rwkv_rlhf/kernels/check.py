@@ -1,7 +1,10 @@
-"""Compares a backend with the reference on a small batch."""
+"""Compares a kernel with the reference on a small batch, and reports one that fails."""
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -12,6 +15,8 @@ from rwkv_rlhf.kernels import reference
 from rwkv_rlhf.kernels.backend import Backend, Call
 from rwkv_rlhf.kernels.build import BuildError
 from rwkv_rlhf.packing import pack_rows, pack_segments, pack_slots, span
+
+Result = TypeVar("Result")
 
 
 class MismatchError(BuildError):
@@ -25,20 +30,30 @@ def describe_failure(name: str, error: BuildError, advice: str) -> str:
     return f"{name} could not be built ({error}). To get it, {advice}."
 
 
+@cache
+def warn_once(message: str) -> None:
+    """Many shapes and dtypes can meet the same failure."""
+    warnings.warn(message, stacklevel=2)
+
+
+def in_new_thread(function: Callable[..., Result], *arguments: object) -> Result:
+    """There autograd is on and autocast off, whatever the caller is in the middle of."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(function, *arguments).result()
+
+
 def check(
     backend: Backend, version: int, size: int, dtype: torch.dtype, device: torch.device
 ) -> float:
     """The largest error in any value or gradient, as a fraction of that tensor's largest entry."""
-    # A new thread has autograd on and autocast off, whatever the caller is in the middle of.
-    with ThreadPoolExecutor(1) as thread:
-        try:
-            error = thread.submit(_error, backend, version, size, dtype, device).result()
-        except BuildError:
-            raise
-        except Exception as failure:  # Triton's compiler has errors of its own
-            if "C compiler" in str(failure):  # which Triton needs for its launcher
-                raise BuildError(first_line(failure)) from failure
-            raise MismatchError(f"it does not run: {first_line(failure)}") from failure
+    try:
+        error = in_new_thread(_error, backend, version, size, dtype, device)
+    except BuildError:
+        raise
+    except Exception as failure:  # Triton's compiler has errors of its own
+        if "C compiler" in str(failure):  # which Triton needs for its launcher
+            raise BuildError(first_line(failure)) from failure
+        raise MismatchError(f"it does not run: {first_line(failure)}") from failure
     if not error <= backend.tolerance(dtype):
         raise MismatchError(f"it differs from the reference by {error:.1e}")
     return error

@@ -1,6 +1,5 @@
 """Chooses the backend that runs an operator: the first that serves it and matches the reference."""
 
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -9,7 +8,7 @@ import torch
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.kernels.backend import Backend, head_size
 from rwkv_rlhf.kernels.build import BuildError
-from rwkv_rlhf.kernels.check import check, describe_failure
+from rwkv_rlhf.kernels.check import check, describe_failure, warn_once
 from rwkv_rlhf.kernels.chunked import Chunked
 from rwkv_rlhf.kernels.cpu import Cpu
 from rwkv_rlhf.kernels.cuda import Cuda
@@ -25,7 +24,6 @@ BACKENDS: dict[str, Backend] = {
 
 _forced = "auto"
 _chosen: dict[tuple[object, ...], Backend] = {}
-_warned: set[str] = set()
 
 
 @contextmanager
@@ -81,7 +79,6 @@ def _first_that_works(version: int, size: int, dtype: torch.dtype, device: torch
             problems.append(problem)
             continue
         break
-    if problems and (message := " ".join(problems)) not in _warned:
-        _warned.add(message)
-        warnings.warn(f"{message} Using {backend.description}, which is slower.", stacklevel=2)
+    if problems:
+        warn_once(f"{' '.join(problems)} Using {backend.description}, which is slower.")
     return backend

@@ -90,7 +90,7 @@ def test_the_estimate_is_within_15_percent_of_counted_allocations(
     options = common | long_rows(tmp_path, "prompt", "completion")
     options |= {"model.base": base, "adapter.kind": adapter, "adapter.rank": 2}
     options |= {"trainer.precision": precision, "model.activation_checkpointing": checkpointing}
-    for kernels in (nullcontext, fusing_any_size)[: 2 if precision == "32-true" else 1]:
+    for kernels in [nullcontext, fusing_any_size] if precision == "32-true" else [nullcontext]:
         with kernels():
             own = {"optim.lr": 1e-4, "output_dir": tmp_path / kernels.__name__}
             counted, estimate, tokens = counted_and_estimated("sft", options | own)

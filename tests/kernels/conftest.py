@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from rwkv_rlhf.kernels import registry
+from rwkv_rlhf.kernels.check import warn_once
 from tests.kernels.emulated import Emulated
 from tests.kernels.interpreted import Interpreted
 
@@ -47,7 +48,7 @@ def candidates(monkeypatch):
         listed = backends | {"chunked": registry.BACKENDS["chunked"]}
         monkeypatch.setattr(registry, "BACKENDS", listed)
         monkeypatch.setattr(registry, "_chosen", {})
-        monkeypatch.setattr(registry, "_warned", set())
+        warn_once.cache_clear()
 
     return use
 

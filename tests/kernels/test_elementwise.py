@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from rwkv_rlhf.kernels import build
+from rwkv_rlhf.kernels.check import warn_once
 from rwkv_rlhf.kernels.cpu import elementwise
 from rwkv_rlhf.models.layers import head_norm, mix, squared_relu
 from rwkv_rlhf.models.v7 import gated_output, log_decay, value_residual, wkv7_keys
@@ -30,7 +31,7 @@ each_function = pytest.mark.parametrize("name", FUNCTIONS)
 @pytest.fixture(autouse=True)
 def built_anew():
     yield
-    for cached in (elementwise.library, elementwise.checked_kernel, elementwise._warn_once):
+    for cached in (elementwise.library, elementwise.checked_kernel, warn_once):
         cached.cache_clear()
 
 

@@ -29,7 +29,7 @@ struct Head {
 
   // A kernel walks more tensors at once than the hardware can foresee.
   float* in(float* tensor) const {
-    for (int i = 0; i < kSize; i += 16) __builtin_prefetch(tensor + at_token + kAhead + i);
+    prefetch_row(tensor + at_token + kAhead);
     return tensor + at_token;
   }
   Row input(int i) const { return load(in(call.inputs[i])); }

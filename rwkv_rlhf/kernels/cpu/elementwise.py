@@ -5,9 +5,7 @@ The PyTorch function stays the definition: it runs everywhere else, and checks i
 
 import ctypes
 import math
-import warnings
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial, wraps
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -17,7 +15,13 @@ from torch import Tensor
 
 from rwkv_rlhf.kernels import build
 from rwkv_rlhf.kernels.backend import is_plain_cpu_float, pointer
-from rwkv_rlhf.kernels.check import MismatchError, describe_failure, largest_error
+from rwkv_rlhf.kernels.check import (
+    MismatchError,
+    describe_failure,
+    in_new_thread,
+    largest_error,
+    warn_once,
+)
 from rwkv_rlhf.kernels.cpu import Cpu
 
 Function = TypeVar("Function", bound=Callable[..., Tensor | list[Tensor]])
@@ -67,15 +71,12 @@ def checked_kernel(
     function: Function, inputs: int, shapes: tuple[torch.Size, ...], **keywords: float
 ) -> Function | None:
     """`shapes`: of one token, then of each parameter. None, with a warning, if it is faulty."""
-    # A new thread has autograd on and autocast off, whatever the caller is in the middle of.
-    with ThreadPoolExecutor(1) as thread:
-        try:
-            kernel = thread.submit(_bind_and_check, function, inputs, shapes, keywords).result()
-        except build.BuildError as error:
-            problem = describe_failure("A fused CPU kernel", error, Cpu.advice)
-            _warn_once(f"{problem} Using PyTorch, which is slower.")
-            return None
-    return cast(Function, kernel)
+    try:
+        return cast(Function, in_new_thread(_bind_and_check, function, inputs, shapes, keywords))
+    except build.BuildError as error:
+        problem = describe_failure("A fused CPU kernel", error, Cpu.advice)
+        warn_once(f"{problem} Using PyTorch, which is slower.")
+        return None
 
 
 def _bind_and_check(
@@ -103,11 +104,6 @@ def _bind_and_check(
     if not error <= _TOLERANCE:
         raise MismatchError(f"{name} differs from the reference")
     return kernel
-
-
-@cache
-def _warn_once(message: str) -> None:
-    warnings.warn(message, stacklevel=2)
 
 
 @cache

@@ -26,7 +26,7 @@ struct alignas(64) State {
 // A head's rows lie too far apart for the hardware to foresee, whether they are read or written.
 void prefetch(std::initializer_list<const float*> arrays, int64_t at) {
   for (const float* array : arrays)
-    for (int i = 0; array && i < kSize; i += 16) __builtin_prefetch(array + at + i);
+    if (array) prefetch_row(array + at);
 }
 
 struct Inputs {

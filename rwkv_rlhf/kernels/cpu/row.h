@@ -20,6 +20,10 @@ inline void store(float* floats, const Row& row) {
   for (int j = 0; j < kVecs; ++j) vecs(floats)[j] = row.part[j];
 }
 
+inline void prefetch_row(const float* floats) {
+  for (int i = 0; i < kSize; i += 16) __builtin_prefetch(floats + i);
+}
+
 inline Vec part(const Row& row, int j) { return row.part[j]; }
 inline Vec part(float scalar, int) { return splat(scalar); }
 
