@@ -17,7 +17,7 @@ from rwkv_rlhf.models.layouts import VISION, match_weights
 from rwkv_rlhf.models.pixels import Preprocessing
 from rwkv_rlhf.models.vision_encoders import PretrainedEncoder, SmallEncoder, read_preprocessing
 from rwkv_rlhf.packing import BatchImages
-from rwkv_rlhf.storage.locate import MODEL_FILES, locate
+from rwkv_rlhf.storage.locate import locate
 from rwkv_rlhf.storage.weights import Weights
 
 SCRATCH = "scratch"
@@ -64,7 +64,7 @@ class Vision(nn.Module):
             if source == SCRATCH:
                 size = image_size or _SCRATCH_IMAGE_SIZE
                 return cls(source, SmallEncoder(size), Preprocessing(size), tokens, width)
-            folder = locate(source, [[*files, "preprocessor_config.json"] for files in MODEL_FILES])
+            folder = locate(source)
             encoder = PretrainedEncoder(folder)
             given = read_preprocessing(folder, encoder.config)
             preprocessing = replace(given, image_size=image_size or given.image_size)

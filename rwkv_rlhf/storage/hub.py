@@ -1,26 +1,49 @@
-"""Names on the Hugging Face hub, and downloads of models from there."""
+"""Parses names on the Hugging Face hub, and downloads models from there.
+
+Files are asked for by name, one at a time, as transformers does. Some mirrors serve files but
+cannot list a repository.
+"""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from difflib import get_close_matches
+from functools import cache
+from http import HTTPStatus
 from pathlib import Path
 from typing import NamedTuple
 
-from rwkv_rlhf.errors import UserError, join_first
+from rwkv_rlhf.errors import UserError, first_line, join_first
+from rwkv_rlhf.json_files import read_json
 
 _NAME = re.compile(
     r"(?P<repo>\w[\w.-]*/\w[\w.-]*)"
     r"(?:@(?P<revision>refs/(?:pr|convert)/\w+|[\w.-]+))?"
     r"(?:[/:](?P<file>.+\.\w+))?"
 )
-_SMALL_FILES = ["config.json", "tokenizer*.json", "rwkv_vocab*.txt", "special_tokens_map.json"]
-_SMALL_FILES += ["chat_template.jinja", "tokenizer.model", "vocab.*", "merges.txt", "*.py"]
-_SMALL_FILES += ["generation_config.json"]
+_CONFIGS = ("config.json", "tokenizer_config.json")
+_SMALL_FILES = (
+    *_CONFIGS,
+    "generation_config.json",
+    "preprocessor_config.json",
+    "chat_template.jinja",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "spiece.model",
+    "spm.model",
+    "sentencepiece.bpe.model",
+    "vocab.json",
+    "vocab.txt",
+    "merges.txt",
+    "rwkv_vocab_v20230424.txt",
+)
+_RELATIVE_IMPORT = re.compile(r"^\s*from\s+\.(\w+)\s+import", re.MULTILINE)
 
 
 class HubName(NamedTuple):
-    """`owner/repo`, then perhaps `@revision`, then perhaps `/file`."""
+    """The parts of `owner/repo[@revision][/file]`."""
 
     repo: str
     revision: str | None
@@ -28,36 +51,99 @@ class HubName(NamedTuple):
 
 
 def parse_hub_name(text: str) -> HubName | None:
-    """None if it cannot be one."""
+    """Returns None if the text cannot name anything on the hub."""
     match = _NAME.fullmatch(text)
     return HubName(**match.groupdict()) if match else None
 
 
-def download(name: HubName, wanted: Sequence[list[str]]) -> Path:
-    """The named file; or a folder with the first of the `wanted` patterns that matches there."""
-    from huggingface_hub import hf_hub_download, snapshot_download
-    from huggingface_hub.errors import EntryNotFoundError
+@cache  # a command locates its model several times
+def download(name: HubName, main_files: Sequence[str]) -> Path:
+    """Returns the named file, or a folder with the small files and the first main file found.
 
+    Raises ConnectionError if the hub cannot be reached and the cache lacks the file, and
+    FileNotFoundError if nothing shows that the repository exists.
+    """
+    repository = _Repository(name)
+    found = repository.fetch(name.file) if name.file else repository.fetch_folder(main_files)
+    if found:
+        return found
+    if repository.failure:
+        raise ConnectionError(f"the connection failed, and it is not cached ({repository.failure})")
+    files = _list_files(name)
+    if not files and not repository.fetched:
+        raise FileNotFoundError(f"it has no {name.file or main_files[0]}, or does not exist")
     if name.file:
-        try:
-            return Path(hf_hub_download(name.repo, name.file, revision=name.revision))
-        except EntryNotFoundError:
-            files = _list_files(name)
-            if not files or name.file in files:  # it is the connection that has failed
-                raise
         nearest = get_close_matches(name.file, files, n=len(files), cutoff=0)
         raise UserError(
             f"The hub repository {name.repo} has no {name.file}. It has: {join_first(nearest, 20)}."
         )
-    for patterns in wanted:
-        allowed = [*_SMALL_FILES, *patterns]
-        folder = Path(snapshot_download(name.repo, revision=name.revision, allow_patterns=allowed))
-        if any(folder.glob(patterns[0])):
-            return folder
-    listing = f", of {join_first(files, 20)}" if (files := _list_files(name)) else ""
+    listing = f", of {join_first(files, 20)}" if files else ""
     raise UserError(
         f"The hub repository {name.repo} has no standard file. Name one: {name.repo}/FILE{listing}"
     )
+
+
+class _Repository:
+    """Fetches files of one revision. After a failed connection, it reads only the cache."""
+
+    def __init__(self, name: HubName) -> None:
+        self.name = name
+        self.fetched: dict[str, Path] = {}
+        self.failure: str | None = None
+
+    def fetch(self, file: str) -> Path | None:
+        """Returns None if the repository has no such file, or if the connection failed."""
+        from huggingface_hub import hf_hub_download
+        from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+
+        repo, revision, _ = self.name
+        try:
+            path = hf_hub_download(
+                repo, file, revision=revision, local_files_only=bool(self.failure)
+            )
+        except LocalEntryNotFoundError as error:
+            # A mirror's 404 lacks the header by which the client knows that a file is absent.
+            response = getattr(error.__cause__, "response", None)
+            if getattr(response, "status_code", None) != HTTPStatus.NOT_FOUND:
+                self.failure = self.failure or first_line(error.__cause__ or error)
+            return None
+        except EntryNotFoundError:
+            return None
+        self.fetched[file] = Path(path)
+        return Path(path)
+
+    def fetch_folder(self, main_files: Sequence[str]) -> Path | None:
+        """The main file comes last, so a cache that holds it holds the small files too."""
+        for file in _SMALL_FILES:
+            self.fetch(file)
+        self._fetch_code()
+        if not (main := next(filter(None, map(self.fetch, main_files)), None)):
+            return None
+        if main.name.endswith(".index.json"):
+            shards = sorted(set(read_json(main).get("weight_map", {}).values()))
+            if not all(map(self.fetch, shards)):
+                return None
+        if not all(path.is_relative_to(main.parent) for path in self.fetched.values()):
+            raise UserError(f"{self.name.repo} changed during the download. Run the command again.")
+        return main.parent
+
+    def _fetch_code(self) -> None:
+        """Fetches the modules that `model.trust_remote_code` would run, and runs none of them."""
+        configs = (read_json(self.fetched[name]) for name in _CONFIGS if name in self.fetched)
+        pending = {module for config in configs for module in _own_modules(config.get("auto_map"))}
+        while pending:
+            file = f"{pending.pop()}.py"
+            if file not in self.fetched and (path := self.fetch(file)):
+                pending.update(_RELATIVE_IMPORT.findall(path.read_text(errors="replace")))
+
+
+def _own_modules(auto_map: object) -> Iterator[str]:
+    """Yields the module of each `module.Class`. One with `--` lies in another repository."""
+    if isinstance(auto_map, str) and "--" not in auto_map:
+        yield auto_map.partition(".")[0]
+    elif isinstance(auto_map, dict | list):
+        for entry in auto_map.values() if isinstance(auto_map, dict) else auto_map:
+            yield from _own_modules(entry)
 
 
 def _list_files(name: HubName) -> list[str]:

@@ -1,6 +1,5 @@
 """Turns what a user typed (a file, a folder, a hub id, or a hub id and file) into a local path."""
 
-from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
 
@@ -12,11 +11,15 @@ from rwkv_rlhf.storage.lightning_checkpoint import as_model_folder
 _SUFFIXES = (".pth", ".pt", ".bin", ".ckpt", ".safetensors", ".json", ".txt")
 
 # Tried in turn, so that one copy of the weights is fetched, and never a whole shelf of .pth files.
-MODEL_FILES = (["model*.safetensors*"], ["pytorch_model*.bin*"])
-TOKENIZER_FILES = (["tokenizer.json"],)
+_MODEL_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
 
 
-def locate(source: str | Path, wanted: Sequence[list[str]] = MODEL_FILES) -> Path:
+def locate(source: str | Path, main_files: tuple[str, ...] = _MODEL_FILES) -> Path:
     """Downloads what is on the hub. A checkpoint gives its model folder, verified."""
     path = Path(source).expanduser()
     if str(source) and path.exists():
@@ -31,7 +34,7 @@ def locate(source: str | Path, wanted: Sequence[list[str]] = MODEL_FILES) -> Pat
     if not name or name.repo.endswith(_SUFFIXES):
         raise UserError(describe_missing_path(path))
     try:
-        return download(name, wanted)
+        return download(name, main_files)
     except UserError:
         raise
     except Exception as error:  # the client's errors differ between its versions

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.json_files import check_format, read_json
 from rwkv_rlhf.storage import atomic
-from rwkv_rlhf.storage.locate import TOKENIZER_FILES, locate
+from rwkv_rlhf.storage.locate import locate
 from rwkv_rlhf.storage.ownership import find_foreign_files, refuse_foreign_files, write_manifest
 from rwkv_rlhf.storage.weights import Weights, read_weights
 from rwkv_rlhf.text import (
@@ -135,7 +135,7 @@ def load_tokenizer(source: str) -> Tokenizer:
         if source.lower() == kind.name:
             return kind()
     try:
-        path = locate(source, TOKENIZER_FILES)
+        path = locate(source, (JsonTokenizer.name,))
     except UserError as error:
         raise UserError(f"A tokenizer is world, bytes, a path or a hub id. {error}") from error
     if not path.is_dir():

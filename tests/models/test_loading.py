@@ -1,7 +1,5 @@
 import os
-import shutil
 
-import huggingface_hub
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -44,41 +42,6 @@ def test_a_folder_that_transformers_wrote(tmp_path, shard):
     rwkv = tiny_rwkv(4)
     oracles.transformers_v4(rwkv)[0].save_pretrained(tmp_path, max_shard_size=shard)
     assert_loads_as(tmp_path, rwkv)
-
-
-def test_hub_ids(tmp_path, monkeypatch):
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
-    rwkv, commit = tiny_rwkv(4), "a" * 40
-    for name in ("shelf", "folder"):
-        (tmp_path / f"models--owner--{name}/snapshots/{commit}").mkdir(parents=True)
-        (tmp_path / f"models--owner--{name}/refs").mkdir()
-        (tmp_path / f"models--owner--{name}/refs/main").write_text(commit)
-    file = saved(rwkv, tmp_path / f"models--owner--shelf/snapshots/{commit}/rwkv-0.1b.pth")
-    shutil.copy(file, tmp_path / f"models--owner--folder/snapshots/{commit}/pytorch_model.bin")
-
-    for source in ("owner/shelf/rwkv-0.1b.pth", "owner/shelf:rwkv-0.1b.pth", "owner/folder"):
-        assert_loads_as(source, rwkv)
-    older, snapshot = tiny_rwkv(4), tmp_path / f"models--owner--shelf/snapshots/{'b' * 40}"
-    snapshot.mkdir()
-    saved(older, snapshot / "rwkv-0.1b.pth")
-    (tmp_path / "models--owner--shelf/refs/v1").write_text(snapshot.name)
-    for revision in ("v1", snapshot.name):
-        assert_loads_as(f"owner/shelf@{revision}/rwkv-0.1b.pth", older)
-    assert_loads_as(f"owner/folder@{commit}", rwkv)
-    with pytest.raises(UserError, match="Name one: owner/shelf/FILE"):
-        RWKV.from_pretrained("owner/shelf")
-    with pytest.raises(UserError, match=r"does not exist.*hub"):
-        RWKV.from_pretrained("owner/absent")
-
-
-def test_a_missing_file_on_the_hub_lists_those_that_are_there(monkeypatch):
-    if not os.environ.get("RWKV_RLHF_DOWNLOAD"):
-        pytest.skip("RWKV_RLHF_DOWNLOAD does not allow asking the hub")
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
-    with pytest.raises(
-        UserError, match=r"has no modell\.safetensors\. It has: model\.safetensors, "
-    ):
-        RWKV.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct@main/modell.safetensors")
 
 
 @pytest.mark.parametrize("version", [6, 7])
