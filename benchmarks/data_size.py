@@ -21,7 +21,7 @@ from rwkv_rlhf.text import ChatFormat, WorldTokenizer
 
 def prepare(path: Path) -> None:
     options = DataOptions(train=[str(path)], cache_dir=str(path.with_name("cache")))
-    load_dataset(options, PREFERENCE, ChatFormat(WorldTokenizer()), Truncation(1024), 0)
+    load_dataset(options, PREFERENCE, ChatFormat(WorldTokenizer()), Truncation(1024))
 
 
 def measure(path: Path) -> tuple[float, float]:

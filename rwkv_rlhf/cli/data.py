@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import groupby, islice
 
 import numpy as np
@@ -37,8 +38,8 @@ from rwkv_rlhf.packing import TokenKind
 from rwkv_rlhf.text import ChatFormat
 from rwkv_rlhf.text.image_marks import decode_with_marks
 from rwkv_rlhf.text.messages import as_json, as_messages, content
-from rwkv_rlhf.text.parsing import expand_templated
 from rwkv_rlhf.text.settings import for_training
+from rwkv_rlhf.text.transcripts import as_conversation, prompt_turns
 
 
 def data(options: DataCommandOptions) -> None:
@@ -48,27 +49,35 @@ def data(options: DataCommandOptions) -> None:
         raise UserError("Name the data: rwkv-rlhf data FILE")
     sources = find_sources(given.train)
     kind = _choose_kind(sources, options)
-    checked, has_roles, has_images = Reader(sources, kind, given), False, False
+    model_format = load_chat_format(options.model)
+
+    def control_tokens() -> list[str]:
+        return model_format.tokenizer.control_tokens
+
+    read = partial(Reader, sources, kind, given, control_tokens=control_tokens)
+    checked, has_roles, has_images = read(), False, False
     for _, record in checked:
         has_roles |= record.has_roles
         has_images |= record.has_images
     if left_out := checked.check_bad_records(complete=True):
         console.info(left_out, "yellow")
     truncation, generates = _truncation(options, kind), kind is kinds.PROMPT_ONLY
-    chat_format = for_training(
-        load_chat_format(options.model), given, generates, options.sampling.thinking
-    ).resolve(given.template, has_roles)
+    chat_format = for_training(model_format, given, generates, options.sampling.thinking).resolve(
+        given.template, has_roles
+    )
     if has_images and not chat_format.image_tokens:
         console.info("With no --model.vision, each image is counted as one token.")
         chat_format = replace(chat_format, image_tokens=1)
-    records = (record for _, record in Reader(sources, kind, given))
+    records = (record for _, record in read())
     if options.json:
         counts = checked.notes + _print_json(records, chat_format, truncation, options.task)
         for remark in [*checked.remarks(), *(f"{n:,} {note}." for note, n in counts.items())]:
             console.info(remark)
         return
 
-    val = read_records(given.val, kind, given, held_out=True) if given.val else []
+    val = []
+    if given.val:
+        val = read_records(given.val, kind, given, held_out=True, control_tokens=control_tokens)
     found = compute_statistics(records, val, chat_format, truncation)
     found.cut.update(checked.notes)
     console.out.print(f"Schema: {' or '.join(checked.schemas)}, read as {kind.name}.")
@@ -76,7 +85,7 @@ def data(options: DataCommandOptions) -> None:
         console.out.print(remark, soft_wrap=True)
     console.out.print(f"Tokenizer {chat_format.tokenizer.name}, template {chat_format.template}.")
     if kind is kinds.STEPWISE:
-        _show_steps(next(record for _, record in Reader(sources, kind, given)))
+        _show_steps(next(record for _, record in read()))
     elif found.first:
         _show(found.first, chat_format, truncation.for_reward)
         for ratings in found.first.ratings:
@@ -107,7 +116,7 @@ def _likeliest(sources: list[Source], options: DataCommandOptions) -> kinds.Data
             if len(roles) > 1 or roles == ["responses"] or "second" in fields.names:
                 return kinds.PREFERENCE
             if roles == ["messages"]:
-                turns = fields.text("messages")
+                turns = fields.text("messages", read=as_conversation)
                 if not isinstance(turns, str) and len(before_the_reply(turns)) == len(turns):
                     return kinds.PROMPT_ONLY
             count = len(kinds.ANY_KIND.read(fields)[1][0].responses)
@@ -132,12 +141,10 @@ def _print_json(
     counts = Counter[str]()
     for record in records:
         fields = record.as_json()
-        turns = as_messages(record.prompt, "user")
-        is_expanded = chat_format.is_chat and chat_format.version > 1
-        if is_expanded and (expanded := expand_templated(turns)) != turns:
-            fields["prompt"] = as_json(
-                expanded[:-1] if expanded[-1].prefix and not expanded[-1].content else expanded
-            )
+        if isinstance(record.prompt, str) and chat_format.is_chat and chat_format.version > 1:
+            turns = prompt_turns(record.prompt)
+            if turns != as_messages(record.prompt, "user"):
+                fields["prompt"] = as_json(turns if turns[-1].content else turns[:-1])
         count_earlier_reasoning(record, chat_format, counts)
         if task in ("sft", "dpo", "kto"):
             example = truncate_and_count(encode(record, chat_format, False), truncation, counts)

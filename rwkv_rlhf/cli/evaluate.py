@@ -23,7 +23,7 @@ from rwkv_rlhf.evaluation.ratings import ratings_report
 from rwkv_rlhf.evaluation.report import Report, check_target, write_page
 from rwkv_rlhf.evaluation.steps import steps_report
 from rwkv_rlhf.generation.loading import open_language_model, place_language_model
-from rwkv_rlhf.models import Backbone
+from rwkv_rlhf.models import Backbone, control_tokens_of
 from rwkv_rlhf.models.device import best_device
 from rwkv_rlhf.models.readouts import RatingReadout, StepReadout
 from rwkv_rlhf.options.commands import EvalOptions
@@ -73,7 +73,10 @@ def _reward_model(options: EvalOptions) -> Report:
         kind = STEPWISE
     elif isinstance(readout, RatingReadout) and all(map(is_rated_alone, rows)):
         kind = ratings_kind(readout.names)
-    records = read_records(options.data, kind, options, keep=True, held_out=True)
+    tokens = control_tokens_of(options.model, options.trust_remote_code)
+    records = read_records(
+        options.data, kind, options, keep=True, held_out=True, control_tokens=tokens
+    )
     groups = categories(records, options.by)
     if kind is PREFERENCE:
         return _accuracy(reward, records, groups)
@@ -95,7 +98,8 @@ def _accuracy(reward: ModelReward, records: Sequence[Record], groups: list[str] 
 
 
 def _policies(options: EvalOptions) -> Report:
-    records = read_records(options.data, PROMPT_ONLY, options, held_out=True)
+    tokens = control_tokens_of([str(options.policy)], options.trust_remote_code)
+    records = read_records(options.data, PROMPT_ONLY, options, held_out=True, control_tokens=tokens)
     toolset = load_toolset(options.tools, column_names(records))
     reward = _load_reward(options, column_names(records), toolset)
     verifier = _verifying_source(options, reward)

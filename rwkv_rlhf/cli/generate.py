@@ -24,7 +24,7 @@ from rwkv_rlhf.generation.loading import open_language_model
 from rwkv_rlhf.generation.requests import SearchedReply
 from rwkv_rlhf.generation.text_generation import build_request
 from rwkv_rlhf.generation.workers import GenerationJob, Result
-from rwkv_rlhf.models import Backbone
+from rwkv_rlhf.models import Backbone, control_tokens_of
 from rwkv_rlhf.models.device import best_device
 from rwkv_rlhf.models.parameters import fingerprint
 from rwkv_rlhf.options.commands import GenerateOptions
@@ -47,7 +47,8 @@ def generate(options: GenerateOptions) -> None:
     output, devices = RepliesFile(Path(options.to).expanduser()), _devices(options.device)
     _check_search(options)
     with output.lock():
-        records = read_records(options.data, PROMPT_ONLY, options, keep=True)
+        tokens = control_tokens_of([options.model], options.trust_remote_code, options.tokenizer)
+        records = read_records(options.data, PROMPT_ONLY, options, keep=True, control_tokens=tokens)
         # One prompt with roles decides as all do, and is less to hand to other processes.
         with_roles = [record.prompt for record in records if record.has_roles][:1]
         toolset = load_toolset(options.tools, column_names(records))

@@ -14,6 +14,7 @@ from rwkv_rlhf.data.records import read_records
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.evaluation.policies import sample
 from rwkv_rlhf.generation.loading import open_language_model, place_language_model
+from rwkv_rlhf.models import control_tokens_of
 from rwkv_rlhf.models.device import best_device
 from rwkv_rlhf.options.commands import LabelOptions
 from rwkv_rlhf.serve.labelling.queue import LabelQueue
@@ -46,7 +47,9 @@ def label(options: LabelOptions) -> None:
 
 def build_queue(options: LabelOptions) -> LabelQueue:
     """Opens the database, and adds the pairs to it."""
-    records = read_records(options.data, PROMPT_ONLY if options.policy else SCORABLE, options)
+    kind, policies = (PROMPT_ONLY, [options.policy]) if options.policy else (SCORABLE, [])
+    tokens = control_tokens_of(policies or options.reward_model, options.trust_remote_code)
+    records = read_records(options.data, kind, options, control_tokens=tokens)
     database = LabelDatabase(Path(options.to).expanduser(), create=True)
     records = join_by_prompt(records)
     if options.policy:

@@ -13,8 +13,9 @@ from rwkv_rlhf.data.kinds import SCORABLE
 from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.data.records import read_records
 from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.models import control_tokens_of
 from rwkv_rlhf.models.device import best_device
-from rwkv_rlhf.models.reward_inputs import as_record
+from rwkv_rlhf.models.reward_inputs import as_records
 from rwkv_rlhf.options.commands import ScoreOptions
 from rwkv_rlhf.rewards.model import ModelReward
 from rwkv_rlhf.text.messages import as_json, content
@@ -27,10 +28,11 @@ def score(options: ScoreOptions) -> None:
     if options.data and options.image:
         raise UserError("--image goes with --prompt. A file names its images in a column.")
     if options.data:
-        records = read_records(options.data, SCORABLE, options, keep=True)
+        tokens = control_tokens_of(options.model, options.trust_remote_code)
+        records = read_records(options.data, SCORABLE, options, keep=True, control_tokens=tokens)
     else:
         shown = [{"role": "user", "content": options.prompt, "images": options.image}]
-        records = [as_record(shown if options.image else options.prompt, options.response)]
+        records = as_records(shown if options.image else options.prompt, options.response)
     if not all(record.responses for record in records):
         raise UserError("The data has prompts with no response to score.")
     reward = ModelReward(options.model, options.normalize, trusted=options.trust_remote_code)

@@ -13,6 +13,7 @@ from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from contextlib import ExitStack
+from dataclasses import fields
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,7 @@ from rwkv_rlhf.data.examples import Truncation
 from rwkv_rlhf.data.records import Reader
 from rwkv_rlhf.data.store import PARTS, Chunk, describe_file, tokenize_chunk
 from rwkv_rlhf.errors import UserError
-from rwkv_rlhf.options.run import DataOptions
+from rwkv_rlhf.options.run import DataOptions, ReadOptions
 from rwkv_rlhf.storage import atomic
 from rwkv_rlhf.storage.ownership import list_files
 from rwkv_rlhf.text import ChatFormat
@@ -113,13 +114,7 @@ def _key(
         reader.kind.attributes,
         truncation,
     ]
-    settings += [
-        options.columns,
-        options.labels,
-        options.encoding,
-        options.quoting,
-        options.on_error,
-    ]
+    settings += [getattr(options, field.name) for field in fields(ReadOptions)]
     settings += [
         options.template,
         chat_format.as_stored(),
@@ -129,7 +124,9 @@ def _key(
     ]
     if chat_format.image_tokens:
         settings += [chat_format.image_tokens, [x.folder.absolute() for x in reader.sources]]
-    code = map(Path.read_bytes, sorted([*package.glob("data/*.py"), *package.glob("text/*.py")]))
+    code = map(
+        Path.read_bytes, sorted([*package.glob("data/**/*.py"), *package.glob("text/**/*.py")])
+    )
     everything = b"".join([repr(settings).encode(), *tokenizer.files().values(), *code])
     return hashlib.sha256(everything).hexdigest()[:32]
 

@@ -32,7 +32,7 @@ ROLES = {
     "tie": "tie is_tie status",
     "margin": "margin",
     "probability": "probability",
-    "response": "response completion output answer",
+    "response": "response completion output solution answer",
     "reasoning": "reasoning_content thinking",
     "score": "score rating reward",
     "responses": "responses completions answers outputs",
@@ -43,8 +43,7 @@ ROLES = {
     "first_score": "first_score score_a score0 score1",
     "second_score": "second_score score_b score2 score1",
     "label": "label winner preference choice better_response_id",
-    "thumbs": "kto_tag thumbs thumb thumbs_up liked like desirable is_good good vote feedback "
-    "user_feedback labels accepted approved is_correct correct helpful is_helpful verdict",
+    "thumbs": "kto_tag thumbs thumbs_up feedback",
 }
 _THIRD = " ".join(map(_SIDES.format, "abc0123"))  # any that the two sides leave over
 _PROMPTS = {"prompt", "instruction", "input", "messages"}
@@ -89,9 +88,8 @@ def resolve_columns(
     columns: Iterable[str], options: ReadOptions, layout: Layout | None
 ) -> ColumnRoles:
     """`data.columns` comes first, then the layout, and then the usual names."""
-    return _resolve(
-        tuple(columns), tuple(options.columns.items()), tuple(options.labels.items()), layout
-    )
+    labels = tuple((str(value), meaning) for value, meaning in options.labels.items())  # True == 1
+    return _resolve(tuple(columns), tuple(options.columns.items()), labels, layout)
 
 
 @lru_cache(maxsize=256)

@@ -4,13 +4,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from rwkv_rlhf import console
 from rwkv_rlhf.data.cache import load_or_build_cache
 from rwkv_rlhf.data.examples import Example, Truncation
 from rwkv_rlhf.data.fingerprint import release_1_digest
 from rwkv_rlhf.data.kinds import PROMPT_ONLY, DatasetKind
 from rwkv_rlhf.data.records import Reader
-from rwkv_rlhf.data.sources import find_sources
+from rwkv_rlhf.data.sources import Source, find_sources
 from rwkv_rlhf.data.split import validation_mask
 from rwkv_rlhf.data.store import ExampleStore
 from rwkv_rlhf.errors import UserError
@@ -28,6 +30,7 @@ class DatasetSplits(NamedTuple):
     val_digest: str
     release_1_digest: Callable[[], str]  # reads the data again
     columns: list[str]  # of prompts, for a reward function
+    stored_split_seed: int | None
 
 
 def load_dataset(
@@ -35,12 +38,18 @@ def load_dataset(
     kind: DatasetKind,
     chat_format: ChatFormat,
     truncation: Truncation,
-    seed: int,
+    stored_split_seed: int | None = None,
 ) -> DatasetSplits:
-    """Checks and tokenises the data, or finds it in the cache, and splits off validation data."""
+    """Checks and tokenises the data, or finds it in the cache, and splits off validation data.
+
+    `stored_split_seed` is for a run from release 1 or 2, whose split followed its seed.
+    """
     if not options.train:
         raise UserError("Name the training data with --data.train FILE.")
     sources = find_sources(options.train), find_sources(options.val, held_out=True)
+
+    def read(files: Sequence[Source]) -> Reader:
+        return Reader(files, kind, options, False, lambda: chat_format.tokenizer.control_tokens)
 
     def load(
         name: str, reader: Reader, options: DataOptions
@@ -59,15 +68,18 @@ def load_dataset(
             console.info(remark, "yellow" if remark.startswith("Warning") else None)
         return ExampleStore(folder), about
 
-    train, about = load("Data", Reader(sources[0], kind, options), options)
+    train, about = load("Data", read(sources[0]), options)
     val = held = None
     if options.val:
         resolved = replace(options, template=about["template"])
-        val, _ = load("Validation", Reader(sources[1], kind, options), resolved)
+        val, _ = load("Validation", read(sources[1]), resolved)
+        _warn_of_overlap(train, val)
     elif options.val_fraction:
         keys = train.keys()
+        if stored_split_seed is not None:  # such a run linked records by their text alone
+            keys = keys[keys[:, 1] >= 0]
         pairs = zip(keys[:, 0].tolist(), keys[:, 1].tolist(), strict=True)
-        held = validation_mask(len(train), pairs, options.val_fraction, seed)
+        held = validation_mask(len(train), pairs, options.val_fraction, stored_split_seed or 0)
         train, val = ExampleStore(train.folder, ~held), ExampleStore(train.folder, held)
         if val:
             console.info(f"Validation: {len(val):,} of those, with no prompt on both sides.")
@@ -76,8 +88,20 @@ def load_dataset(
     chat_format = replace(chat_format, template=about["template"])
 
     def old_digest() -> str:
-        records = (record for _, record in Reader(sources[0], kind, options))
+        records = (record for _, record in read(sources[0]))
         return release_1_digest(records, chat_format, truncation, held)
 
     digests = train.digest(), val.digest() if val else ""
-    return DatasetSplits(train, val or [], chat_format, *digests, old_digest, about["columns"])
+    return DatasetSplits(
+        train, val or [], chat_format, *digests, old_digest, about["columns"], stored_split_seed
+    )
+
+
+def _warn_of_overlap(train: ExampleStore, val: ExampleStore) -> None:
+    keys = val.keys()
+    if shared := len(np.unique(keys[np.isin(keys[:, 1], train.keys()[:, 1]), 0])):
+        console.info(
+            f"Warning: {shared:,} of the {len(val):,} validation records share their prompt with "
+            "the training data, so the validation metrics may be too good.",
+            "yellow",
+        )

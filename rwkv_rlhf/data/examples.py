@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -106,8 +107,8 @@ def encode(record: Record, chat_format: ChatFormat, for_reward: bool) -> Example
     if chat_format.step_separator:
         return _encode_steps(record, tokens, chat_format, with_roles)
     encoded = [
-        chat_format.encode_response(record.prompt, tokens, response, with_roles, for_reward)
-        for response in record.responses
+        chat_format.encode_response(record.prompt, tokens, text, with_roles, for_reward, is_cut_off)
+        for text, is_cut_off in zip(record.responses, record.cut_off or repeat(False), strict=False)
     ]
     prompt, forks = span(tokens, TokenKind.PROMPT), list[Fork]()
     if all(len(sequences) == 1 and sequences[0][0].tokens == tokens for sequences in encoded):
@@ -211,7 +212,8 @@ def truncate_and_count(
         why = "identical" if _identical(whole.responses) else "identical once cut"
         counts[f"dropped, responses {why}"] += 1
         return None
-    if example is not whole and not truncation.keep_eos and 0 in example.response_lengths:
+    may_be_empty = example is not whole or 0 in map(len, example.responses)
+    if may_be_empty and not truncation.keep_eos and 0 in example.response_lengths:
         counts["dropped, nothing to train once cut"] += 1
         return None
     counts["with the prompt cut"] += len(example.prompt) < len(whole.prompt)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from itertools import islice
 
 from rwkv_rlhf.data.attributes import SCORE, THUMBS, numeric_columns
@@ -72,7 +73,7 @@ def _find_attributes(rows: Sequence[Fields]) -> tuple[str, ...]:
 
 def _has_repeated_prompt(sources: Sequence[Source], options: ReadOptions) -> bool:
     seen = set[int]()
-    reader = Reader(sources, ratings_kind([SCORE]), options)
+    reader = Reader(sources, ratings_kind([SCORE]), replace(options, foreign_template="text"))
     reader.decodes_images = False
     for _, record in reader:
         if record.prompt and hash(record.prompt) in seen:

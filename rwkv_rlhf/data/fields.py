@@ -3,6 +3,7 @@
 import math
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
@@ -24,7 +25,7 @@ class Fields:
         self, row: Mapping[str, Any], options: ReadOptions, is_table: bool = False
     ) -> None:
         """In a table that `is_table`, every cell is text, also one that holds a list."""
-        self.is_table, self.notes = is_table, set[str]()  # to be counted
+        self.is_table, self.notes = is_table, Counter[str]()  # for the report on the file
         self.original, self.options = row, options
         self.layout, row = find_layout(row)
         self.read: set[str] = set()  # the columns that were looked at

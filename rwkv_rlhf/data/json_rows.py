@@ -14,9 +14,11 @@ from rwkv_rlhf.data.columns import count_known_columns
 from rwkv_rlhf.data.rows import MAX_CHARACTERS, MAX_NESTING, TOO_LARGE, Row, bounded_lines
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.options.run import ReadOptions
+from rwkv_rlhf.text.parsing import is_message
 
 _PIECE = 2**20
 _BETWEEN = re.compile(r"[\s,\ufeff]*")
+_TREE_KEYS = {"message_id", "replies", "children"}
 _TOO_DEEP = f"it is nested more than {MAX_NESTING} deep"
 
 
@@ -24,7 +26,8 @@ def json_rows(file: TextIO, options: ReadOptions) -> Iterator[Row]:
     """The rows of JSON Lines, or of one JSON value that holds them."""
     start = file.read(_PIECE).lstrip()
     file.seek(0)
-    for row in _lines(file) if _is_lines(start) else _values(file, start.startswith("[")):
+    is_array = start.startswith("[") and not _opens_with_a_message(start)
+    for row in _lines(file) if not is_array and _is_lines(start) else _values(file, is_array):
         lists = [value for value in row.values.values() if isinstance(value, list) and value]
         wraps = len(lists) == 1 and isinstance(lists[0][0], dict)
         if (
@@ -38,12 +41,23 @@ def json_rows(file: TextIO, options: ReadOptions) -> Iterator[Row]:
 
 
 def _is_lines(start: str) -> bool:
-    if not start.startswith("["):
-        for line in islice(filter(str.strip, start.split("\n")), 20):
-            with suppress(ValueError, RecursionError):
-                if line.startswith("{") and json.loads(line):
-                    return True
+    for line in islice(filter(str.strip, start.split("\n")), 20):
+        with suppress(ValueError, RecursionError):
+            if line.startswith(start[0] if start[0] == "[" else "{") and json.loads(line):
+                return True
     return not start.startswith(("[", "{"))
+
+
+def _opens_with_a_message(start: str) -> bool:
+    """Tells whether the list that opens the file is one conversation, and not the list of rows."""
+    with suppress(ValueError, RecursionError):
+        return _is_turn(_DECODER.raw_decode(start[1:].lstrip())[0])
+    return False
+
+
+def _is_turn(value: object) -> bool:
+    """The rows of a message tree have a role too."""
+    return isinstance(value, dict) and is_message(value) and _TREE_KEYS.isdisjoint(value)
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -103,8 +117,10 @@ def _values(file: TextIO, in_array: bool) -> Iterator[Row]:
 
 
 def _row(line: int, value: Any, brackets: int) -> Row:
+    if isinstance(value, list) and value and _is_turn(value[0]):
+        value = {"messages": value}
     if not isinstance(value, dict):
-        return Row(line, {}, "each record must be one JSON object")
+        return Row(line, {}, "each record must be one JSON object, or a list of messages")
     if value.get("") is _REPEATED:
         return Row(line, {}, "it has the same key twice")
     level: list[Any] = [value] if brackets > MAX_NESTING else []

@@ -14,7 +14,9 @@ from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.data.schemas import MAX_RANKED, SCHEMAS, TOO_MANY_RANKED, Content, schemas_with
 from rwkv_rlhf.data.suggestions import columns_option, suggest_option
 from rwkv_rlhf.errors import UserError
-from rwkv_rlhf.text.messages import as_messages
+from rwkv_rlhf.text import Text, as_text
+from rwkv_rlhf.text.messages import Turns, as_messages, split_prefill
+from rwkv_rlhf.text.renderer import join_prefill
 
 
 class LeftOut(Exception):
@@ -28,7 +30,7 @@ class DatasetKind:
     name: str
     schemas: Sequence[str]  # the first that fits is taken
     example_roles: str
-    finish: Callable[[Record, Fields], Record] = lambda record, _: record
+    finish: Callable[[Record, Fields], Record | None] = lambda record, _: record
     attributes: tuple[str, ...] = ()  # that are rated
 
     def read(self, row: Fields) -> tuple[str, list[Record]]:
@@ -37,7 +39,8 @@ class DatasetKind:
             self._check_layout(row)
         read = SCHEMAS[schema := self.schema(row)].read(row)
         records = [read] if isinstance(read, Record) else read[: 1 if self is PROMPT_ONLY else None]
-        return schema, [self.finish(record, row) for record in records]
+        finished = (self.finish(_with_cut_off(record, row), row) for record in records)
+        return schema, [record for record in finished if record]
 
     def schema(self, row: Fields) -> str:
         """The name of the schema that fits the row. Raises UserError if none does."""
@@ -90,6 +93,23 @@ def _first_fit(kind: DatasetKind, roles: tuple[str, ...], named: tuple[str, ...]
     return max(fitting, key=lambda name: len(fitting[name].intersection(named)), default=None)
 
 
+def _with_cut_off(record: Record, row: Fields) -> Record:
+    """Marks the responses that `generate` cut off, in whichever order the schema has put them."""
+    if not (record.responses and row.layout and "finish_reasons" in row.layout.has):
+        return record
+    texts, reasons = (search(f"parse({name})", row.row) for name in ("responses", "finish_reasons"))
+    if not (isinstance(texts, list) and isinstance(reasons, list) and len(texts) == len(reasons)):
+        raise UserError("it needs one of its finish_reasons for each of its responses")
+    row.read.add("finish_reasons")
+
+    def last_turn(text: Text) -> Turns:
+        return as_messages(text, "assistant")[-1:]
+
+    cut = {last_turn(as_text(x)) for x, why in zip(texts, reasons, strict=True) if why != "stop"}
+    flags = tuple(last_turn(response) in cut for response in record.responses)
+    return record._replace(cut_off=flags) if any(flags) else record
+
+
 def is_single_reply(row: Fields) -> bool:
     """Whether a label or a score in it is about one reply, and not about a comparison."""
     is_pair = "rejected" in row.names and not isinstance(row.peek("rejected"), bool)
@@ -113,38 +133,60 @@ def _as_preference(record: Record, row: Fields) -> Record:
     return record
 
 
-def _as_supervised(record: Record, row: Fields) -> Record:
+def _as_supervised(record: Record, row: Fields) -> Record | None:
+    """Takes the best response that was not cut off. Returns None if a sampled one is of no use."""
     if are_both_bad(row) or (not record.document and is_single_reply(row) and thumbs(row) == "bad"):
         raise LeftOut(THUMBS_DOWN)
-    prompt, turns = record.prompt, as_messages(record.responses[0], "assistant")
+    cut_off = record.cut_off or (False,)
+    row.notes["replies left out, as they were cut off"] += sum(cut_off)
+    if all(cut_off):
+        return None
+    response = record.responses[cut_off.index(False)]
+    prompt, turns = record.prompt, as_messages(response, "assistant")
     own = [index for index, turn in enumerate(turns) if turn.is_trained]
     if not any(turns[index].assistant_text().strip() for index in own):
-        raise UserError("the reply is empty, so there is nothing to learn")
+        if not (row.layout and row.layout.is_sampled):
+            raise UserError("the reply is empty, so there is nothing to learn")
+        row.notes["replies left out, as they are empty"] += 1
+        return None
     if all(turn.loss for turn in turns):
-        return Record(prompt, record.responses[:1], document=record.document)
-    prompt = (as_messages(prompt, "user") if prompt else ()) + turns[: own[0]]
-    return Record(prompt, (turns[own[0] : own[-1] + 1],))
+        return Record(prompt, (response,), document=record.document)
+    return _from_turn(prompt, turns[: own[-1] + 1], own[0])
+
+
+def _from_turn(prompt: Text, turns: Turns, start: int) -> Record:
+    """Returns a record whose response begins at that turn. The earlier ones join the prompt."""
+    before = as_messages(prompt, "user") if prompt else ()
+    if not start:
+        return Record(before, (turns,))
+    history, prefill = split_prefill(before)
+    return Record(history + join_prefill(prefill, turns)[:start], (turns[start:],))
 
 
 def _as_unpaired(record: Record, row: Fields) -> Record:
-    """A pair gives a good reply and a bad one."""
+    """A label covers the reply to the user's last message. A pair gives a good and a bad reply."""
     if len(record.responses) > 2:
         raise UserError(
             "it ranks several responses, and only thumbs or pairs can be read as labels"
         )
     if len(record.responses) == 2:
+        pair = Record(record.prompt, record.responses, cut_off=record.cut_off)
         if is_single_reply(row) and thumbs(row, is_target=True):
             raise UserError("it has one label for two responses. Give each a row of its own")
         if are_both_bad(row):
-            return Record(record.prompt, record.responses, labels=(False, False))
+            return pair._replace(labels=(False, False))
         if record.ranks:
             raise LeftOut("left out, as a tie says of neither response whether it is good")
-        return Record(record.prompt, record.responses, labels=(True, False))
+        return pair._replace(labels=(True, False))
     if not (label := thumbs(row, is_target=True)):
         raise UserError(
             "nothing says whether the reply is good. Name the column with --data.columns "
             "'{label: NAME}', and what its values mean with --data.labels '{5: good, 1: bad}'"
         )
+    turns = as_messages(record.responses[0], "assistant")
+    answered = [at for at in range(1, len(turns)) if turns[at - 1].role == "user"]
+    if start := max((at for at in answered if turns[at].role == "assistant"), default=0):
+        record = _from_turn(record.prompt, turns, start)._replace(cut_off=record.cut_off)
     return record._replace(labels=(label == "good",))
 
 
@@ -171,7 +213,7 @@ def _as_prompt(record: Record, row: Fields) -> Record:
 
 PREFERENCE = DatasetKind(
     "preferences",
-    schemas_with(Content.COMPARISON, Content.REPLY_OR_RANKING),
+    schemas_with(Content.PAIRS, Content.COMPARISON, Content.REPLY_OR_RANKING),
     "chosen rejected",
     _as_preference,
 )

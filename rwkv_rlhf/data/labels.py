@@ -1,13 +1,16 @@
-"""What the value of a label means: which response won, or whether one reply is good."""
+"""Reads what a label means: which response won, or whether one reply is good.
 
-import re
+Only a column with one of a role's documented names, or one that the user names, is a label.
+"""
+
 from collections.abc import Iterator
-from functools import lru_cache
-from typing import Any
+from typing import NamedTuple
 
 from rwkv_rlhf.data.cells import normalize_name
 from rwkv_rlhf.data.fields import Fields
-from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.data.suggestions import columns_option, mapping_option
+from rwkv_rlhf.errors import UserError, join_first
+from rwkv_rlhf.options.run import ReadOptions
 
 _BOTH_BAD = ("tiebothbad", "bothbad", "bothworse", "neither", "neithergood")
 _TIES = ("tie", "tied", "draw", "equal", "same", "both", "bothgood", "tiebothgood", *_BOTH_BAD)
@@ -19,17 +22,16 @@ _WINNERS = {
 _GOOD = """true 1 + y t good great up thumbsup thumbup upvote upvoted like liked positive pos
 desirable desired accept accepted approve approved chosen preferred correct right helpful ok pass
 passed safe excellent 👍 ✅ 好 是 赞"""
-_BAD = """false 0 - n f bad poor down thumbsdown thumbdown downvote downvoted dislike disliked
+_BAD = """false 0 -1 - n f bad poor down thumbsdown thumbdown downvote downvoted dislike disliked
 negative neg undesirable undesired reject rejected disapprove disapproved incorrect wrong unhelpful
 nothelpful notgood notok fail failed harmful unsafe terrible awful horrible 👎 ❌ 差 坏 否 踩"""
-_LABEL_NAME = re.compile("(label|rating|feedback|thumbs?|vote|judge?ment|verdict)$")
-_NEGATED_NAME = re.compile("(is)?(thumbs?down|bad|rejected|disliked?|downvoted?|undesirable)")
-_RATING_NAME = re.compile("score|rating|reward|stars")
 _THUMBS = dict.fromkeys(_GOOD.split(), "good") | dict.fromkeys(_BAD.split(), "bad")
+_SAME_FLAG = {"true": "1", "false": "0", "1": "true", "0": "false"}
+_MAX_VALUES_KEPT = 100  # of a column that holds free text
 
 
-def label_key(value: Any) -> str:
-    """The same for each spelling of a label."""
+def label_key(value: object) -> str:
+    """Returns the same key for each spelling of a label."""
     word = str(value).strip().strip(":").lower().replace(",", ".")
     word = {"yes": "true", "no": "false"}.get(word, word)  # as YAML reads them in data.labels
     if word.lstrip("+-")[:1].isdigit():
@@ -38,7 +40,7 @@ def label_key(value: Any) -> str:
 
 
 def winner(row: Fields) -> str:
-    """first, second or tie. Raises UserError if the label does not say."""
+    """Returns first, second or tie. Raises UserError if the label does not say."""
     label = row.value("label")
     named = {normalize_name(row.names[side]): side for side in ("first", "second")}
     named = {name: side for name, side in named.items() if not name.isdigit()}
@@ -56,13 +58,13 @@ def winner(row: Fields) -> str:
 
 
 def is_tie(row: Fields) -> bool:
-    """Of a chosen and a rejected response: by their scores, or by a label."""
+    """Tells whether the scores or a label make a chosen and a rejected response equal."""
     if row.names.keys().isdisjoint(("chosen_score", "label", "tie")):
         return False
     chosen, rejected = map(row.number_or_none, ("chosen_score", "rejected_score"))
     if chosen is not None and rejected is not None:
         if chosen < rejected:
-            row.notes.add("whose rejected response has the higher score, and still loses")
+            row.notes["whose rejected response has the higher score, and still loses"] = 1
         if chosen == rejected:
             return True
     for role in row.names.keys() & {"label", "tie"}:
@@ -75,71 +77,93 @@ def is_tie(row: Fields) -> bool:
 
 
 def are_both_bad(row: Fields) -> bool:
-    """Whether the label of a comparison says so."""
+    """Tells whether the label of a comparison rejects both responses."""
     return "label" in row.names and label_key(row.row.get(row.names["label"])) in _BOTH_BAD
 
 
 def thumbs(row: Fields, is_target: bool = False) -> str | None:
-    """good or bad, for a reply that is labelled by itself. None if no column says.
+    """Returns good or bad for a reply that is labelled by itself, or None if no column says.
 
-    As a target to learn, a label is never a class, and the user's scale replaces 1 and 0.
+    `is_target` says that the label is what is learned, so it may equal the reply's text.
     """
     found = set()
-    has_scale = is_target and any(map(_is_number, _given_meanings(row)))
-    for column, value in _label_cells(row, is_target):
-        key, name = label_key(value), normalize_name(column)
-        is_number = not isinstance(value, bool) and _is_number(key)
-        meaning = _given_meanings(row).get(key)
-        is_rating = has_scale or column == row.names.get("score") or _RATING_NAME.search(name)
-        if not meaning and _NEGATED_NAME.fullmatch(name):
-            meaning = {"true": "bad", "1": "bad", "false": "good", "0": "good"}.get(key)
-        elif not meaning and not (is_number and is_rating):  # there 0 is a rating
-            meaning = "bad" if is_number and key.startswith("-") else _THUMBS.get(key)
-        if meaning in ("good", "bad"):
-            found.add(meaning)
-            row.read.add(column)
+    for cell in _label_cells(row, is_target):
+        if cell.meaning:
+            found.add(cell.meaning)
+            row.get(cell.role)
     return min(found, default=None)  # any bad wins
 
 
 def thumbs_of_word(row: Fields, word: str) -> str | None:
-    """good or bad, by `data.labels` or as usual. None if it is neither."""
+    """Returns good or bad, by `data.labels` or by the usual words, or None if it is neither."""
     meaning = (_THUMBS | _given_meanings(row)).get(label_key(word))
     return meaning if meaning in ("good", "bad") else None
 
 
-def unknown_label(row: Fields) -> tuple[str, str] | None:
-    """Where `thumbs` found nothing: a column and its word, which may yet mean bad."""
-    if "bad" in row.labels.values():  # the user has said which do
-        return None
-    for column, value in _label_cells(row):
-        if isinstance(value, str) and 0 < len(value.split()) <= 2 and not _is_number(value):
-            return column, value
-    return None
+class _LabelCell(NamedTuple):
+    role: str
+    value: str | int | float
+    meaning: str | None  # good or bad
 
 
-def _label_cells(row: Fields, is_target: bool = False) -> Iterator[tuple[str, Any]]:
-    """Whatever may say whether the reply is good. A label that is the reply is a class."""
-    if row.options.columns.get("thumbs", "") is None:
-        return
-    roles = {name: role for role, name in row.names.items()}
-    others = () if row.layout and row.layout.is_exclusive else row.row
-    for column in dict.fromkeys([*roles, *others]):
-        role = roles.get(column)
-        if role in ("label", "thumbs", "score"):
-            value = row.peek(role)
-        elif role in (None, "rejected") and _is_label_name(column):
-            value = row.row[column]
-        else:
+class LabelColumns:
+    """Collects the values of each label column, since one row cannot tell thumbs from classes."""
+
+    def __init__(self, options: ReadOptions, is_target: bool) -> None:
+        self._options, self._is_target = options, is_target
+        self._known: dict[tuple[str, str], dict[str, object]] = {}  # by role and column
+        self._unknown: dict[tuple[str, str], dict[str, object]] = {}
+
+    def add(self, row: Fields) -> None:
+        """Takes a row that has a single reply."""
+        if "bad" in row.labels.values():  # the user has said which values are bad
+            return
+        for role, value, meaning in _label_cells(row, self._is_target):
+            # As a target, an unknown word makes its own row a bad record.
+            if meaning or not self._is_target or _is_number(label_key(value)):
+                seen = self._known if meaning else self._unknown
+                values = seen.setdefault((role, row.names[role]), {})
+                if len(values) < _MAX_VALUES_KEPT:
+                    values[label_key(value)] = value
+
+    def check(self) -> None:
+        """Raises UserError for a column in which only some values read as thumbs."""
+        for role, column in sorted(self._known.keys() & self._unknown.keys()):
+            known, unknown = (list(x[role, column].values()) for x in (self._known, self._unknown))
+            given = self._options.columns
+            usual = {value: _THUMBS.get(label_key(value), "good") for value in known}
+            meanings = mapping_option("labels", usual | dict.fromkeys(unknown[:10], "bad"))
+            fixes = [f"Say whether each value is good or bad, in this form: {meanings}"]
+            if not self._is_target:
+                option = columns_option(given | {role: None})
+                fixes.append(f"If they are classes, and every reply is to be learned: {option}")
+            if all(_is_number(label_key(value)) for value in known + unknown):
+                option = columns_option(given | {role: None, "score": column})
+                fixes.append(f"If they are ratings: {option}")
+            raise UserError(
+                f"The column {column} holds {_listed(known)}, which may be thumbs up or down, but "
+                f"also {_listed(unknown)}.\n  " + "\n  ".join(fixes)
+            )
+
+
+def _label_cells(row: Fields, is_target: bool) -> Iterator[_LabelCell]:
+    given = _given_meanings(row)
+    for role in ("label", "thumbs", "score"):
+        value = row.peek(role)
+        if not isinstance(value, str | int | float) or not (key := label_key(value)):
             continue
-        for held in value.values() if isinstance(value, dict) else [value]:
-            if isinstance(held, str | int | float) and (is_target or held != row.peek("response")):
-                yield column, held
+        if value != value or (not is_target and value == row.peek("response")):
+            continue  # NaN is an empty cell, and a label that is the reply is a class
+        if key in given:
+            yield _LabelCell(role, value, given[key] if given[key] in ("good", "bad") else None)
+        elif not _is_number(key):
+            yield _LabelCell(role, value, _THUMBS.get(key))
+        elif role != "score":  # where a number is a rating. The user's scale replaces 1 and 0
+            yield _LabelCell(role, value, None if any(map(_is_number, given)) else _THUMBS.get(key))
 
 
-@lru_cache(maxsize=1024)
-def _is_label_name(column: str) -> bool:
-    name = normalize_name(column)
-    return bool(_LABEL_NAME.search(name) or _NEGATED_NAME.fullmatch(name))
+def _listed(values: list[object]) -> str:
+    return join_first([f"{value!r:.20}" for value in values])
 
 
 def _is_number(word: str) -> bool:
@@ -147,4 +171,8 @@ def _is_number(word: str) -> bool:
 
 
 def _given_meanings(row: Fields) -> dict[str, str]:
-    return {label_key(value): meaning for value, meaning in row.labels.items()}
+    """Returns `data.labels` by key. If it names only true, false, 1 or 0, those are one scale."""
+    given = {label_key(value): meaning for value, meaning in row.labels.items()}
+    if given.keys() <= _SAME_FLAG.keys():
+        return {_SAME_FLAG[key]: meaning for key, meaning in given.items()} | given
+    return given

@@ -35,6 +35,7 @@ class Layout:
     markers: tuple[str, ...] = ()  # columns that only its omissions read
     omissions: tuple[Omission, ...] = ()
     is_exclusive: bool = False  # whether no other column plays a role by its name
+    is_sampled: bool = False  # a model wrote its responses, so they are never transcripts
     ratings: tuple[str, ...] = ()  # its rated attributes, the overall one first
 
 
@@ -53,6 +54,7 @@ LAYOUTS = (
         has=("prompt", "responses", "scores", "finish_reasons"),
         columns=_GENERATED | {"responses": _SCORED, "scores": _SCORES},
         is_exclusive=True,
+        is_sampled=True,
         omissions=(
             Omission(f"!{_SCORES}", "no reply has a score", ("replies", "preferences", "ratings")),
             Omission(
@@ -60,17 +62,34 @@ LAYOUTS = (
                 "only one reply has a score",
                 ("preferences",),
             ),
-            Omission(
-                f"!not_blank([best({_SCORED}, {_SCORES})])", "its best is empty", ("replies",)
-            ),
         ),
     ),
     Layout(
         "replies from generate",
         has=("prompt", "responses", "finish_reasons"),
-        columns=_GENERATED | {"chosen": "not_blank(responses) || responses"},
+        columns=_GENERATED | {"chosen": "responses"},
         is_exclusive=True,
-        omissions=(Omission("!not_blank(responses)", "its replies are empty", ("replies",)),),
+        is_sampled=True,
+    ),
+    Layout(
+        "answers from label",
+        has=("prompt", "response_a", "response_b", "winner", "labeller"),
+        is_sampled=True,
+    ),
+    *(
+        Layout(
+            "sides that hold their messages",
+            has=("chosen", rejected),
+            when=f"chosen.messages && {rejected}.messages",
+            columns={"chosen": "chosen.messages", "rejected": f"{rejected}.messages"},
+        )
+        for rejected in ("rejected", "reject")
+    ),
+    Layout(
+        "xLAM's tool calls",
+        has=("tools", "answers"),
+        when="type(parse(answers)[0].name) == 'string' && parse(answers)[0].arguments != null",
+        columns={"response": "[{role: 'assistant', tool_calls: parse(answers)}]"},
     ),
     Layout(
         "Arena 55k",
@@ -124,7 +143,11 @@ LAYOUTS = (
     Layout(
         "FineGrainedRLHF",
         has=(*(f"prediction {number}" for number in range(1, 5)), "preference"),
-        columns={"responses": f"[{_PREDICTIONS}]", "scores": "wins(parse(preference), `4`)"},
+        columns={
+            "responses": f"[{_PREDICTIONS}]",
+            "scores": "wins(parse(preference), `4`)",
+            "winners": "preference",
+        },
     ),
     Layout(
         "distilabel",
@@ -186,12 +209,6 @@ LAYOUTS = (
             Omission("length(responses) == `1`", "the only reply to its prompt", ("preferences",)),
         ),
     ),
-    Layout(
-        "problems and solutions",
-        has=("problem", "solution"),
-        lacks=("response", "completion", "output", "prompt", "question", "instruction", "input"),
-        columns={"response": "solution"},
-    ),
     *(
         Layout(
             "TRL's step labels",
@@ -216,7 +233,7 @@ LAYOUTS = (
         columns={"prompt": "question.problem", "steps": "rated_steps(label.steps)"},
     ),
 )
-LAYOUT_COLUMNS = {"human_ref_A", "human_ref_B", "generations", "solution", "summaries"}
+LAYOUT_COLUMNS = {"human_ref_A", "human_ref_B", "generations", "summaries"}
 """Beside the usual names, those by which a header is known."""
 
 

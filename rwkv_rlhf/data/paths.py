@@ -102,9 +102,6 @@ class _Functions(Functions):
         for pair, winner in zip(pairs, winners, strict=True):
             if winner:
                 wins[pair[int(winner) - 1]] += 1
-        implied = [0 if wins[i] == wins[j] else 1 if wins[i] > wins[j] else 2 for i, j in pairs]
-        if implied != winners:
-            raise UserError("its preferences contradict each other, so they make no ranking")
         return wins
 
     @_takes("array", "array")
@@ -118,18 +115,10 @@ class _Functions(Functions):
         return [marked_steps(text, labelled, marker)]
 
     @_takes("array", "array")
-    def _func_best(self, items: list[Any], scores: list[Any]) -> Any:
-        return items[scores.index(max(scores))]
-
-    @_takes("array", "array")
     def _func_scored(self, items: list[Any], scores: list[Any]) -> list[Any]:
         if len(items) != len(scores):  # which the schema will report
             return items
         return [item for item, score in zip(items, scores, strict=True) if score is not None]
-
-    @_takes("array")
-    def _func_not_blank(self, texts: list[Any]) -> list[Any]:
-        return [text for text in texts if str(text).strip()]
 
     @_takes("string", "string")
     def _func_before(self, text: str, start: str) -> str:

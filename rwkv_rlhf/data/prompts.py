@@ -1,30 +1,34 @@
-"""A row's prompt, from whichever columns hold its parts."""
+"""Reads a row's prompt from whichever columns hold its parts, and the responses to that prompt."""
+
+from typing import Any
 
 from rwkv_rlhf.data.cells import parse_cell
 from rwkv_rlhf.data.columns import format_columns
 from rwkv_rlhf.data.fields import Fields
 from rwkv_rlhf.errors import UserError
-from rwkv_rlhf.text import Text, as_prompt
+from rwkv_rlhf.text import Text, as_prompt, as_text
 from rwkv_rlhf.text.messages import as_messages, content
 from rwkv_rlhf.text.parsing import with_tools
 from rwkv_rlhf.text.reasoning import CLOSE, OPEN
+from rwkv_rlhf.text.transcripts import as_conversation, continues_prompt
 
 
 def read_prompt(row: Fields) -> Text:
-    """With the system message and the history, whichever columns hold them."""
+    """Returns the prompt with the system message and the history, whichever columns hold them."""
     given = [role for role in ("prompt", "instruction", "input") if row.get(role) not in (None, "")]
-    parts = list(dict.fromkeys(row.text(role, read=as_prompt) for role in given))
+    parts = list(dict.fromkeys(map(row.text, given)))
     if not parts and row.get("messages") is not None:
-        prompt = before_the_reply(row.text("messages"))
-    elif all(isinstance(part, str) for part in parts):
+        prompt = before_the_reply(row.text("messages", read=as_conversation))
+    elif len(parts) == 1:
+        prompt = row.text(given[0], read=as_prompt)
+    elif all(isinstance(part, str) for part in parts):  # such as a task, and a dialogue to do it on
         prompt = "\n".join(map(str, parts))
-        prompt = as_messages(prompt, "user") if "instruction" in given else prompt
-    elif len(parts) > 1:
+    else:
         raise UserError(
             f"it has two prompts, in {format_columns(row.names[role] for role in given)}"
         )
-    else:
-        (prompt,) = parts
+    if "instruction" in given:
+        prompt = as_messages(prompt, "user")
     if row.get("history") not in (None, "[]"):
         pairs = row.items("history")
         if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
@@ -36,6 +40,24 @@ def read_prompt(row: Fields) -> Text:
         ]
         prompt = as_messages(row.text("history", said), "user") + as_messages(prompt, "user")
     return with_system(row, prompt)
+
+
+def read_response(row: Fields, role: str, value: Any = None) -> Text:
+    """Reads the cell of that role, or `value` from within it.
+
+    A string becomes a conversation only if the row has no prompt or the string begins with it, and
+    never if it was sampled. JSON is also read in a table's cell, or if it lists only the reply's turns.
+    """
+    value = row.value(role) if value is None else value
+    if isinstance(value, str) and row.layout and row.layout.is_sampled:
+        return as_text(value)
+    text = row.text(role, value, as_conversation)
+    if not isinstance(value, str) or isinstance(text, str):
+        return text
+    is_reply = value.startswith("[") and all(x.role in ("assistant", "tool") for x in text)
+    if is_reply or (row.is_table and value.startswith(("[", "{"))):
+        return text
+    return text if continues_prompt(text, read_prompt(row)) else value
 
 
 def with_system(row: Fields, prompt: Text) -> Text:

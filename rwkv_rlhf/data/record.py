@@ -25,6 +25,7 @@ class Record(NamedTuple):
     labels: tuple[bool, ...] = ()  # whether each response is good, if that is known by itself
     steps: tuple[tuple[str, bool], ...] = ()  # of the one response, and whether each is good
     ratings: Ratings = ()
+    cut_off: tuple[bool, ...] = ()  # whether each response ran into a limit, if any did
 
     @property
     def has_roles(self) -> bool:
@@ -38,7 +39,7 @@ class Record(NamedTuple):
 
     def as_json(self) -> dict[str, Any]:
         """With no field that is at its default."""
-        names = ("margin", "ranks", "probability", "labels", "ratings")
+        names = ("margin", "ranks", "probability", "labels", "ratings", "cut_off")
         unusual = {
             name: getattr(self, name)
             for name in names

@@ -1,10 +1,12 @@
 """Turns rows into records, and keeps account of those that are bad."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import cache
 from typing import Any
 
 from rwkv_rlhf import console
+from rwkv_rlhf.data.attributes import THUMBS
 from rwkv_rlhf.data.columns import check_roles, format_columns
 from rwkv_rlhf.data.fields import Fields
 from rwkv_rlhf.data.images import attach_images
@@ -13,36 +15,49 @@ from rwkv_rlhf.data.kinds import (
     PREFERENCE,
     PROMPT_ONLY,
     SUPERVISED,
+    UNPAIRED,
     DatasetKind,
     LeftOut,
     is_single_reply,
 )
-from rwkv_rlhf.data.labels import thumbs, unknown_label
+from rwkv_rlhf.data.labels import LabelColumns
 from rwkv_rlhf.data.ratings import THUMBS_DOWN, Rated, as_ranking, best_replies, group_by_prompt
 from rwkv_rlhf.data.record import Place, Record
 from rwkv_rlhf.data.schemas import MAX_RANKED, RATED, TOO_MANY_RANKED
 from rwkv_rlhf.data.sources import Source, find_sources
 from rwkv_rlhf.data.suggestions import (
     columns_option,
-    mapping_option,
+    flag_columns,
     rating_columns,
     suggest_option,
 )
 from rwkv_rlhf.data.trees import flatten_trees
 from rwkv_rlhf.errors import UserError, join_first
-from rwkv_rlhf.options.run import ReadOptions
+from rwkv_rlhf.options.run import DataOptions, ReadOptions
+from rwkv_rlhf.text.control_tokens import opening_template_mark
 from rwkv_rlhf.text.image_marks import images_by_digest
+from rwkv_rlhf.text.messages import as_messages
+from rwkv_rlhf.text.transcripts import as_conversation
+
+ControlTokens = Callable[[], Collection[str]]
+"""Returns the model's control tokens. It is called only if a prompt opens with a template."""
 
 
 class Reader:
     """Yields the records of some sources, and collects the problems of bad ones."""
 
     def __init__(
-        self, sources: Sequence[Source], kind: DatasetKind, options: ReadOptions, keep: bool = False
+        self,
+        sources: Sequence[Source],
+        kind: DatasetKind,
+        options: ReadOptions,
+        keep: bool = False,
+        control_tokens: ControlTokens = tuple,
     ) -> None:
         """With `keep`, each record holds its row."""
         check_roles(options)
         self.sources, self.kind, self.options, self.keep = sources, kind, options, keep
+        self._control_tokens = cache(control_tokens)
         self.name = join_first([source.name for source in sources], 3)
         self.schemas, self.notes = Counter[str](), Counter[str]()
         self.decodes_images = True  # to find the bad ones. Off where workers do that in parallel
@@ -54,15 +69,12 @@ class Reader:
 
     def __iter__(self) -> Iterator[tuple[Place, Record]]:
         held: list[Rated] = []  # until all are read
-        doubtful: dict[Place, tuple[str, str]] = {}  # a column, and its word that may mean bad
         for place, row, schema, record in self._records():
             if self.kind is PREFERENCE and schema == RATED:
                 held.append(Rated(place, record, row.number("score")))
             elif self.kind is SUPERVISED and not record.document and is_single_reply(row):
-                if not thumbs(row) and (unknown := unknown_label(row)):
-                    doubtful[place] = unknown
-                score = row.number_or_none("score" if "score" in row.names else "label")
-                if held or doubtful or score is not None:  # all that follow too, for their order
+                score = row.number_or_none("score")
+                if held or score is not None:  # all that follow too, for their order
                     held.append(Rated(place, record, score))
                 else:
                     yield place, record
@@ -71,8 +83,7 @@ class Reader:
         if self.kind is PREFERENCE:
             yield from self._rankings(held)
         else:
-            certain = [row for row in held if not self._refuse_label(row.place, doubtful)]
-            yield from ((row.place, row.record) for row in best_replies(certain, self.notes))
+            yield from ((row.place, row.record) for row in best_replies(held, self.notes))
 
     def remarks(self) -> list[str]:
         """On the columns that were not used, once all is read."""
@@ -82,7 +93,8 @@ class Reader:
         unused = f"These columns are not used{but}: {format_columns(self.unused)}."
         remarks = [unused] if self.unused else []
         if self.notes[THUMBS_DOWN]:
-            option = columns_option(self.options.columns | {"thumbs": None, "label": None})
+            roles = [role for role in ("label", "thumbs", "score") if role in row.names]
+            option = columns_option(self.options.columns | dict.fromkeys(roles))
             remarks.append(f"If the labels are classes, and not thumbs up and down: {option}")
         if self.kind is PROMPT_ONLY and (guess := suggest_option(row)):
             remarks.append(f"Some look like responses. To train on those, try: {guess}")
@@ -95,14 +107,25 @@ class Reader:
                 f"Warning: every reply is learned, whatever its {rating}. To learn the best to "
                 f"each prompt: {option}"
             )
-        if row.names.get("label") in self.unused:
+        labels = {row.names[role] for role in ("label", "thumbs") if role in row.names}
+        for column in filter(labels.__contains__, self.unused):
             remarks.append(
-                f"Warning: every reply is learned, whatever its {row.names['label']}. To leave "
-                "some out: --data.labels '{VALUE: bad}'"
+                f"Warning: every reply is learned, whatever its {column}. To leave some out: "
+                "--data.labels '{VALUE: bad}'"
+            )
+        if flags := [x for x in flag_columns(row) if x in self.unused and x not in labels]:
+            option = columns_option(self.options.columns | {"label": flags[0]})
+            remarks.append(
+                f"Warning: every reply is learned, whatever its {flags[0]}. If that marks the good "
+                f"ones: {option}. If it marks the bad ones, add: "
+                "--data.labels '{true: bad, false: good}'"
             )
         return remarks
 
     def _records(self) -> Iterator[tuple[Place, Fields, str, Record]]:
+        learns_thumbs = self.kind is UNPAIRED or THUMBS in self.kind.attributes
+        reads_thumbs = learns_thumbs or self.kind is SUPERVISED
+        labels = LabelColumns(self.options, is_target=learns_thumbs)
         for number, source in enumerate(self.sources):
             title = f"Reading {console.escape_controls(source.name)}"
             rows = console.progress(title, "rows", items=source.rows(self.options))
@@ -113,7 +136,11 @@ class Reader:
                     if problem:
                         raise UserError(problem)
                     row = Fields(values, self.options, source.is_table)
+                    if reads_thumbs and is_single_reply(row) and not _is_a_document(row):
+                        labels.add(row)
                     schema, records = self.kind.read(row)
+                    for record in records:
+                        self._check_template(record)
                     records = [attach_images(record, row, source.folder) for record in records]
                     for record in records if self.decodes_images else ():
                         images_by_digest(record.prompt, *record.responses)
@@ -132,10 +159,29 @@ class Reader:
                         self.notes["with no prompt"] += 1
                     kept = record._replace(columns=values) if self.keep else record
                     yield (number, line), row, schema, kept
-                self.notes.update(row.notes)
+                self.notes += row.notes
                 self._first_row = self._first_row or row
                 self._columns |= row.row
                 self._read |= row.read
+        labels.check()
+
+    def _check_template(self, record: Record) -> None:
+        """Refuses a prompt whose chat template would end up inside the model's own."""
+        if self.options.foreign_template == "text" or record.document:
+            return
+        is_plain = isinstance(self.options, DataOptions) and self.options.template == "plain"
+        for text in [record.prompt] if record.prompt else record.responses:
+            opening = [turn.content for turn in as_messages(text, "user") if turn.content][:2]
+            if not (mark := next(filter(None, map(opening_template_mark, opening)), None)):
+                continue
+            if isinstance(text, str) and (
+                is_plain or (record.prompt and text.lstrip().startswith((*self._control_tokens(),)))
+            ):
+                continue
+            raise UserError(
+                f"the prompt opens with {mark:.40}, so it holds a chat template already. Give its "
+                "turns as messages, or take it as text with --data.foreign_template text"
+            )
 
     def _rankings(self, rated: Sequence[Rated]) -> Iterator[tuple[Place, Record]]:
         for group in group_by_prompt(rated):
@@ -146,18 +192,6 @@ class Reader:
                 yield group[0].place, as_ranking(group)
             else:
                 self.notes["dropped, the only response to its prompt"] += 1
-
-    def _refuse_label(self, place: Place, doubtful: Mapping[Place, tuple[str, str]]) -> bool:
-        """Where a column's other values are good or bad, a word that we do not know may be bad."""
-        if place not in doubtful or (found := doubtful[place])[0] not in self._read:
-            return False
-        meanings = self.options.labels | {found[1]: "bad"}
-        self.reject(
-            place,
-            f"its {found[0]} is {found[1]!r:.20}. Say whether that is good or bad, in this form: "
-            f"{mapping_option('labels', meanings)}",
-        )
-        return True
 
     @property
     def unused(self) -> list[str]:
@@ -194,16 +228,23 @@ class Reader:
         return f"{report}\nThey are left out."
 
 
+def _is_a_document(row: Fields) -> bool:
+    """Tells whether the row has only a text that nobody says, so that any label is a class."""
+    has_reply = not row.names.keys().isdisjoint(("response", "chosen", "messages"))
+    return not has_reply and isinstance(as_conversation(str(row.peek("text"))), str)
+
+
 def read_records(
     names: str | Sequence[str],
     kind: DatasetKind,
     options: ReadOptions | None = None,
     keep: bool = False,
     held_out: bool = False,
+    control_tokens: ControlTokens = tuple,
 ) -> list[Record]:
     """All records of those sources, in memory."""
     sources = find_sources([names] if isinstance(names, str) else names, held_out)
-    reader = Reader(sources, kind, options or ReadOptions(), keep)
+    reader = Reader(sources, kind, options or ReadOptions(), keep, control_tokens)
     records = [record for _, record in reader]
     if left_out := reader.check_bad_records():
         console.info(left_out, "yellow")

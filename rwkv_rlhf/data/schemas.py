@@ -3,18 +3,21 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from enum import Flag, auto
-from itertools import product
-from typing import NamedTuple
+from itertools import combinations, product
+from typing import Any, NamedTuple
 
 from rwkv_rlhf.data.cells import normalize_name, parse_cell
+from rwkv_rlhf.data.columns import format_columns
 from rwkv_rlhf.data.fields import Fields
 from rwkv_rlhf.data.labels import is_tie, winner
-from rwkv_rlhf.data.prompts import before_the_reply, read_prompt, with_system
+from rwkv_rlhf.data.prompts import before_the_reply, read_prompt, read_response, with_system
 from rwkv_rlhf.data.record import Record, sort_by_score
+from rwkv_rlhf.data.suggestions import columns_option
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.text import Message, Text
 from rwkv_rlhf.text.messages import as_messages, content
 from rwkv_rlhf.text.parsing import is_message
+from rwkv_rlhf.text.transcripts import as_conversation, split_conversations
 
 MAX_RANKED = 2000  # the pairs grow as its square
 TOO_MANY_RANKED = f"over {MAX_RANKED:,} responses are ranked for one prompt; split them up"
@@ -26,25 +29,11 @@ def _ranked(row: Fields, sides: Sequence[Text], scores: Sequence[float] | None =
     """Without scores, the best is first."""
     prompt = read_prompt(row)
     if not all(isinstance(side, str) for side in sides):
-        prompt, sides = _parted(prompt, sides)
+        prompt, sides = split_conversations(prompt, sides)
         prompt = with_system(row, prompt)
     margin = row.number("margin") if row.get("margin") not in (None, "") else 0.0
     record = Record(prompt, tuple(sides), margin)
     return sort_by_score(record, scores) if scores else record
-
-
-def _parted(prompt: Text, sides: Sequence[Text]) -> tuple[Text, Sequence[Text]]:
-    """Sides may be whole conversations. The prompt is what they share before a reply."""
-    turns = [as_messages(side, "assistant") for side in sides]
-    if all(side and side[0].role == "assistant" for side in turns):
-        return prompt, turns
-    if not isinstance(prompt, str) and prompt and prompt[-1].prefix and turns[0][:1] != prompt[:1]:
-        turns = [(*prompt[:-1], prompt[-1]._replace(prefix=False), *side) for side in turns]
-    for shared in reversed(range(1, min(map(len, turns)))):
-        opening = turns[0][:shared]
-        if all(side[:shared] == opening and side[shared].role == "assistant" for side in turns):
-            return opening, [side[shared:] for side in turns]
-    raise UserError("the responses are conversations that do not share a prompt before a reply")
 
 
 def _two(row: Fields, first: str, second: str, scores: Sequence[float] | None = None) -> Record:
@@ -53,7 +42,7 @@ def _two(row: Fields, first: str, second: str, scores: Sequence[float] | None = 
             "it has more than two columns of responses. Make them one list beside their scores; "
             "or name two: --data.columns '{first: NAME, second: NAME}'"
         )
-    return _ranked(row, [row.text(first), row.text(second)], scores)
+    return _ranked(row, [read_response(row, first), read_response(row, second)], scores)
 
 
 def _soft(row: Fields, first: str, second: str) -> Record:
@@ -84,8 +73,8 @@ def _alternatives(row: Fields, role: str) -> list[Text]:
     if _has_list_cells(row):
         value = parse_cell(value)
     if isinstance(value, list) and all(isinstance(item, str | list) for item in value):
-        return [row.text(role, item) for item in value]
-    return [row.text(role)]
+        return [read_response(row, role, item) for item in value]
+    return [read_response(row, role)]
 
 
 def _has_list_cells(row: Fields) -> bool:
@@ -123,10 +112,10 @@ def _both_lists(row: Fields) -> Record:
 
 
 def _against_the_conversation(row: Fields) -> Record:
-    whole, rejected = as_messages(row.text("messages"), "user"), row.text("rejected")
+    whole = as_messages(row.text("messages", read=as_conversation), "user")
     if whole[-1].role != "assistant":
         raise UserError(f"{row.names['messages']} must end with the reply that was preferred")
-    turns = as_messages(rejected, "assistant")
+    turns = as_messages(read_response(row, "rejected"), "assistant")
     return _ranked(row, [whole, whole[:-1] + turns if turns[0].role == "assistant" else turns])
 
 
@@ -144,7 +133,24 @@ def _scored(row: Fields) -> Record:
     if len(sides) != len(scores) or None in (*sides, *scores):
         raise UserError(f"it has {len(sides)} responses, and not a score for each")
     numbers = [row.number("scores", score) for score in scores]
-    return _ranked(row, [row.text("responses", side) for side in sides], numbers)
+    return _ranked(row, [read_response(row, "responses", side) for side in sides], numbers)
+
+
+def _compared_in_pairs(row: Fields) -> Record | list[Record]:
+    """Returns a ranking by the number of wins if that gives each pair's winner, or else the pairs.
+
+    The winners are listed for each pair in turn: 1 for the first, 2 for the second, 0 for a tie.
+    """
+    sides = [read_response(row, "responses", side) for side in row.items("responses")]
+    wins, pairs = row.items("scores"), list(combinations(range(len(sides)), 2))
+    winners = row.items("winners")
+    if winners == [0 if wins[i] == wins[j] else 1 if wins[i] > wins[j] else 2 for i, j in pairs]:
+        return _ranked(row, sides, wins)
+    row.notes["rows whose preferences make no ranking, and are read as pairs"] = 1
+    return [
+        _ranked(row, [sides[i], sides[j]], [won == 1, won == 2])
+        for (i, j), won in zip(pairs, winners, strict=True)
+    ]
 
 
 def _self_scored(row: Fields) -> Record:
@@ -156,13 +162,22 @@ def _self_scored(row: Fields) -> Record:
         text, score = (
             next(filter(held.__contains__, names), "") for names in (_ITEM_TEXTS, _ITEM_SCORES)
         )
-        if not (text and score):
-            name = row.names["responses"]
+        name = row.names["responses"]
+        if cells and not text:
+            raise UserError(
+                f"{name} holds objects with the keys {format_columns(cells)}. Give the paths of "
+                f'their texts and scores: --data.columns \'{{responses: "{name}[].KEY", scores: '
+                f'"{name}[].KEY"}}\''
+            )
+        if not score:
+            path = (
+                f"{name}[].{next(x for x in cells if normalize_name(x) == text)}" if text else name
+            )
             raise UserError(
                 f"{name} has no scores, so its order is unknown. If the best is first, say so: "
-                f"--data.columns '{{ranking: {name}}}'"
+                f"{columns_option(row.options.columns | {'ranking': path})}"
             )
-        sides.append(row.text("responses", held[text]))
+        sides.append(read_response(row, "responses", held[text]))
         scores.append(row.number("responses", held[score]) * (-1 if score == "rank" else 1))
     return _ranked(row, sides, scores)
 
@@ -173,7 +188,8 @@ def _ranking(row: Fields, role: str = "ranking") -> Record:
             f"{row.names[role]} may give the order of {row.names['responses']}, or the rank of "
             "each. Give a list of scores in its place"
         )
-    return _ranked(row, [row.text(role, [] if item is None else item) for item in row.items(role)])
+    items: list[Any] = [[] if item is None else item for item in row.items(role)]
+    return _ranked(row, [read_response(row, role, item) for item in items])
 
 
 def _completion(row: Fields) -> Record:
@@ -181,7 +197,7 @@ def _completion(row: Fields) -> Record:
     value = row.value("response")
     if isinstance(value, list) and all(isinstance(item, str) for item in value):
         return _ranking(row, "response")
-    response = row.text("response")
+    response = read_response(row, "response")
     if (
         isinstance(response, str)
         and isinstance(row.peek("reasoning"), str)
@@ -193,7 +209,8 @@ def _completion(row: Fields) -> Record:
 
 def _conversation(row: Fields, role: str = "messages") -> Record:
     """All from the assistant's first turn to its last. Text with no roles is a document."""
-    if isinstance(turns := row.text(role), str):
+    turns = row.text(role, read=as_conversation) if role == "messages" else read_response(row, role)
+    if isinstance(turns, str):
         return Record("", (turns,), document=True)
     if role == "messages" and turns[-1].role != "assistant" and "response" in row.names:
         return _completion(row)
@@ -210,7 +227,7 @@ def _candidates(row: Fields) -> Record:
     for item in row.items("responses"):
         is_object = isinstance(item, dict) and not is_message(item)
         held = next(filter(None, map(item.get, _ITEM_TEXTS)), item) if is_object else item
-        sides.append(row.text("responses", [] if held is None else held))
+        sides.append(read_response(row, "responses", [] if held is None else held))
     return _ranked(row, sides)
 
 
@@ -230,6 +247,7 @@ def _steps(row: Fields) -> list[Record]:
 class Content(Flag):
     """What a schema's rows can serve as."""
 
+    PAIRS = auto()  # responses, and the winner of each two, which may form a cycle
     COMPARISON = auto()  # responses, and which is better
     REPLY = auto()  # one response to imitate
     REPLY_OR_RANKING = auto()  # only the cell tells whether it lists several, best first
@@ -249,6 +267,9 @@ class Schema(NamedTuple):
 RATED = "a response and its score"  # rows that share a prompt are joined into a ranking
 # Of those with the content that is wanted, the first that fits a row is taken.
 SCHEMAS = {
+    "responses compared in pairs": Schema(
+        Content.PAIRS, "responses scores winners", _compared_in_pairs
+    ),
     "chosen and rejected": Schema(Content.COMPARISON, "chosen rejected", _pair),
     "a conversation and a rejected reply": Schema(
         Content.COMPARISON, "messages rejected", _against_the_conversation
@@ -283,7 +304,7 @@ SCHEMAS = {
         for role in ("prompt", "instruction", "input", "messages")
     },
     "a prompt, in text": Schema(
-        Content.PROMPT, "text", lambda row: Record(before_the_reply(row.text("text")), ())
+        Content.PROMPT, "text", lambda row: Record(before_the_reply(read_response(row, "text")), ())
     ),
     "a prompt, in two conversations": Schema(
         Content.PROMPT, "first second", lambda row: _two(row, "first", "second")

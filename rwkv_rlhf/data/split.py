@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
+from rwkv_rlhf.data.examples import Example
 from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.text import Text
 from rwkv_rlhf.text.image_marks import images_in
@@ -16,12 +17,25 @@ def text_key(text: Text) -> int:
     """A hash that ignores white space."""
     words = " ".join(content(text).split()).encode()
     words += b"".join(image.digest.to_bytes(6) for image in images_in(text))
-    return int.from_bytes(hashlib.blake2b(words, digest_size=7).digest())
+    return _hash(words)
 
 
 def split_keys(record: Record) -> list[int]:
     """What a record must not share with the other side: its prompt, or else its responses."""
     return list(map(text_key, [record.prompt] if record.prompt else record.responses))
+
+
+def token_keys(record: Record, *examples: Example) -> list[int]:
+    """Returns keys for what the model reads of the record, whole and cut. All are negative.
+
+    Two prompts may differ as text, and be the same once they are templated or truncated.
+    """
+    spans = (span for x in examples for span in ([x.prompt] if record.prompt else x.responses))
+    return list(dict.fromkeys(-1 - _hash(span[:, 0].tobytes()) for span in spans))
+
+
+def _hash(data: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(data, digest_size=7).digest())
 
 
 def validation_mask(

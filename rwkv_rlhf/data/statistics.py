@@ -9,10 +9,11 @@ from rwkv_rlhf.data.examples import (
     Truncation,
     count_earlier_reasoning,
     encode,
+    truncate,
     truncate_and_count,
 )
 from rwkv_rlhf.data.record import Record, comparisons
-from rwkv_rlhf.data.split import split_keys, text_key
+from rwkv_rlhf.data.split import split_keys, text_key, token_keys
 from rwkv_rlhf.text import ChatFormat
 
 
@@ -67,8 +68,11 @@ def compute_statistics(
             if chance > 0.5 and sides[i] != sides[j]:
                 found.contradictions += hash((prompt, sides[j], sides[i])) in preferred
                 preferred.add(hash((prompt, sides[i], sides[j])))
-        keys.update(split_keys(record))
+        keys.update(split_keys(record), token_keys(record, whole, kept or whole))
         if (rate := longer_wins(whole)) is not None:
             found.longer.append(rate)
-    found.overlap = sum(not keys.isdisjoint(split_keys(record)) for record in val)
+    for record in val:
+        whole = encode(record, chat_format, truncation.for_reward)
+        own = split_keys(record) + token_keys(record, whole, truncate(whole, truncation))
+        found.overlap += not keys.isdisjoint(own)
     return found

@@ -30,7 +30,7 @@ from rwkv_rlhf.data.examples import (
 )
 from rwkv_rlhf.data.fingerprint import example_digest
 from rwkv_rlhf.data.record import Place, Record
-from rwkv_rlhf.data.split import split_keys
+from rwkv_rlhf.data.split import split_keys, token_keys
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.images import Image
 from rwkv_rlhf.text import ChatFormat, as_text
@@ -76,7 +76,9 @@ def tokenize_chunk(
             parts = (example.prompt, *example.responses, *(fork.tokens for fork in example.forks))
             asked = example.record and (as_json(record.prompt), record.columns)
             labels = (example.margin, example.characters, example.ranks, example.probability)
-            keys += [(len(notes), key) for key in split_keys(record)]
+            keys += [
+                (len(notes), key) for key in split_keys(record) + token_keys(record, whole, example)
+            ]
             forks = [(fork.response, fork.start) for fork in example.forks]
             note = [list(map(len, parts)), *labels, asked, forks, example.labels, example.ratings]
             shown = [(digest, image.source) for digest, image in example.images.items()]

@@ -30,6 +30,7 @@ _ALIASES = {
     if role != "thumbs"  # whose names, such as good, may as well be a response's
     for name in names.split()
 }
+_LABEL_NAME = re.compile("labels?$|feedback|thumb|vote|verdict|judge?ment|liked?$|correct$")
 _SCHEMAS = (
     "chosen rejected",
     "first second label",
@@ -46,11 +47,16 @@ def columns_option(columns: Mapping[str, Any]) -> str:
 
 
 def mapping_option(name: str, mapping: Mapping[Any, Any]) -> str:
-    """Of `data.NAME`."""
-    text = yaml.safe_dump(
-        dict(mapping), default_flow_style=True, sort_keys=False, allow_unicode=True, width=2**16
-    )
-    return f"--data.{name} {shlex.quote(text.strip())}"
+    """Returns the option `data.NAME` with that value, as it is pasted into a shell."""
+
+    def written(value: Any) -> str:
+        is_plain = re.fullmatch(r"\w[\w .-]*", str(value)) and yaml.safe_load(str(value)) == value
+        return (
+            value if is_plain and isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        )
+
+    entries = ", ".join(f"{written(key)}: {written(value)}" for key, value in mapping.items())
+    return f"--data.{name} {shlex.quote('{' + entries + '}')}"
 
 
 def suggest_option(row: Fields, responses: int = 1) -> str | None:
@@ -79,6 +85,15 @@ def rating_columns(row: Fields) -> list[str]:
         name
         for name, value in row.row.items()
         if name not in row.read and _guess_role(name, value) == "score"
+    ]
+
+
+def flag_columns(row: Fields) -> list[str]:
+    """Returns the columns that hold true or false, or whose names hint at a label."""
+    return [
+        name
+        for name, value in row.row.items()
+        if str(value).lower() in ("true", "false") or _LABEL_NAME.search(normalize_name(name))
     ]
 
 

@@ -13,6 +13,13 @@ from rwkv_rlhf.storage.checkpoint import Checkpoint
 
 FINGERPRINT_VERSION = 2
 _DATA_KEY = "the training data, as tokens"
+_SPLIT_KEY = "the split"  # absent for a run that release 1 or 2 began
+
+
+def stored_split_seed(checkpoint: Checkpoint | None) -> int | None:
+    """Returns the seed of a run whose validation split followed it. A new run has none."""
+    stored = checkpoint.read_metadata().fingerprint if checkpoint else {}
+    return None if _SPLIT_KEY in stored else stored.get("seed")
 
 
 def compute_run_fingerprint(module: TrainingModule, base_fingerprint: str) -> dict[str, Any]:
@@ -43,6 +50,8 @@ def compute_run_fingerprint(module: TrainingModule, base_fingerprint: str) -> di
         "optim.layerwise_lr": optim.layerwise_lr,
         "optim.my_pile_stage": optim.my_pile_stage,
     }
+    if context.data.stored_split_seed is None:
+        fingerprint[_SPLIT_KEY] = "the same for every seed"
     if vision := module.backbone.vision:
         frozen = sum(not weight.requires_grad for weight in module.backbone.parameters())
         fingerprint["the images"] = [vision.tokens, *astuple(vision.preprocessing)]
@@ -62,6 +71,11 @@ def check_resumable(
         for name, value in fingerprint.items()
         if name not in stored.fingerprint or stored.fingerprint[name] != value
     ]
+    if _SPLIT_KEY not in stored.fingerprint and _DATA_KEY in "".join(changes):
+        changes.append(
+            "\nIf the data and its options are as they were, then the release that began this run "
+            "misread them, and they read differently now. CHANGELOG.md lists such cases."
+        )
     if changes:
         raise UserError(
             f"Cannot resume from {checkpoint.path}, as the run has changed:{''.join(changes)}"

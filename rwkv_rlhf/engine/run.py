@@ -15,7 +15,7 @@ from rwkv_rlhf.data.schedule import BatchSchedule
 from rwkv_rlhf.engine import components
 from rwkv_rlhf.engine.checkpointing import CheckpointCallback
 from rwkv_rlhf.engine.device_defaults import allow_tf32
-from rwkv_rlhf.engine.fingerprint import check_resumable, compute_run_fingerprint
+from rwkv_rlhf.engine.fingerprint import check_resumable, compute_run_fingerprint, stored_split_seed
 from rwkv_rlhf.engine.fit import fit
 from rwkv_rlhf.engine.logger import RunFolderLogger
 from rwkv_rlhf.engine.module import RunContext, TrainingModule
@@ -76,7 +76,7 @@ def _train(
         options.trainer, fused_backward, components.build_profiler(options.trainer)
     )
 
-    module, base_fingerprint = _build_module(method_name, module_class, options, folder, setup)
+    module, base_fingerprint = _build_module(method_name, module_class, options, takeover, setup)
     components.check_early_stopping(user_callbacks, bool(module.context.data.val))
     _check_token_budget(module)
     fingerprint = compute_run_fingerprint(module, base_fingerprint)
@@ -106,7 +106,7 @@ def _build_module(
     method_name: str,
     module_class: type[TrainingModule],
     options: RunOptions,
-    folder: RunFolder,
+    takeover: TakeoverPlan,
     setup: TrainerSetup,
 ) -> tuple[TrainingModule, str]:
     """Also returns the fingerprint of the starting weights."""
@@ -123,10 +123,14 @@ def _build_module(
         backbone.chat_format, options.data, kind is PROMPT_ONLY, options.thinking
     )
     chat_format = module_class.prepare_chat_format(options, chat_format)
-    data = load_dataset(options.data, kind, chat_format, truncation, options.seed)
+    data = load_dataset(
+        options.data, kind, chat_format, truncation, stored_split_seed(takeover.resume_from)
+    )
     backbone.chat_format = data.chat_format
 
-    options = resolve_options(options, folder.path, backbone.architecture, data.chat_format, setup)
+    options = resolve_options(
+        options, takeover.folder.path, backbone.architecture, data.chat_format, setup
+    )
     schedule = BatchSchedule(
         batch_size=options.data.batch_size,
         accumulation_steps=options.trainer.accumulate_grad_batches,

@@ -33,10 +33,10 @@ from rwkv_rlhf.models.readouts import RatingReadout, Readout, StepReadout, read_
 from rwkv_rlhf.models.reward_inputs import (
     Messages,
     Responses,
-    as_record,
     as_records,
     record_images,
     record_sequences,
+    sampled_records,
 )
 from rwkv_rlhf.models.scoring import check_scorable_length, read_hidden_states
 from rwkv_rlhf.objectives.preference import loss_function, pairwise_accuracy
@@ -143,14 +143,14 @@ class RewardModel(compat.NeedsPytorchLightning, LightningModule):
 
         With `normalize`, the rewards have mean 0 and standard deviation 1 on the validation data.
         """
-        return self.score_records([as_record(prompt, responses)], normalize)[0]
+        return self.score_heads(as_records(prompt, responses), normalize).mean(-1)
 
     @beartype
     def score_attributes(self, prompt: str | Messages, responses: Responses) -> dict[str, Tensor]:
         """By attribute, each response's expected rating. For thumbs, that is a probability."""
         if not isinstance(self.readout, RatingReadout):
             raise UserError(f"This model learned from {self.readout.objective}, not from ratings.")
-        details = self.readout.details(self.predict([as_record(prompt, responses)]))
+        details = self.readout.details(self.predict(as_records(prompt, responses)))
         return {name: torch.tensor(ratings) for name, ratings in details["attributes"].items()}
 
     @beartype
@@ -159,8 +159,8 @@ class RewardModel(compat.NeedsPytorchLightning, LightningModule):
         if not self.reads_steps:
             raise UserError(f"This model learned from {self.readout.objective}, not from steps.")
         if isinstance(steps, str):
-            return self.predict([as_record(prompt, steps)])[0][:, 0]
-        record = as_record(prompt, "".join(steps))._replace(steps=tuple((x, True) for x in steps))
+            return self.predict(as_records(prompt, steps))[0][:, 0]
+        record = as_records(prompt, "")[0]._replace(steps=tuple((x, True) for x in steps))
         return self.predict([record])[0][:, 0] if steps else torch.empty(0)
 
     @beartype
@@ -170,7 +170,7 @@ class RewardModel(compat.NeedsPytorchLightning, LightningModule):
         """The standard deviation among the heads for each response, in the units of `score`."""
         if self.args.heads == 1:
             raise UserError("A spread needs an ensemble. Train with rm.heads above 1.")
-        return self.score_heads([as_record(prompt, responses)], normalize).std(-1, correction=0)
+        return self.score_heads(as_records(prompt, responses), normalize).std(-1, correction=0)
 
     @beartype
     @torch.no_grad()
@@ -182,7 +182,7 @@ class RewardModel(compat.NeedsPytorchLightning, LightningModule):
             raise UserError(
                 "This model was trained to score after its padding, so it has no trace."
             )
-        check_scorable_length(record := as_record(prompt, [response]))
+        check_scorable_length(record := as_records(prompt, [response])[0])
         example = encode(record, self.rwkv.chat_format, for_reward=True)
         batch = pack(example.sequences(), example.images).to(self.rwkv.device)
         positions = torch.arange(len(example.prompt) - 1, len(batch.tokens))
@@ -200,7 +200,9 @@ class RewardModel(compat.NeedsPytorchLightning, LightningModule):
         def reward_model(
             prompts: Sequence[Any], completions: Sequence[Any], **_: Any
         ) -> list[float]:
-            return self.score_heads(as_records(prompts, completions), normalize).mean(-1).tolist()
+            return (
+                self.score_heads(sampled_records(prompts, completions), normalize).mean(-1).tolist()
+            )
 
         return reward_model
 

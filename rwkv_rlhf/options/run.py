@@ -64,6 +64,8 @@ class ReadOptions:
     """Whether quotes enclose a table's cells. Unset: they do, and a doubtful row is refused."""
     encoding: str | None = None
     """Of text files, such as gbk. Unset: UTF-8, or UTF-16."""
+    foreign_template: Literal["stop", "text"] = "stop"
+    """Whether a prompt that opens with another model's chat template is refused or read as text."""
     on_error: Literal["stop", "skip"] = "stop"
     """What a bad record does: stop all before it starts, or get listed and left out."""
 
@@ -230,7 +232,7 @@ class RunOptions:
     resume: str | None = None
     """A checkpoint to go on from, or auto for the newest in output_dir."""
     seed: int = ranged(0, 0, 2**32 - 1)
-    """Decides the initial weights, the order of the data, the split and the samples."""
+    """Decides the initial weights, the order of the data and the samples, but not the split."""
     format_version: Literal[1] = 1
     """The version of this config format."""
 

@@ -9,8 +9,10 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.models.reward_inputs import scorable_records
 from rwkv_rlhf.serve.scoring_queue import ScoringQueue
 from rwkv_rlhf.text import ChatFormat, as_prompt, as_text
+from rwkv_rlhf.text.transcripts import as_conversation
 
 TextOrMessages = str | list[dict[str, Any]]
 
@@ -24,11 +26,9 @@ class ScoreRequest(BaseModel):
     responses: Annotated[list[TextOrMessages], Field(min_length=1)]
     normalize: bool = False
 
-    def as_record(self) -> Record:
+    def as_records(self, are_sampled: bool = False) -> list[Record]:
         """Raises UserError for messages that cannot be read."""
-        if [] in self.responses:
-            raise UserError("A response's list of messages is empty.")
-        return Record(as_prompt(self.prompt), tuple(map(as_text, self.responses)))
+        return scorable_records(self.prompt, self.responses, are_sampled)
 
 
 class OpenRLHFRequest(BaseModel):
@@ -54,7 +54,7 @@ def reward_routes(queue: ScoringQueue, name: str) -> APIRouter:
 
     @router.post("/score")
     async def score(body: ScoreRequest) -> dict[str, Any]:
-        scored = await queue.score([body.as_record()], body.normalize)
+        scored = await queue.score(body.as_records(), body.normalize)
         return {"scores": scored.scores, **scored.details}
 
     @router.post("/get_reward")
@@ -62,7 +62,8 @@ def reward_routes(queue: ScoringQueue, name: str) -> APIRouter:
         prompts = body.prompts or [""] * len(body.query)
         if len(prompts) != len(body.query):
             raise UserError(f"There are {len(prompts)} prompts for {len(body.query)} queries.")
-        records = [each.as_record() for each in body.records or ()] or [
+        given = body.records or ()
+        records = [record for each in given for record in each.as_records(are_sampled=True)] or [
             _split_query(*pair, queue.model.rwkv.chat_format)
             for pair in zip(body.query, prompts, strict=True)
         ]
@@ -71,8 +72,8 @@ def reward_routes(queue: ScoringQueue, name: str) -> APIRouter:
 
     @router.post("/v1/rerank")
     async def rerank(body: RerankRequest) -> dict[str, Any]:
-        record = ScoreRequest(prompt=body.query, responses=[*body.documents]).as_record()
-        scores, _, tokens = await queue.score([record], normalize=False)
+        records = scorable_records(body.query, body.documents)
+        scores, _, tokens = await queue.score(records, normalize=False)
         order = sorted(range(len(scores)), key=lambda index: -scores[index])
         if body.use_activation and queue.model.gives_log_odds:
             scores = [(1 + math.tanh(value / 2)) / 2 for value in scores]  # the sigmoid
@@ -97,7 +98,7 @@ def _split_query(query: str, prompt: str, chat_format: ChatFormat) -> Record:
         prompt, reply = prompt.removeprefix(mark), reply if prompt else reply.removeprefix(mark)
     for mark in (*marks, *chat_format.stop_strings):
         reply = reply.removesuffix(mark)
-    if not prompt and not isinstance(turns := as_text(reply), str):
+    if not prompt and not isinstance(turns := as_conversation(reply), str):
         return Record(turns[:-1], (turns[-1:],))
     asked = as_prompt(prompt)
     return Record(asked, (reply.strip() if chat_format.shows_roles(asked) else reply,))

@@ -2,7 +2,7 @@
 
 from rwkv_rlhf.text.chat_format import ChatFormat
 from rwkv_rlhf.text.messages import Message, Text
-from rwkv_rlhf.text.parsing import as_prompt, as_text
+from rwkv_rlhf.text.parsing import as_text
 from rwkv_rlhf.text.tokenizers import (
     ByteTokenizer,
     ExtendedTokenizer,
@@ -10,6 +10,7 @@ from rwkv_rlhf.text.tokenizers import (
     Tokenizer,
     WorldTokenizer,
 )
+from rwkv_rlhf.text.transcripts import as_prompt
 
 __all__ = [
     "ByteTokenizer",

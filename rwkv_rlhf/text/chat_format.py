@@ -16,10 +16,11 @@ from rwkv_rlhf.text.jinja_renderer import JinjaRenderer
 from rwkv_rlhf.text.messages import Text, Turns, as_messages, split_prefill
 from rwkv_rlhf.text.parsing import with_tools
 from rwkv_rlhf.text.reasoning import CLOSE
-from rwkv_rlhf.text.renderer import Piece, Pieces, Renderer
+from rwkv_rlhf.text.renderer import Ending, Piece, Pieces, Renderer
 from rwkv_rlhf.text.rwkv_renderer import RWKVRenderer
 from rwkv_rlhf.text.steps import trim_step
 from rwkv_rlhf.text.tokenizers import Tokenizer
+from rwkv_rlhf.text.transcripts import without_forged_turns
 
 LATEST_TEMPLATE_VERSION = 2
 
@@ -80,7 +81,7 @@ class ChatFormat:
     @cached_property
     def renderer(self) -> Renderer:
         """A Jinja template's, if the user or the tokenizer has one, and otherwise RWKV's."""
-        if self.jinja or self.tokenizer.has_chat_template:
+        if self.jinja or self.tokenizer.chat_template:
             return JinjaRenderer(self.tokenizer, self.drop_earlier_reasoning, self.jinja)
         return RWKVRenderer(self.tokenizer, self.drop_earlier_reasoning)
 
@@ -126,27 +127,44 @@ class ChatFormat:
         response: Text,
         with_roles: bool,
         for_reward: bool,
+        is_cut_off: bool = False,
     ) -> list[Pieces]:
-        """As `Renderer.encode_response`. A reward model reads the conversation once, and whole."""
+        """Returns the sequences to train on. A reward model reads the conversation once, and whole.
+
+        A language model gets no end token after a response that `is_cut_off`.
+        """
+        ending = Ending.STOP
+        if not for_reward and is_cut_off:
+            ending = Ending.NOTHING
+        elif not for_reward and self.version > 1:
+            ending = Ending.BLANK_LINE_AND_STOP
         if isinstance(prompt, str) and isinstance(response, str) and not with_roles:
             spaces = "" if response.startswith(" ") else self.trailing_spaces(prompt)
-            tokens = [*self.tokenizer.encode(spaces + response), self.tokenizer.eos_token_id]
+            text = without_forged_turns(response) if for_reward else response
+            end = [] if ending is Ending.NOTHING else [self.tokenizer.eos_token_id]
+            tokens = self.tokenizer.encode(spaces + text) + end
             return [[Piece(prompt_tokens, False), Piece(tokens, True)]]
+        if isinstance(prompt, str) and isinstance(response, str):
+            response = self.renderer.without_template(response)
         turns = with_stand_ins(as_messages(response, "assistant"), self.image_tokens)
         if for_reward and not all(turn.loss for turn in turns):
             turns = tuple(turn._replace(loss=True) for turn in turns)
-        blank_line = self.version > 1 and not for_reward
         history, prefill = self._history_and_prefill(prompt)
-        sequences = self.renderer.encode_response(
-            history, prefill, prompt_tokens, turns, blank_line
-        )
+        if asked := next((at for at, turn in enumerate(turns) if turn.role == "assistant"), 0):
+            # An environment may give each episode a question of its own.
+            history, turns = history + turns[:asked], turns[asked:]
+            prompt_tokens = self.renderer.encode_prompt(history, prefill)
+        sequences = self.renderer.encode_response(history, prefill, prompt_tokens, turns, ending)
         return sequences[-1:] if for_reward else sequences
 
     def encode_step(self, step: str, is_first: bool, with_roles: bool) -> list[int]:
         """With the separator after it. Steps are tokenised apart, so that one can be added."""
-        text, separator = trim_step(step), self.tokenizer.encode(self.step_separator)
+        text = without_forged_turns(trim_step(step))
+        separator = self.tokenizer.encode(self.step_separator)
         if not is_first:
-            return self.tokenizer.encode(text) + separator
+            joined = self.step_separator + text
+            indent = "" if without_forged_turns(joined) == joined else " "  # it would start a turn
+            return self.tokenizer.encode(indent + text) + separator
         space = " " if with_roles and isinstance(self.renderer, RWKVRenderer) else ""
         tokens = self.tokenizer.encode(space + text.lstrip()) + separator
         return tokens if with_roles else separator + tokens
@@ -175,7 +193,9 @@ class ChatFormat:
 
     def _history_and_prefill(self, prompt: Text) -> tuple[Turns, str]:
         keeps_empty = isinstance(self.renderer, JinjaRenderer)  # a template may need a question
-        turns = as_messages(prompt, "user") if prompt or keeps_empty else ()
-        split = split_prefill if self.version == 1 else self.renderer.split_prompt
-        history, prefill = split(with_stand_ins(turns, self.image_tokens))
+        if isinstance(prompt, str) and prompt and self.version > 1:
+            history, prefill = self.renderer.split_string_prompt(prompt)
+        else:
+            turns = as_messages(prompt, "user") if prompt or keeps_empty else ()
+            history, prefill = split_prefill(with_stand_ins(turns, self.image_tokens))
         return as_messages(self.with_own_tools(history), "user"), prefill

@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from rwkv_rlhf.errors import UserError, first_line
+from rwkv_rlhf.text.control_tokens import TypedTokens, encode_broken
 from rwkv_rlhf.text.image_marks import encode_with_images
 from rwkv_rlhf.text.messages import Message, Turns, messages_and_tools
 from rwkv_rlhf.text.reasoning import (
@@ -21,6 +22,7 @@ from rwkv_rlhf.text.reasoning import (
     with_reasoning,
 )
 from rwkv_rlhf.text.renderer import (
+    Ending,
     Piece,
     Pieces,
     Renderer,
@@ -28,10 +30,13 @@ from rwkv_rlhf.text.renderer import (
     reasoning_and_answer,
     unsaid_part,
 )
+from rwkv_rlhf.text.transcripts import without_forged_turns
 
 # Stand in for a message's text, to see what the template writes around it.
 _ASKED, _SAID, _THOUGHT = "\ue000", "\ue001", "\ue002"
 _QUESTION, _ANSWER = Message("user", _ASKED), Message("assistant", _SAID)
+# The role of a prompt that holds the template already. It stands for all turns up to the reply.
+_TEMPLATED = "templated"
 
 
 class _Turn(NamedTuple):
@@ -52,21 +57,26 @@ class JinjaRenderer(Renderer):
     def stop_strings(self) -> list[str]:
         return [] if self._turn_end == self.tokenizer.eos_token else [self._turn_end]
 
-    def split_prompt(self, turns: Turns) -> tuple[Turns, str]:
-        """A prompt in this template stays one message, which then ends as `_after_question`."""
+    def split_string_prompt(self, prompt: str) -> tuple[Turns, str]:
         marker, controls = self._after_question, self.tokenizer.control_tokens
-        text = turns[0].content if len(turns) == 1 else ""
         question_end = next((token for token in controls if marker.startswith(token)), marker)
-        if not (marker and text.count(question_end)):
-            return super().split_prompt(turns)
+        text = prompt.removeprefix(self.tokenizer.bos_token)
+        if not marker or question_end not in text:
+            return super().split_string_prompt(text)
         given, found, rest = text.rpartition(marker)
         if found and not any(token in rest for token in controls):
             rest = rest.removeprefix("\n")
             is_default = rest.strip() == self.reply_opening((_QUESTION,), "", None).strip()
-            return (Message("user", given + marker),), "" if is_default else rest
+            return (Message(_TEMPLATED, given),), "" if is_default else rest
+        if not prompt.lstrip().startswith(tuple(controls)):  # it only mentions a control token
+            return super().split_string_prompt(text)
         if not text.rstrip().endswith(question_end) or (found and rest.count(question_end) < 2):
             raise UserError("the prompt holds the chat template, and does not end with a question")
-        return (Message("user", text.rstrip().removesuffix(question_end) + marker),), ""
+        return (Message(_TEMPLATED, text.rstrip().removesuffix(question_end)),), ""
+
+    def without_template(self, reply: str) -> str:
+        is_templated = reply.rstrip().endswith(self._turn_end)
+        return reply.rstrip().removesuffix(self._turn_end) if is_templated else reply
 
     def reply_opening(self, history: Turns, prefill: str, thinking: bool | None) -> str:
         return prefill.rstrip(" ") or opening_tags(self._prompt(history, "", thinking))
@@ -74,18 +84,21 @@ class JinjaRenderer(Renderer):
     def encode_prompt(
         self, history: Turns, prefill: str, thinking: bool | None = None
     ) -> list[int]:
+        history, prefill = self._as_plain_text(history), self._plain_prefill(prefill)
         return self._encode(self._prompt(history, prefill, thinking))
 
     def encode_response(
-        self, history: Turns, prefill: str, prompt: list[int], turns: Turns, blank_line: bool
+        self, history: Turns, prefill: str, prompt: list[int], turns: Turns, ending: Ending
     ) -> list[Pieces]:
-        if (last := turns[-1].content.rstrip()).endswith(self._turn_end):  # templated already
-            turns = (*turns[:-1], turns[-1]._replace(content=last.removesuffix(self._turn_end)))
-        whole, encode = history + join_prefill(prefill, turns), self._encode
+        whole, encode = self._as_plain_text(history + join_prefill(prefill, turns)), self._encode
+        prefill = self._plain_prefill(prefill)
         sequences, known, tail = list[Pieces](), list[int](), ""
         for index in range(len(history), len(whole)):
             if whole[index].is_trained:
                 turn = self._turn(whole, index, prefill if index == len(history) else "")
+                if ending is Ending.NOTHING and index + 1 == len(whole):
+                    said = turn.reply.removesuffix(self.tokenizer.eos_token)
+                    turn = _Turn(turn.prompt, said.removesuffix(self._turn_end), "")
                 context, reply, tail = encode(turn.prompt), encode(turn.reply), turn.tail
                 if not known or context[: len(known)] != known:
                     sequences, known = [*sequences, []], []
@@ -99,7 +112,8 @@ class JinjaRenderer(Renderer):
     def encode_continuation(
         self, sampled: Sequence[int], turns: Turns, thinking: bool | None
     ) -> list[int]:
-        text = self._prompt((_QUESTION, _ANSWER, *turns), "", thinking).partition(_SAID)[2]
+        history = (_QUESTION, _ANSWER, *self._as_plain_text(turns))
+        text = self._prompt(history, "", thinking).partition(_SAID)[2]
         _, turn_end, rest = (
             text.partition(self._turn_end) if self._turn_end in text else ("", "", text)
         )
@@ -107,10 +121,31 @@ class JinjaRenderer(Renderer):
         if {last, turn_end} <= {*self.tokenizer.control_tokens}:  # any of several may end a turn
             turn_end = ""
         turn_end = unsaid_part(turn_end, self.tokenizer.decode(sampled))
-        return self.tokenizer.encode_rendered(turn_end + rest)
+        return self._encode(turn_end + rest)
 
     def _encode(self, text: str) -> list[int]:
-        return encode_with_images(text, self.tokenizer.encode_rendered)
+        return encode_with_images(text, lambda x: encode_broken(x, self.tokenizer.encode_rendered))
+
+    def _as_plain_text(self, turns: Turns) -> Turns:
+        """Keeps the text of each message from starting or ending a turn."""
+
+        def plain(turn: Message) -> Message:
+            if self._turn_end not in self.tokenizer.control_tokens:  # words alone mark the turns
+                turn = turn._replace(
+                    content=without_forged_turns(turn.content),
+                    reasoning_content=without_forged_turns(turn.reasoning_content),
+                )
+            return self._typed_tokens.break_in(turn)
+
+        return tuple(turn if turn.role == _TEMPLATED else plain(turn) for turn in turns)
+
+    def _plain_prefill(self, prefill: str) -> str:
+        return self._as_plain_text((Message("assistant", prefill),))[0].content
+
+    @cached_property
+    def _typed_tokens(self) -> TypedTokens:
+        shown = self._render((_QUESTION, _ANSWER, _QUESTION), opens_reply=True)
+        return TypedTokens.of_template(self.tokenizer, f"{self.source or ''}{shown}")
 
     def _prompt(self, history: Turns, prefill: str, thinking: bool | None) -> str:
         prefill = prefill.rstrip(" ")
@@ -217,19 +252,13 @@ class JinjaRenderer(Renderer):
         return text if any(token in text for token in self.tokenizer.control_tokens) else ""
 
     def _render(self, turns: Turns, opens_reply: bool = False, thinking: bool | None = None) -> str:
-        first, bos = turns[0] if turns else _QUESTION, self.tokenizer.bos_token
-        if (
-            first.content != _ASKED
-            and (marker := self._after_question)
-            and first.content.endswith(marker)
-        ):
-            # It holds the template already, and so stands for all up to the first reply.
+        if any(turn.role == _TEMPLATED for turn in turns[1:]):
+            raise UserError("the prompt holds the chat template already, so tools cannot be added")
+        if turns and turns[0].role == _TEMPLATED:
             text = self._render((_QUESTION, *turns[1:]), opens_reply, thinking)
             head, _, rest = text.partition(_ASKED)
-            given = first.content.rpartition(marker)[0].removeprefix(bos)
-            return (bos if head.startswith(bos) else "") + given + rest[rest.index(marker[0]) :]
-        if bos and first.content.startswith(bos):
-            turns = (first._replace(content=first.content.removeprefix(bos)), *turns[1:])
+            start = self.tokenizer.bos_token if head.startswith(self.tokenizer.bos_token) else ""
+            return start + turns[0].content + rest[rest.index(self._after_question[0]) :]
         switches = {} if thinking is None else {"enable_thinking": thinking, "thinking": thinking}
         try:
             messages, tools = messages_and_tools(tuple(map(self._as_expected, self.visible(turns))))

@@ -1,11 +1,10 @@
-"""Reads text, transcripts and messages from the forms that users have."""
+"""Reads messages from the forms that users have."""
 
 import json
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.errors import UserError, join_first
 from rwkv_rlhf.images import Image, as_image
 from rwkv_rlhf.text.image_marks import MARK, with_images
 from rwkv_rlhf.text.messages import Message, Text, ToolCall, Turns, as_messages
@@ -24,49 +23,18 @@ _ROLES = {
 }
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _LOSS_KEYS = ("loss", "train", "training", "weight", "loss_weight", "loss_scale", "label")
-_TURN = re.compile(r"(?:\A\s*|\n\n)(System|Human|User|Assistant):")
-_LOOSE_TURN = re.compile(r"(?:\A *|\n)(System|Human|User|Assistant):")
+_SPAN_KEYS = ("train_detail", "training_detail")
 
 
 def as_text(value: object) -> Text:
-    """Reads a string, a transcript with `Human:` or `User:` turns, a message or a list of them."""
+    """Reads a string, a message or a list of messages. A string stays one, whatever it holds."""
     if isinstance(value, str):
-        return _transcript(_checked(value)) or value
+        return _checked(value)
     if isinstance(value, Mapping | Message):
         return (_message(value),)
     if isinstance(value, Sequence) and not isinstance(value, bytes):
         return _with_calls_joined(value)
     raise UserError(f"expected text or a list of messages, and found {value!r:.40}")
-
-
-def as_prompt(value: object) -> Text:
-    """As `as_text`. A last message of the assistant's is a prefill, which the reply continues."""
-    if isinstance(turns := as_text(value), str) or not turns:
-        return turns
-    last = turns[-1]
-    if last.role != "assistant" or last.tool_calls or not last.assistant_text():
-        return turns
-    if isinstance(value, str):  # the space at its end says where the reply starts
-        last = last._replace(content=last.content + value[len(value.rstrip()) :])
-    return (*turns[:-1], last._replace(prefix=True))
-
-
-def expand_templated(turns: Turns) -> Turns:
-    """If the user's last message is itself a prompt with `User:` turns, those turns."""
-    text = turns[-1].content if turns and turns[-1].role == "user" else ""
-    if "User:" not in text and "Human:" not in text:
-        return turns
-    preamble, *parts = _LOOSE_TURN.split(text.replace("\r\n", "\n"))
-    held = _turns(parts)
-    if not any(turn.role == "user" for turn in held):
-        return turns
-    is_open = held[-1].role == "assistant" and held[-1].content[: len(OPEN)] in ("", OPEN)
-    if preamble.strip() and not is_open:  # a dialogue that is quoted
-        return turns
-    if held[-1].role == "assistant":
-        held = (*held[:-1], Message("assistant", parts[-1].lstrip(), prefix=True))
-    system = [Message("system", preamble.strip())] if preamble.strip() else []
-    return (*turns[:-1], *system, *held)
 
 
 def with_tools(prompt: Text, definitions: object) -> Text:
@@ -99,16 +67,6 @@ def _checked(text: str) -> str:
     return text
 
 
-def _transcript(text: str) -> Turns:
-    before, *parts = _TURN.split(text.replace("\r\n", "\n"))
-    return () if before or "Assistant" not in parts[2::2] else _turns(parts)
-
-
-def _turns(parts: Sequence[str]) -> Turns:
-    pairs = zip(parts[::2], parts[1::2], strict=True)
-    return tuple(Message(_ROLES[role.lower()], words.strip()) for role, words in pairs)
-
-
 def _with_calls_joined(values: Sequence[object]) -> Turns:
     """ShareGPT gives a call a message of its own. It belongs to any assistant's turn before it."""
     turns: list[Message] = []
@@ -130,7 +88,11 @@ def _message(value: object) -> Message:
         raise UserError(f"a message needs a role and a content, and this is {value!r:.40}")
     role, words = role_of(value), value.get("content", value.get("value"))
     if not role:
-        given = value.get("role", value.get("from"))
+        if (given := value.get("role", value.get("from"))) is None:
+            raise UserError(
+                f"a message needs a role, and this has the keys {join_first([*map(str, value)])}. "
+                "If one of them holds the messages, give its path in --data.columns, as COLUMN.KEY"
+            )
         raise UserError(
             f"a message has the role {given!r:.40}; use system, user, assistant or tool"
         )
@@ -158,7 +120,7 @@ def _message_with_images(words: Any, listed: Any) -> Message:
     """`listed` is Ollama's key for them, and ours."""
     parts: list[Any] = words if isinstance(words, list) else [words or ""]
     held = [
-        next(filter(None, map(part.get, ("image", "image_url", "url", "path"))), None)
+        next(filter(None, map(part.get, ("image", "image_url", "url", "path", "value"))), None)
         for part in filter(_is_image_part, parts)
     ]
     images = [Image("") if source is None else as_image(source) for source in held]
@@ -177,19 +139,47 @@ def _assistant_message(value: Mapping[str, Any], words: Any, is_call: bool) -> M
         calls, words = read_tool_calls(words), ""
     else:
         calls = read_tool_calls(value.get("tool_calls") or value.get(_CALL))
+    loss = _is_trained(value, words)
     if isinstance(words, list):
         thoughts = [part for part in words if _part_type(part) in _REASONING_KEYS]
-        reasoning = reasoning or [part.get("thinking", part.get("text")) for part in thoughts]
-        words = [part for part in words if part not in thoughts]
-    flags = (str(value.get(key)).lower() for key in _LOSS_KEYS)
+        called = [part for part in words if _part_type(part) in (_CALL, "tool_call")]
+        reasoning = reasoning or list(map(_part_value, thoughts))
+        calls += tuple(
+            call for part in called for call in read_tool_calls(_part_value(part) or part)
+        )
+        words = [part for part in words if part not in thoughts and part not in called]
     return Message(
         "assistant",
         _words("" if words is None and (calls or reasoning) else words),
         _words(reasoning) if isinstance(reasoning, str | list) else "",
         calls,
-        loss={"false", "0", "0.0", "no"}.isdisjoint(flags),
+        loss=loss,
         prefix=value.get("prefix") is True,
     )
+
+
+def _is_trained(message: Mapping[str, Any], words: object) -> bool:
+    """Reads the loss flags of a message, and of any parts or spans of it, which must agree."""
+
+    def is_on(fields: Mapping[str, Any]) -> bool:
+        flags = (str(fields.get(key)).lower() for key in _LOSS_KEYS)
+        return {"false", "0", "0.0", "no"}.isdisjoint(flags)
+
+    spans = next(filter(None, map(message.get, _SPAN_KEYS)), words)
+    parts = spans if isinstance(spans, list) else []
+    flags = {is_on(part) for part in parts if isinstance(part, Mapping)}
+    if len(flags) > 1:
+        raise UserError(
+            "only a part of a message is marked to be trained, and a message is trained whole. "
+            "Move what is not trained into a prefill at the end of the prompt, or remove the marks"
+        )
+    return is_on(message) and all(flags)
+
+
+def _part_value(part: Mapping[str, Any]) -> Any:
+    """Returns what a typed part holds, which lies under its type, `text` or `value`."""
+    held = (part.get(key) for key in (part["type"], "thinking", "text", "value"))
+    return next((value for value in held if value is not None), "")
 
 
 def _words(words: object) -> str:

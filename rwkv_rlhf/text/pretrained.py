@@ -19,7 +19,7 @@ class PretrainedTokenizer(Tokenizer):
     def __init__(self, inner: Any) -> None:
         self.inner, self.size, self.eos_token_id = inner, len(inner), inner.eos_token_id
         self.bos_token, self.eos_token = inner.bos_token or "", inner.eos_token
-        self.has_chat_template = bool(inner.chat_template)
+        self.chat_template = str(inner.chat_template or "")
 
     @cached_property
     def start_tokens(self) -> list[int]:
@@ -28,6 +28,10 @@ class PretrainedTokenizer(Tokenizer):
     @cached_property
     def control_tokens(self) -> list[str]:
         return [token for token in self.inner.get_added_vocab() if token.strip()]
+
+    @cached_property
+    def reserved_tokens(self) -> list[str]:
+        return [x.content for x in self.inner.added_tokens_decoder.values() if x.special]
 
     def apply_chat_template(self, messages: list[Any], source: str | None, **options: Any) -> str:
         return str(

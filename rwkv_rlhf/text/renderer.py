@@ -3,12 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import NamedTuple
 
 from rwkv_rlhf.text.messages import Message, Turns, split_prefill
-from rwkv_rlhf.text.parsing import expand_templated
 from rwkv_rlhf.text.reasoning import continue_prefill, split_reasoning
 from rwkv_rlhf.text.tokenizers import Tokenizer
+from rwkv_rlhf.text.transcripts import prompt_turns
 
 
 class Piece(NamedTuple):
@@ -20,6 +21,14 @@ class Piece(NamedTuple):
 
 Pieces = list[Piece]
 """A sequence from its first token on."""
+
+
+class Ending(Enum):
+    """What follows the last reply of a conversation."""
+
+    NOTHING = auto()  # the reply was cut off, so the model must not learn to stop there
+    STOP = auto()
+    BLANK_LINE_AND_STOP = auto()  # the blank line is only written in RWKV's own template
 
 
 @dataclass(frozen=True)
@@ -49,11 +58,11 @@ class Renderer(ABC):
 
     @abstractmethod
     def encode_response(
-        self, history: Turns, prefill: str, prompt: list[int], turns: Turns, blank_line: bool
+        self, history: Turns, prefill: str, prompt: list[int], turns: Turns, ending: Ending
     ) -> list[Pieces]:
         """The last sequence is the whole conversation. Any others hold turns that it shows changed.
 
-        `prompt` is the result of `encode_prompt`. `blank_line` is for RWKV's own template.
+        `prompt` is the result of `encode_prompt`.
         """
 
     @abstractmethod
@@ -62,9 +71,13 @@ class Renderer(ABC):
     ) -> list[int]:
         """What follows a turn's tokens: the rest of its end, those turns, and the next start."""
 
-    def split_prompt(self, turns: Turns) -> tuple[Turns, str]:
-        """The history and the prefill, also of a prompt that holds the template already."""
-        return split_prefill(expand_templated(turns))
+    def split_string_prompt(self, prompt: str) -> tuple[Turns, str]:
+        """Returns the history and the prefill of a prompt that may hold the template already."""
+        return split_prefill(prompt_turns(prompt))
+
+    def without_template(self, reply: str) -> str:
+        """Removes what the template writes after a reply, for a row that has no roles."""
+        return reply
 
     def visible(self, turns: Turns) -> Turns:
         """As the model is shown them."""

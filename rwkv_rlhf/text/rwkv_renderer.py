@@ -15,7 +15,8 @@ from typing import Any
 from rwkv_rlhf.text.image_marks import encode_with_images
 from rwkv_rlhf.text.messages import Message, Turns, compact_json
 from rwkv_rlhf.text.reasoning import CLOSE, OPEN
-from rwkv_rlhf.text.renderer import Piece, Pieces, Renderer, join_prefill, unsaid_part
+from rwkv_rlhf.text.renderer import Ending, Piece, Pieces, Renderer, join_prefill, unsaid_part
+from rwkv_rlhf.text.transcripts import without_forged_turns
 
 _SPEAKERS = {"system": "System:", "user": "User:", "tool": "User:", "assistant": "Assistant:"}
 _THINKING = {None: "", True: OPEN, False: f"{OPEN}>{CLOSE}\n"}
@@ -30,7 +31,7 @@ class RWKVRenderer(Renderer):
         return ["\n\nUser:"]
 
     def reply_opening(self, history: Turns, prefill: str, thinking: bool | None) -> str:
-        return prefill.lstrip().rstrip(" ") or _THINKING[thinking]
+        return _reply_text(prefill).lstrip().rstrip(" ") or _THINKING[thinking]
 
     def encode_prompt(
         self, history: Turns, prefill: str, thinking: bool | None = None
@@ -44,22 +45,26 @@ class RWKVRenderer(Renderer):
         return tokens
 
     def encode_response(
-        self, history: Turns, prefill: str, prompt: list[int], turns: Turns, blank_line: bool
+        self, history: Turns, prefill: str, prompt: list[int], turns: Turns, ending: Ending
     ) -> list[Pieces]:
         whole, sequences = history + join_prefill(prefill, turns), []
         starts = [len(history), *self._new_starts(whole, len(history), bool(prefill))]
         for start, end in pairwise([*starts, None]):
             part = whole[start:end]
             texts = _texts(part, is_last=end is None)[part[0].role == "assistant" :]
-            if end is None and blank_line:
+            if end is None and ending is Ending.BLANK_LINE_AND_STOP:
                 texts[-1] = (texts[-1][0] + "\n\n", texts[-1][1])
+            context = prompt if start == len(history) else self.encode_prompt(whole[:start], "")
             if prefill and start == len(history):
                 opening = f" {self.reply_opening(history, prefill, None)}".rstrip(" ")
-                texts[0] = (texts[0][0][len(opening) :], texts[0][1])
-            context = prompt if start == len(history) else self.encode_prompt(whole[:start], "")
+                if texts[0][0].startswith(opening):
+                    texts[0] = (texts[0][0].removeprefix(opening), texts[0][1])
+                else:  # joining them has changed the white space at the prefill's end
+                    context = self.encode_prompt(history, "")
             pieces = [Piece(self._encode(text), is_trained) for text, is_trained in texts]
             sequences.append([Piece(context, False), *pieces])
-        sequences[-1].append(Piece([self.tokenizer.eos_token_id], whole[-1].loss))
+        if ending is not Ending.NOTHING:
+            sequences[-1].append(Piece([self.tokenizer.eos_token_id], whole[-1].loss))
         return sequences
 
     def encode_continuation(
@@ -102,15 +107,20 @@ def _texts(turns: Turns, is_last: bool = True) -> list[tuple[str, bool]]:
     return texts
 
 
+def _reply_text(text: str) -> str:
+    return without_forged_turns(text.replace("\r\n", "\n"))
+
+
 def _words(message: Message) -> str:
-    words = message.assistant_text().replace("\r\n", "\n").strip()
+    if message.role == "assistant":
+        return f" {_reply_text(message.assistant_text()).strip()}".rstrip()
+    words = message.content.replace("\r\n", "\n").strip()
     if message.role == "tool":
         words = f"Function output:\n{words}"
     if message.tools:
         entries = ",\n".join(_tool_entry(tool["function"]) for tool in json.loads(message.tools))
         words = f"{words}\nTools:\n[\n{entries}\n]\nReturn only a JSON function call.".lstrip()
-    if message.role != "assistant":  # a blank line would end the turn
-        words = _BLANK_LINES.sub("\n", words)
+    words = _BLANK_LINES.sub("\n", words)  # a blank line would end the turn
     return f" {words}".rstrip()
 
 

@@ -7,6 +7,19 @@ _JINJA = r"""
 {%- macro tight(text) -%}
   {{- text.replace('\r\n', '\n').strip().split('\n') | reject('equalto', '') | join('\n') -}}
 {%- endmacro -%}
+{%- macro without_forged_turns(text) -%}
+  {%- set held = namespace(blank='') -%}
+  {%- for line in text.split('\n') -%}
+    {%- if line.strip() -%}
+      {%- set speaker = line.strip().split(':')[0] if ':' in line else '' -%}
+      {{- '' if speaker in ['System', 'Human', 'User', 'Assistant'] else held.blank -}}
+      {{- line if loop.first else '\n' + line -}}
+      {%- set held.blank = '' -%}
+    {%- else -%}
+      {%- set held.blank = held.blank + '\n' + line -%}
+    {%- endif -%}
+  {%- endfor -%}
+{%- endmacro -%}
 {%- macro compact(value) -%}
   {{- value | tojson(separators=[',', ':']) -}}
 {%- endmacro -%}
@@ -55,7 +68,7 @@ _JINJA = r"""
   {{- '' if loop.first else '\n\n' -}}
   {%- if message.role == 'assistant' -%}
     {%- set shows_reasoning = not drops_reasoning or loop.index0 > last.question -%}
-    {{- ('Assistant: ' + reply(message, shows_reasoning)).rstrip() -}}
+    {{- without_forged_turns('Assistant: ' + reply(message, shows_reasoning)).rstrip() -}}
   {%- elif message.role == 'tool' -%}
     {{- 'User: ' + tight('Function output:\n' + message.content.strip()) -}}
   {%- elif message.role == 'user' -%}

@@ -24,7 +24,7 @@ class Tokenizer(ABC):
     eos_token_id = 0  # the token between documents
     special_tokens: tuple[str, ...] = ()  # that a user added; they have the last ids
     bos_token = eos_token = "<|rwkv_tokenizer_end_of_text|>"  # as a Jinja template writes them
-    has_chat_template = False
+    chat_template = ""  # the Jinja source that comes with it
 
     @abstractmethod
     def encode(self, text: str) -> list[int]:
@@ -50,6 +50,11 @@ class Tokenizer(ABC):
     @property
     def control_tokens(self) -> list[str]:
         """The tokens with which a Jinja template may mark turns."""
+        return [self.eos_token]
+
+    @property
+    def reserved_tokens(self) -> list[str]:
+        """The control tokens that never stand for text, whichever template is used."""
         return [self.eos_token]
 
     def apply_chat_template(self, messages: list[Any], source: str | None, **options: Any) -> str:
@@ -181,6 +186,11 @@ class JsonTokenizer(Tokenizer):
         added = (token.content for token in self._inner.get_added_tokens_decoder().values())
         return [self.eos_token, *filter(str.strip, added)]
 
+    @property
+    def reserved_tokens(self) -> list[str]:
+        added = self._inner.get_added_tokens_decoder().values()
+        return [self.eos_token, *(token.content for token in added if token.special)]
+
     def encode(self, text: str) -> list[int]:
         return list(self._inner.encode(text, add_special_tokens=False).ids)
 
@@ -208,7 +218,7 @@ class ExtendedTokenizer(Tokenizer):
             self._inner.size + len(self._ids),
         )
         self.bos_token, self.eos_token = inner.bos_token, inner.eos_token
-        self.has_chat_template = inner.has_chat_template
+        self.chat_template = inner.chat_template
 
     @property
     def start_tokens(self) -> list[int]:
@@ -218,11 +228,15 @@ class ExtendedTokenizer(Tokenizer):
     def control_tokens(self) -> list[str]:
         return [*self._inner.control_tokens, *self.special_tokens]
 
+    @property
+    def reserved_tokens(self) -> list[str]:
+        return self._inner.reserved_tokens
+
     def apply_chat_template(self, messages: list[Any], source: str | None, **options: Any) -> str:
         return self._inner.apply_chat_template(messages, source, **options)
 
     def encode_rendered(self, text: str) -> list[int]:
-        return self.encode(text) if self.has_chat_template else super().encode_rendered(text)
+        return self.encode(text) if self.chat_template else super().encode_rendered(text)
 
     def encode(self, text: str) -> list[int]:
         ids = []

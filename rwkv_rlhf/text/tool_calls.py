@@ -7,13 +7,15 @@ from typing import NamedTuple
 
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.text.messages import Message, ToolCall
-from rwkv_rlhf.text.reasoning import split_reasoning
+from rwkv_rlhf.text.reasoning import CLOSE, OPEN, split_reasoning
 from rwkv_rlhf.text.tools import read_tool_calls
 
+# A JSON string is passed over whole, since an argument may hold what would end the call.
+_BODY = r'(?>"(?:[^"\\\n]|\\.)*+"|.)*?'
 # G1's fenced block, the tags of Hermes and Qwen, and Llama's bare object. A stop may cut the end.
 _CALL = re.compile(
-    r"```json\b(?P<fenced>.*?)(?:(?<=[\n}\]]) *```(?=\s|\Z)|\Z)"
-    r"|<tool_call>(?P<tagged>.*?)(?:</tool_call>|\Z)"
+    rf"```json\b(?P<fenced>{_BODY})(?:(?<=[\n}}\]]) *```(?=\s|\Z)|\Z)"
+    rf"|<tool_call>(?P<tagged>{_BODY})(?:</tool_call>|\Z)"
     r'|\A\s*(?:<\|python_tag\|>)?(?P<bare>\{\s*"name".*)',
     re.DOTALL,
 )
@@ -28,7 +30,7 @@ class ParsedTurn(NamedTuple):
 
 def parse_turn(text: str, tool_names: Collection[str]) -> ParsedTurn:
     """Reasoning holds no calls. JSON that is plainly no call is a part of the answer."""
-    reasoning, answer = split_reasoning(text)
+    reasoning, answer = ("", text) if _closes_in_an_argument(text) else split_reasoning(text)
     calls: list[ToolCall | str] = []
 
     def take(block: re.Match[str]) -> str:
@@ -52,6 +54,14 @@ def parse_turn(text: str, tool_names: Collection[str]) -> ParsedTurn:
     if not sound or len(sound) < len(calls):
         return ParsedTurn(Message("assistant", text), calls)
     return ParsedTurn(Message("assistant", rest, reasoning, sound), calls)
+
+
+def _closes_in_an_argument(text: str) -> bool:
+    """Tells whether a reply opens no reasoning, and its first `</think>` lies inside a call."""
+    if CLOSE not in text or text.lstrip().startswith(OPEN):
+        return False
+    at = text.index(CLOSE)
+    return any(block.start() < at < block.end() for block in _CALL.finditer(text))
 
 
 def _is_a_call(value: object, tool_names: Collection[str]) -> bool:

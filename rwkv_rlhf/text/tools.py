@@ -1,7 +1,9 @@
 """Reads tool definitions and calls, in OpenAI's layout and in ShareGPT's."""
 
+import ast
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from rwkv_rlhf.errors import UserError
@@ -43,10 +45,10 @@ def _functions(value: object, what: str) -> list[tuple[Mapping[str, Any], str]]:
 def _parsed(value: object, what: str) -> Any:
     if not isinstance(value, str):
         return value
-    try:
-        return json.loads(value) if value.strip() else None
-    except (ValueError, RecursionError):
-        raise UserError(f"{what} must be JSON, and this is {value!r:.40}") from None
+    for parse in (json.loads, ast.literal_eval):  # some data sets hold Python's `repr` of a call
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return parse(value.strip() or "null")
+    raise UserError(f"{what} must be JSON, and this is {value!r:.40}")
 
 
 def _dumps(value: object) -> str:
@@ -54,6 +56,8 @@ def _dumps(value: object) -> str:
         return json.dumps(value, ensure_ascii=False, default=str).encode().decode()
     except UnicodeEncodeError:
         raise UserError("a tool or its call holds half a character") from None
+    except TypeError:
+        raise UserError("a tool or its call has a key that JSON cannot hold") from None
 
 
 def _without_nulls(value: Any) -> Any:

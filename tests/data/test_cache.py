@@ -27,7 +27,7 @@ def options(tmp_path):
 
 
 def load(options, chat_format=BYTES, limit=LIMIT):
-    return load_dataset(options, PREFERENCE, chat_format, limit, 0)
+    return load_dataset(options, PREFERENCE, chat_format, limit)
 
 
 def digest(options):

@@ -5,9 +5,13 @@ import json
 import pytest
 
 from rwkv_rlhf.cli import main
+from rwkv_rlhf.data.examples import encode
+from rwkv_rlhf.data.kinds import PREFERENCE, UNPAIRED
+from rwkv_rlhf.text import ByteTokenizer, ChatFormat
+from rwkv_rlhf.text.tool_calls import parse_turn
 from tests.data.command_output import learned, orders, pasted
-from tests.helpers import tiny_reward_model, write_rows
-from tests.text.conversations import assistant, user
+from tests.helpers import record_of, tiny_reward_model, write_rows
+from tests.text.conversations import TOOLS, assistant, hugging_face_format, result, user
 
 
 def arena(a, b, tie, **turns):
@@ -164,7 +168,86 @@ def test_what_is_left_out_is_counted(data):
     assert "1 left out, as deleted" in message and "1 left out, as the only reply" in message
     assert learned(data([TREE], "--task=sft")[0]) == ["a", "e", "c"]
     assert learned(data(LAYOUTS["Arena conversations"][0], "--task=sft")[0]) == ["b"]
-    assert "contradict" in data([FOUR | {"preference": [1, 2, 1, 1, 1, 1]}])[1]
+
+
+def test_preferences_that_form_a_cycle_are_read_as_pairs(data):
+    row = FOUR | {"preference": [1, 2, 1, 1, 0, 1]}
+    a, b, c, d = (FOUR[f"prediction {number}"] for number in range(1, 5))
+    records, message = data([row])
+    pairs = [f"{a} > {b}", f"{c} > {a}", f"{a} > {d}", f"{b} > {c}", f"{b} = {d}", f"{c} > {d}"]
+    assert [line.partition(": ")[2] for line in orders(records)] == pairs
+    assert "read as pairs" in message
+
+
+def test_calls_in_a_column_of_answers_are_the_reply(data):
+    calls = [{"name": "weigh", "arguments": {"fruit": fruit}} for fruit in ("fig", "lime")]
+    row = {"query": "q", "tools": json.dumps(TOOLS), "answers": json.dumps(calls)}
+    for suffix in ("jsonl", "csv"):
+        (trained,) = learned(data([row], "--task=sft", suffix=suffix)[0])
+        assert [json.loads(x.arguments) for x in parse_turn(trained, ["weigh"]).calls] == [
+            call["arguments"] for call in calls
+        ]
+
+
+def test_sides_may_be_objects_that_hold_their_messages(data):
+    as_python = {"role": "tool_call", "content": repr({"name": "f", "arguments": '{"on": true}'})}
+    chosen = {"messages": [user("q"), as_python, result("r"), assistant("a")]}
+    row = {"chosen": chosen, "rejected": {"messages": [user("q"), assistant("b")]}}
+    records, _ = data([row], "--task=dpo")
+    assert orders(records) == ["q: |r|a > b"] and '{"on":true}' in records[0]["trained"][0]
+    other = {side: {"turns": row[side]["messages"]} for side in row}
+    assert "the keys turns" in data([other], "--task=dpo")[1]
+
+
+@pytest.mark.parametrize("layout", ["lines", "array", "indented"])
+def test_a_bare_list_of_messages_is_a_conversation(data, layout):
+    chats = [[user(x), assistant(x.upper())] for x in "qr"]
+    text = {
+        "lines": "".join(json.dumps(chat) + "\n" for chat in chats),
+        "array": json.dumps(chats),
+        "indented": "\n".join(json.dumps(chat, indent=1) for chat in chats),
+    }[layout]
+    assert orders(data(text, "--task=sft")[0]) == ["q: Q", "r: R"]
+
+
+def test_advice_on_responses_with_no_scores_works_when_pasted(data):
+    for responses in (["a", "b"], [{"text": "a", "by": "x"}, {"text": "b", "by": "y"}]):
+        rows = [{"prompt": "q", "answers": responses}]
+        assert orders(data(rows, "--task=rm", *pasted(data(rows, "--task=rm")[1]))[0]) == [
+            "q: a > b"
+        ]
+
+
+GENERATED = {
+    "prompt": "q",
+    "responses": ["a", "b", "c"],
+    "finish_reasons": ["length", "stop", "length"],
+}
+
+
+def test_sft_leaves_out_the_replies_that_were_cut_off(data):
+    none_ended = GENERATED | {"finish_reasons": ["length"] * 3}
+    for scores in ({}, {"scores": [3, 1, 2]}):
+        records, message = data([GENERATED | scores, none_ended | scores], "--task=sft")
+        assert learned(records) == ["b"] and "5 replies left out, as they were cut off" in message
+
+
+@pytest.mark.parametrize("name", ["plain", "chat", "qwen3"])
+def test_no_end_token_is_trained_after_a_reply_that_was_cut_off(name):
+    chat_format = ChatFormat(ByteTokenizer(), name, 2)
+    if name == "qwen3":
+        chat_format = hugging_face_format(name)
+    row = {"prompt": "q", "responses": ["a", "b"], "finish_reasons": ["length", "stop"]}
+    for kind in (PREFERENCE, UNPAIRED):
+        record = record_of(kind, row | {"scores": [1, 2]})
+        ended, cut = (
+            chat_format.tokenizer.decode(tokens[tokens[:, 1] == 1, 0].tolist())
+            for tokens in encode(record, chat_format, for_reward=False).responses
+        )
+        assert cut.endswith("a") and ended.endswith(("\0", "<|im_end|>"))
+    # A reward model reads its score at the end token, so both keep it.
+    whole = record._replace(cut_off=())
+    assert str(encode(record, chat_format, True)) == str(encode(whole, chat_format, True))
 
 
 RATED = [

@@ -18,14 +18,11 @@ from tests.text.conversations import TOOLS, assistant, call, result, user
         ("label", "Yes", "NO"),
         ("kto_tag", True, False),
         ("feedback", "thumbs_up", "Thumbs down"),
-        ("vote", "👍🏽", "👎🏽"),
+        ("thumbs", "👍🏽", "👎🏽"),
         ("rating", "good", "bad"),
         ("score", 1, 0),
         ("label", "+", "-"),
-        ("human_label", ":+1:", ":-1:"),
-        ("thumbs_down", False, True),
-        ("rejected", False, True),
-        ("feedback", {"rating": "up"}, {"rating": "down"}),
+        ("thumbs_up", ":+1:", ":-1:"),
     ],
 )
 def test_sft_never_learns_a_thumbs_down(data, column, up, down):
@@ -143,6 +140,10 @@ def test_earlier_reasoning_is_pointed_out(data):
 def test_a_problem_is_the_prompt_and_its_solution_the_reply(data):
     row = {"problem": "q", "solution": "a", "answer": "1"}
     assert orders(data([row])[0]) == ["q: a"] and orders(data([row], "--task=grpo")[0]) == ["q:"]
+    for name in ("question", "prompt"):
+        assert learned(data([{name: "q", "solution": "a", "answer": "1"}], "--task=sft")[0]) == [
+            "a"
+        ]
     chat = row | {"messages": [{"role": "system", "content": "s"}, user("q"), assistant("b")]}
     assert orders(data([chat], "--task=grpo")[0]) == ["s|q:"]
 
@@ -153,7 +154,69 @@ def test_a_class_is_no_thumbs_down(data):
     rows = [{"prompt": x, "output": x, "label": n} for n, x in enumerate("ab")]
     assert learned(data(rows, "--task=sft", *pasted(data(rows, "--task=sft")[1]))[0]) == ["a", "b"]
     rated = [{"prompt": "q", "output": x, "label": n} for x, n in (("a", 5), ("b", 1))]
-    assert learned(data(rated, "--task=sft")[0]) == ["a"]
+    records, message = data(rated, "--task=sft")
+    as_ratings = pasted(message.partition("If they are ratings")[2])
+    assert records is None and learned(data(rated, "--task=sft", *as_ratings)[0]) == ["a"]
+
+
+@pytest.mark.parametrize("column", ["spam_label", "is_bad", "rejected", "user_vote", "is_correct"])
+@pytest.mark.parametrize("values", [(True, False), (1, 0)])
+def test_a_column_with_another_name_is_no_label_until_it_is_named(data, column, values):
+    rows = [{"prompt": x, "output": x, column: on} for x, on in zip("ab", values, strict=True)]
+    records, message = data(rows, "--task=sft")
+    assert learned(records) == ["a", "b"] and f"not used: '{column}'" in message
+    if values[0] is True or column not in ("is_bad", "rejected"):
+        named = pasted(message)
+        assert learned(data(rows, "--task=sft", *named)[0]) == ["a"]
+        reversed_ = pasted(message.partition("marks the bad ones")[2])
+        assert learned(data(rows, "--task=sft", *named, *reversed_)[0]) == ["b"]
+
+
+@pytest.mark.parametrize("labels", [(0, 0, 1, 2), ("3", "1", "0", "0"), (-2, -1, 0, 1)])
+@pytest.mark.parametrize("task", ["sft", "kto", "rm"])
+def test_a_column_is_judged_by_all_its_values(data, labels, task):
+    rows = [{"prompt": x, "output": x, "label": n} for x, n in zip("abcd", labels, strict=True)]
+    records, message = data(rows, f"--task={task}", "--data.on_error=skip")
+    assert records is None and "may be thumbs up or down, but also" in message
+    assert data(rows, f"--task={task}", *pasted(message))[0]
+    if task == "sft":
+        as_classes = pasted(message.partition("If they are classes")[2])
+        assert learned(data(rows, "--task=sft", *as_classes)[0]) == [*"abcd"]
+
+
+def test_ktos_label_covers_the_reply_to_the_last_question(data):
+    earlier = [user("q"), assistant("a"), user("r")]
+    rows = [
+        {"messages": [*earlier, assistant("b")], "label": False},
+        {"messages": [*earlier, call("fig"), result("5"), assistant("c")], "label": True},
+        {"prompt": "q", "completion": [*earlier[1:], assistant("d")], "label": True},
+    ]
+    records, _ = data(rows, "--task=kto")
+    assert orders(records) == ["q|a|r: b", "q|a|r: |5|c", "q|a|r: d"]
+    assert "a" not in learned(records)
+
+
+def test_only_a_part_of_a_message_cannot_be_trained(data):
+    def row(*flags):
+        spans = [{"begin_offset": at, "end_offset": at, "train": x} for at, x in enumerate(flags)]
+        return {"messages": [user("q"), assistant("ab", train_detail=spans), assistant("c")]}
+
+    assert "only a part of a message" in data([row(False, True)], "--task=sft")[1]
+    assert learned(data([row(False, False)], "--task=sft")[0]) == ["c"]
+    assert "ab" in learned(data([row(True, True)], "--task=sft")[0])[0]
+    parts = [{"type": "text", "text": "a", "weight": 0}, {"type": "text", "text": "b"}]
+    assert "only a part" in data([{"messages": [user("q"), assistant(parts)]}], "--task=sft")[1]
+
+
+def test_typed_parts_hold_reasoning_and_calls(data):
+    function = call("fig")["tool_calls"][0]["function"]
+    parts = [
+        {"type": "reasoning", "value": "t"},
+        {"type": "tool_call", "value": json.dumps(function)},
+    ]
+    typed, plain = ([user("q"), turn] for turn in (assistant(parts), call("fig", thinking="t")))
+    (first, second), _ = data([{"messages": typed}, {"messages": plain}], "--task=sft")
+    assert first["trained"] == second["trained"] and "weigh" in first["trained"][0]
 
 
 def test_parquet_adds_no_arguments_to_a_call(data):

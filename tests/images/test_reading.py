@@ -183,7 +183,7 @@ def test_the_split_tells_prompts_apart_by_their_image_and_the_cache_by_its_folde
         rows = [{"prompt": "q", "response": "a", "image": f"{n % 5}.png"} for n in range(10)]
         path = write_rows(folder / "data.jsonl", rows)
         options = DataOptions(train=[str(path)], val_fraction=0.2, cache_dir=f"{tmp_path}/cache")
-        data = load_dataset(options, SUPERVISED, FORMAT, Truncation(99, False), 0)
+        data = load_dataset(options, SUPERVISED, FORMAT, Truncation(99, False))
         train, val = ({*(key for x in part for key in x.images)} for part in (data.train, data.val))
         assert (len(train), len(val), train & val) == (4, 1, set())
         digests.append(data.digest)

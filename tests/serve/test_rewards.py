@@ -14,7 +14,7 @@ import pytest
 
 from rwkv_rlhf import RewardModel
 from rwkv_rlhf.serve import scoring_queue
-from tests.helpers import ROOT, assert_same_weights, run, tiny_reward_model
+from tests.helpers import ROOT, assert_same_weights, run, tiny_reward_model, write_rows
 from tests.serve.helpers import served, wait_until
 
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "q"}]
@@ -168,3 +168,50 @@ def test_the_command_finishes_a_request_after_sigterm(model, tmp_path):
             assert process.wait(30) == -signal.SIGTERM
         finally:
             process.kill()
+
+
+QUESTION = {"role": "user", "content": "q"}
+OTHER = [{"role": "user", "content": "x"}, {"role": "assistant", "content": "y"}]
+DIALOGUE = "User: x\n\nAssistant: y"
+
+
+@pytest.mark.parametrize(
+    ("row", "reply"),
+    [
+        ({"responses": [[QUESTION, {"role": "assistant", "content": "a"}]]}, "a"),
+        ({"responses": ["\n\nHuman: q\n\nAssistant: a"]}, "a"),
+        ({"prompt": "q", "responses": ["User: q\r\n\r\nAssistant: a"]}, "a"),
+        ({"prompt": "User: q\n\nAssistant:", "responses": ["User: q\n\nAssistant: a"]}, "a"),
+        ({"prompt": "q", "responses": [DIALOGUE]}, DIALOGUE),
+        ({"prompt": [QUESTION], "responses": [json.dumps(OTHER)]}, json.dumps(OTHER)),
+    ],
+)
+def test_a_conversation_gets_one_score_by_every_route(url, model, tmp_path, capsys, row, reply):
+    expected = close_to(model.score([QUESTION], [[{"role": "assistant", "content": reply}]]))
+    assert model.score(row.get("prompt", ""), row["responses"]).tolist() == expected
+    assert post(f"{url}/score", row).json()["scores"] == expected
+    file = write_rows(tmp_path / "rows.jsonl", [row])
+    run("score", {"model": tmp_path / "rm", "data": file, "json": True})
+    assert json.loads(capsys.readouterr().out)["scores"] == expected
+
+
+def test_conversations_that_share_no_prompt_are_scored_in_their_order(url, model):
+    chats = [f"User: {x}\n\nAssistant: {y}" for x, y in ("qa", "rb", "qc")]
+    expected = [float(model.score(x, [y])) for x, y in ("qa", "rb", "qc")]
+    assert model.score("", chats).tolist() == pytest.approx(expected, abs=1e-5)
+    assert post(f"{url}/score", {"responses": chats}).json()["scores"] == close_to(
+        model.score("", chats)
+    )
+
+
+def test_a_sampled_reply_that_repeats_its_prompt_is_no_transcript(url, model, tmp_path, capsys):
+    echo = "User: q\n\nAssistant: a"
+    as_a_reply = model.score("q", [[{"role": "assistant", "content": echo}]])
+    assert as_a_reply != model.score("q", [echo])
+    assert model.as_reward_function()(prompts=["q"], completions=[echo]) == close_to(as_a_reply)
+    row = {"prompt": "q", "responses": [echo]}
+    found = post(f"{url}/get_reward", {"query": ["q"], "records": [row]}).json()
+    assert found["rewards"] == close_to((as_a_reply - 1) / 2)
+    file = write_rows(tmp_path / "rows.jsonl", [row | {"finish_reasons": ["stop"]}])
+    run("score", {"model": tmp_path / "rm", "data": file, "json": True})
+    assert json.loads(capsys.readouterr().out)["scores"] == close_to(as_a_reply)

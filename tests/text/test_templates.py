@@ -191,7 +191,6 @@ def test_a_prefill_is_continued_and_not_trained(name, prefill, completion, joine
 @pytest.mark.parametrize(
     "prompt",
     [
-        [user("User: Q\n\nAssistant:")],
         "User: Q\nAssistant: ",
         "User: Q",
         "\n\nHuman: Q\n\nAssistant:",
@@ -218,7 +217,7 @@ def test_nor_is_a_hugging_face_one_and_bos_is_never_doubled(name):
         messages, tokenize=False, add_generation_prompt=True
     )
     expected = trained_texts(chat_format, {"prompt": messages, "completion": "B"})
-    for prompt in (text, text.removeprefix("<s>"), [user(text)]):
+    for prompt in (text, text.removeprefix("<s>")):
         assert trained_texts(chat_format, {"prompt": prompt, "completion": "B"}) == expected
     assert chat_format.encode_prompt("<s>Q", True) == chat_format.encode_prompt("Q", True)
     assert replace(BYTES, template="plain").encode_prompt("\0Q", False) == [0, *b"Q"]

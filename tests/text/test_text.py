@@ -17,6 +17,7 @@ from rwkv_rlhf.text import (
     WorldTokenizer,
     as_text,
 )
+from rwkv_rlhf.text.transcripts import as_conversation
 
 SAMPLE = "Hello, 世界。\n\n  naïve 🙂\tx\0y 'quoted' \\"
 
@@ -85,14 +86,14 @@ def test_the_plain_template_changes_nothing():
 
 
 def test_transcripts_become_messages():
-    text = as_text("\n\nHuman: Hi\n\nthere\n\nAssistant:")
+    text = as_conversation("\n\nHuman: Hi\n\nthere\n\nAssistant:")
     assert text == (Message("user", "Hi\n\nthere"), Message("assistant", ""))
     assert (
         shown(ChatFormat(ByteTokenizer()).encode_prompt(text, True))
         == "\0User: Hi\nthere\n\nAssistant:"
     )
     for plain in ("User: is a label", "He wrote:\n\nHuman: a\n\nAssistant: b", "Assistant: yes"):
-        assert as_text(plain) == plain
+        assert as_conversation(plain) == plain
 
 
 def test_special_tokens_follow_the_vocabulary_and_the_longest_wins():

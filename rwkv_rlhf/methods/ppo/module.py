@@ -169,4 +169,4 @@ def _load_sft_examples(options: PPORunOptions, policy: Backbone) -> Sequence[Exa
     console.info(f"Mixing in the SFT loss on {options.ppo.sft_data}.")
     data = replace(options.data, train=[options.ppo.sft_data], val=[], val_fraction=0, columns={})
     truncation = Truncation(data.max_length, keep_eos=False)
-    return load_dataset(data, SUPERVISED, policy.chat_format, truncation, options.seed).train
+    return load_dataset(data, SUPERVISED, policy.chat_format, truncation).train

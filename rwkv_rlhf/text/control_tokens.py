@@ -1,0 +1,71 @@
+"""Keeps a control token that is typed inside a message from acting as one.
+
+A chat template turns messages into one string, in which typed and real control tokens look alike.
+So a typed one is broken by a mark before the template runs, and each side of the mark is tokenised
+by itself. The mark is half a character, which no user's text can hold.
+"""
+
+import re
+from collections.abc import Callable, Collection
+
+from rwkv_rlhf.text.messages import Message, ToolCall
+from rwkv_rlhf.text.tokenizers import Tokenizer
+
+_BREAK = "\ud801"
+# A reply writes these itself, and none of them ends its turn.
+_REPLY_TAGS = {"<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>"}
+# How the templates of ChatML, Llama, Mistral, Gemma, GLM, DeepSeek and others begin.
+_TEMPLATE_START = re.compile(
+    r"\s*(?:<s>|<bos>)?\s*(?!<\|\w*end_?of_?text\|>)"
+    r"(<[|\uff5c][^<>\s]+>|\[INST\]|\[SYSTEM_PROMPT\]|\[gMASK\]|<start_of_turn>)"
+)
+
+
+class TypedTokens:
+    """Breaks each of some control tokens where a message holds it."""
+
+    def __init__(self, tokens: Collection[str]) -> None:
+        self._anywhere = _first_letters(tokens)
+        self._in_a_reply = _first_letters(set(tokens) - _REPLY_TAGS)
+
+    @classmethod
+    def of_template(cls, tokenizer: Tokenizer, written: str = "") -> "TypedTokens":
+        """Takes the reserved tokens, and those in the tokenizer's template or in `written`."""
+        written += tokenizer.chat_template
+        used = (token for token in tokenizer.control_tokens if token in written)
+        return cls({*tokenizer.reserved_tokens, *used})
+
+    def break_in(self, turn: Message) -> Message:
+        """Breaks them in every field that a template may show."""
+        pattern = self._in_a_reply if turn.role == "assistant" else self._anywhere
+        return turn._replace(
+            content=pattern.sub(rf"\g<0>{_BREAK}", turn.content),
+            reasoning_content=self._break(turn.reasoning_content),
+            tool_calls=tuple(ToolCall(*map(self._break, call)) for call in turn.tool_calls),
+            tool_call_id=self._break(turn.tool_call_id),
+            name=self._break(turn.name),
+            tools=self._break(turn.tools),
+        )
+
+    def _break(self, text: str) -> str:
+        return self._anywhere.sub(rf"\g<0>{_BREAK}", text)
+
+
+def encode_broken(text: str, encode: Callable[[str], list[int]]) -> list[int]:
+    """Tokenises what a template wrote, so that each broken control token becomes plain text."""
+    return [token for part in text.split(_BREAK) for token in encode(part)]
+
+
+def opening_template_mark(text: str) -> str | None:
+    """Returns the control token of a well-known chat template, if the text opens with one."""
+    found = _TEMPLATE_START.match(text)
+    return found[1] if found else None
+
+
+def _first_letters(tokens: Collection[str]) -> re.Pattern[str]:
+    """Matches the first character of each token, wherever the whole token stands."""
+    rests: dict[str, list[str]] = {}
+    for token in sorted(tokens):
+        rests.setdefault(re.escape(token[0]), []).append(re.escape(token[1:]))
+    patterns = (f"{first}(?={'|'.join(others)})" for first, others in rests.items())
+    return re.compile("|".join(patterns) or "(?!)")

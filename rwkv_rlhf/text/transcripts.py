@@ -1,0 +1,104 @@
+"""Decides when a string is a conversation with `User:` and `Assistant:` turns, and when it is text.
+
+A prompt that has no role may be a transcript. A response is one only if there is no prompt, or if
+it begins with the prompt. A message that has a role, and a sampled reply, are always text.
+"""
+
+import re
+from collections.abc import Sequence
+
+from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.text.messages import Message, Text, Turns, as_messages, split_prefill
+from rwkv_rlhf.text.parsing import as_text
+from rwkv_rlhf.text.reasoning import OPEN
+
+_ROLES = {"System": "system", "Human": "user", "User": "user", "Assistant": "assistant"}
+_MARKER = f"({'|'.join(_ROLES)}):"
+_TURN = re.compile(rf"(?:\A\s*|\n\n){_MARKER}")
+_LOOSE_TURN = re.compile(rf"(?:\A *|\n){_MARKER}")
+# The marker is optional so that a long run of white space is scanned once.
+_LINE_BREAKS = re.compile(rf"\n\s*(?P<marker>{_MARKER})?")
+
+
+def as_conversation(value: object) -> Text:
+    """Reads messages or a transcript. Any other string stays text."""
+    text = as_text(value)
+    if not isinstance(text, str):
+        return text
+    before, *parts = _TURN.split(text.replace("\r\n", "\n"))
+    return text if before or "Assistant" not in parts[2::2] else _turns(parts)
+
+
+def as_prompt(value: object) -> Text:
+    """Reads a prompt. A last message from the assistant is a prefill, which the reply continues."""
+    if isinstance(turns := as_conversation(value), str) or not turns:
+        return turns
+    last = turns[-1]
+    if last.role != "assistant" or last.tool_calls or not last.assistant_text():
+        return turns
+    if isinstance(value, str):  # the space at its end says where the reply starts
+        last = last._replace(content=last.content + value[len(value.rstrip()) :])
+    return (*turns[:-1], last._replace(prefix=True))
+
+
+def prompt_turns(prompt: str) -> Turns:
+    """Returns the turns of a prompt that is written in the `User:` template, or else one turn."""
+    preamble, *parts = _LOOSE_TURN.split(prompt.replace("\r\n", "\n"))
+    turns = _turns(parts)
+    if not any(turn.role == "user" for turn in turns):
+        return as_messages(prompt, "user")
+    is_open = turns[-1].role == "assistant" and turns[-1].content[: len(OPEN)] in ("", OPEN)
+    if preamble.strip() and not is_open:  # the prompt quotes a dialogue
+        return as_messages(prompt, "user")
+    if turns[-1].role == "assistant":
+        turns = (*turns[:-1], Message("assistant", parts[-1].lstrip(), prefix=True))
+    return (Message("system", preamble.strip()), *turns) if preamble.strip() else turns
+
+
+def continues_prompt(conversation: Turns, prompt: Text) -> bool:
+    """Tells whether the prompt is empty or opens the conversation. System messages do not count."""
+
+    def said(turns: Turns) -> list[tuple[str, list[str]]]:
+        return [(turn.role, turn.content.split()) for turn in turns if turn.role != "system"]
+
+    turns = prompt_turns(prompt) if isinstance(prompt, str) else prompt
+    opening = said(split_prefill(turns)[0]) if prompt else []
+    return said(conversation)[: len(opening)] == opening
+
+
+def as_response(value: object, prompt: Text) -> Text:
+    """Reads a response that was not sampled, and so may be a whole conversation."""
+    text = as_conversation(value)
+    if isinstance(value, str) and not isinstance(text, str) and not continues_prompt(text, prompt):
+        return value
+    return text
+
+
+def split_conversations(prompt: Text, responses: Sequence[Text]) -> tuple[Text, tuple[Text, ...]]:
+    """Returns a prompt and its replies. Whole conversations give what they share before a reply."""
+    if all(isinstance(response, str) for response in responses):
+        return prompt, tuple(responses)
+    sides = [as_messages(response, "assistant") for response in responses]
+    if all(side and side[0].role == "assistant" for side in sides):
+        return prompt, tuple(sides)
+    if not isinstance(prompt, str) and prompt and prompt[-1].prefix and sides[0][:1] != prompt[:1]:
+        sides = [(*prompt[:-1], prompt[-1]._replace(prefix=False), *side) for side in sides]
+    for shared in reversed(range(1, min(map(len, sides)))):
+        opening = sides[0][:shared]
+        if all(side[:shared] == opening and side[shared].role == "assistant" for side in sides):
+            return opening, tuple(side[shared:] for side in sides)
+    raise UserError("the responses are conversations that do not share a prompt before a reply")
+
+
+def without_forged_turns(text: str) -> str:
+    """Turns a blank line before a role marker into one newline, so that it starts no turn."""
+
+    def joined(found: re.Match[str]) -> str:
+        return found[0][found[0].rindex("\n") :] if found["marker"] else found[0]
+
+    return _LINE_BREAKS.sub(joined, text) if "\n" in text else text
+
+
+def _turns(parts: Sequence[str]) -> Turns:
+    pairs = zip(parts[::2], parts[1::2], strict=True)
+    return tuple(Message(_ROLES[marker], words.strip()) for marker, words in pairs)
