@@ -31,14 +31,26 @@ class CallThread:
     """
 
     def __init__(self) -> None:
-        self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
-        weakref.finalize(self, self._jobs.put, None)
-        threading.Thread(target=_work, args=[self._jobs], daemon=True).start()
+        self._abandoned: Future[Any] | None = None
+        self._start()
 
-    def submit(self, function: Callable[[], Any]) -> Future[Any]:
-        """One that is cancelled before its turn never runs."""
+    async def run(self, function: Callable[[], Any]) -> Any:
+        """If an earlier call was given up and still runs, this one gets a new thread."""
+        if self._abandoned and self._abandoned.running():
+            self._end()
+            self._start()
+        self._abandoned = None
         self._jobs.put((function, future := Future[Any]()))
-        return future
+        try:
+            return await asyncio.wrap_future(future)
+        finally:
+            if future.running():
+                self._abandoned = future
+
+    def _start(self) -> None:
+        self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
+        self._end = weakref.finalize(self, self._jobs.put, None)
+        threading.Thread(target=_work, args=[self._jobs], daemon=True).start()
 
 
 async def call(function: Callable[[], Any], thread: CallThread | None = None) -> Any:
@@ -46,7 +58,7 @@ async def call(function: Callable[[], Any], thread: CallThread | None = None) ->
     try:
         if iscoroutinefunction(function):
             return await _without_exit(function())
-        result = await _without_exit(asyncio.wrap_future((thread or CallThread()).submit(function)))
+        result = await _without_exit((thread or CallThread()).run(function))
         return await _without_exit(result) if isawaitable(result) else result
     except asyncio.CancelledError as error:
         if (task := asyncio.current_task()) and task.cancelling():

@@ -102,6 +102,7 @@ def _policies(options: EvalOptions) -> Report:
     records = read_records(options.data, PROMPT_ONLY, options, held_out=True, control_tokens=tokens)
     toolset = load_toolset(options.tools, column_names(records))
     reward = _load_reward(options, column_names(records), toolset)
+    reward.check_records(lambda: records)
     verifier = _verifying_source(options, reward)
     if not options.tools.environment:  # which may make another task of each copy
         records = [*{(x.prompt, verifier and repr(x.columns)): x for x in records}.values()]

@@ -171,6 +171,7 @@ def _load_reward(
     reward = WeightedReward(
         options.reward, column_names(records), options.trust_remote_code, toolset
     )
+    reward.check_records(lambda: records)
     for source in reward.sources if len(devices) > 1 else ():
         if "environments" in signature(getattr(source, "function", source)).parameters:
             raise UserError(

@@ -25,7 +25,7 @@ class JudgeOptions:
     args: dict[str, Any] = field(default_factory=dict)
     """Further fields of each request, such as temperature."""
     api_key_env: str | None = None
-    """The environment variable that holds the key. Unset: OPENAI_API_KEY, if that is set."""
+    """The environment variable that holds the key. Unset: OPENAI_API_KEY at OpenAI, else none."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,7 +55,7 @@ class RewardOptions:
     overlap: bool = False
     """Call async functions for each prompt as its replies finish, and not once for the batch."""
     answer_column: str = "answer"
-    """The column that math and exact_match compare with."""
+    """The column, or a path such as a.b[0], with the answer that math and exact_match expect."""
     length_budget: int | None = ranged(None, 1)
     """Tokens that length_budget leaves free. Its penalty rises to 1 at twice as many."""
     url: list[str] = field(default_factory=list)

@@ -1,16 +1,17 @@
 """The rewards that `reward.function` takes by name."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-import numpy as np
-
+from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.errors import UserError, did_you_mean, join_first
 from rwkv_rlhf.options.reward_sources import BUILTIN_REWARDS, RewardOptions
+from rwkv_rlhf.rewards.answer_column import AnswerColumn
 from rwkv_rlhf.rewards.group import Group
 from rwkv_rlhf.rewards.math_check import MathChecker
 from rwkv_rlhf.rewards.source import CallContext, RewardSource
-from rwkv_rlhf.text.answers import final_answer, marked_answer, normalize_answer
+from rwkv_rlhf.text.answers import Answer, final_answer, normalize_answer
+from rwkv_rlhf.text.math_values import MathValue, math_value
 from rwkv_rlhf.text.reasoning import CLOSE, OPEN, split_reasoning
 
 
@@ -23,39 +24,49 @@ class _Builtin(RewardSource):
 
 
 class _AnswerCheck(_Builtin):
-    """Against a column, which holds an answer or a list of them. None where that is empty."""
+    """Compares with a column that holds an answer or a list of them. An empty one gives None."""
 
     def __init__(self, name: str, options: RewardOptions, columns: Sequence[str]) -> None:
         super().__init__(name, options, columns)
-        if (column := options.answer_column) not in columns:
+        self.column = AnswerColumn(options.answer_column, columns)
+        if not self.column.exists:
+            wanted = options.answer_column
             raise UserError(
-                f"The reward {name} needs the column {column}.{did_you_mean(column, columns)} "
+                f"The reward {name} needs the column {wanted}.{did_you_mean(wanted, columns)} "
                 f"Name one with --reward.answer_column: {join_first(columns, 20) or 'none'}."
             )
 
-    def _cases(self, groups: Sequence[Group]) -> list[tuple[list[str], str]]:
-        """For each reply: the right answers, and its text."""
-        cases = []
-        for group in groups:
-            cell = (group.record.columns or {}).get(self.options.answer_column)
-            given = [x for x in (cell if isinstance(cell, list) else [cell]) if x is not None]
-            answers = [answer for x in given if (answer := final_answer(_as_text(x)))]
-            cases += [(answers, text) for text in group.texts]
-        return cases
+    def check_records(self, records: Iterable[Record]) -> None:
+        has_answers = [bool(self.column.answers(record)) for record in records]
+        if has_answers and not any(has_answers):
+            raise UserError(
+                f"No record has an answer in {self.options.answer_column}, which the reward "
+                f"{self.name} compares with. Name another with --reward.answer_column."
+            )
+
+    def _cases(self, groups: Sequence[Group]) -> list[tuple[list[str], Answer]]:
+        """Returns the right answers and the final answer of each reply."""
+        return [
+            (self.column.answers(group.record), final_answer(text))
+            for group in groups
+            for text in group.texts
+        ]
 
 
 class ExactMatch(_AnswerCheck):
-    """1 if the final answer is the column's, but for case, spaces and a full stop."""
+    """Gives 1 if the final answer is the column's, but for case, spaces and a full stop."""
 
     def __call__(self, groups: Sequence[Group], context: CallContext) -> list[bool | None]:
         return [
-            normalize_answer(final_answer(text)) in map(normalize_answer, right) if right else None
-            for right, text in self._cases(groups)
+            normalize_answer(given.text) in [normalize_answer(final_answer(x).text) for x in right]
+            if right
+            else None
+            for right, given in self._cases(groups)
         ]
 
 
 class MathAnswer(_AnswerCheck):
-    """1 if math-verify finds the answer after any reasoning equal to the column's."""
+    """Gives 1 if the final answer has the same value as the column's."""
 
     overlaps_generation = True
 
@@ -64,11 +75,15 @@ class MathAnswer(_AnswerCheck):
         self.checker = MathChecker()
 
     async def __call__(self, groups: Sequence[Group], context: CallContext) -> Any:
-        cases = [(right, _for_math_verify(text)) for right, text in self._cases(groups)]
+        cases = [
+            (list(map(_gold_value, right)), math_value(given))
+            for right, given in self._cases(groups)
+        ]
         verdicts = await self.checker.check_all(cases)
         for verdict in verdicts:
             context.log_metric("math_timeouts", verdict == "timeout")
-        return [None if verdict == "no answer" else verdict == "right" for verdict in verdicts]
+        pairs = zip(cases, verdicts, strict=True)
+        return [verdict == "right" if golds else None for (golds, _), verdict in pairs]
 
 
 class ReasoningFormat(_Builtin):
@@ -98,16 +113,10 @@ class LengthBudget(_Builtin):
         return [min(max(1 - length / self.budget, -1), 0) for length in lengths]
 
 
-def _as_text(cell: object) -> str:
-    return np.format_float_positional(cell, trim="-") if isinstance(cell, float) else str(cell)
-
-
-def _for_math_verify(reply: str) -> str:
-    """Of our marks it knows only the box, and it reads LaTeX only within one or within dollars."""
-    answer, marked = split_reasoning(reply)[1], marked_answer(reply)
-    if marked is None or "\\boxed" in answer:
-        return answer
-    return marked if marked.count("$") > 1 else f"\\boxed{{{marked.lstrip('$')}}}"
+def _gold_value(cell: str) -> MathValue:
+    """A cell of one line is all answer. A longer one may be a worked solution that ends in it."""
+    answer = final_answer(cell)
+    return math_value(answer if "\n" in answer.text else answer._replace(is_marked=True))
 
 
 _CLASSES: tuple[type[_Builtin], ...] = (MathAnswer, ExactMatch, ReasoningFormat, LengthBudget)

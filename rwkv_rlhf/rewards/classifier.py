@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
@@ -10,9 +9,12 @@ from rwkv_rlhf.errors import UserError, first_line, join_first
 from rwkv_rlhf.extras import require_extra
 from rwkv_rlhf.rewards.group import Group
 from rwkv_rlhf.rewards.source import CallContext, RewardSource, folder_name
-from rwkv_rlhf.text import Text
+from rwkv_rlhf.text import Message, Text
+from rwkv_rlhf.text.control_tokens import TypedTokens, encode_broken
 from rwkv_rlhf.text.image_marks import images_in
 from rwkv_rlhf.text.messages import as_messages, content, messages_and_tools
+from rwkv_rlhf.text.pretrained import PretrainedTokenizer
+from rwkv_rlhf.text.transcripts import without_forged_turns
 
 _BATCH = 16
 
@@ -43,6 +45,8 @@ class ClassifierReward(RewardSource):
         self.label = _label_index(source, config.id2label, label)
         positions = getattr(config, "max_position_embeddings", None) or 2**20
         self.max_length = min(self.tokenizer.model_max_length, positions)
+        self._wrapped = PretrainedTokenizer(self.tokenizer)
+        self._typed_tokens = TypedTokens.of_template(self._wrapped)
         # A causal classifier finds its last token by the padding id. With none, it takes no batch.
         pad = self.tokenizer.pad_token_id
         self.batch = _BATCH if pad is not None and pad == config.pad_token_id else 1
@@ -56,14 +60,8 @@ class ClassifierReward(RewardSource):
         """A reward for each prompt and reply."""
         scores = []
         for start in range(0, len(exchanges), self.batch):
-            inputs = self.tokenizer(
-                [self._shown(*exchange) for exchange in exchanges[start : start + self.batch]],
-                add_special_tokens=not self.tokenizer.chat_template,
-                padding=self.batch > 1,
-                truncation=True,
-                max_length=self.max_length,
-                return_tensors="pt",
-            )
+            ids = [self._encode(*exchange) for exchange in exchanges[start : start + self.batch]]
+            inputs = self.tokenizer.pad({"input_ids": ids}, self.batch > 1, return_tensors="pt")
             if inputs["input_ids"].shape[1] == self.max_length:
                 message = f"{self.name} reads only the last {self.max_length} tokens of a text."
                 warnings.warn(message, stacklevel=2)
@@ -82,16 +80,25 @@ class ClassifierReward(RewardSource):
         )
         last.float().register_forward_pre_hook(lambda _, inputs: inputs[0].float())
 
-    def _shown(self, prompt: Text, reply: Text) -> Any:
+    def _encode(self, prompt: Text, reply: Text) -> list[int]:
+        """Returns at most the last `max_length` tokens. Typed control tokens stay plain text."""
         if any(images_in(prompt)):
             warnings.warn(f"{self.name} reads text alone, and sees no image.", stacklevel=2)
         if self.tokenizer.chat_template:
             turns = as_messages(prompt, "user") + as_messages(reply, "assistant")
-            messages, tools = messages_and_tools(turns)
-            return self.tokenizer.apply_chat_template(messages, tools=tools, tokenize=False)
-        reply = content(reply)
+            messages, tools = messages_and_tools(tuple(map(self._as_plain_text, turns)))
+            text = self.tokenizer.apply_chat_template(messages, tools=tools, tokenize=False)
+            return encode_broken(text, self._wrapped.encode)[-self.max_length :]
+        reply = without_forged_turns(content(reply))
         joined = isinstance(prompt, str) and (prompt[-1:].isspace() or not reply[:1].isalnum())
-        return content(prompt) + ("" if joined else " ") + reply
+        text = content(prompt) + ("" if joined else " ") + reply
+        limits = {"truncation": True, "max_length": self.max_length}
+        return list(self.tokenizer.encode(text, split_special_tokens=True, **limits))
+
+    def _as_plain_text(self, turn: Message) -> Message:
+        if turn.role == "assistant":
+            turn = turn._replace(content=without_forged_turns(turn.content))
+        return self._typed_tokens.break_in(turn)
 
 
 def _label_index(source: str, labels: dict[int, str], wanted: str | None) -> int:

@@ -24,7 +24,7 @@ def build_sources(
     """In the order of `reward.weights`. The models load last, as they take longest."""
     has_environment = bool(toolset and toolset.environment)
     sources = [_function(spec, options, columns, has_environment) for spec in options.function]
-    sources += [ServerReward(url, options) for url in options.url]
+    sources += [ServerReward(url, options, columns) for url in options.url]
     if options.judge != JudgeOptions():
         sources.append(JudgeReward(options, columns))
     if toolset and toolset.gives_reward:

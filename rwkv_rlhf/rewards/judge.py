@@ -19,6 +19,13 @@ from rwkv_rlhf.text.reasoning import split_reasoning
 
 MAX_REFUSALS_IN_A_ROW = 64
 _IMAGE_SIDE = 1024  # pixels
+_OPENAI = re.compile(r"https://(\w+\.)?api\.openai\.com(:443)?(/|\Z)", re.IGNORECASE)
+_NUMBER = r"\d+(?:[.,]\d+)?"
+# A grade that goes on as a range, a power or a longer number is unclear, and so counts as none.
+_GRADE = re.compile(
+    rf"(?P<points>{_NUMBER})[* ]*+(?:\(?(?:/|out of|of)[* ]*(?P<scale>{_NUMBER})|(?P<percent>%))?+"
+    r"(?!\d|[.,]\d|(?:[-\u2013~/:eE^]|to|or) *\d)"
+)
 _INSTRUCTIONS = """Grade a reply by this rubric:
 
 {rubric}
@@ -50,7 +57,8 @@ class JudgeReward(RewardSource):
                 f"reward.judge.columns names {name}, which the data lacks."
                 f"{did_you_mean(name, columns)}"
             )
-        key = read_key(judge.api_key_env, "reward.judge.api_key_env", "OPENAI_API_KEY")
+        default = "OPENAI_API_KEY" if _OPENAI.match(judge.url) else None
+        key = read_key(judge.api_key_env, "reward.judge.api_key_env", default)
         base, mark, query = judge.url.partition("?")
         url = (
             base.rstrip("/").removesuffix("/chat/completions") + "/chat/completions" + mark + query
@@ -99,6 +107,16 @@ class JudgeReward(RewardSource):
             case _:
                 quoted = self.client.quote(answer)
                 raise RewardError(f"{self.client.url} sent no chat completion: {quoted}.")
-        grades = re.findall(rf"GRADE-{code}[*:\s]+(\d+(?:\.\d+)?)", said, re.IGNORECASE)
-        grade = float(grades[-1]) / options.max_grade if grades else None
-        return grade if grade is not None and grade <= 1 else None
+        verdicts = re.findall(rf"GRADE-{code}[*:\s]+(\d.*)", said, re.IGNORECASE)
+        return read_grade(verdicts[-1], options.max_grade) if verdicts else None
+
+
+def read_grade(text: str, max_grade: int) -> float | None:
+    """Returns a grade such as `7`, `7,5` or `70/100` as a fraction, or None if it is unclear."""
+    if not (found := _GRADE.match(text)):
+        return None
+    out_of = "100" if found["percent"] else found["scale"] or str(max_grade)
+    if any(re.search(r",\d{3}", number) for number in (found["points"], out_of)):
+        return None  # the comma may mark decimals or thousands
+    points, scale = (float(number.replace(",", ".")) for number in (found["points"], out_of))
+    return points / scale if points <= scale and scale else None

@@ -14,6 +14,7 @@ from pathlib import Path
 from rwkv_rlhf import event_loop
 from rwkv_rlhf.errors import RewardError
 from rwkv_rlhf.extras import require_extra
+from rwkv_rlhf.text.math_values import MathValue
 
 SECONDS_A_REPLY = 5.0  # of CPU time, so that a busy machine changes no reward
 _MAX_WORKERS = 4
@@ -28,21 +29,27 @@ class MathChecker:
         self._semaphore = asyncio.Semaphore(min(max((os.cpu_count() or 1) // 2, 1), _MAX_WORKERS))
         weakref.finalize(self, _end_workers, self._idle)
 
-    async def check_all(self, cases: Sequence[tuple[list[str], str]]) -> list[str]:
-        """For each list of right answers and a reply: right, wrong, timeout or "no answer"."""
-        return await event_loop.gather(map(self._check_when_free, cases))
+    async def check_all(self, cases: Sequence[tuple[list[MathValue], MathValue]]) -> list[str]:
+        """Returns right, wrong or timeout for each list of right answers and a reply's answer."""
+        return await event_loop.gather(self._check_when_free(*case) for case in cases)
 
-    async def _check_when_free(self, case: tuple[list[str], str]) -> str:
+    async def _check_when_free(self, golds: list[MathValue], given: MathValue) -> str:
+        golds = [gold for gold in golds if not gold.conflicts_with(given)]
+        if any(gold.spelling == given.spelling for gold in golds):
+            return "right"
+        pairs = [pair for gold in golds if not gold.is_words for pair in _readings(gold, given)]
+        if not pairs or not given.expression or given.is_words:
+            return "wrong"
         async with self._semaphore:
-            return str(await event_loop.call(partial(self._check, case)))
+            return str(await event_loop.call(partial(self._check, pairs)))
 
-    def _check(self, case: tuple[list[str], str]) -> str:
+    def _check(self, pairs: list[tuple[str, str]]) -> str:
         try:
             worker = self._idle.pop()
         except IndexError:
             worker = _start_worker()
         assert worker.stdin and worker.stdout
-        print(json.dumps(case), file=worker.stdin, flush=True)
+        print(json.dumps(pairs), file=worker.stdin, flush=True)
         if verdict := worker.stdout.readline().strip():
             self._idle.append(worker)
             return str(verdict)
@@ -50,6 +57,16 @@ class MathChecker:
         if worker.returncode != -signal.SIGVTALRM:
             raise RewardError(f"A worker of the reward math ended with status {worker.returncode}.")
         return "timeout"
+
+
+def _readings(gold: MathValue, given: MathValue) -> list[tuple[str, str]]:
+    """Returns the pairs of expressions to compare. Against a bare number, 50% is 50 or 0.5."""
+    pairs = [(gold.expression, given.expression)]
+    if "%" in gold.units - given.units:
+        pairs.append((f"\\frac{{{gold.expression}}}{{100}}", given.expression))
+    if "%" in given.units - gold.units:
+        pairs.append((gold.expression, f"\\frac{{{given.expression}}}{{100}}"))
+    return pairs
 
 
 def _start_worker() -> subprocess.Popen[str]:

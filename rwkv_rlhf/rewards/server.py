@@ -9,6 +9,7 @@ from rwkv_rlhf.errors import RewardError
 from rwkv_rlhf.generation import Episode, Reply
 from rwkv_rlhf.images import Image
 from rwkv_rlhf.options.reward_sources import RewardOptions
+from rwkv_rlhf.rewards.answer_column import AnswerColumn
 from rwkv_rlhf.rewards.group import Group
 from rwkv_rlhf.rewards.http_client import HttpClient, read_key
 from rwkv_rlhf.rewards.source import CallContext, RewardSource
@@ -21,10 +22,10 @@ class ServerReward(RewardSource):
 
     short_name, overlaps_generation = "server", True
 
-    def __init__(self, url: str, options: RewardOptions) -> None:
+    def __init__(self, url: str, options: RewardOptions, columns: Sequence[str]) -> None:
         key = read_key(options.api_key_env, "reward.api_key_env")
         self.name, self.client = url, HttpClient(url, "reward.url", key, options)
-        self.answer_column = options.answer_column
+        self.answer_column = AnswerColumn(options.answer_column, columns)
 
     async def __call__(self, groups: Sequence[Group], context: CallContext) -> list[Any]:
         pairs = [(group, reply) for group in groups for reply in group.replies]
@@ -33,7 +34,7 @@ class ServerReward(RewardSource):
     async def _score(self, group: Group, reply: Reply, context: CallContext) -> Any:
         assert context.tokenizer
         prompt = reply.prompt_tokens if isinstance(reply, Episode) else group.prompt_tokens
-        label = (group.record.columns or {}).get(self.answer_column)
+        label = self.answer_column.cell(group.record)
         record = group._replace(replies=[reply]).as_record()
         # A server opens no path.
         asked = map_images(record.prompt, lambda image: Image(image.as_data_uri()))

@@ -1,13 +1,14 @@
 """What a source of reward is, and what it is given."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
 
+from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.rewards.group import Group
 from rwkv_rlhf.text import Tokenizer
 
@@ -60,6 +61,9 @@ class RewardSource(ABC):
     @abstractmethod
     def __call__(self, groups: Sequence[Group], context: CallContext) -> Any:
         """Should be a number for each reply, or None where it has no opinion; or await those."""
+
+    def check_records(self, records: Iterable[Record]) -> None:  # noqa: B027
+        """Raises UserError, before any reply is sampled, for prompts that it could not score."""
 
     def to(self, device: torch.device, dtype: torch.dtype) -> None:  # noqa: B027
         """Moves any model to where training runs."""

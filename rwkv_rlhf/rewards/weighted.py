@@ -4,7 +4,7 @@ import json
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.models.parameters import on_device
 from rwkv_rlhf.options.reward_sources import RewardOptions
@@ -103,6 +104,11 @@ class WeightedReward:
                     calls[index][0] = start(index, [groups[number] for number in sorted(groups)])
             by_source = [sorted(calls[index].items()) for index in range(len(self.sources))]
             return self._add_up([[call for _, call in own] for own in by_source])
+
+    def check_records(self, records: Callable[[], Iterable[Record]]) -> None:
+        """Raises UserError for prompts that a source could not score. `records` yields them anew."""
+        for source in self.sources:
+            source.check_records(records())
 
     def shorten_timeouts(self, seconds: float) -> None:
         """Of all but the models, also for a call that is under way."""

@@ -77,6 +77,8 @@ class PolicyGradientModule(OnlineModule):
         self.reward = WeightedReward(
             options.reward, context.data.columns, options.model.trust_remote_code, self.toolset
         )
+        splits = (context.data.train, context.data.val)
+        self.reward.check_records(lambda: (x.record for split in splits for x in split if x.record))
         self.reference = clone_for_reference(backbone) if options.needs_reference_model else None
         self.collapse_detector = CollapseDetector()
         self._flat_reward_detector = FlatRewardDetector(context.total_steps)

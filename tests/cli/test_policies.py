@@ -14,7 +14,7 @@ from rwkv_rlhf.data.kinds import PREFERENCE, SUPERVISED
 from rwkv_rlhf.data.records import read_records
 from rwkv_rlhf.engine import logger
 from rwkv_rlhf.evaluation.correctness import majority_vote, pass_at_k
-from rwkv_rlhf.text.answers import vote_of
+from rwkv_rlhf.text.math_values import vote_of
 from tests.generation.helpers import script
 from tests.helpers import run, summary, tiny_rwkv, write_rows
 from tests.rewards.test_sources import classifier

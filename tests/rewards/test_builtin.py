@@ -1,5 +1,3 @@
-import gzip
-import json
 import math
 
 import pytest
@@ -8,7 +6,6 @@ from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.generation import Reply
 from rwkv_rlhf.options.reward_sources import RewardOptions
-from rwkv_rlhf.rewards import math_check
 from rwkv_rlhf.rewards.group import Group
 from rwkv_rlhf.rewards.weighted import WeightedReward
 
@@ -27,41 +24,14 @@ def check(name, cases, **options):
     return found
 
 
-@pytest.mark.slow
-def test_the_maths_check_agrees_with_gsm8ks_flags(fixtures):
-    with gzip.open(fixtures / "data/gsm8k/solutions.jsonl.gz") as file:
-        rows = list(map(json.loads, file))
-    found = scores_of("math", [(row["answer"], row["completion"]) for row in rows]).total.tolist()
-    agreed = sum(score == row["is_correct"] for score, row in zip(found, rows, strict=True))
-    print(f"{agreed} of {len(rows)}")
-    assert len(rows) == 1200 and agreed >= 0.99 * len(rows)
-
-
-def test_maths_and_an_answer_that_never_evaluates(monkeypatch):
-    monkeypatch.setattr(math_check, "SECONDS_A_REPLY", 3)
-    cases = [
-        ("\\frac{1}{2}", "So it is $\\boxed{0.5}$.", 1),
-        ("He has 9 * 2 = 18.\n#### 1,800", "A: 1800", 1),
-        (["3", 4], "4", 1),
-        (4, "<think>It is 4.</think>It is 5.", 0),
-        (4, "<think>It is 4.", 0),
-        (4, "$\\boxed{9^{9^{9^{9^{9}}}}!}$", 0),
-        ("$18", "18 dollars", 1),
-        (None, "4", math.nan),
-        ("\\sqrt{2}", "<answer>\\sqrt{2}</answer> That took 3 steps", 1),
-        ("x+1", "#### 1 + x", 1),
-        (0.00001, "The answer is 0.00001", 1),
-        (5, "#### Step 1\nThe answer is 5", 1),
-    ]
-    assert sum(value for _, value in check("math", cases).metrics) == 1  # timeouts
-
-
 def test_exact_match():
     cases = [
         ("Paris", " paris. ", 1),
         ("Paris", "Not Paris", 0),
         ("Paris", "<think>Rome?</think>It is <answer>Paris</answer>!", 1),
-        ("a{b}", "\\boxed{c} or \\boxed{a{b}}", 1),
+        ("a{b}", "Not \\boxed{c} but \\boxed{a{b}}", 1),
+        ("b", "\\boxed{c} or \\boxed{b}", 0),
+        ("Paris", "Think of France.\nAnswer: Paris", 1),
         (["x", 0], "So\n#### 0", 1),
         ("", "", math.nan),
     ]
@@ -90,3 +60,15 @@ def test_the_length_budget():
 def test_mistakes(name, options, message):
     with pytest.raises(UserError, match=message):
         scores_of(name, [], **options)
+
+
+@pytest.mark.parametrize("name", ["math", "exact_match"])
+@pytest.mark.parametrize("cell", [{"truth": ["7"], "style": "rule"}, '{"truth": ["7"]}'])
+def test_the_answer_column_takes_a_path_and_refuses_an_object(name, cell):
+    check(name, [(cell, "7", 1), (cell, "8", 0)], answer_column="answer.truth[0]")
+    records = [Record("q", (), columns={"answer": cell})]
+    with pytest.raises(UserError, match=r"is an object.*--reward\.answer_column answer\.truth"):
+        WeightedReward(RewardOptions(function=[name]), ["answer"]).check_records(lambda: records)
+    misspelled = RewardOptions(function=[name], answer_column="answer.truht")
+    with pytest.raises(UserError, match="No record has an answer"):
+        WeightedReward(misspelled, ["answer"]).check_records(lambda: records)

@@ -17,6 +17,7 @@ from rwkv_rlhf.methods.grpo.options import GRPORunOptions
 from rwkv_rlhf.options.reward_sources import JudgeOptions, RewardOptions
 from rwkv_rlhf.rewards import http_client
 from rwkv_rlhf.rewards.group import Group
+from rwkv_rlhf.rewards.judge import read_grade
 from rwkv_rlhf.rewards.weighted import WeightedReward
 from rwkv_rlhf.text import ByteTokenizer, as_text
 from rwkv_rlhf.text.image_marks import locate_images
@@ -143,9 +144,51 @@ def test_a_judge_grades_by_the_rubric(monkeypatch):
     assert scores.total.tolist() == pytest.approx([0.75, 0, math.nan, math.nan], nan_ok=True)
     request = requests[0]
     assert request.path == "/v1/chat/completions" and request.body["model"] == "m"
-    assert request.headers["Authorization"] == "Bearer sesame"
+    assert "Authorization" not in request.headers
     system, material = (message["content"] for message in request.body["messages"])
     assert "Be {kind}." in system and json.loads(material)["answer"] == "4"
+
+
+@pytest.mark.parametrize(
+    ("url", "variable", "is_sent"),
+    [
+        ("https://api.openai.com/v1", None, True),
+        ("https://eu.api.openai.com/v1", None, True),
+        ("http://api.openai.com/v1", None, False),
+        ("https://api.openai.com.example/v1", None, False),
+        ("https://judge.example/api.openai.com/", None, False),
+        ("https://judge.example/v1", "OPENAI_API_KEY", True),
+    ],
+)
+def test_openais_key_is_for_openai_unless_it_is_named(monkeypatch, url, variable, is_sent):
+    monkeypatch.setenv("OPENAI_API_KEY", "sesame")
+    options = JudgeOptions(url=url, model="m", rubric="r", api_key_env=variable)
+    (source,) = WeightedReward(RewardOptions(judge=options), []).sources  # it sends no request
+    assert ("Authorization" in source.client._client.headers) == is_sent
+
+
+@pytest.mark.parametrize(
+    ("said", "grade"),
+    [
+        ("8", 0.8),
+        ("8. It is kind", 0.8),
+        ("8, as it is kind", 0.8),
+        ("8/10", 0.8),
+        ("8/100", 0.08),
+        ("**4** out of 5", 0.8),
+        ("7,5", 0.75),
+        ("7.5 / 10**", 0.75),
+        ("8%", 0.08),
+        ("7-8", None),
+        ("7 or 8", None),
+        ("1,000", None),
+        ("1e3", None),
+        ("12/10", None),
+        ("0/0", None),
+    ],
+)
+def test_a_grade_is_read_on_its_own_scale_or_not_at_all(said, grade):
+    assert read_grade(said, 10) == grade
 
 
 def test_a_reply_cannot_pass_itself_off_as_the_verdict():

@@ -200,3 +200,14 @@ def test_a_result_cannot_open_a_turn(monkeypatch):
 def test_a_function_that_cannot_be_a_tool_is_named(tools, message):
     with pytest.raises(UserError, match=message):
         toolset_of(*tools)
+
+
+def test_a_tool_that_hangs_blocks_no_later_call_on_the_shared_thread(monkeypatch):
+    def thread():
+        return threading.get_ident()
+
+    toolset = toolset_of(hangs, thread, timeout=0.2, concurrency=1)
+    turns = "".join(call(name, "{}") + NEXT for name in ("hangs", "thread", "thread"))
+    episode = scripted_episode(monkeypatch, toolset, f"{turns} Done.{END}")
+    _, first, second = (turn.content for turn in episode.turns if turn.role == "tool")
+    assert episode.tool_errors == 1 and first == second
