@@ -21,7 +21,7 @@ def train(data: str, seed: int) -> tuple[float, float, float]:
             [*command, f"--seed={seed}", f"--output_dir={run}", *sys.argv[1:]], check=True
         )
         summary = json.loads(Path(run, "summary.json").read_text())
-    return summary["val/accuracy"], summary["val/longer_wins"], time.perf_counter() - start
+    return summary["val/accuracy"], summary["val/length_baseline"], time.perf_counter() - start
 
 
 def main() -> None:
@@ -30,7 +30,7 @@ def main() -> None:
         accuracy, baseline, seconds = zip(*(train(data, seed) for seed in range(3)), strict=True)
         each = ", ".join(f"{value:.3f}" for value in accuracy)
         rows.append((data, statistics.mean(accuracy), each, baseline[0], round(max(seconds))))
-    report("Accuracy", ("Data", "Mean", "Seeds", "Longer wins", "Slowest, seconds"), rows)
+    report("Accuracy", ("Data", "Mean", "Seeds", "Length baseline", "Slowest, seconds"), rows)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from rwkv_rlhf.redaction import hide_in_urls
+
 out = Console(markup=False, emoji=False, highlight=False)
 err = Console(markup=False, emoji=False, highlight=False, stderr=True)
 
@@ -35,7 +37,7 @@ def is_rank_zero() -> bool:
 def info(text: str, style: str | None = None) -> None:
     """Prints to standard error, on rank 0 only."""
     if is_rank_zero():
-        err.print(escape_controls(text), style=style, soft_wrap=True)
+        err.print(escape_controls(hide_in_urls(text)), style=style, soft_wrap=True)
 
 
 def format_cell(value: object) -> str:

@@ -4,12 +4,19 @@ import difflib
 import pickle
 import re
 import traceback
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import wraps
 from pathlib import Path
+from typing import Any
+
+from rwkv_rlhf.redaction import hide_in_urls
 
 
 class UserError(ValueError):
     """A mistake in an option, a path, a file or an argument. Names the cause and the fix."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(hide_in_urls(message))
 
 
 class TrainingError(RuntimeError):
@@ -26,6 +33,20 @@ class Interrupted(KeyboardInterrupt):
     def __init__(self, message: str, signal_number: int) -> None:
         super().__init__(message)
         self.signal_number = signal_number
+
+
+def without_stop_iteration(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Turns its StopIteration into an error. Lightning would take it for the end of the data."""
+
+    @wraps(function)
+    def guarded(*arguments: Any, **keywords: Any) -> Any:
+        try:
+            return function(*arguments, **keywords)
+        except StopIteration as error:
+            name = getattr(function, "__qualname__", function)
+            raise RuntimeError(f"{name} raised StopIteration.") from error
+
+    return guarded
 
 
 def join_first(items: Sequence[str], limit: int = 5, separator: str = ", ") -> str:
@@ -60,5 +81,7 @@ def describe_exception(error: BaseException) -> str:
 
 def describe_missing_path(path: Path) -> str:
     """A sentence that says so, and offers the nearest name in that folder."""
+    if found := re.match(r"(\w\w+):/", str(path)):  # a Path has lost one of a URL's slashes
+        return f"A {found[1]} URL cannot be read. Download the file, and give its path."
     neighbours = map(str, path.parent.iterdir()) if path.parent.is_dir() else []
     return f"{path} does not exist.{did_you_mean(str(path), neighbours)}"

@@ -1,9 +1,11 @@
 """Users' functions and classes: named in an option, or passed to `train()` as objects."""
 
+import hashlib
 import inspect
 import re
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import reduce
 from importlib import import_module
 from pathlib import Path
@@ -66,6 +68,16 @@ def import_function(spec: str) -> Callable[..., Any]:
     if not callable(function):
         raise UserError(f"{spec} must be a function, and is a {type(function).__name__}.")
     return function
+
+
+def source_digest(function: Callable[..., Any]) -> str:
+    """Returns a hash of the file that defines it, or in a notebook of its own code."""
+    inner = inspect.unwrap(getattr(function, "func", function))  # of a partial
+    file = Path(getattr(inspect.getmodule(inner), "__file__", None) or "")
+    with suppress(OSError, TypeError):
+        source = file.read_bytes() if file.is_file() else inspect.getsource(inner).encode()
+        return hashlib.sha256(source).hexdigest()
+    return ""
 
 
 def wanted_arguments(function: Callable[..., Any], offered: Sequence[str], who: str) -> list[str]:

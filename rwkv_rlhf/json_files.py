@@ -1,6 +1,8 @@
-"""Reads the JSON files that describe models, checkpoints and strategies."""
+"""Reads the JSON files that describe models and checkpoints, and writes strict JSON."""
 
 import json
+import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,19 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise UserError(f"{path} should hold a JSON object.")
     return value
+
+
+def to_json(value: object, **options: Any) -> str:
+    """Returns JSON that any parser reads: a number that is not finite becomes null."""
+
+    def finite(item: object) -> object:
+        if isinstance(item, Mapping):
+            return {key: finite(inner) for key, inner in item.items()}
+        if isinstance(item, list | tuple):
+            return list(map(finite, item))
+        return None if isinstance(item, float) and not math.isfinite(item) else item
+
+    return json.dumps(finite(value), default=str, **options)
 
 
 def check_format(path: Path, found: object, newest: int) -> None:

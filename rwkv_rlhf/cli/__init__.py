@@ -4,6 +4,7 @@ import io
 import os
 import re
 import sys
+import traceback
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +13,7 @@ from rwkv_rlhf import console
 from rwkv_rlhf.cli.commands import command_options, run_command
 from rwkv_rlhf.cli.forced_exit import force_exit_if_stuck
 from rwkv_rlhf.errors import Interrupted, TrainingError, UserError, did_you_mean, first_line
+from rwkv_rlhf.redaction import hide_in_urls
 
 _OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory|ALLOC_FAILED")
 _ADVICE = """Out of memory. These help:
@@ -48,15 +50,23 @@ def main(argv: Sequence[str] | None = None) -> None:
         # Every rank meets a TrainingError, but another kind may be this rank's alone.
         if console.is_rank_zero() or not isinstance(error, TrainingError):
             console.err.print(
-                f"Error: {console.escape_controls(str(error))}", style="red", soft_wrap=True
+                f"Error: {console.escape_controls(hide_in_urls(str(error)))}",
+                style="red",
+                soft_wrap=True,
             )
         if isinstance(error, TrainingError):
             force_exit_if_stuck(1)
         sys.exit(2 if isinstance(error, UserError) else 1)
-    except (MemoryError, RuntimeError) as error:
-        if not (isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error))):
+    except Exception as error:
+        report = traceback.format_exc()
+        is_runtime_error = isinstance(error, RuntimeError)
+        if isinstance(error, MemoryError) or (
+            is_runtime_error and _OUT_OF_MEMORY.search(str(error))
+        ):
+            report = f"Error: {_ADVICE}\n({first_line(error)})"
+        elif hide_in_urls(report) == report:  # a logger's error may repeat its URL and password
             raise
-        console.err.print(f"Error: {_ADVICE}\n({first_line(error)})", style="red", soft_wrap=True)
+        console.err.print(hide_in_urls(report), style="red", soft_wrap=True)
         sys.exit(1)
     except KeyboardInterrupt as stop:
         status = 130

@@ -1,7 +1,5 @@
 """`rwkv-rlhf compare`"""
 
-import json
-import math
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -12,8 +10,10 @@ from rwkv_rlhf.engine.history import read_metrics
 from rwkv_rlhf.engine.plots import COMPARISON_MARK, plot_comparison, usual_metrics
 from rwkv_rlhf.engine.run_folder import RunFolder
 from rwkv_rlhf.errors import UserError, describe_missing_path, did_you_mean
+from rwkv_rlhf.json_files import to_json
 from rwkv_rlhf.options.commands import CompareOptions
 from rwkv_rlhf.options.config_file import read_config_file
+from rwkv_rlhf.redaction import hide_in_options
 
 
 def compare(options: CompareOptions) -> None:
@@ -30,7 +30,10 @@ def compare(options: CompareOptions) -> None:
     if not (metrics := options.metrics or usual_metrics(runs)):
         raise UserError("None of these runs has logged a step yet.")
 
-    configs = {name: _dotted(read_config_file(str(x.config))) for name, x in folders.items()}
+    configs = {
+        name: _dotted(hide_in_options(read_config_file(str(x.config))))
+        for name, x in folders.items()
+    }
     names = dict.fromkeys(name for config in configs.values() for name in config)
     differing = {
         name: values
@@ -40,7 +43,7 @@ def compare(options: CompareOptions) -> None:
     }
     results = {metric: _across(last, metric) for metric in ("step", *metrics)}
     if options.json:
-        print(json.dumps({"options": differing, "metrics": results}, default=str))
+        print(to_json({"options": differing, "metrics": results}))
     else:
         _print_tables(list(runs), differing, results)
     if target:
@@ -79,9 +82,8 @@ def _dotted(config: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def _across(by_run: Mapping[str, Mapping[str, Any]], name: str) -> dict[str, Any]:
-    """Each run's value. None where it has none, or one that JSON cannot hold."""
-    values = {run: own.get(name) for run, own in by_run.items()}
-    return {x: None if type(y) is float and not math.isfinite(y) else y for x, y in values.items()}
+    """Returns each run's value, or None where it has none."""
+    return {run: own.get(name) for run, own in by_run.items()}
 
 
 def _print_tables(

@@ -1,6 +1,5 @@
 """`rwkv-rlhf data`"""
 
-import json
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
@@ -28,9 +27,15 @@ from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.data.records import Reader, read_records
 from rwkv_rlhf.data.schemas import SCHEMAS
 from rwkv_rlhf.data.sources import Source, find_sources
-from rwkv_rlhf.data.statistics import DataStatistics, compute_statistics
+from rwkv_rlhf.data.statistics import (
+    DataStatistics,
+    compute_statistics,
+    length_baseline,
+    length_rule,
+)
 from rwkv_rlhf.data.trees import flatten_trees
 from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.json_files import to_json
 from rwkv_rlhf.methods.launch import find_method
 from rwkv_rlhf.models.factory import load_chat_format
 from rwkv_rlhf.options.commands import DataCommandOptions
@@ -149,7 +154,7 @@ def _print_json(
         if task in ("sft", "dpo", "kto"):
             example = truncate_and_count(encode(record, chat_format, False), truncation, counts)
             fields["trained"] = _trained_text(example, chat_format) if example else []
-        print(json.dumps(fields))
+        print(to_json(fields))
     return counts
 
 
@@ -220,7 +225,8 @@ def _summarise(found: DataStatistics, max_length: int, val: int) -> None:
     facts["Duplicates"] = found.duplicates
     if found.longer:
         facts |= {"Tied pairs": found.ties, "Contradictory pairs": found.contradictions}
-        facts["The longer response wins"] = float(np.mean(found.longer))
+        longer = float(np.mean(found.longer))
+        facts[length_rule(longer).capitalize()] = length_baseline(longer)
     if val:
         facts["Validation records that overlap"] = f"{found.overlap} of {val}"
     console.out.print(console.table(("", "Count"), facts.items()))

@@ -1,6 +1,5 @@
 """`rwkv-rlhf doctor`"""
 
-import json
 import platform
 import sys
 import warnings
@@ -10,6 +9,7 @@ from importlib import metadata
 import torch
 
 from rwkv_rlhf import console
+from rwkv_rlhf.json_files import to_json
 from rwkv_rlhf.kernels import build, choose_backend
 from rwkv_rlhf.kernels.check import check
 from rwkv_rlhf.kernels.registry import BACKENDS, find_problem
@@ -57,7 +57,7 @@ def doctor(options: DoctorOptions) -> None:
         "warnings": {str(number): str(warning.message) for number, warning in enumerate(warned, 1)},
     }
     if options.json:
-        print(json.dumps(report))
+        print(to_json(report))
     else:
         for section in filter(report.get, report):
             console.out.print(console.table((section.capitalize(), ""), report[section].items()))

@@ -1,6 +1,5 @@
 """`rwkv-rlhf eval`"""
 
-import json
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -23,6 +22,7 @@ from rwkv_rlhf.evaluation.ratings import ratings_report
 from rwkv_rlhf.evaluation.report import Report, check_target, write_page
 from rwkv_rlhf.evaluation.steps import steps_report
 from rwkv_rlhf.generation.loading import open_language_model, place_language_model
+from rwkv_rlhf.json_files import to_json
 from rwkv_rlhf.models import Backbone, control_tokens_of
 from rwkv_rlhf.models.device import best_device
 from rwkv_rlhf.models.readouts import RatingReadout, StepReadout
@@ -51,7 +51,7 @@ def evaluate(options: EvalOptions) -> None:
     report = _policies(options) if options.policy else _reward_model(options)
 
     if options.json:
-        print(json.dumps(report.figures))
+        print(to_json(report.figures))
     for section in () if options.json else report.sections:
         if not section.examples:
             console.out.print(console.table(section.header, section.rows, section.title))
@@ -108,6 +108,12 @@ def _policies(options: EvalOptions) -> Report:
         records = [*{(x.prompt, verifier and repr(x.columns)): x for x in records}.values()]
     order = np.random.default_rng(options.seed).permutation(len(records))[: options.prompts]
     chosen = [records[index] for index in order]
+    if len(chosen) < len(records):
+        console.info(
+            f"Only a random {len(chosen):,} of the {len(records):,} prompts are judged. To judge "
+            f"them all: --prompts {len(records)}",
+            "yellow",
+        )
     ours = [source for source in reward.sources if isinstance(source, ModelReward)]
 
     def load(source: str) -> Backbone:
@@ -135,7 +141,8 @@ def _policies(options: EvalOptions) -> Report:
     tokenizer = models["policy"].chat_format.tokenizer
     if baseline and sampling.is_unbiased and baseline.chat_format.tokenizer.equals(tokenizer):
         kl = kl_from(baseline, sides["policy"].groups, sampling.temperature)
-    return policy_report(sides, greedy, PassRule(verifier or "", options.pass_threshold), kl)
+    rule = PassRule(verifier or "", options.pass_threshold)
+    return policy_report(sides, greedy, rule, kl, len(records))
 
 
 def _verifying_source(options: EvalOptions, reward: WeightedReward) -> str | None:

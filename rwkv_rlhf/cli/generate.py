@@ -30,7 +30,7 @@ from rwkv_rlhf.models.parameters import fingerprint
 from rwkv_rlhf.options.commands import GenerateOptions
 from rwkv_rlhf.options.generation import SearchOptions
 from rwkv_rlhf.rewards.group import Group
-from rwkv_rlhf.storage.replies_file import RepliesFile
+from rwkv_rlhf.storage.replies_file import OWN_COLUMNS, RepliesFile
 from rwkv_rlhf.text import ChatFormat, Text
 from rwkv_rlhf.text.messages import as_json
 from rwkv_rlhf.text.settings import for_generation, with_chat_options
@@ -38,8 +38,6 @@ from rwkv_rlhf.tools import Toolset, load_toolset
 
 if TYPE_CHECKING:
     from rwkv_rlhf.rewards.weighted import WeightedReward
-
-_OUR_COLUMNS = ("generation_prompt", "responses", "scores", "finish_reasons")
 
 
 def generate(options: GenerateOptions) -> None:
@@ -55,7 +53,8 @@ def generate(options: GenerateOptions) -> None:
         model = (open_model := partial(_open_model, options, with_roles))()
         requests = _build_requests(options, model, records)
         reward = _load_reward(options, records, toolset, devices)
-        done = output.prepare(_settings(options, model, requests), options.overwrite)
+        settings = _settings(options, model, requests)
+        done = output.prepare(settings, map(_input_columns, records), options.overwrite)
         chat_format = model.chat_format
         del model
         if done >= len(records):
@@ -192,9 +191,7 @@ def _settings(
     for request in requests:
         prompts.update(np.array([len(request.tokens), *request.tokens]).astype("<i4").tobytes())
     sampling = {f"sampling.{name}": value for name, value in asdict(options.sampling).items()}
-    reward = {f"reward.{name}": value for name, value in asdict(options.reward).items()}
-    for name in ("timeout", "offload", "concurrency", "request_timeout", "retries", "api_key_env"):
-        del reward[f"reward.{name}"]
+    reward = options.reward.deciding_values()
     tools = {f"tools.{name}": value for name, value in asdict(options.tools).items()}
     del tools["tools.timeout"], tools["tools.concurrency"]
     own = {"samples": options.samples, "seed": options.seed}
@@ -243,13 +240,19 @@ def _scored(
         yield groups, totals.view(len(groups), -1).tolist()
 
 
-def _row(group: Group, chat_format: ChatFormat) -> dict[str, Any]:
-    row, record = dict(group.record.columns or {}), group.as_record()
-    for name in filter(row.__contains__, _OUR_COLUMNS):
+def _input_columns(record: Record) -> dict[str, Any]:
+    """Returns the prompt's row, in which a column that has one of our names is renamed."""
+    row = dict(record.columns or {})
+    for name in filter(row.__contains__, OWN_COLUMNS):
         kept_as = name
         while kept_as in row:
             kept_as = f"input_{kept_as}"
         row[kept_as] = row.pop(name)
+    return row
+
+
+def _row(group: Group, chat_format: ChatFormat) -> dict[str, Any]:
+    row, record = _input_columns(group.record), group.as_record()
     prompt = as_json(chat_format.with_own_tools(record.prompt))
     if row.setdefault("prompt", prompt) != prompt:
         row["generation_prompt"] = prompt

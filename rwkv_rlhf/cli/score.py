@@ -1,6 +1,5 @@
 """`rwkv-rlhf score`"""
 
-import json
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
@@ -13,6 +12,7 @@ from rwkv_rlhf.data.kinds import SCORABLE
 from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.data.records import read_records
 from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.json_files import to_json
 from rwkv_rlhf.models import control_tokens_of
 from rwkv_rlhf.models.device import best_device
 from rwkv_rlhf.models.reward_inputs import as_records
@@ -54,7 +54,7 @@ def score(options: ScoreOptions) -> None:
         return
     for record, result in zip(records, results, strict=True):
         given = {"responses": list(map(as_json, record.responses)), "record": record.columns}
-        print(json.dumps(result | given if options.data else result, default=str))
+        print(to_json(result | given if options.data else result))
 
 
 def _score_records(

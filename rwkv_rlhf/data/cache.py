@@ -58,7 +58,8 @@ def load_or_build_cache(
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir()
             try:
-                _build(folder, reader, chat_format, truncation, options)
+                with atomic.naming_failures(folder):
+                    _build(folder, reader, chat_format, truncation, options)
             except BaseException:
                 shutil.rmtree(folder)
                 raise

@@ -46,7 +46,7 @@ def read_response(row: Fields, role: str, value: Any = None) -> Text:
     """Reads the cell of that role, or `value` from within it.
 
     A string becomes a conversation only if the row has no prompt or the string begins with it, and
-    never if it was sampled. JSON is also read in a table's cell, or if it lists only the reply's turns.
+    never if it was sampled. JSON is also read in a table's cell, or if it lists only a reply.
     """
     value = row.value(role) if value is None else value
     if isinstance(value, str) and row.layout and row.layout.is_sampled:

@@ -24,6 +24,16 @@ def longer_wins(example: Example) -> float | None:
     return sum((a > b) + (a == b) / 2 for a, b in strict) / len(strict) if strict else None
 
 
+def length_baseline(longer_win_rate: float) -> float:
+    """Returns the accuracy of the better of the two rules that look only at length."""
+    return max(longer_win_rate, 1 - longer_win_rate)
+
+
+def length_rule(longer_win_rate: float) -> str:
+    """Returns the rule whose accuracy is the `length_baseline`."""
+    return f"the {'longer' if longer_win_rate >= 0.5 else 'shorter'} response wins"
+
+
 @dataclass
 class DataStatistics:
     """Lengths and counts over a data set."""

@@ -1,6 +1,5 @@
 """When a run saves: at intervals, at its best, on a signal, after a failure, and at its end."""
 
-import math
 from typing import Any
 
 import torch
@@ -8,6 +7,7 @@ from pytorch_lightning import Callback, LightningModule, Trainer
 
 from rwkv_rlhf import console
 from rwkv_rlhf.distributed.collectives import all_reduce_sum
+from rwkv_rlhf.engine.best_checkpoint import BestValue
 from rwkv_rlhf.engine.fingerprint import FINGERPRINT_VERSION
 from rwkv_rlhf.engine.module import TrainingModule
 from rwkv_rlhf.engine.saving import SaveError, save_checkpoint, save_final_model
@@ -15,7 +15,27 @@ from rwkv_rlhf.engine.signals import STOP_SIGNALS, StopSignalHandler
 from rwkv_rlhf.engine.takeover import TakeoverPlan
 from rwkv_rlhf.engine.verification import SavedModelVerifier
 from rwkv_rlhf.errors import RewardError, TrainingError
+from rwkv_rlhf.json_files import to_json
+from rwkv_rlhf.options.run import RunOptions
+from rwkv_rlhf.redaction import hide_in_options
 from rwkv_rlhf.storage.checkpoint import Checkpoint, CheckpointMetadata
+
+
+def describe_plan(options: RunOptions, planned_steps: int) -> str:
+    """Returns a text that changes with the run's length and with its callbacks."""
+    return to_json([planned_steps, hide_in_options(options.trainer.callbacks, "trainer.callbacks")])
+
+
+def steps_to_take(options: RunOptions, planned_steps: int, resume_from: Checkpoint | None) -> int:
+    """A run that a callback stopped is finished, unless its length or its callbacks change."""
+    stored = resume_from.read_metadata() if resume_from else None
+    if stored and stored.stopped_plan == describe_plan(options, planned_steps):
+        console.info(
+            "A callback has stopped this run, so it takes no more steps. To train on, change its "
+            "length or trainer.callbacks."
+        )
+        return stored.step
+    return planned_steps
 
 
 class StoppedBySignalError(Exception):
@@ -30,11 +50,7 @@ class CheckpointCallback(Callback):
     ) -> None:
         self.module, self.folder, self.fingerprint = module, takeover.folder, fingerprint
         self.options = module.options.checkpoint
-        self.best_signed_monitor_value: float | None = None
-        if takeover.resume_from and takeover.continues_in_place:  # elsewhere, that one is not here
-            self.best_signed_monitor_value = (
-                takeover.resume_from.read_metadata().best_signed_monitor_value
-            )
+        self.best = BestValue(module, takeover)
         self.recovery_hint = ""  # after a failure, what was kept
         self.stop_signal = 0  # on which the ranks have agreed, with a checkpoint saved
         self._first_step = module.completed_steps
@@ -61,8 +77,13 @@ class CheckpointCallback(Callback):
     def on_train_end(self, trainer: Trainer, *_: Any) -> None:
         self._update_best()
         with torch.no_grad(), trainer.precision_plugin.val_step_context():
+            self.module.finish_training()
             self.module.check_final_model()
-        self._save_checkpoint()
+        context = self.module.context
+        stopped_early = self.module.completed_steps < context.planned_steps
+        self._save_checkpoint(
+            describe_plan(context.options, context.planned_steps) if stopped_early else None
+        )
         save_final_model(self.module, self.folder, self._verifier)
 
     def on_exception(self, trainer: Trainer, _: LightningModule, error: BaseException) -> None:
@@ -86,7 +107,7 @@ class CheckpointCallback(Callback):
                 self.recovery_hint = f"\nThe newest checkpoint is {kept[-1].path}."
             trainer.strategy.barrier()
 
-    def _save_checkpoint(self) -> None:
+    def _save_checkpoint(self, stopped_plan: str | None = None) -> None:
         module = self.module
         target = self.folder.checkpoint(module.completed_steps).path
         if module.trainer.strategy.broadcast(
@@ -95,30 +116,23 @@ class CheckpointCallback(Callback):
             return
         metadata = CheckpointMetadata(
             step=module.completed_steps,
-            signed_monitor_value=self._signed_monitor_value(),
-            best_signed_monitor_value=self.best_signed_monitor_value,
+            signed_monitor_value=self.best.current(),
+            best_signed_monitor_value=self.best.value,
+            best_criterion=self.best.criterion,
+            best_since=self.best.since,
+            stopped_plan=stopped_plan,
             training_state=module.training_state(),
             fingerprint=self.fingerprint,
             fingerprint_version=FINGERPRINT_VERSION,
         )
         save_checkpoint(module, target, metadata)
         if module.global_rank == 0:
-            self.folder.prune_checkpoints(self.options.keep, self.options.keep_best)
-
-    def _signed_monitor_value(self) -> float | None:
-        name, mode = self.module.monitor
-        value = self.module.validation_results.get(self.module.completed_steps, {}).get(name)
-        if value is None or not math.isfinite(value):
-            return None
-        return value if mode == "max" else -value
+            self.folder.prune_checkpoints(
+                self.options.keep, self.best.since if self.options.keep_best else None
+            )
 
     def _update_best(self) -> bool:
-        """Whether the step just validated is the best so far."""
-        value, best = self._signed_monitor_value(), self.best_signed_monitor_value
-        improved = self.options.keep_best and value is not None and (best is None or value > best)
-        if improved:
-            self.best_signed_monitor_value = value
-        return improved
+        return self.options.keep_best and self.best.update()
 
     def _on_stop_signal(self) -> None:
         console.info("Saving a checkpoint after this step. Ctrl-C twice stops at once.", "yellow")

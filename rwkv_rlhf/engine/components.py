@@ -1,19 +1,22 @@
 """The user's own Lightning callbacks, loggers and profiler, from YAML or from Python."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from inspect import signature
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+from unittest import mock
 
 from pytorch_lightning import Callback, callbacks, loggers, profilers
 from pytorch_lightning.loggers import Logger
 from pytorch_lightning.profilers import Profiler
 
-from rwkv_rlhf.errors import UserError, did_you_mean, first_line
+from rwkv_rlhf.errors import UserError, did_you_mean, first_line, without_stop_iteration
 from rwkv_rlhf.imports import PythonObject, import_object
 from rwkv_rlhf.options.dotted import as_list
 from rwkv_rlhf.options.run import Component, TrainerOptions
+from rwkv_rlhf.redaction import hide_in_options, hide_known
 
 _LOGGER_NAMES = {
     "tensorboard": "TensorBoardLogger",
@@ -88,6 +91,25 @@ def check_early_stopping(user_callbacks: Sequence[Callback], has_validation: boo
             )
 
 
+@contextmanager
+def guard_hooks(
+    user_callbacks: Sequence[Callback], user_loggers: Sequence[Logger]
+) -> Iterator[None]:
+    """Within it, a StopIteration in a user's hook is an error."""
+    hooks: list[tuple[object, str]] = [(logger, "log_metrics") for logger in user_loggers]
+    hooks += [
+        (callback, name)
+        for callback in user_callbacks
+        for name, default in vars(Callback).items()
+        if name.startswith("on_") and getattr(getattr(callback, name), "__func__", None) != default
+    ]
+    with ExitStack() as stack:
+        for owner, name in hooks:
+            guarded = without_stop_iteration(getattr(owner, name))
+            stack.enter_context(mock.patch.object(owner, name, guarded))
+        yield
+
+
 def _instantiate(
     option: str,
     spec: Component,
@@ -105,7 +127,10 @@ def _instantiate(
         "class_path",
         "init_args",
     }:
-        raise UserError(f"{option} takes {{class_path: NAME, init_args: {{...}}}}, and not {spec}.")
+        raise UserError(
+            f"{option} takes {{class_path: NAME, init_args: {{...}}}}, "
+            f"and not {hide_in_options(spec, option)}."
+        )
     found = _find_class(option, short_names.get(path, path), package, short_names)
     _check_class(option, found, base_class)
     if default_folder:
@@ -117,7 +142,8 @@ def _instantiate(
     except ImportError as error:
         raise UserError(f"The {path} of {option} is not installed: {first_line(error)}.") from error
     except Exception as error:  # its checks of its arguments raise errors of many kinds
-        raise UserError(f"{option} cannot build {path}: {first_line(error)}.") from error
+        cause = hide_known(first_line(error), arguments)
+        raise UserError(f"{option} cannot build {path}: {cause}.") from None
 
 
 def _find_class(option: str, path: str, package: ModuleType, short_names: Mapping[str, str]) -> Any:

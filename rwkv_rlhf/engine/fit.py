@@ -17,6 +17,7 @@ from rwkv_rlhf.engine.checkpointing import (
     StoppedBySignalError,
     is_unknown_monitor_error,
 )
+from rwkv_rlhf.engine.components import guard_hooks
 from rwkv_rlhf.engine.logger import RunFolderLogger
 from rwkv_rlhf.engine.module import TrainingModule
 from rwkv_rlhf.engine.placement import place_models
@@ -26,6 +27,7 @@ from rwkv_rlhf.engine.takeover import TakeoverPlan
 from rwkv_rlhf.engine.token_budget import size_microbatches
 from rwkv_rlhf.errors import Interrupted, TrainingError, UserError
 from rwkv_rlhf.models.compilation import BlockCompiler
+from rwkv_rlhf.redaction import hide_in_options
 
 
 def fit(
@@ -49,7 +51,7 @@ def fit(
     if module.options.model.compile:
         BlockCompiler().compile(block for model in module.backbones for block in model.blocks)
     try:
-        with compat.no_copy_to_host_at_teardown(module):
+        with compat.no_copy_to_host_at_teardown(module), guard_hooks(user_callbacks, user_loggers):
             trainer.fit(module.train())
     except (StoppedBySignalError, RuntimeError) as error:
         if checkpointing.stop_signal:
@@ -103,7 +105,7 @@ class _StartupCallback(Callback):
             load_checkpoint(module, self.takeover.resume_from)
         trainer.strategy.barrier()  # every rank has checked the folder as it was
         if trainer.is_global_zero:
-            config = asdict(module.options)
+            config = hide_in_options(asdict(module.options))
             self.takeover.carry_out(yaml.safe_dump(config, sort_keys=False))
             self.logger.start_writing()
             for logger in trainer.loggers:

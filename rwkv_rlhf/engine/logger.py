@@ -2,8 +2,6 @@
 
 import csv
 import io
-import json
-import math
 import os
 import time
 from collections.abc import Mapping, Sequence
@@ -19,6 +17,7 @@ from rwkv_rlhf.engine import plots
 from rwkv_rlhf.engine.history import as_row, read_metrics, read_sample_lines
 from rwkv_rlhf.engine.metrics import Metrics
 from rwkv_rlhf.engine.run_folder import RunFolder
+from rwkv_rlhf.json_files import to_json
 from rwkv_rlhf.storage import atomic
 
 _FIRST_COLUMNS = ("step", "epoch", "seconds")  # by which the run folder knows the file
@@ -89,14 +88,15 @@ class RunFolderLogger(Logger):
 
     def log_samples(self, samples: Sequence[Mapping[str, Any]], step: int) -> None:
         """Appends sampled replies to `samples.jsonl`."""
-        lines = [
-            json.dumps({"step": step, **sample}, ensure_ascii=False) + "\n" for sample in samples
-        ]
+        lines = [to_json({"step": step, **sample}, ensure_ascii=False) + "\n" for sample in samples]
         if lines and self._is_writing:
             if not self._has_claimed_samples:
                 self.folder.claim(self.folder.samples)
                 self._has_claimed_samples = True
-            with self.folder.samples.open("a", encoding="utf-8") as file:
+            with (
+                atomic.naming_failures(path := self.folder.samples),
+                path.open("a", encoding="utf-8") as file,
+            ):
                 file.writelines(lines)
 
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
@@ -105,13 +105,10 @@ class RunFolderLogger(Logger):
     def finalize(self, status: str) -> None:
         if not (self._is_writing and self.rows):
             return
-        summary = {
-            name: value if math.isfinite(value) else None
-            for name, value in self.last_values().items()
-        }
+        summary = to_json(self.last_values(), indent=2) + "\n"
         # After a failure, such as a full disk, a second one must not hide the first.
         with suppress(OSError) if status == "failed" else nullcontext():
-            atomic.write_json(self.folder.claim(self.folder.summary), summary)
+            atomic.write_text(self.folder.claim(self.folder.summary), summary)
             self._plot_curves()
 
     def _plot_curves(self) -> None:
@@ -128,7 +125,7 @@ class RunFolderLogger(Logger):
                 self.folder.claim(self.folder.metrics), self._as_csv([header, *self.rows])
             )
         else:
-            with self.folder.metrics.open("r+b") as file:
+            with atomic.naming_failures(path := self.folder.metrics), path.open("r+b") as file:
                 file.seek(-self._last_line_bytes if replaces_last_line else 0, os.SEEK_END)
                 file.truncate()
                 file.write(self._as_csv(self.rows[-1:]).encode())

@@ -7,7 +7,7 @@ a checkpoint always lies between two steps, and `completed_steps` alone says whe
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -32,7 +32,7 @@ from rwkv_rlhf.engine.metrics import MeanMetrics, Metrics
 from rwkv_rlhf.engine.throughput import ThroughputMeter
 from rwkv_rlhf.engine.trainer import TrainerSetup
 from rwkv_rlhf.engine.updaters import LossClosure, WeightUpdater, build_weight_updater
-from rwkv_rlhf.errors import TrainingError
+from rwkv_rlhf.errors import TrainingError, without_stop_iteration
 from rwkv_rlhf.models import Backbone, load_backbone_mmap
 from rwkv_rlhf.models.probe import probe_logits
 from rwkv_rlhf.optim import lr_factor, peak_lr
@@ -53,7 +53,8 @@ class RunContext:
     options: Any  # the method's RunOptions, resolved
     data: DatasetSplits
     batch_schedule: BatchSchedule
-    total_steps: int
+    total_steps: int  # for a run that a callback has stopped already, those that it took
+    planned_steps: int
     trainer_setup: TrainerSetup
 
     @property
@@ -164,6 +165,10 @@ class TrainingModule(LightningModule, ABC):
         """The method's settings that a resumed run may not change. The keys are stored."""
         return {}
 
+    def monitor_settings(self) -> list[Any]:
+        """Returns all that decides the monitored metric besides the weights and the data."""
+        return []
+
     def training_state(self) -> dict[str, Any]:
         """What a checkpoint holds beside the tensors, as JSON. The keys are stored."""
         return {
@@ -189,6 +194,9 @@ class TrainingModule(LightningModule, ABC):
     def on_stop_signal(self) -> None:
         """Called from the signal's handler. The run will save and stop once this step has ended."""
 
+    def finish_training(self) -> None:
+        """Runs on all ranks after the last step, without gradients, before the model is saved."""
+
     def check_final_model(self) -> None:
         """Raises TrainingError unless the model is fit to be saved as the result."""
         self.check_finite()
@@ -202,6 +210,10 @@ class TrainingModule(LightningModule, ABC):
         last = {name: value for row in history for name, value in row.items()}
         rows = [(label, last[name]) for name, label in self.summary_labels.items() if name in last]
         return [("Result", "Value"), *rows]
+
+    def closing_warnings(self, history: Sequence[Metrics]) -> list[str]:
+        """Returns what the user must know before trusting the result, from the logged rows."""
+        return []
 
     # What a method uses
 
@@ -306,7 +318,7 @@ class TrainingModule(LightningModule, ABC):
         if len(batch):
             self._prefetch_images(self.completed_steps)
             with self.throughput.measure():
-                _without_stop_iteration(self.run_step, batch.tolist())
+                without_stop_iteration(self.run_step)(batch.tolist())
             self.completed_steps += 1
             compat.set_global_step(self.trainer, self.completed_steps)
             self._set_learning_rates()
@@ -319,7 +331,7 @@ class TrainingModule(LightningModule, ABC):
         self._log_train_metrics_if_due()  # a callback may just have made this step the last
 
     def validation_step(self, batch: Tensor) -> None:
-        _without_stop_iteration(self.validate_batch, batch.tolist())
+        without_stop_iteration(self.validate_batch)(batch.tolist())
 
     def on_validation_epoch_end(self) -> None:
         metrics = self.validation_results[self.completed_steps] = self.compute_val_metrics()
@@ -377,11 +389,3 @@ def _index_loader(items: Any, to_indices: Any) -> DataLoader[Any]:
 
     # With a generator of its own, it leaves the global random state alone.
     return DataLoader(items, batch_size=None, collate_fn=collate, generator=torch.Generator())
-
-
-def _without_stop_iteration(step: Callable[[list[int]], None], indices: list[int]) -> None:
-    """Lightning would take it for the end of the data, and repeat a step or cut a validation."""
-    try:
-        step(indices)
-    except StopIteration as error:
-        raise RuntimeError("A step raised StopIteration.") from error

@@ -37,20 +37,23 @@ class OfflineModule(TrainingModule):
         num_terms = sum(self.count_loss_terms(train[index]) for index in indices)
 
         def closure(microbatch: MicroBatch) -> Tensor:
-            return self._losses("train", microbatch).sum() * (microbatch.loss_weight / num_terms)
+            return self._losses("train", train, microbatch).sum() * (
+                microbatch.loss_weight / num_terms
+            )
 
         microbatches = self.microbatches_of(train, indices)
         self.update_weights([partial(closure, microbatch) for microbatch in microbatches])
 
     def validate_batch(self, indices: list[int]) -> None:
-        for microbatch in self.microbatches_of(self.context.data.val, indices):
-            self._losses("val", microbatch)
+        self.validate_on(self.context.data.val, indices)
 
-    def _losses(self, stage: str, microbatch: MicroBatch) -> Tensor:
-        data = self.context.data
-        split, means = (
-            (data.train, self.train_metrics) if stage == "train" else (data.val, self.val_metrics)
-        )
+    def validate_on(self, split: Sequence[Example], indices: list[int]) -> None:
+        """Adds to `val_metrics` for those examples of the training or validation data."""
+        for microbatch in self.microbatches_of(split, indices):
+            self._losses("val", split, microbatch)
+
+    def _losses(self, stage: str, split: Sequence[Example], microbatch: MicroBatch) -> Tensor:
+        means = self.train_metrics if stage == "train" else self.val_metrics
         metrics = self.compute_loss(
             [split[index] for index in microbatch.indices], microbatch.indices
         )

@@ -41,8 +41,8 @@ def plot_curves(rows: Rows, target: Path) -> None:
         _label(axes, "KL" if panel == "kl" else panel.replace("_", " "), "step")
         for stage, colour in _COLOURS.items():
             _plot(axes, rows, f"{stage}/{panel}", colour, stage)
-        if panel == "accuracy" and (baseline := _series(rows, "val/longer_wins")[1]):
-            axes.axhline(baseline[-1], color="grey", linestyle="--", label="longer wins")
+        if panel == "accuracy" and (baseline := _series(rows, "val/length_baseline")[1]):
+            axes.axhline(baseline[-1], color="grey", linestyle="--", label="length baseline")
         if len(axes.lines) > 1:
             axes.legend(frameon=False)
     with atomic.writing(target) as path:

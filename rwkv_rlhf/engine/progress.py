@@ -55,8 +55,12 @@ class StepProgressBar(ProgressBar):
     def _show_metrics(self, trainer: Trainer, print_line: bool) -> None:
         values, step = trainer.progress_bar_metrics, self._module.completed_steps
         names = dict.fromkeys([*self._module.progress_bar_metrics, *values])
-        text = "  ".join(f"{name} {values[name]:.3f}" for name in names if name in values)
-        self._bar.update(self._task_id, description=text)
+        shown = {name: f"{name} {values[name]:.3f}" for name in names if name in values}
+        validated = max(self._module.validation_results, default=step)
+        old = [name for name in shown if name.startswith("val/") and validated < step]
+        text = "  ".join(words for name, words in shown.items() if name not in old)
+        earlier = f"  (at step {validated}: {'  '.join(shown[x] for x in old)})" if old else ""
+        self._bar.update(self._task_id, description=text + earlier)
         if print_line and self._enabled and not self._bar.live.is_started:
             console.info(f"step {step}/{self._total_steps}  {text}")
             self._last_printed_step = step

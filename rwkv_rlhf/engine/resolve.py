@@ -17,6 +17,7 @@ from rwkv_rlhf.optim import FUSED_BACKWARD_OPTIMIZERS, optimizer_class
 from rwkv_rlhf.options.dotted import as_list, get_option, option_types, replace_options
 from rwkv_rlhf.options.reward_sources import BUILTIN_REWARDS
 from rwkv_rlhf.options.run import RunOptions
+from rwkv_rlhf.redaction import HIDDEN
 from rwkv_rlhf.storage.checkpoint import Checkpoint
 from rwkv_rlhf.text import ChatFormat
 
@@ -39,6 +40,7 @@ _NON_PATH_VALUES = (
 def check_options(options: RunOptions) -> None:
     """Raises UserError for options that cannot go together. It reads no model and no data."""
     _check_python_objects_are_present(options)
+    _check_secrets_are_present(options)
     options.check()
     optimizer_class(options.optim.name)
     if options.adapter.path and options.adapter.kind == "state":
@@ -145,6 +147,19 @@ def _check_python_objects_are_present(options: RunOptions) -> None:
         raise UserError(
             f"The run had Python objects that config.yaml cannot hold: {'; '.join(missing)}. "
             "Pass each to train() again, or give its option another value."
+        )
+
+
+def _check_secrets_are_present(options: RunOptions) -> None:
+    missing = [
+        f"--{name}"
+        for name, kind in option_types(type(options)).items()
+        if not is_dataclass(kind) and HIDDEN in str(get_option(options, name))
+    ]
+    if missing:
+        raise UserError(
+            f"config.yaml stores {HIDDEN} in place of a key or a password. Give the whole value of "
+            f"{' and '.join(missing)} again."
         )
 
 

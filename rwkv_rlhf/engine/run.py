@@ -13,7 +13,7 @@ from rwkv_rlhf.data.dataset import load_dataset
 from rwkv_rlhf.data.kinds import PROMPT_ONLY
 from rwkv_rlhf.data.schedule import BatchSchedule
 from rwkv_rlhf.engine import components
-from rwkv_rlhf.engine.checkpointing import CheckpointCallback
+from rwkv_rlhf.engine.checkpointing import CheckpointCallback, steps_to_take
 from rwkv_rlhf.engine.device_defaults import allow_tf32
 from rwkv_rlhf.engine.fingerprint import check_resumable, compute_run_fingerprint, stored_split_seed
 from rwkv_rlhf.engine.fit import fit
@@ -98,7 +98,7 @@ def _train(
 
     checkpointing = CheckpointCallback(module, takeover, fingerprint)
     fit(module, logger, checkpointing, takeover, user_callbacks, user_loggers)
-    _print_summary(module, logger)
+    _print_summary(module, logger, checkpointing.best.since)
     return Run(folder.final.absolute(), logger.last_values())
 
 
@@ -138,8 +138,9 @@ def _build_module(
         seed=options.seed,
         max_tokens=options.data.max_tokens or None,
     )
-    total_steps = _count_steps(options, schedule.steps_per_epoch(len(data.train)))
-    context = RunContext(method_name, options, data, schedule, total_steps, setup)
+    planned = _count_steps(options, schedule.steps_per_epoch(len(data.train)))
+    total_steps = steps_to_take(options, planned, takeover.resume_from)
+    context = RunContext(method_name, options, data, schedule, total_steps, planned, setup)
     return module_class(context, backbone), base_fingerprint
 
 
@@ -162,18 +163,22 @@ def _check_token_budget(module: TrainingModule) -> None:
         )
 
 
-def _print_summary(module: TrainingModule, logger: RunFolderLogger) -> None:
+def _print_summary(module: TrainingModule, logger: RunFolderLogger, since: int) -> None:
+    """Rows from before step `since` were measured otherwise, and so are not compared."""
     if not console.is_rank_zero():
         return
     folder, step = logger.folder, module.completed_steps
-    if step < module.context.total_steps:
-        console.info(f"A callback stopped the run at step {step} of {module.context.total_steps}.")
+    if step < (planned := module.context.planned_steps):
+        console.info(f"A callback stopped the run at step {step} of {planned}.")
     if module.skipped_updates:
         console.info(
             f"{module.skipped_updates} updates were skipped: they were not finite.", "yellow"
         )
-    if (best := folder.best_checkpoint()) and best.path != folder.checkpoint(step).path:
+    if (best := folder.best_checkpoint(since)) and best.path != folder.checkpoint(step).path:
         console.info(f"{module.monitor.name} was best at {best.path}, which loads as a model too.")
-    header, *rows = module.summary_table(logger.rows)
+    history = [row for row in logger.rows if row["step"] >= min(since, step)]
+    header, *rows = module.summary_table(history)
     console.out.print(console.table(list(map(str, header)), rows))
+    for warning in module.closing_warnings(history):
+        console.info(f"Warning: {warning}", "yellow")
     console.info(f"The model is in {folder.final}, and the curves are beside it.")

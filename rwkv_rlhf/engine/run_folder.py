@@ -90,18 +90,19 @@ class RunFolder:
         """Oldest first. Some may be damaged."""
         return list(filter(Checkpoint.was_written_by_a_run, self.entries_named_as_checkpoints()))
 
-    def best_checkpoint(self) -> Checkpoint | None:
-        """The newest of those that validated best."""
+    def best_checkpoint(self, since: int) -> Checkpoint | None:
+        """Returns the newest of those that validated best, from step `since` on."""
         validated = []
         for checkpoint in reversed(self.checkpoints()):
             with suppress(DamagedCheckpointError):
-                if (value := checkpoint.read_metadata().signed_monitor_value) is not None:
-                    validated.append((value, checkpoint))
+                stored = checkpoint.read_metadata()
+                if stored.signed_monitor_value is not None and stored.step >= since:
+                    validated.append((stored.signed_monitor_value, checkpoint))
         return max(validated, key=lambda pair: pair[0])[1] if validated else None
 
-    def prune_checkpoints(self, keep: int, keep_best: bool) -> None:
-        """Removes all but the newest `keep`, the best, and any to which the user has added."""
-        best = self.best_checkpoint() if keep_best else None
+    def prune_checkpoints(self, keep: int, best_since: int | None) -> None:
+        """Removes all but the newest `keep`, the best since that step, and any with user files."""
+        best = None if best_since is None else self.best_checkpoint(best_since)
         for old in self.checkpoints()[:-keep]:
             with suppress(DamagedCheckpointError):
                 if not (best and old.path == best.path) and not foreign_files_in_checkpoint(old):

@@ -44,12 +44,12 @@ def save_checkpoint(module: TrainingModule, target: Path, metadata: CheckpointMe
 
     module.trainer.strategy.barrier()
     _write_or_stop_all(
-        module, lambda: staged.state_folder.mkdir(parents=True, exist_ok=True), staged.path
+        module, lambda: staged.state_folder.mkdir(parents=True, exist_ok=True), target
     )
     _write_or_stop_all(
-        module, lambda: module.weight_updater.save_state(staged.state_folder), staged.path
+        module, lambda: module.weight_updater.save_state(staged.state_folder), target
     )
-    _write_or_stop_all(module, finish if is_rank_zero else lambda: None, staged.path)
+    _write_or_stop_all(module, finish if is_rank_zero else lambda: None, target)
 
 
 def load_checkpoint(module: TrainingModule, checkpoint: Checkpoint) -> None:
@@ -94,10 +94,10 @@ def save_final_model(
                     "not written."
                 )
 
-    _write_or_stop_all(module, write, atomic.staging_path(folder.final))
+    _write_or_stop_all(module, write, folder.final)
 
 
-def _write_or_stop_all(module: TrainingModule, write: Callable[[], None], staged: Path) -> None:
+def _write_or_stop_all(module: TrainingModule, write: Callable[[], None], target: Path) -> None:
     """If any rank fails to write, all raise, and what was written so far is removed."""
     problem = None
     try:
@@ -106,8 +106,9 @@ def _write_or_stop_all(module: TrainingModule, write: Callable[[], None], staged
         problem = str(error)
     except (OSError, RuntimeError, SafetensorError) as error:
         cause = error.__context__ if isinstance(error.__context__, OSError) else error
-        problem = f"Saving failed: {first_line(cause)}. Free some space, then use --resume auto."
+        reason = getattr(cause, "strerror", None) or first_line(cause)
+        problem = f"Saving {target} failed: {reason}. Free some space, then use --resume auto."
     if problem := next(filter(None, all_gather_object(problem)), None):
         if module.global_rank == 0:
-            atomic.remove(staged)
+            atomic.remove(atomic.staging_path(target))
         raise SaveError(problem)

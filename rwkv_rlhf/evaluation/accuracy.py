@@ -1,6 +1,6 @@
 """How well a reward model agrees with preferences.
 
-A record counts once, however many pairs it has: its pairs are not independent.
+A row of the data counts once, however many pairs it gives, since they are not independent.
 """
 
 import math
@@ -14,11 +14,12 @@ from matplotlib.figure import Figure
 from rwkv_rlhf.data.cells import normalize_name
 from rwkv_rlhf.data.columns import format_columns
 from rwkv_rlhf.data.record import Record, comparisons
+from rwkv_rlhf.data.statistics import length_baseline, length_rule
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.evaluation.report import BLUE, ORANGE, Proportion, Report, Section, new_axes
 from rwkv_rlhf.text.messages import content
 
-_HEADER = ("Records", "Accuracy", "95% interval", "Longer wins")
+_HEADER = ("Records", "Accuracy", "95% interval", "Length baseline")
 _LENGTHS = ("much shorter", "shorter", "about as long", "longer", "much longer")
 _RATIOS = (1 / 2, 1 / 1.1, 1.1, 2)
 _MISTAKES = 20
@@ -28,6 +29,7 @@ class Pair(NamedTuple):
     """Two responses of a record, once scored."""
 
     record: int
+    row: int  # the same for all records of one row, such as one chosen reply against several
     chosen: str
     rejected: str
     margin: float  # the chosen side's score less the rejected side's
@@ -69,16 +71,25 @@ def accuracy_report(
     are_log_odds: bool = True,
 ) -> Report:
     """Only scores that are log-odds have a calibration."""
-    pairs = []
+    pairs, first_of_row = [], dict[int, int]()
     for number, (record, own) in enumerate(zip(records, scores, strict=True)):
         texts = list(map(content, record.responses))
+        row = first_of_row.setdefault(id(record.columns), number) if record.columns else number
         for i, j, chance in comparisons(len(own), record.ranks, record.probability):
-            pairs.append(Pair(number, texts[i], texts[j], own[i] - own[j], chance))
+            pairs.append(Pair(number, row, texts[i], texts[j], own[i] - own[j], chance))
     if not (decided := [pair for pair in pairs if pair.probability > 0.5]):
         raise UserError("Every pair in the data is a tie, so there is no accuracy.")
-    report = Report(_figures(*_rates(decided)) | {"ties": len(pairs) - len(decided)})
-    note = f"{len(pairs) - len(decided):,} tied pairs are left out." * (len(pairs) > len(decided))
-    report.sections.append(Section("Accuracy", _HEADER, [_row(decided)], note))
+    report = Report(_figures(decided) | {"ties": len(pairs) - len(decided)})
+    notes = [f'The length baseline is the accuracy of "{length_rule(_longer_wins(decided))}".']
+    if len(pairs) > len(decided):
+        notes.append(f"{len(pairs) - len(decided):,} tied pairs are left out.")
+    if (
+        len(decided) > report.figures["records"]
+        and report.figures["best_of_n_accuracy"] is not None
+    ):
+        share = report.figures["best_of_n_accuracy"]
+        notes.append(f"Best-of-n accuracy, where the best reply must beat all others: {share:.3f}.")
+    report.sections.append(Section("Accuracy", _HEADER, [_row(decided)], " ".join(notes)))
 
     if groups:
         kinds = [groups[pair.record] for pair in decided]
@@ -104,28 +115,45 @@ def accuracy_report(
     return report
 
 
-def _rates(pairs: Sequence[Pair]) -> tuple[Proportion, float]:
-    by_record: dict[int, list[Pair]] = {}
+def _by_row(pairs: Sequence[Pair]) -> list[list[Pair]]:
+    rows: dict[int, list[Pair]] = {}
     for pair in pairs:
-        by_record.setdefault(pair.record, []).append(pair)
-    right = [mean(pair.right for pair in own) for own in by_record.values()]
-    return Proportion.of(right), mean(
-        mean(pair.longer for pair in own) for own in by_record.values()
-    )
+        rows.setdefault(pair.row, []).append(pair)
+    return list(rows.values())
+
+
+def _accuracy(pairs: Sequence[Pair]) -> Proportion:
+    return Proportion.of([mean(pair.right for pair in own) for own in _by_row(pairs)])
+
+
+def _longer_wins(pairs: Sequence[Pair]) -> float:
+    return mean(mean(pair.longer for pair in own) for own in _by_row(pairs))
+
+
+def _best_of_n_accuracy(pairs: Sequence[Pair]) -> float | None:
+    """Returns the share of rows whose best replies outscore the rest. Equal scores share it."""
+    outcomes = []
+    for own in _by_row(pairs):
+        beaten = {pair.rejected for pair in own if pair.rejected != pair.chosen}
+        if margins := [pair.margin for pair in own if pair.chosen not in beaten]:
+            outcomes.append(1 / (1 + margins.count(0)) if all(x >= 0 for x in margins) else 0.0)
+    return mean(outcomes) if outcomes else None
 
 
 def _row(pairs: Sequence[Pair]) -> tuple[int, float, str, float]:
-    rate, longer = _rates(pairs)
-    return rate.size, rate.value, rate.interval, longer
+    rate = _accuracy(pairs)
+    return rate.size, rate.value, rate.interval, length_baseline(_longer_wins(pairs))
 
 
-def _figures(rate: Proportion, longer: float) -> dict[str, Any]:
-    interval = [rate.low, rate.high]
+def _figures(pairs: Sequence[Pair]) -> dict[str, Any]:
+    rate, longer = _accuracy(pairs), _longer_wins(pairs)
     return {
         "accuracy": rate.value,
-        "interval": interval,
+        "interval": [rate.low, rate.high],
         "records": rate.size,
         "longer_wins": longer,
+        "length_baseline": length_baseline(longer),
+        "best_of_n_accuracy": _best_of_n_accuracy(pairs),
     }
 
 
@@ -135,15 +163,17 @@ def _breakdown(
     bins: dict[str, list[Pair]] = {name: [] for name in order}
     for name, pair in zip(names, pairs, strict=True):
         bins[name].append(pair)
-    rates = {name: _rates(own) for name, own in bins.items() if own}
-    report.figures[f"by_{what}"] = {
-        name: _figures(*proportions) for name, proportions in rates.items()
-    }
-    first = {"category": "Category", "length": "The preferred one is"}[what]
-    rows = [(name, *_row(bins[name])) for name in rates]
-    note = "Shorter and longer begin at a tenth, and much at a factor of 2." * (what == "length")
-    figure = _bars({name: rate for name, (rate, _) in rates.items()}) if what == "length" else None
-    report.sections.append(Section(f"By {what}", (first, *_HEADER), rows, note, figure))
+    bins = {name: own for name, own in bins.items() if own}
+    report.figures[f"by_{what}"] = {name: _figures(own) for name, own in bins.items()}
+    rows = [(name, *_row(own)) for name, own in bins.items()]
+    if what == "category":
+        report.sections.append(Section("By category", ("Category", *_HEADER), rows))
+        return
+    # Within a bin of lengths, a length baseline would only repeat the bin's name.
+    header = ("The preferred one is", *_HEADER[:-1])
+    note = "Shorter and longer begin at a tenth, and much at a factor of 2."
+    figure = _bars({name: _accuracy(own) for name, own in bins.items()})
+    report.sections.append(Section("By length", header, [x[:-1] for x in rows], note, figure))
 
 
 def _bars(rates: dict[str, Proportion]) -> Figure:

@@ -52,9 +52,10 @@ def policy_report(
     greedy: Mapping[str, Judged],
     rule: PassRule,
     kl: float | None,
+    prompts_in_data: int,
 ) -> Report:
     """`sides` are the policy and any baseline. With `greedy`, it says how often each is right."""
-    report = Report()
+    report = Report({"prompts": len(sides["policy"].groups), "prompts_in_data": prompts_in_data})
     _add_replies(report, sides)
     if greedy:
         _add_correctness(report, sides, greedy, rule)
@@ -123,7 +124,9 @@ def _add_replies(report: Report, sides: Mapping[str, Judged]) -> None:
     weights = [[1 / len(own)] * len(own) for own in scores]
     axes.hist(scores, 15, weights=weights, color=[BLUE, ORANGE][: len(sides)], label=list(sides))
     axes.legend(frameon=False)
-    note = f"Over all replies to {len(sides['policy'].groups):,} prompts."
+    count, total = report.figures["prompts"], report.figures["prompts_in_data"]
+    which = f"a random {count:,} of the {total:,}" if count < total else f"all {count:,}"
+    note = f"These are means over the replies to {which} prompts."
     report.sections.append(
         Section("Replies", ("", *map(str.capitalize, sides)), rows, note, figure)
     )

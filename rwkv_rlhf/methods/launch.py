@@ -9,6 +9,7 @@ from rwkv_rlhf.methods import METHODS, Method
 from rwkv_rlhf.options.dotted import get_option
 from rwkv_rlhf.options.parsing import given_names, parse
 from rwkv_rlhf.options.run import RunOptions
+from rwkv_rlhf.redaction import hide_in_options
 
 if TYPE_CHECKING:
     from rwkv_rlhf.engine.run import Run
@@ -58,7 +59,9 @@ def _differences(options: RunOptions, others: Mapping[str, Any]) -> str:
     """Those of the options that do not have these values, for a message."""
     values = {name: get_option(options, name) for name in others}
     return join_first(
-        [f"{x} {value}" for x, value in values.items() if value != others[x]], 20, "; "
+        [f"{x} {hide_in_options(value, x)}" for x, value in values.items() if value != others[x]],
+        20,
+        "; ",
     )
 
 

@@ -1,5 +1,6 @@
 """The reward model: a backbone, three learned embeddings and a scalar head."""
 
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -45,6 +46,11 @@ from rwkv_rlhf.storage.lightning_checkpoint import embed_model_files
 from rwkv_rlhf.storage.locate import locate
 from rwkv_rlhf.storage.model_folder import read_config
 from rwkv_rlhf.storage.weights import Weights, read_weights
+
+NO_STATISTICS = (
+    "stores no mean and standard deviation, so its scores are not normalised. To measure them: "
+    "rwkv-rlhf rm --model.base MODEL --data.train FILE --trainer.max_steps 0"
+)
 
 
 class RewardBatch(NamedTuple):
@@ -187,7 +193,7 @@ class RewardModel(compat.NeedsPytorchLightning, LightningModule):
         batch = pack(example.sequences(), example.images).to(self.rwkv.device)
         positions = torch.arange(len(example.prompt) - 1, len(batch.tokens))
         rewards = self(RewardBatch(batch, positions)).cpu()
-        rewards = (rewards - self.offset) / self.scale if normalize else rewards
+        rewards = self.normalized(rewards) if normalize else rewards
         tokens = self.rwkv.chat_format.tokenizer.decode_each(
             example.responses[0][:, 0].clip(0).tolist()
         )
@@ -251,7 +257,18 @@ class RewardModel(compat.NeedsPytorchLightning, LightningModule):
         last = (self.readout.rewards(own)[-1:] for own in predictions)
         rewards = torch.cat([torch.empty(0, self.args.heads), *last])
         rewards = rewards - torch.tensor(self.head_offsets)
-        return (rewards - self.offset) / self.scale if normalize else rewards
+        return self.normalized(rewards) if normalize else rewards
+
+    def normalized(self, rewards: Tensor) -> Tensor:
+        """Subtracts the stored mean, and divides by the stored standard deviation."""
+        if not self.has_statistics:
+            warnings.warn(f"This reward model {NO_STATISTICS}", stacklevel=2)
+        return (rewards - self.offset) / self.scale
+
+    @property
+    def has_statistics(self) -> bool:
+        """Whether it stores the mean and standard deviation of its rewards."""
+        return (self.offset, self.scale) != (0.0, 1.0)
 
     @property
     def reads_steps(self) -> bool:

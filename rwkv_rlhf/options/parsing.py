@@ -1,9 +1,10 @@
 """Reads a command's options from flags and config files."""
 
+import io
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, nullcontext, redirect_stdout, suppress
 from copy import copy
 from functools import cache
 from itertools import pairwise
@@ -17,6 +18,7 @@ from rwkv_rlhf.options.config_file import TOO_DEEP, read_config_file
 from rwkv_rlhf.options.dotted import flatten, option_types
 from rwkv_rlhf.options.ranges import check_ranges
 from rwkv_rlhf.options.trl import trl_hint
+from rwkv_rlhf.redaction import hide_in_source
 
 Options = TypeVar("Options")
 _INDEXED_PATH = re.compile(r"(?<=: )[\w.]+\[[\w.\[\]*-]+(?=\s*[,}])")
@@ -56,16 +58,27 @@ def parse(
         ["--config", _to_yaml(layer, types, "")] if layer else [] for layer in (defaults, overrides)
     )
     try:
-        parsed = parser.parse_args([*before, *_prepared(arguments, types), *after])
+        with _printing_no_secrets(any(x.startswith("--print_config") for x in arguments)):
+            parsed = parser.parse_args([*before, *_prepared(arguments, types), *after])
         values = parser.instantiate(parsed).as_dict()
     except ArgumentError as error:
-        raise UserError(_short_message(str(error), types)) from error
+        raise UserError(_short_message(hide_in_source(str(error)), types)) from None
     except RecursionError:
         raise UserError(f"An option's value cannot be read: {TOO_DEEP}.") from None
     values.pop("config", None)
     options = options_class(**values)
     check_ranges(options)
     return options
+
+
+@contextmanager
+def _printing_no_secrets(prints_config: bool) -> Iterator[None]:
+    printed = io.StringIO()
+    try:
+        with redirect_stdout(printed) if prints_config else nullcontext():
+            yield
+    finally:
+        print(hide_in_source(printed.getvalue()), end="")
 
 
 @cache

@@ -1,9 +1,10 @@
 """The options of what scores a reply."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from rwkv_rlhf.options.ranges import ranged
+from rwkv_rlhf.redaction import hide_in_options
 
 BUILTIN_REWARDS = ("math", "exact_match", "reasoning_format", "length_budget")
 
@@ -39,7 +40,7 @@ class RewardOptions:
     weights: list[float] | None = None
     """One for each source: models, functions, servers, judge, environment. Unset: all 1."""
     normalize: bool = True
-    """Standardise our reward models by their validation mean and standard deviation."""
+    """Standardise our reward models by the mean and standard deviation that they store."""
     attribute_weights: dict[str, float] = field(default_factory=dict)
     """For a model of ratings, as {helpful: 1, verbose: -0.3}. Unset: those of its training."""
     ensemble: Literal["min", "mean_less_spread", "mean"] | None = None
@@ -74,3 +75,17 @@ class RewardOptions:
     def is_given(self) -> bool:
         """Whether any source is named."""
         return bool(self.model or self.function or self.url or self.judge != JudgeOptions())
+
+    def deciding_values(self) -> dict[str, Any]:
+        """Returns, by dotted name and without secrets, the options that can change a score."""
+        values = asdict(self)
+        for name in (
+            "timeout",
+            "offload",
+            "concurrency",
+            "request_timeout",
+            "retries",
+            "api_key_env",
+        ):
+            del values[name]
+        return {f"reward.{x}": hide_in_options(value, f"reward.{x}") for x, value in values.items()}

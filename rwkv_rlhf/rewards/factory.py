@@ -27,8 +27,8 @@ def build_sources(
     sources += [ServerReward(url, options, columns) for url in options.url]
     if options.judge != JudgeOptions():
         sources.append(JudgeReward(options, columns))
-    if toolset and toolset.gives_reward:
-        sources.append(EnvironmentReward())
+    if toolset and toolset.gives_reward and (spec := toolset.options.environment):
+        sources.append(EnvironmentReward(spec))
     return [*_models(options, trusted), *sources]
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.generation import Episode, Reply
-from rwkv_rlhf.imports import import_function, wanted_arguments
+from rwkv_rlhf.imports import import_function, source_digest, wanted_arguments
 from rwkv_rlhf.options.reward_sources import RewardOptions
 from rwkv_rlhf.rewards.group import Group
 from rwkv_rlhf.rewards.source import CallContext, RewardSource
@@ -41,6 +41,9 @@ class FunctionReward(RewardSource):
         }
         result = self.function(**arguments)
         return list(result) if isinstance(result, Iterator) else result
+
+    def digest(self) -> str:
+        return source_digest(self.function)
 
     def describe_place(self, error: BaseException) -> str:
         file = getattr(inspect.getmodule(self.function), "__file__", None)

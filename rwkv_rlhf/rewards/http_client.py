@@ -1,7 +1,6 @@
 """Posts JSON to a server that scores replies, with bounded concurrency and retries."""
 
 import asyncio
-import json
 import os
 import random
 import re
@@ -13,7 +12,9 @@ from typing import Any
 import httpx2
 
 from rwkv_rlhf.errors import RewardError, UserError, first_line
+from rwkv_rlhf.json_files import to_json
 from rwkv_rlhf.options.reward_sources import RewardOptions
+from rwkv_rlhf.redaction import hide_in_urls, hide_known
 
 FIRST_DELAY, MAX_DELAY = 1.0, 600.0  # seconds
 _TRY_AGAIN = {408, 409, 425, 429, 500, 502, 503, 504, 529}
@@ -39,7 +40,7 @@ class HttpClient:
 
     async def post(self, body: Any) -> Any:
         """The reply's JSON. Raises RewardError when it gives up."""
-        content = json.dumps(body, default=str)
+        content = to_json(body)
         async with self._semaphore:  # held while it waits, so that a busy server gets a rest
             for attempt in range(self._options.retries + 1):
                 # Its own generator, as the global one may be the user's, and seeded.
@@ -67,9 +68,9 @@ class HttpClient:
         raise RewardError(f"{self.url} {cause}. It was tried {attempt + 1} time(s).")
 
     def quote(self, answer: object) -> str:
-        """For a message: short, and without the key, which some servers repeat."""
-        text = str(answer)
-        return f"{text.replace(self._key, '***') if self._key else text!r:.200}"
+        """Shortens it for a message, and hides any key, since some servers repeat the request."""
+        secrets = {"key": self._key, "arguments": self._options.judge.args}
+        return f"{hide_known(str(answer), secrets)!r:.200}"
 
 
 def read_key(variable: str | None, option: str, default: str | None = None) -> str | None:
@@ -85,15 +86,15 @@ def read_key(variable: str | None, option: str, default: str | None = None) -> s
 def _check_url(url: str, option: str) -> None:
     try:
         parsed = httpx2.URL(url)
-    except httpx2.InvalidURL as error:
-        raise UserError(f"{option} is no URL: {first_line(error)}.") from None
-    if parsed.userinfo or any(re.search("key|token|secret", x.lower()) for x in parsed.params):
+    except httpx2.InvalidURL:  # whose message may quote a password
+        raise UserError(f"{option} is not a valid URL.") from None
+    if parsed.userinfo or hide_in_urls(url) != url:
         raise UserError(
-            f"{option} holds a secret, which config.yaml would store. Put it in an environment "
+            f"{option} holds a secret, which logs would show. Put it in an environment "
             f"variable, and name that in {option.removesuffix('url')}api_key_env."
         )
     if parsed.scheme not in ("http", "https") or not parsed.host:
-        raise UserError(f"{option} must start with http:// or https://, and is {url}.")
+        raise UserError(f"{option} must start with http:// or https://, and name a host.")
 
 
 def _seconds_asked_for(response: httpx2.Response) -> float:

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from rwkv_rlhf import console
 from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.models.parameters import materialize
-from rwkv_rlhf.models.reward_model import RewardModel
+from rwkv_rlhf.models.reward_model import NO_STATISTICS, RewardModel
 from rwkv_rlhf.objectives.preference import reduce_ensemble
 from rwkv_rlhf.rewards.group import Group
 from rwkv_rlhf.rewards.source import CallContext, RewardSource, StepRewards, folder_name
@@ -29,6 +30,9 @@ class ModelReward(RewardSource):
         ]
         self.size = sum(model.args.heads for model in self.models)
         self.chat_formats = [model.rwkv.chat_format for model in self.models]
+        for source, model in zip(sources, self.models, strict=True):
+            if self.normalize and not model.has_statistics:
+                console.info(f"Warning: {source} {NO_STATISTICS}", "yellow")
 
     def __call__(self, groups: Sequence[Group], context: CallContext) -> list[float]:
         records = [group.as_record() for group in groups]
@@ -44,7 +48,9 @@ class ModelReward(RewardSource):
     def rewards_from(self, predictions: Sequence[Sequence[Tensor]]) -> Tensor:
         """[responses, members], from what each model predicts."""
         pairs = zip(self.models, predictions, strict=True)
-        return torch.cat([model.rewards_from(own, self.normalize) for model, own in pairs], -1)
+        return torch.cat(
+            [x.rewards_from(own, self.normalize and x.has_statistics) for x, own in pairs], -1
+        )
 
     def to(self, device: torch.device, dtype: torch.dtype) -> None:
         for model in self.models:

@@ -9,6 +9,8 @@ import torch
 from torch import nn
 
 from rwkv_rlhf.data.record import Record
+from rwkv_rlhf.imports import import_function, source_digest
+from rwkv_rlhf.models.parameters import fingerprint
 from rwkv_rlhf.rewards.group import Group
 from rwkv_rlhf.text import Tokenizer
 
@@ -62,6 +64,10 @@ class RewardSource(ABC):
     def __call__(self, groups: Sequence[Group], context: CallContext) -> Any:
         """Should be a number for each reply, or None where it has no opinion; or await those."""
 
+    def digest(self) -> str:
+        """Returns a text that changes with its weights or its code."""
+        return " ".join(map(fingerprint, self.models))
+
     def check_records(self, records: Iterable[Record]) -> None:  # noqa: B027
         """Raises UserError, before any reply is sampled, for prompts that it could not score."""
 
@@ -77,6 +83,12 @@ class EnvironmentReward(RewardSource):
     """What the environment gave each episode."""
 
     name = short_name = "environment"
+
+    def __init__(self, spec: str) -> None:
+        self._spec = spec
+
+    def digest(self) -> str:
+        return source_digest(import_function(self._spec))
 
     def __call__(self, groups: Sequence[Group], context: CallContext) -> list[float | None]:
         return [getattr(reply, "reward", None) for group in groups for reply in group.replies]

@@ -53,7 +53,7 @@ class WeightedReward:
                 "or --reward.judge.url."
             )
         self.strip_reasoning, self.offload = options.strip_reasoning, options.offload
-        self._device = torch.device("cpu")
+        self._options, self._device = options, torch.device("cpu")
         self._time_limits = [TimeLimit(source.timeout) for source in self.sources]
         self.weights = options.weights or [1.0] * len(self.sources)
         if len(self.weights) != len(self.sources) or not all(map(math.isfinite, self.weights)):
@@ -105,8 +105,14 @@ class WeightedReward:
             by_source = [sorted(calls[index].items()) for index in range(len(self.sources))]
             return self._add_up([[call for _, call in own] for own in by_source])
 
+    def identity(self) -> list[Any]:
+        """Returns what decides the scores. Models and functions count by content, not by path."""
+        values = self._options.deciding_values()
+        del values["reward.model"], values["reward.function"]
+        return [values, [[source.short_name, source.digest()] for source in self.sources]]
+
     def check_records(self, records: Callable[[], Iterable[Record]]) -> None:
-        """Raises UserError for prompts that a source could not score. `records` yields them anew."""
+        """Raises UserError for prompts that a source could not score, before any is sampled."""
         for source in self.sources:
             source.check_records(records())
 

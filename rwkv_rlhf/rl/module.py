@@ -149,6 +149,17 @@ class OnlineModule(TrainingModule):
             return [("On held-out prompts", "Start", "End"), *rows]
         return [("On training prompts", "First step", "Last steps"), *rows]
 
+    def closing_warnings(self, history: Sequence[Metrics]) -> list[str]:
+        name = "val/stop_rate" if self.context.data.val else "train/stop_rate"
+        rates = [row[name] for row in history if name in row]
+        if not rates or rates[-1] >= 0.5:
+            return []
+        limit = "sampling.max_new_tokens" + (" or tools.max_turns" if self.toolset else "")
+        return [
+            f"at the end, {1 - rates[-1]:.0%} of the replies never stopped, and were cut off. Read "
+            f"samples.jsonl. If they only need more room, raise {limit}."
+        ]
+
     def on_train_start(self) -> None:
         super().on_train_start()
         if not self.completed_steps and self.context.total_steps and self.context.data.val:
@@ -167,8 +178,9 @@ class OnlineModule(TrainingModule):
                 logger.log_row({"step": 0, "epoch": 0, "seconds": 0, **metrics})
             else:
                 logger.log_metrics(metrics, step=0)
-        if self.options.trainer.enable_progress_bar and (name := self.monitor.name) in metrics:
-            console.info(f"step 0/{self.context.total_steps}  {name} {metrics[name]:.3f}")
+        shown = [f"{x} {metrics[x]:.3f}" for x in self.progress_bar_metrics if x in metrics]
+        if self.options.trainer.enable_progress_bar and shown:
+            console.info(f"step 0/{self.context.total_steps}  {'  '.join(shown)}")
 
     def _sample(
         self, prompts: Sequence[Example], seeds: Sequence[Sequence[int]], score: Scorer | None

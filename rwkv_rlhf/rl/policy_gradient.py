@@ -5,7 +5,8 @@ sample and score -> a `Rollout` -> advantages -> the policy's loss
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict
 from functools import cached_property, partial
 from typing import Any, ClassVar, NamedTuple
 
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor
 
 from rwkv_rlhf.data.schedule import MicroBatch
+from rwkv_rlhf.engine.metrics import Metrics
 from rwkv_rlhf.engine.module import MonitoredMetric, RunContext
 from rwkv_rlhf.models import Backbone
 from rwkv_rlhf.models.reference import as_reference, clone_for_reference
@@ -59,10 +61,11 @@ class PolicyGradientModule(OnlineModule):
     """A method says how scores become advantages, and how those become a loss."""
 
     options: PolicyGradientRunOptions
-    monitor = MonitoredMetric("val/score", "max")
+    monitor = MonitoredMetric("val/objective", "max")
     progress_bar_metrics = ("train/score", "train/kl", "train/reply_length", "val/score")
     summary_labels: ClassVar[Mapping[str, str]] = {
         "score": "Score",
+        "objective": "Score after the penalties",
         "kl": "KL from the start, nats a reply",
         "reply_length": "Reply length, tokens",
         "stop_rate": "Fraction of replies that stop",
@@ -167,7 +170,27 @@ class PolicyGradientModule(OnlineModule):
     def validate_batch(self, indices: list[int]) -> None:
         samples = self.sample_for_validation(indices, self._score)
         metrics.add_score_metrics(samples, self.reward.names, "val", self.val_metrics)
-        metrics.add_rollout_metrics(self.collector.collect(samples.groups), "val", self.val_metrics)
+        rollout = self.collector.collect(samples.groups)
+        metrics.add_rollout_metrics(rollout, "val", self.val_metrics)
+        # An adaptive coefficient would make the values of two steps incomparable.
+        penalty = self.options.algorithm_options.kl_coef * rollout.kl
+        objective = self._penalized_scores(rollout) - penalty
+        self.val_metrics.add("val/objective", objective[~objective.isnan()])
+
+    def monitor_settings(self) -> list[Any]:
+        options = self.options.algorithm_options
+        penalties = [options.kl_coef, options.no_stop_penalty, options.overlong_buffer]
+        return [self.reward.identity(), penalties, asdict(self.options.sampling)]
+
+    def closing_warnings(self, history: Sequence[Metrics]) -> list[str]:
+        warnings = super().closing_warnings(history)
+        scores = [row["val/score"] for row in history if "val/score" in row]
+        if scores and scores[-1] < scores[0]:
+            warnings.append(
+                f"the validation score fell from {scores[0]:.3f} to {scores[-1]:.3f}, so the final "
+                "model may be worse than the one that the run started from."
+            )
+        return warnings
 
     def check_final_model(self) -> None:
         self.check_finite()

@@ -1,17 +1,26 @@
 """Writes that appear whole or not at all."""
 
+import errno
 import json
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from safetensors import SafetensorError
+
+from rwkv_rlhf.errors import first_line
+
+_STAGED = ".rwkv_rlhf.partial"
+_FAILED_WRITE = re.compile(r"I/O error|IoError|inline_container|PytorchStreamWriter")
+
 
 def staging_path(target: Path) -> Path:
     """The hidden neighbour in which `target` is prepared. No file of the user's has such a name."""
-    return target.with_name(f".{target.name}.rwkv_rlhf.partial")
+    return target.with_name(f".{target.name}{_STAGED}")
 
 
 def remove(path: Path) -> None:
@@ -48,14 +57,33 @@ def commit(target: Path) -> None:
 
 
 @contextmanager
+def naming_failures(target: Path) -> Iterator[None]:
+    """Raises any failed write as an OSError with a path. A full disk's own error names none."""
+    try:
+        yield
+    except OSError as error:
+        if error.filename is None or _STAGED in str(error.filename):
+            raise OSError(error.errno, error.strerror or str(error), str(target)) from error
+        raise
+    except (RuntimeError, SafetensorError) as error:  # of torch.save, and of safetensors
+        if not _FAILED_WRITE.search(str(error)):
+            raise
+        cause = error.__context__ if isinstance(error.__context__, OSError) else error
+        raise OSError(
+            errno.EIO, getattr(cause, "strerror", first_line(cause)), str(target)
+        ) from error
+
+
+@contextmanager
 def writing(target: Path) -> Iterator[Path]:
     """Yields a path at which to make a file or folder. It becomes `target` if all goes well."""
     target = target.absolute()
     target.parent.mkdir(parents=True, exist_ok=True)
     remove(staging_path(target))
     try:
-        yield staging_path(target)
-        commit(target)
+        with naming_failures(target):
+            yield staging_path(target)
+            commit(target)
     finally:
         remove(staging_path(target))
 

@@ -21,16 +21,20 @@ from rwkv_rlhf.storage import atomic
 from rwkv_rlhf.storage.checksums import compute_checksums, find_damaged_file
 from rwkv_rlhf.storage.ownership import list_files
 
-CHECKPOINT_FORMAT = 2
+CHECKPOINT_FORMAT = 3
 # The key in checkpoint.json of each field of `CheckpointMetadata`. All must be there.
 _STORED_KEYS = {
     "step": "step",
     "signed_monitor_value": "merit",
     "best_signed_monitor_value": "best",
+    "best_criterion": "best_criterion",
+    "best_since": "best_since",
+    "stopped_plan": "stopped_plan",
     "training_state": "task",
     "fingerprint": "identity",
     "fingerprint_version": "fingerprint_version",
 }
+_ADDED_IN_VERSION_3 = {"best_criterion": None, "best_since": 0, "stopped_plan": None}
 
 
 class DamagedCheckpointError(UserError):
@@ -44,6 +48,9 @@ class CheckpointMetadata:
     step: int
     signed_monitor_value: float | int | None  # higher is better; None if not validated here
     best_signed_monitor_value: float | int | None  # of the run so far
+    best_criterion: str | None  # a digest of all that decides the monitored metric, if known
+    best_since: int  # the first step whose value can be compared with this one's
+    stopped_plan: str | None  # the length and the callbacks of a run that a callback ended here
     training_state: dict[str, Any]
     fingerprint: dict[str, Any]
     fingerprint_version: int
@@ -117,12 +124,11 @@ class Checkpoint:
         types |= {"sizes": dict[str, int], "checksums": dict[str, str]}
         try:
             check_format(self.path, stored["format_version"], CHECKPOINT_FORMAT)
-            stored = _migrate_version_1(stored) if stored["format_version"] == 1 else stored
+            version = stored["format_version"]
+            changed = version > 1 and stored["checksum"] != with_checksum(stored)["checksum"]
+            stored = _migrate_version_1(stored) if version == 1 else stored
+            stored = _ADDED_IN_VERSION_3 | stored if version < 3 else stored
             wrong = [key for key, kind in types.items() if not is_bearable(stored[key], kind)]
-            changed = (
-                stored["format_version"] > 1
-                and stored["checksum"] != with_checksum(stored)["checksum"]
-            )
         except KeyError as error:
             raise self.damage_error(f"checkpoint.json lacks the key {error}") from None
         except TypeError:

@@ -3,16 +3,19 @@
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
-from rwkv_rlhf.errors import UserError
-from rwkv_rlhf.json_files import check_format, read_json
+from rwkv_rlhf.errors import UserError, join_first
+from rwkv_rlhf.json_files import check_format, read_json, to_json
+from rwkv_rlhf.redaction import hide_in_options
 from rwkv_rlhf.storage import atomic
 
 FORMAT_VERSION = 1
+OWN_COLUMNS = ("generation_prompt", "responses", "scores", "finish_reasons")
 _MARKER_COLUMN = "finish_reasons"
 
 
@@ -41,11 +44,17 @@ class RepliesFile:
         with held:
             yield
 
-    def prepare(self, settings: Mapping[str, Any], overwrite: bool) -> int:
-        """Readies the file for `append`, and returns how many lines it keeps."""
+    def prepare(
+        self, settings: Mapping[str, Any], inputs: Iterable[Mapping[str, Any]], overwrite: bool
+    ) -> int:
+        """Readies the file for `append`, and returns how many lines it keeps.
+
+        `inputs` are the columns that each line takes over from its prompt's row.
+        """
         lines, size = self._count_whole_lines()
         if lines and not overwrite:
             self._check_settings(settings)
+            self._check_lines(lines, iter(inputs))
         else:
             lines = size = 0
         with self.path.open("ab") as file:
@@ -55,9 +64,12 @@ class RepliesFile:
 
     def append(self, rows: Iterable[Mapping[str, Any]]) -> None:
         """Each has the column `finish_reasons`."""
-        lines = [json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in rows]
+        lines = [to_json(row, ensure_ascii=False) + "\n" for row in rows]
         # A lone surrogate becomes the escape that JSON has for it.
-        with self.path.open("a", encoding="utf-8", errors="backslashreplace", newline="") as file:
+        with (
+            atomic.naming_failures(self.path),
+            self.path.open("a", encoding="utf-8", errors="backslashreplace", newline="") as file,
+        ):
             file.writelines(lines)
 
     def _count_whole_lines(self) -> tuple[int, int]:
@@ -77,7 +89,7 @@ class RepliesFile:
         return lines, size
 
     def _check_settings(self, settings: Mapping[str, Any]) -> None:
-        stored = read_json(self.settings_path)
+        stored = {x: hide_in_options(y, x) for x, y in read_json(self.settings_path).items()}
         check_format(self.settings_path, stored.get("format_version"), FORMAT_VERSION)
         # One that a later release adds is absent from what is stored, and so not compared.
         changed = [name for name, value in settings.items() if stored.get(name, value) != value]
@@ -86,6 +98,22 @@ class RepliesFile:
                 f"{self.path} was begun with other settings: {', '.join(changed)}. Repeat that "
                 "command to go on, name another file with --to, or start again with --overwrite."
             )
+
+    def _check_lines(self, count: int, inputs: Iterator[Mapping[str, Any]]) -> None:
+        with self.path.open("rb") as file:
+            for number, line in enumerate(islice(file, count), 1):
+                given, written = (
+                    json.loads(to_json(x)) for x in (next(inputs, {}), json.loads(line))
+                )
+                names = given.keys() | (written.keys() - {*OWN_COLUMNS, "prompt"})
+                if differing := sorted(
+                    x for x in names if given.get(x, ...) != written.get(x, ...)
+                ):
+                    raise UserError(
+                        f"Line {number} of {self.path} does not match prompt {number} of the data, "
+                        f"in {join_first(differing)}, so one of them was edited. Undo that, name "
+                        "another file with --to, or start again with --overwrite."
+                    )
 
 
 def _is_ours(line: bytes) -> bool:

@@ -63,7 +63,8 @@ _SHORT_UNIT = r"(?:[mck]m|[mk]g|m[lL]|ft|lbs?|oz|mph)\b"
 _WORD = (
     r"(?<![\\\w{^_/*+])(?<![+*/] )(?=[A-Za-z']*[aeiouAEIOU]|(?:by|my|hrs?|sq)\b)"
     r"[A-Za-z][A-Za-z']++(?! ?[+*]|[_^\d])"
-    rf"|(?<=[\d ~}}]){_SHORT_UNIT}|(?:(?<=\d )|(?<=~))(?:[mgshlLNJKVWCF]|inches|feet|meters)\b(?!\s*[-+*=\\])"
+    rf"|(?<=[\d ~}}]){_SHORT_UNIT}"
+    r"|(?:(?<=\d )|(?<=~))(?:[mgshlLNJKVWCF]|inches|feet|meters)\b(?!\s*[-+*=\\])"
     r"|(?<![\w\\])[aAI](?= [a-z]{2})|[\u3400-\u9fff]+|[%°][CF]?"
 )
 _UNIT_TAIL = r"(?: ?\^\{?-?\d\}?|/[A-Za-z]+)*"

@@ -15,6 +15,7 @@ from tests.generation.helpers import script
 from tests.helpers import ROOT, flags, run, summary, tiny_reward_model, tiny_rwkv, write_rows
 
 ROWS = [{"question": f"Why {n}?", "answer": f"{n}", "id": n, "meta": {"a": [n]}} for n in range(9)]
+OUTPUT = ("scores", "responses", "finish_reasons")
 REWARD = """
 def length(completions, id):
     return [len(text) + number / 100 for text, number in zip(completions, id)]
@@ -65,7 +66,12 @@ def test_the_output_trains_as_it_is(scored, common, tmp_path):
     rows, path = rows_of(scored["to"]), str(scored["to"])
     ranked = [sorted(zip(row["scores"], row["responses"], strict=True))[::-1] for row in rows]
     best = [(content(each.prompt), *each.responses) for each in read_records(path, SUPERVISED)]
-    assert best == [(row["question"], own[0][1]) for row, own in zip(ROWS, ranked, strict=True)]
+    ended = [
+        [(x, y) for x, y, why in zip(*map(row.get, OUTPUT), strict=True) if why == "stop"]
+        for row in rows
+    ]
+    expected = [(row["question"], max(x)[1]) for row, x in zip(ROWS, ended, strict=True) if x]
+    assert best == [(question, text) for question, text in expected if text.strip()]
     groups = [list(record.responses) for record in read_records(path, PREFERENCE)]
     assert groups == [[text for _, text in own] for own in ranked]
     for method in ("sft", "dpo", "rm"):
@@ -176,3 +182,35 @@ def test_mistakes_are_refused_before_any_work(generate, tmp_path, error_of):
     with RepliesFile(generate["to"]).lock():
         assert "Another command is writing" in refusal()
     assert not generate["to"].exists()
+
+
+@pytest.mark.parametrize(
+    ("edit_output", "edit_input", "message"),
+    [
+        (lambda rows: rows[1:4], list, "Line 1 of"),
+        (lambda rows: [rows[0], *rows[:3]], list, "Line 2 of"),
+        (lambda rows: rows + rows[:1], list, "Line 10 of"),
+        (lambda rows: rows[:4], lambda rows: [x | {"answer": "?"} for x in rows], "in answer,"),
+        (lambda rows: rows[:4], lambda rows: [x | {"new": 1} for x in rows], "in new,"),
+    ],
+)
+def test_it_resumes_only_into_an_output_that_matches_its_input(
+    generate, error_of, edit_output, edit_input, message
+):
+    run("generate", generate)
+    before = write_rows(generate["to"], edit_output(rows_of(generate["to"]))).read_bytes()
+    write_rows(generate["data"], edit_input(ROWS))
+    assert message in error_of("generate", *flags(generate))
+    assert generate["to"].read_bytes() == before
+
+
+def test_no_json_holds_nan(generate, tmp_path, capsys):
+    write_rows(generate["data"], [{"prompt": "q", "weight": float("nan")}] * 2)
+    run("generate", generate)
+    write_rows(generate["to"], rows_of(generate["to"])[:1])
+    run("generate", generate)  # and null still matches the input's NaN
+    assert [row["weight"] for row in rows_of(generate["to"])] == [None, None]
+    tiny_reward_model().save_pretrained(tmp_path / "rm")
+    data = write_rows(tmp_path / "rows.jsonl", [{"prompt": "q", "response": "a", "x": [1e999]}])
+    run("score", {"model": tmp_path / "rm", "data": data, "json": True})
+    assert json.loads(capsys.readouterr().out)["record"]["x"] == [None]

@@ -9,7 +9,9 @@ import pytest
 import torch
 
 from rwkv_rlhf.cli import main
+from rwkv_rlhf.data.kinds import PREFERENCE
 from rwkv_rlhf.data.record import Record
+from rwkv_rlhf.data.records import read_records
 from rwkv_rlhf.evaluation.accuracy import accuracy_report
 from rwkv_rlhf.evaluation.policies import best_of_n
 from rwkv_rlhf.evaluation.report import Proportion
@@ -160,3 +162,25 @@ def test_data_takes_the_options_that_its_messages_name(tmp_path, capsys, error_o
         "a",
     ]
     assert "accuracy" in printed(capsys, "eval", "--model=rm", "--data=x.csv", *columns, "--json")
+
+
+def test_one_reply_against_several_counts_once(tmp_path):
+    rows = [{"prompt": x, "chosen": ["a"], "rejected": ["bb", "cc", "d"]} for x in "qr"]
+    records = read_records(str(write_rows(tmp_path / "rows.jsonl", rows)), PREFERENCE, keep=True)
+    found = accuracy_report(records, [[1, 0]] * 5 + [[0, 1]], None).figures
+    rate = Proportion.of([1, 2 / 3])
+    assert (found["records"], found["interval"]) == (2, [rate.low, rate.high])
+    assert (found["accuracy"], found["best_of_n_accuracy"]) == (rate.value, 0.5)
+    assert (found["longer_wins"], found["length_baseline"]) == pytest.approx((1 / 6, 5 / 6))
+    ranking = accuracy_report([Record("q", (*"abc",))], [[3, 1, 2]], None).figures
+    assert (ranking["accuracy"], ranking["best_of_n_accuracy"]) == (2 / 3, 1)
+
+
+def test_eval_says_when_it_judges_a_sample(model, tmp_path, capsys):
+    tiny_rwkv().save_pretrained("policy")
+    write_rows(tmp_path / "prompts.jsonl", [{"prompt": x} for x in "abc"])
+    command = ["eval", "--policy=policy", "--model=rm", "--data=prompts.jsonl", "--json"]
+    for count, says_so in ((2, True), (3, False)):
+        main([*command, f"--prompts={count}", "--sampling.max_new_tokens=2"])
+        out, err = capsys.readouterr()
+        assert ("2 of the 3 prompts" in err) == says_so and json.loads(out)["prompts"] == count

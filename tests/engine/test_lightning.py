@@ -201,3 +201,30 @@ def test_mistakes_are_named_before_anything_is_written(sft, error_of, change, me
 def test_a_callback_of_the_other_lightning_package_is_refused(sft):
     with pytest.raises(UserError, match="Import it from pytorch_lightning"):
         train("sft", options=sft, callbacks=lightning.pytorch.callbacks.EarlyStopping("val/loss"))
+
+
+def test_a_run_that_stopped_early_is_finished_until_its_plan_changes(sft):
+    sft |= LONG | {"resume": "auto"}
+    first = train("sft", options=sft, callbacks=EarlyStopping(**STOPPING))
+    weights = (first.final / "model.safetensors").read_bytes()
+    for _ in range(2):
+        again = train("sft", options=sft, callbacks=EarlyStopping(**STOPPING))
+        assert (again.summary["step"], again.summary["val/loss"]) == (9, first.summary["val/loss"])
+        assert (again.final / "model.safetensors").read_bytes() == weights
+    longer = sft | {"trainer.max_steps": 41}
+    assert train("sft", options=longer, callbacks=EarlyStopping(**STOPPING)).summary["step"] == 12
+
+
+@pytest.mark.parametrize(
+    "hook",
+    ["on_train_batch_start", "on_train_batch_end", "on_validation_batch_end", "on_train_epoch_end"],
+)
+@pytest.mark.parametrize("is_subclass", [False, True])
+def test_a_stop_iteration_in_a_callback_is_an_error(sft, hook, is_subclass):
+    hooks = {hook: lambda *_, **__: next(iter(()))}
+    callback = type("Own", (Callback,), hooks)() if is_subclass else LambdaCallback(**hooks)
+    before = dict(vars(callback))
+    with pytest.raises(RuntimeError, match="raised StopIteration"):
+        train("sft", options=sft, callbacks=callback)
+    assert not (sft["output_dir"] / "final").exists()
+    assert all(vars(callback).get(name) is before.get(name) for name in hooks)

@@ -10,6 +10,8 @@ import torch
 
 from rwkv_rlhf import RewardModel
 from rwkv_rlhf.cli import main
+from rwkv_rlhf.data.kinds import PREFERENCE
+from rwkv_rlhf.data.records import read_records
 from tests.helpers import (
     ROOT,
     assert_same_weights,
@@ -214,10 +216,25 @@ def test_a_resume_keeps_the_normalisation(rm, tmp_path):
     assert RewardModel.from_pretrained(later).scale == RewardModel.from_pretrained(start).scale != 1
 
 
-def test_without_validation_the_bases_normalisation_is_not_kept(rm, tmp_path):
+def test_without_validation_the_statistics_are_the_training_datas(rm, tmp_path, capsys):
     base = tiny_reward_model()
     base.offset, base.scale = 5.0, 7.0
     base.save_pretrained(tmp_path / "base")
     run("rm", rm | {"model.base": tmp_path / "base", "data.val": None, "data.val_fraction": 0})
     stored = RewardModel.from_pretrained(rm["output_dir"] / "final")
-    assert (stored.offset, stored.scale) == (0, 1)
+    records = read_records(str(rm["data.train"]), PREFERENCE)
+    scores = torch.cat(stored.score_records(records, normalize=True))
+    assert (scores.mean(), scores.std(correction=0)) == pytest.approx((0, 1), abs=1e-3)
+    assert "those of 21 training records" in capsys.readouterr().err
+
+
+def test_a_stored_model_with_no_statistics_says_so_and_its_advice_works(rm, ppo, tmp_path, capsys):
+    (model := tiny_reward_model()).save_pretrained(folder := tmp_path / "bare")
+    with pytest.warns(UserWarning, match="stores no mean and standard deviation"):
+        model.score("q", ["a"], normalize=True)
+    run("score", {"model": folder, "response": "a", "normalize": True})
+    run("ppo", ppo | {"reward.model": folder, "trainer.max_steps": 0, "output_dir": tmp_path / "p"})
+    assert capsys.readouterr().err.count(f"Warning: {folder} stores no mean") == 2
+    run("rm", rm | {"model.base": folder, "trainer.max_steps": 0})
+    measured = RewardModel.from_pretrained(rm["output_dir"] / "final")
+    assert measured.has_statistics and measured.score("q", ["a"]) == model.score("q", ["a"])

@@ -95,7 +95,7 @@ def test_retry_after_is_obeyed(wait):
     ("answer", "tries", "message"),
     [
         (lambda _: (500, "down", {}), 3, "answered 500.*down"),
-        (lambda _: (401, "bad key sesame", {}), 1, r"answered 401.*bad key \*\*\*"),
+        (lambda _: (401, "bad key sesame", {}), 1, r"answered 401.*bad key <hidden>"),
         (lambda _: (307, "", {"Location": "/other"}), 1, "answered 307"),
         (lambda _: (429, "", {"Retry-After": "86400"}), 1, "answered 429"),
         (lambda _: b"<html>", 1, "answered 200.*<html>"),
@@ -175,7 +175,7 @@ def test_openais_key_is_for_openai_unless_it_is_named(monkeypatch, url, variable
         ("8, as it is kind", 0.8),
         ("8/10", 0.8),
         ("8/100", 0.08),
-        ("**4** out of 5", 0.8),
+        ("4** out of 5", 0.8),
         ("7,5", 0.75),
         ("7.5 / 10**", 0.75),
         ("8%", 0.08),

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from rwkv_rlhf import console
 from rwkv_rlhf.data.examples import Example, Truncation, images_of, truncate
 from rwkv_rlhf.engine.metrics import Metrics
 from rwkv_rlhf.engine.module import RunContext
@@ -20,10 +21,13 @@ from rwkv_rlhf.models.reward_inputs import example_sequences
 from rwkv_rlhf.models.reward_model import RewardBatch, RewardModel
 from rwkv_rlhf.text import ChatFormat
 
+_RECORDS_FOR_STATISTICS = 1000
+
 
 class RewardModuleBase(OfflineModule):
     """Each validation also measures the mean and standard deviation that normalise the rewards.
 
+    A run without validation measures them on training data, at its end.
     For that, `compute_loss` gives `reward` and `squared_reward` in validation.
     """
 
@@ -56,6 +60,21 @@ class RewardModuleBase(OfflineModule):
         std = math.sqrt(max(metrics.pop("val/squared_reward") - mean**2, 0))
         self.model.offset, self.model.scale = mean, std or 1.0
         return metrics | {"val/reward_std": std}
+
+    def finish_training(self) -> None:
+        train = self.context.data.train
+        if self.context.data.val or not self.context.total_steps:
+            return
+        sample = range(0, len(train), math.ceil(len(train) / _RECORDS_FOR_STATISTICS))
+        self.eval()
+        for places in self.context.batch_schedule.sequential_batches(len(sample)):
+            self.validate_on(train, [sample[place] for place in places])
+        self.compute_val_metrics()
+        self.train()
+        console.info(
+            "There is no validation data, so the mean and standard deviation that normalise the "
+            f"scores are those of {len(sample):,} training records."
+        )
 
     def max_example_tokens(self, example: Example) -> int:
         padded = (self.model.args.max_length or 0) - len(example.prompt)

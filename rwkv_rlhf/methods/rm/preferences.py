@@ -11,9 +11,10 @@ from torch import Tensor
 from rwkv_rlhf.data.examples import Example
 from rwkv_rlhf.data.kinds import PREFERENCE
 from rwkv_rlhf.data.pairs import Pairs
-from rwkv_rlhf.data.statistics import longer_wins
+from rwkv_rlhf.data.statistics import length_baseline, length_rule, longer_wins
 from rwkv_rlhf.engine.metrics import Metrics
 from rwkv_rlhf.engine.module import MonitoredMetric
+from rwkv_rlhf.evaluation.report import Proportion
 from rwkv_rlhf.methods.rm.base import RewardModuleBase, head_outputs
 from rwkv_rlhf.objectives.preference import bradley_terry_loss, correlation, plackett_luce_loss
 
@@ -26,7 +27,6 @@ class PreferenceModule(RewardModuleBase):
     progress_bar_metrics = ("train/loss", "train/accuracy", "val/accuracy")
     summary_labels: ClassVar[Mapping[str, str]] = {
         "val/accuracy": "Validation accuracy",
-        "val/longer_wins": "Baseline: the longer response wins",
         "val/loss": "Validation loss",
         "train/loss": "Training loss",
     }
@@ -64,7 +64,21 @@ class PreferenceModule(RewardModuleBase):
             metrics.pop(f"val/head_{head}") - self.model.offset
             for head in range(self.model.args.heads)
         ]
+        if "val/longer_wins" in metrics:  # absent if every pair is a tie
+            metrics["val/length_baseline"] = length_baseline(metrics["val/longer_wins"])
         return metrics
+
+    def summary_table(self, history: Sequence[Metrics]) -> list[Sequence[object]]:
+        header, *rows = super().summary_table(history)
+        last = {name: value for row in history for name, value in row.items()}
+        if "val/accuracy" not in last:
+            return [header, *rows]
+        # The pairs of one chosen response against several are not independent.
+        count = len({x.prompt.tobytes() + x.responses[0].tobytes() for x in self.context.data.val})
+        interval = Proportion.of([last["val/accuracy"]] * count).interval
+        longer = last["val/longer_wins"]
+        baseline = (f"Baseline: {length_rule(longer)}", length_baseline(longer))
+        return [header, rows[0], ("Its 95% interval", interval), baseline, *rows[1:]]
 
     def _pair_losses(self, head_rewards: Tensor, pairs: Pairs) -> Tensor:
         """[responses, heads] -> [pairs, heads]"""

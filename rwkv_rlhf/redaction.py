@@ -1,0 +1,77 @@
+"""Hides keys and passwords in whatever is stored or printed."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+HIDDEN = "<hidden>"
+# In these options the user chooses the names, so a name tells whether its value is a secret.
+_OPEN_OPTIONS = ("trainer.logger", "trainer.callbacks", "trainer.profiler", "reward.judge.args")
+_NAME = (
+    r"(?![\w-]*(?:[be]os_token|pad_token|stop_token|experiment_key|cache_key)\b)"
+    r"[\w-]*?(?:(?<![a-z])(?:key|sig|auth|pwd|pass)|(?-i:(?<=[a-z])Key)|api-?key|token|secret"
+    r"|passw(?:or)?d|passphrase|authorization|credentials?|signature|cookie|webhook(?:_url)?)"
+)
+_SECRET_NAME = re.compile(_NAME, re.IGNORECASE)
+_LOOKS_LIKE_A_KEY = re.compile(r"(?:Bearer|Basic) \S{8,}|sk-[\w-]{16,}")
+_IN_A_URL = re.compile(
+    rf"(?<=://)(?P<userinfo>[^\s/'\"]+)(?=@)|[?&;]{_NAME}=(?P<query>[^\s&;#'\"]+)", re.IGNORECASE
+)
+_ASSIGNED = re.compile(
+    rf"""(?<![\w-])({_NAME}["']?[ ]*[:=][ ]*)(?!null\b)("[^"\n]*"?|'[^'\n]*'?|[^\n,}}]+)""",
+    re.IGNORECASE,
+)
+
+
+def hide_in_urls(text: str) -> str:
+    """Replaces the user and password of each URL in the text, and any key in its query."""
+
+    def hidden(found: re.Match[str]) -> str:
+        return found[0].removesuffix(found["userinfo"] or found["query"]) + HIDDEN
+
+    return _IN_A_URL.sub(hidden, text)
+
+
+def hide_in_source(text: str) -> str:
+    """Also replaces the value of each `api_key: value` or the like, in YAML or in a `repr`."""
+    return _ASSIGNED.sub(rf"\1{HIDDEN}", hide_in_urls(text))
+
+
+def hide_known(text: str, arguments: object) -> str:
+    """Replaces each secret that the arguments hold, wherever a library has repeated it."""
+    for secret in sorted(filter(None, _secrets_in(arguments)), key=len, reverse=True):
+        text = text.replace(secret, HIDDEN)
+    return hide_in_urls(text)
+
+
+def hide_in_options(value: Any, name: str = "") -> Any:
+    """Returns a copy of an option's value, or of a whole config, that is safe to store."""
+    is_open = name.startswith(_OPEN_OPTIONS)
+    if is_open and _is_secret(name.rpartition(".")[2], value):
+        return HIDDEN
+    if isinstance(value, Mapping):
+        prefix = f"{name}." if name else ""
+        return {key: hide_in_options(item, f"{prefix}{key}") for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [hide_in_options(item, name) for item in value]
+    return hide_in_urls(str(value)) if isinstance(value, str) else value
+
+
+def _is_secret(name: object, value: object) -> bool:
+    if isinstance(value, bool | None):
+        return False
+    return bool(_SECRET_NAME.fullmatch(str(name)) or _LOOKS_LIKE_A_KEY.fullmatch(str(value)))
+
+
+def _secrets_in(value: object, is_secret: bool = False) -> Iterator[str]:
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from _secrets_in(item, is_secret or _is_secret(key, item))
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _secrets_in(item, is_secret)
+    elif is_secret:
+        yield from (str(value), str(value).rpartition(" ")[2])  # with and without `Bearer`
+    else:
+        for found in _IN_A_URL.finditer(str(value)):
+            yield found["query"] or found["userinfo"].rpartition(":")[2]
