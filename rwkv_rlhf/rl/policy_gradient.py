@@ -188,7 +188,7 @@ class PolicyGradientModule(OnlineModule):
         if scores and scores[-1] < scores[0]:
             warnings.append(
                 f"the validation score fell from {scores[0]:.3f} to {scores[-1]:.3f}, so the final "
-                "model may be worse than the one that the run started from."
+                "model may be worse than the earlier one."
             )
         return warnings
 
