@@ -24,7 +24,7 @@ test-all: test test-slow
 # GPU_PYTHON names an environment of your own, with its own torch, in place of .venv.
 GPU_PYTHON ?= $(BIN)/python
 test-gpu: $(if $(filter $(BIN)/python,$(GPU_PYTHON)),.venv/dev.stamp)
-	$(GPU_PYTHON) -m pytest -m gpu tests/kernels tests/generation tests/engine/test_on_a_gpu.py
+	$(GPU_PYTHON) -m pytest -m gpu tests/kernels tests/generation tests/training/test_on_a_gpu.py
 	$(GPU_PYTHON) -m benchmarks.kernel
 	$(GPU_PYTHON) -m benchmarks.gpu_step
 	$(GPU_PYTHON) -m benchmarks.gpu_generation

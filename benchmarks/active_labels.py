@@ -11,9 +11,9 @@ from pathlib import Path
 
 from benchmarks.common import fixtures, report
 from rwkv_rlhf import RewardModel
-from rwkv_rlhf.data.kinds import PREFERENCE
 from rwkv_rlhf.data.record import Record
-from rwkv_rlhf.data.records import read_records
+from rwkv_rlhf.data.schemas.kinds import PREFERENCE
+from rwkv_rlhf.data.schemas.reader import read_records
 from rwkv_rlhf.evaluation.report import BLUE, ORANGE, new_axes
 from rwkv_rlhf.serve.labelling.selection import choose_pairs
 from tests.helpers import run, write_rows

@@ -13,8 +13,8 @@ import psutil
 
 from benchmarks.common import fixtures, report
 from rwkv_rlhf.data.dataset import load_dataset
-from rwkv_rlhf.data.examples import Truncation
-from rwkv_rlhf.data.kinds import PREFERENCE
+from rwkv_rlhf.data.schemas.kinds import PREFERENCE
+from rwkv_rlhf.data.tokenized.examples import Truncation
 from rwkv_rlhf.options.run import DataOptions
 from rwkv_rlhf.text import ChatFormat, WorldTokenizer
 

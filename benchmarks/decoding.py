@@ -11,10 +11,10 @@ from benchmarks.common import peak_megabytes, report
 from benchmarks.traffic import EagerKernels, on_fake_tensors, scheduled
 from rwkv_rlhf import RWKV
 from rwkv_rlhf.generation import Engine, Request
-from rwkv_rlhf.generation.cuda_graphs import graph_sizes
+from rwkv_rlhf.generation.decoding.cuda_graphs import graph_sizes
 from rwkv_rlhf.models import Architecture
-from rwkv_rlhf.models.layers import LayerState
 from rwkv_rlhf.models.parameters import materialize
+from rwkv_rlhf.models.rwkv.layers import LayerState
 from rwkv_rlhf.options.generation import EngineOptions, SamplingOptions
 from rwkv_rlhf.packing import pack_slots
 from tests.generation.helpers import without_the_end_token

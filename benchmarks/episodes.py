@@ -8,11 +8,11 @@ import torch
 from benchmarks.common import interleaved, report
 from benchmarks.reward_step import build
 from rwkv_rlhf.generation import Engine, Episode, Request
-from rwkv_rlhf.generation.requests import sample_seeds
+from rwkv_rlhf.generation.decoding.requests import sample_seeds
 from rwkv_rlhf.generation.text_generation import generate_replies
-from rwkv_rlhf.imports import PythonObject
 from rwkv_rlhf.options.generation import SamplingOptions
 from rwkv_rlhf.options.tools import ToolOptions
+from rwkv_rlhf.support.imports import PythonObject
 from rwkv_rlhf.text import ChatFormat, WorldTokenizer
 from rwkv_rlhf.tools import Toolset
 

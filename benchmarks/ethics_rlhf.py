@@ -20,9 +20,9 @@ from tokenizers import ByteLevelBPETokenizer
 
 from benchmarks.common import fixtures, report
 from rwkv_rlhf import RWKV, RewardModel
-from rwkv_rlhf.data.kinds import PREFERENCE
 from rwkv_rlhf.data.record import Record
-from rwkv_rlhf.data.records import read_records
+from rwkv_rlhf.data.schemas.kinds import PREFERENCE
+from rwkv_rlhf.data.schemas.reader import read_records
 from rwkv_rlhf.evaluation.policies import kl_from, sample
 from rwkv_rlhf.options.generation import SamplingOptions
 from rwkv_rlhf.rewards.classifier import ClassifierReward

@@ -15,12 +15,12 @@ import torch
 from benchmarks.common import interleaved, large_product, report
 from benchmarks.reward_step import build, matrix_operations
 from rwkv_rlhf import RWKV
-from rwkv_rlhf.engine.logger import RunFolderLogger
 from rwkv_rlhf.generation import Engine, Request
-from rwkv_rlhf.generation.requests import sample_seeds
+from rwkv_rlhf.generation.decoding.requests import sample_seeds
 from rwkv_rlhf.methods.ppo.module import PPOModule
 from rwkv_rlhf.models.heads import LanguageHead
 from rwkv_rlhf.options.generation import SamplingOptions
+from rwkv_rlhf.runs.logger import RunFolderLogger
 from rwkv_rlhf.text import ChatFormat, WorldTokenizer
 from tests import oracles
 from tests.helpers import run, saved, write_rows

@@ -12,7 +12,7 @@ import torch
 from benchmarks.common import interleaved, report
 from rwkv_rlhf import RWKV
 from rwkv_rlhf.generation import Engine, Request
-from rwkv_rlhf.generation.engine import state_bytes
+from rwkv_rlhf.generation.decoding.engine import state_bytes
 from rwkv_rlhf.models import Architecture
 from rwkv_rlhf.options.generation import EngineOptions, SamplingOptions
 from rwkv_rlhf.text import WorldTokenizer

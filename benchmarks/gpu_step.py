@@ -10,11 +10,11 @@ import torch
 
 from benchmarks.common import interleaved, report
 from rwkv_rlhf import RWKV
-from rwkv_rlhf.engine.throughput import ThroughputMeter, matmul_rate
 from rwkv_rlhf.models import Architecture
 from rwkv_rlhf.models.log_probs import compute_log_probs
 from rwkv_rlhf.models.parameters import clone_sharing_weights
 from rwkv_rlhf.packing import TokenKind, pack, span
+from rwkv_rlhf.training.throughput import ThroughputMeter, matmul_rate
 
 VOCAB_SIZE = 65536
 

@@ -13,13 +13,13 @@ from sklearn.datasets import load_digits
 
 from benchmarks.common import interleaved, report
 from rwkv_rlhf import RWKV, Policy, train
-from rwkv_rlhf.data.examples import Example
-from rwkv_rlhf.image_tokens import placeholder_tokens
-from rwkv_rlhf.images import as_image
+from rwkv_rlhf.data.tokenized.examples import Example
 from rwkv_rlhf.models import Architecture
 from rwkv_rlhf.models.log_probs import response_log_probs
-from rwkv_rlhf.models.vision import Vision
+from rwkv_rlhf.models.vision.model import Vision
 from rwkv_rlhf.packing import TokenKind, span
+from rwkv_rlhf.support.image_tokens import placeholder_tokens
+from rwkv_rlhf.support.images import as_image
 
 QUESTION, HELD_OUT = "Which digit?", 297
 OPTIONS = {

@@ -12,8 +12,8 @@ from pytorch_lightning.callbacks import LambdaCallback
 
 from benchmarks.common import megabytes, random_checkpoint, report, reset_peak
 from rwkv_rlhf import RWKV, train
-from rwkv_rlhf.engine.memory import MemoryLayout, model_state_bytes
 from rwkv_rlhf.models import Architecture
+from rwkv_rlhf.training.setup.memory import MemoryLayout, model_state_bytes
 from tests.helpers import write_rows
 from tests.ranks import on_new_ranks
 

@@ -14,11 +14,11 @@ from torch.nn.utils.rnn import pad_sequence
 
 from benchmarks.common import fixtures, interleaved, large_product, peak_megabytes, report
 from rwkv_rlhf import RWKV, RewardConfig, RewardModel, loss_function
-from rwkv_rlhf.data.examples import Truncation, encode, truncate
-from rwkv_rlhf.data.kinds import PREFERENCE
-from rwkv_rlhf.data.records import read_records
+from rwkv_rlhf.data.schemas.kinds import PREFERENCE
+from rwkv_rlhf.data.schemas.reader import read_records
+from rwkv_rlhf.data.tokenized.examples import Truncation, encode, truncate
 from rwkv_rlhf.models import Architecture
-from rwkv_rlhf.models.reward_model import RewardBatch
+from rwkv_rlhf.models.reward.model import RewardBatch
 from rwkv_rlhf.packing import Span, TokenKind, pack_segments, span
 from rwkv_rlhf.text import ByteTokenizer, ChatFormat, WorldTokenizer
 from tests import oracles

@@ -10,8 +10,8 @@ from pytorch_lightning.callbacks import LambdaCallback
 
 from benchmarks.common import interleaved, random_checkpoint, report
 from rwkv_rlhf import train
-from rwkv_rlhf.engine.saving import save_checkpoint
 from rwkv_rlhf.storage import checkpoint
+from rwkv_rlhf.training.checkpoints.saving import save_checkpoint
 
 CASES = {"AdamW": {}, "LoRA": {"adapter.kind": "lora"}}
 METADATA = checkpoint.CheckpointMetadata(1, None, None, {}, {}, 2)

@@ -12,8 +12,8 @@ import psutil
 
 from benchmarks.common import fixtures, interleaved, report
 from benchmarks.reward_step import build
-from rwkv_rlhf.data.kinds import PREFERENCE
-from rwkv_rlhf.data.records import read_records
+from rwkv_rlhf.data.schemas.kinds import PREFERENCE
+from rwkv_rlhf.data.schemas.reader import read_records
 from rwkv_rlhf.text import ChatFormat, WorldTokenizer
 from rwkv_rlhf.text.messages import as_json
 

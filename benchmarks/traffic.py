@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves
 from benchmarks.common import report
 from rwkv_rlhf import RWKV
 from rwkv_rlhf.models import Architecture
-from rwkv_rlhf.models.layers import LayerState
+from rwkv_rlhf.models.rwkv.layers import LayerState
 from rwkv_rlhf.packing import pack_rows
 
 WIDTH, ROWS, LENGTH = 2048, 16, 1024

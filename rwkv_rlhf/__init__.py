@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from rwkv_rlhf.errors import TrainingError, UserError
     from rwkv_rlhf.generation.policy import Policy
     from rwkv_rlhf.models import RWKV
-    from rwkv_rlhf.models.reward_model import RewardModel
+    from rwkv_rlhf.models.reward.model import RewardModel
     from rwkv_rlhf.objectives.preference import loss_function
     from rwkv_rlhf.options.reward import RewardConfig
 
@@ -28,7 +28,7 @@ _HOMES = {
     "RWKV": "models",
     "Policy": "generation.policy",
     "RewardConfig": "options.reward",
-    "RewardModel": "models.reward_model",
+    "RewardModel": "models.reward.model",
     "TrainingError": "errors",
     "UserError": "errors",
     "loss_function": "objectives.preference",

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from beartype import beartype
 
-from rwkv_rlhf.engine.run import Run
 from rwkv_rlhf.errors import UserError
-from rwkv_rlhf.imports import PythonObject, is_label
 from rwkv_rlhf.methods.launch import find_method, parse_run_options, run_method
 from rwkv_rlhf.options.dotted import as_list, flatten, get_option, option_types, replace_options
+from rwkv_rlhf.support.imports import PythonObject, is_label
+from rwkv_rlhf.training.run import Run
 
 # Objects given for these are added to what the config names. All others replace it.
 _ADDITIVE_OPTIONS = ("trainer.callbacks", "trainer.logger")

@@ -20,8 +20,8 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from rwkv_rlhf.image_tokens import digests_and_places
-from rwkv_rlhf.images import Image
+from rwkv_rlhf.support.image_tokens import digests_and_places
+from rwkv_rlhf.support.images import Image
 
 # A fork costs a state, and on a GPU the children wait for their parent.
 MIN_TOKENS_SAVED = 16

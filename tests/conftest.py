@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from rwkv_rlhf.cli import main
-from rwkv_rlhf.engine import plots
+from rwkv_rlhf.runs import plots
 
 pytest_plugins = ["tests.run_options"]
 

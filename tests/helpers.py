@@ -10,15 +10,16 @@ import numpy as np
 import torch
 from safetensors.torch import load_file
 
-from rwkv_rlhf import RWKV, RewardConfig, RewardModel, bundled
+from rwkv_rlhf import RWKV, RewardConfig, RewardModel
 from rwkv_rlhf.cli import main
-from rwkv_rlhf.data.fields import Fields
-from rwkv_rlhf.engine import run as engine_run
+from rwkv_rlhf.data.schemas.fields import Fields
 from rwkv_rlhf.kernels.cpu import elementwise
 from rwkv_rlhf.models import Architecture
 from rwkv_rlhf.options.run import ReadOptions
 from rwkv_rlhf.packing import span
+from rwkv_rlhf.support import bundled
 from rwkv_rlhf.text import ByteTokenizer
+from rwkv_rlhf.training import run as engine_run
 
 ROOT = Path(__file__).parent.parent
 VERSIONS = [4, 5, 6, 7]

@@ -131,7 +131,7 @@ class _WaitsInBackward(TorchDispatchMode):
 @contextmanager
 def training_on_simulated_device():
     """Yields a list, to which each micro-batch's forward and backward passes add their waits."""
-    from rwkv_rlhf.engine.updaters import WeightUpdater
+    from rwkv_rlhf.training.updaters import WeightUpdater
 
     device, per_microbatch = SimulatedDevice(), []
     forward_backward = WeightUpdater._forward_backward

@@ -8,9 +8,8 @@ import pytest
 from rwkv_rlhf import methods, train
 from rwkv_rlhf.cli import main
 from rwkv_rlhf.cli.commands import command_options, name_positionals
-from rwkv_rlhf.data.kinds import PROMPT_ONLY, STEPWISE, SUPERVISED, ratings_kind
+from rwkv_rlhf.data.schemas.kinds import PROMPT_ONLY, STEPWISE, SUPERVISED, ratings_kind
 from rwkv_rlhf.generation import Reply
-from rwkv_rlhf.imports import PythonObject
 from rwkv_rlhf.methods import METHODS
 from rwkv_rlhf.options.dotted import option_types
 from rwkv_rlhf.options.parsing import parse
@@ -18,6 +17,7 @@ from rwkv_rlhf.options.reward_sources import RewardOptions
 from rwkv_rlhf.options.trl import TRL_NAMES
 from rwkv_rlhf.rewards.group import Group
 from rwkv_rlhf.rewards.weighted import WeightedReward
+from rwkv_rlhf.support.imports import PythonObject
 from tests.helpers import (
     ROOT,
     assert_same_weights,

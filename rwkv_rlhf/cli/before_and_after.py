@@ -2,7 +2,8 @@
 
 from statistics import mean
 
-from rwkv_rlhf import console, demo
+from rwkv_rlhf import console
+from rwkv_rlhf.data import demo
 from rwkv_rlhf.generation.policy import Policy
 from rwkv_rlhf.options.run import RunOptions
 

@@ -1,7 +1,7 @@
 """`rwkv-rlhf cache`"""
 
 from rwkv_rlhf import console
-from rwkv_rlhf.data.cache import cache_entries, cache_folder, remove_cache_entry
+from rwkv_rlhf.data.tokenized.cache import cache_entries, cache_folder, remove_cache_entry
 from rwkv_rlhf.options.commands import CacheOptions
 from rwkv_rlhf.options.run import DataOptions
 

@@ -14,15 +14,15 @@ from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.generation import Engine, Request
 from rwkv_rlhf.generation.conversation import Conversation
 from rwkv_rlhf.generation.loading import open_language_model, place_language_model
-from rwkv_rlhf.images import Image, as_image
 from rwkv_rlhf.models import Backbone
 from rwkv_rlhf.models.device import best_device
 from rwkv_rlhf.options.commands import ChatOptions
 from rwkv_rlhf.rewards.group import Group
+from rwkv_rlhf.support.images import Image, as_image
 from rwkv_rlhf.text import Message
 from rwkv_rlhf.text.image_marks import MARK, with_images
-from rwkv_rlhf.text.settings import with_chat_options
-from rwkv_rlhf.text.tools import read_tools
+from rwkv_rlhf.text.templates.settings import with_chat_options
+from rwkv_rlhf.text.tool_json import read_tools
 from rwkv_rlhf.tools import Toolset, load_toolset
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from rwkv_rlhf import bundled, console
+from rwkv_rlhf import console
 from rwkv_rlhf.cli.allocator import keep_freed_memory
 from rwkv_rlhf.methods import METHODS
 from rwkv_rlhf.methods.launch import parse_run_options, run_method
@@ -16,6 +16,7 @@ from rwkv_rlhf.options import commands
 from rwkv_rlhf.options.online import PolicyGradientRunOptions
 from rwkv_rlhf.options.parsing import flag_names, parse
 from rwkv_rlhf.options.run import RunOptions
+from rwkv_rlhf.support import bundled
 
 # The commands that do not train: the options of each, and its module here with a function so named.
 _OTHER_COMMANDS: dict[str, tuple[Any, str]] = {
@@ -64,7 +65,7 @@ def _import_without_gc(name: str) -> ModuleType:
 
 
 def _run(method_name: str, options: RunOptions) -> None:
-    _import_without_gc("rwkv_rlhf.engine.run")
+    _import_without_gc("rwkv_rlhf.training.run")
     run_method(method_name, options)
 
 

@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from rwkv_rlhf import console
-from rwkv_rlhf.engine.history import read_metrics
-from rwkv_rlhf.engine.plots import COMPARISON_MARK, plot_comparison, usual_metrics
-from rwkv_rlhf.engine.run_folder import RunFolder
 from rwkv_rlhf.errors import UserError, describe_missing_path, did_you_mean
-from rwkv_rlhf.json_files import to_json
 from rwkv_rlhf.options.commands import CompareOptions
 from rwkv_rlhf.options.config_file import read_config_file
 from rwkv_rlhf.redaction import hide_in_options
+from rwkv_rlhf.runs.folder import RunFolder
+from rwkv_rlhf.runs.history import read_metrics
+from rwkv_rlhf.runs.plots import COMPARISON_MARK, plot_comparison, usual_metrics
+from rwkv_rlhf.support.json_files import to_json
 
 
 def compare(options: CompareOptions) -> None:

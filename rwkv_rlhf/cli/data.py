@@ -11,8 +11,22 @@ import numpy as np
 from rich.text import Text
 
 from rwkv_rlhf import console
-from rwkv_rlhf.data import kinds
-from rwkv_rlhf.data.examples import (
+from rwkv_rlhf.data.files.sources import Source, find_sources
+from rwkv_rlhf.data.files.trees import flatten_trees
+from rwkv_rlhf.data.record import Record
+from rwkv_rlhf.data.schemas import kinds
+from rwkv_rlhf.data.schemas.definitions import SCHEMAS
+from rwkv_rlhf.data.schemas.feedback import detect_feedback
+from rwkv_rlhf.data.schemas.fields import Fields
+from rwkv_rlhf.data.schemas.prompts import before_the_reply
+from rwkv_rlhf.data.schemas.reader import Reader, read_records
+from rwkv_rlhf.data.statistics import (
+    DataStatistics,
+    compute_statistics,
+    length_baseline,
+    length_rule,
+)
+from rwkv_rlhf.data.tokenized.examples import (
     EARLIER_REASONING,
     Example,
     Truncation,
@@ -20,30 +34,16 @@ from rwkv_rlhf.data.examples import (
     encode,
     truncate_and_count,
 )
-from rwkv_rlhf.data.feedback import detect_feedback
-from rwkv_rlhf.data.fields import Fields
-from rwkv_rlhf.data.prompts import before_the_reply
-from rwkv_rlhf.data.record import Record
-from rwkv_rlhf.data.records import Reader, read_records
-from rwkv_rlhf.data.schemas import SCHEMAS
-from rwkv_rlhf.data.sources import Source, find_sources
-from rwkv_rlhf.data.statistics import (
-    DataStatistics,
-    compute_statistics,
-    length_baseline,
-    length_rule,
-)
-from rwkv_rlhf.data.trees import flatten_trees
 from rwkv_rlhf.errors import UserError
-from rwkv_rlhf.json_files import to_json
 from rwkv_rlhf.methods.launch import find_method
 from rwkv_rlhf.models.factory import load_chat_format
 from rwkv_rlhf.options.commands import DataCommandOptions
 from rwkv_rlhf.packing import TokenKind
+from rwkv_rlhf.support.json_files import to_json
 from rwkv_rlhf.text import ChatFormat
 from rwkv_rlhf.text.image_marks import decode_with_marks
 from rwkv_rlhf.text.messages import as_json, as_messages, content
-from rwkv_rlhf.text.settings import for_training
+from rwkv_rlhf.text.templates.settings import for_training
 from rwkv_rlhf.text.transcripts import as_conversation, prompt_turns
 
 

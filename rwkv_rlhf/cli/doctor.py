@@ -9,12 +9,12 @@ from importlib import metadata
 import torch
 
 from rwkv_rlhf import console
-from rwkv_rlhf.json_files import to_json
 from rwkv_rlhf.kernels import build, choose_backend
 from rwkv_rlhf.kernels.check import check
 from rwkv_rlhf.kernels.registry import BACKENDS, find_problem
 from rwkv_rlhf.kernels.timing import time_wkv7
 from rwkv_rlhf.options.commands import DoctorOptions
+from rwkv_rlhf.support.json_files import to_json
 
 _PACKAGES = (
     "rwkv_rlhf",

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 
 from rwkv_rlhf import console
-from rwkv_rlhf.data.feedback import first_rows, is_rated_alone
-from rwkv_rlhf.data.kinds import PREFERENCE, PROMPT_ONLY, STEPWISE, ratings_kind
+from rwkv_rlhf.data.files.sources import find_sources
 from rwkv_rlhf.data.record import Record, column_names
-from rwkv_rlhf.data.records import read_records
-from rwkv_rlhf.data.sources import find_sources
+from rwkv_rlhf.data.schemas.feedback import first_rows, is_rated_alone
+from rwkv_rlhf.data.schemas.kinds import PREFERENCE, PROMPT_ONLY, STEPWISE, ratings_kind
+from rwkv_rlhf.data.schemas.reader import read_records
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.evaluation.accuracy import accuracy_report, categories
 from rwkv_rlhf.evaluation.policies import kl_from, sample
@@ -22,17 +22,17 @@ from rwkv_rlhf.evaluation.ratings import ratings_report
 from rwkv_rlhf.evaluation.report import Report, check_target, write_page
 from rwkv_rlhf.evaluation.steps import steps_report
 from rwkv_rlhf.generation.loading import open_language_model, place_language_model
-from rwkv_rlhf.json_files import to_json
 from rwkv_rlhf.models import Backbone, control_tokens_of
 from rwkv_rlhf.models.device import best_device
-from rwkv_rlhf.models.readouts import RatingReadout, StepReadout
+from rwkv_rlhf.models.reward.readouts import RatingReadout, StepReadout
 from rwkv_rlhf.options.commands import EvalOptions
 from rwkv_rlhf.options.generation import SamplingOptions
 from rwkv_rlhf.rewards.factory import is_our_reward_model
 from rwkv_rlhf.rewards.model import ModelReward
 from rwkv_rlhf.rewards.weighted import WeightedReward
 from rwkv_rlhf.storage.locate import locate
-from rwkv_rlhf.text.settings import for_generation
+from rwkv_rlhf.support.json_files import to_json
+from rwkv_rlhf.text.templates.settings import for_generation
 from rwkv_rlhf.tools import Toolset, load_toolset
 
 

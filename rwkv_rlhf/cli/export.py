@@ -9,12 +9,12 @@ import torch
 
 from rwkv_rlhf import console
 from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.export.gguf import END_TOKEN, export_gguf, modelfile_path, rounded_as_gguf
+from rwkv_rlhf.export.pytorch import export as write
+from rwkv_rlhf.export.pytorch import foreign_files_at, state_file, surviving_fraction
 from rwkv_rlhf.models import RWKV
-from rwkv_rlhf.models.export import export as write
-from rwkv_rlhf.models.export import foreign_files_at, state_file, surviving_fraction
 from rwkv_rlhf.models.factory import assume_chat_if_world
-from rwkv_rlhf.models.gguf import END_TOKEN, export_gguf, modelfile_path, rounded_as_gguf
-from rwkv_rlhf.models.transformer import is_transformer
+from rwkv_rlhf.models.hf.model import is_transformer
 from rwkv_rlhf.options.commands import ExportOptions
 from rwkv_rlhf.storage.locate import locate
 from rwkv_rlhf.storage.model_folder import read_config, refuse_reward_model

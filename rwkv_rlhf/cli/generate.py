@@ -15,25 +15,25 @@ import numpy as np
 import torch
 
 from rwkv_rlhf import console
-from rwkv_rlhf.data.kinds import PROMPT_ONLY
 from rwkv_rlhf.data.record import Record, column_names
-from rwkv_rlhf.data.records import read_records
+from rwkv_rlhf.data.schemas.kinds import PROMPT_ONLY
+from rwkv_rlhf.data.schemas.reader import read_records
 from rwkv_rlhf.errors import UserError, join_first
 from rwkv_rlhf.generation import Reply, Request
+from rwkv_rlhf.generation.decoding.requests import SearchedReply
 from rwkv_rlhf.generation.loading import open_language_model
-from rwkv_rlhf.generation.requests import SearchedReply
 from rwkv_rlhf.generation.text_generation import build_request
 from rwkv_rlhf.generation.workers import GenerationJob, Result
 from rwkv_rlhf.models import Backbone, control_tokens_of
 from rwkv_rlhf.models.device import best_device
-from rwkv_rlhf.models.parameters import fingerprint
+from rwkv_rlhf.models.parameters import weights_digest
 from rwkv_rlhf.options.commands import GenerateOptions
 from rwkv_rlhf.options.generation import SearchOptions
 from rwkv_rlhf.rewards.group import Group
 from rwkv_rlhf.storage.replies_file import OWN_COLUMNS, RepliesFile
 from rwkv_rlhf.text import ChatFormat, Text
 from rwkv_rlhf.text.messages import as_json
-from rwkv_rlhf.text.settings import for_generation, with_chat_options
+from rwkv_rlhf.text.templates.settings import for_generation, with_chat_options
 from rwkv_rlhf.tools import Toolset, load_toolset
 
 if TYPE_CHECKING:
@@ -196,7 +196,7 @@ def _settings(
     del tools["tools.timeout"], tools["tools.concurrency"]
     own = {"samples": options.samples, "seed": options.seed}
     own |= {f"search.{name}": value for name, value in asdict(options.search).items()}
-    digests = {"model": fingerprint(model), "data": prompts.hexdigest()}
+    digests = {"model": weights_digest(model), "data": prompts.hexdigest()}
     settings: dict[str, Any] = json.loads(json.dumps(digests | own | sampling | reward | tools))
     return settings
 

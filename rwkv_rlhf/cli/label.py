@@ -8,9 +8,9 @@ from filelock import FileLock, Timeout
 from torch import Tensor
 
 from rwkv_rlhf import console
-from rwkv_rlhf.data.kinds import PROMPT_ONLY, SCORABLE
 from rwkv_rlhf.data.record import Record
-from rwkv_rlhf.data.records import read_records
+from rwkv_rlhf.data.schemas.kinds import PROMPT_ONLY, SCORABLE
+from rwkv_rlhf.data.schemas.reader import read_records
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.evaluation.policies import sample
 from rwkv_rlhf.generation.loading import open_language_model, place_language_model
@@ -21,7 +21,7 @@ from rwkv_rlhf.serve.labelling.queue import LabelQueue
 from rwkv_rlhf.serve.labelling.selection import choose_pairs, join_by_prompt
 from rwkv_rlhf.serve.server import run_server
 from rwkv_rlhf.storage.label_database import SUFFIXES, LabelDatabase
-from rwkv_rlhf.text.settings import for_generation
+from rwkv_rlhf.text.templates.settings import for_generation
 
 
 def label(options: LabelOptions) -> None:

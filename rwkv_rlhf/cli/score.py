@@ -8,16 +8,16 @@ import torch
 from rich.text import Text
 
 from rwkv_rlhf import console
-from rwkv_rlhf.data.kinds import SCORABLE
 from rwkv_rlhf.data.record import Record
-from rwkv_rlhf.data.records import read_records
+from rwkv_rlhf.data.schemas.kinds import SCORABLE
+from rwkv_rlhf.data.schemas.reader import read_records
 from rwkv_rlhf.errors import UserError
-from rwkv_rlhf.json_files import to_json
 from rwkv_rlhf.models import control_tokens_of
 from rwkv_rlhf.models.device import best_device
-from rwkv_rlhf.models.reward_inputs import as_records
+from rwkv_rlhf.models.reward.inputs import as_records
 from rwkv_rlhf.options.commands import ScoreOptions
 from rwkv_rlhf.rewards.model import ModelReward
+from rwkv_rlhf.support.json_files import to_json
 from rwkv_rlhf.text.messages import as_json, content
 
 

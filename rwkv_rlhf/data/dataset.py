@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rwkv_rlhf import console
-from rwkv_rlhf.data.cache import load_or_build_cache
-from rwkv_rlhf.data.examples import Example, Truncation
-from rwkv_rlhf.data.fingerprint import release_1_digest
-from rwkv_rlhf.data.kinds import PROMPT_ONLY, DatasetKind
-from rwkv_rlhf.data.records import Reader
-from rwkv_rlhf.data.sources import Source, find_sources
-from rwkv_rlhf.data.split import validation_mask
-from rwkv_rlhf.data.store import ExampleStore
+from rwkv_rlhf.data.files.sources import Source, find_sources
+from rwkv_rlhf.data.schemas.kinds import PROMPT_ONLY, DatasetKind
+from rwkv_rlhf.data.schemas.reader import Reader
+from rwkv_rlhf.data.tokenized.cache import load_or_build_cache
+from rwkv_rlhf.data.tokenized.digests import release_1_digest
+from rwkv_rlhf.data.tokenized.examples import Example, Truncation
+from rwkv_rlhf.data.tokenized.split import validation_mask
+from rwkv_rlhf.data.tokenized.store import ExampleStore
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.options.run import DataOptions
 from rwkv_rlhf.text import ChatFormat

@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from rwkv_rlhf.data.examples import (
+from rwkv_rlhf.data.record import Record, comparisons
+from rwkv_rlhf.data.tokenized.examples import (
     Example,
     Truncation,
     count_earlier_reasoning,
@@ -12,8 +13,7 @@ from rwkv_rlhf.data.examples import (
     truncate,
     truncate_and_count,
 )
-from rwkv_rlhf.data.record import Record, comparisons
-from rwkv_rlhf.data.split import split_keys, text_key, token_keys
+from rwkv_rlhf.data.tokenized.split import split_keys, text_key, token_keys
 from rwkv_rlhf.text import ChatFormat
 
 

@@ -201,6 +201,6 @@ def set_attention_implementation(config: Any, name: str) -> None:
     config._attn_implementation = name
 
 
-def dataset_fingerprint(dataset: Any) -> str:
+def dataset_digest(dataset: Any) -> str:
     """Changes when the content of a `datasets.Dataset` does."""
     return str(dataset._fingerprint)

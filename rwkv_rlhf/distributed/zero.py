@@ -17,7 +17,7 @@ from rwkv_rlhf.distributed.compat import (
     disable_deepspeed_shared_memory_op,
 )
 from rwkv_rlhf.errors import UserError
-from rwkv_rlhf.json_files import read_json
+from rwkv_rlhf.support.json_files import read_json
 
 _BUCKET = 25_000_000  # elements; Lightning's default sets 800 MB aside
 # What a user's config may not decide, and the option that does.

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from matplotlib.figure import Figure
 
-from rwkv_rlhf.data.cells import normalize_name
-from rwkv_rlhf.data.columns import format_columns
+from rwkv_rlhf.data.files.cells import normalize_name
 from rwkv_rlhf.data.record import Record, comparisons
+from rwkv_rlhf.data.schemas.columns import format_columns
 from rwkv_rlhf.data.statistics import length_baseline, length_rule
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.evaluation.report import BLUE, ORANGE, Proportion, Report, Section, new_axes

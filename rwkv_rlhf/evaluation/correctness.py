@@ -6,7 +6,7 @@ from math import comb
 from statistics import mean
 
 from rwkv_rlhf.evaluation.report import Proportion
-from rwkv_rlhf.text.math_values import vote_of
+from rwkv_rlhf.rewards.answers.math_values import vote_of
 
 Outcomes = Sequence[tuple[str, bool]]
 """A prompt's replies that have a score, each with whether it is correct."""

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.evaluation.rank_statistics import auc, spearman
 from rwkv_rlhf.evaluation.report import Report, Section
-from rwkv_rlhf.models.readouts import Attribute
+from rwkv_rlhf.models.reward.readouts import Attribute
 
 _COLUMNS = {
     "ratings": "Ratings",

@@ -16,11 +16,11 @@ from typing import Any
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from rwkv_rlhf.api import train
-from rwkv_rlhf.engine.run import Run
 from rwkv_rlhf.generation.policy import Policy
 from rwkv_rlhf.text import ByteTokenizer, ChatFormat, as_text
-from rwkv_rlhf.text.parsing import with_tools
-from rwkv_rlhf.tools.function import Tool
+from rwkv_rlhf.text.message_formats import with_tools
+from rwkv_rlhf.tools.function_tool import Tool
+from rwkv_rlhf.training.run import Run
 
 Row = dict[str, Any]
 SFT_ROWS, VAL_ROWS = 6400, 100

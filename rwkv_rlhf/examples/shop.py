@@ -8,7 +8,7 @@ import json
 import signal
 import sys
 
-from rwkv_rlhf import demo
+from rwkv_rlhf.data import demo
 
 if __name__ == "__main__":
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # ends quietly when piped into `head`

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count, islice
 
-from rwkv_rlhf.generation.detokenizer import Detokenizer
-from rwkv_rlhf.generation.engine import Engine
-from rwkv_rlhf.generation.requests import PausedSequence, Request, SearchedReply
+from rwkv_rlhf.generation.decoding.detokenizer import Detokenizer
+from rwkv_rlhf.generation.decoding.engine import Engine
+from rwkv_rlhf.generation.decoding.requests import PausedSequence, Request, SearchedReply
 from rwkv_rlhf.generation.step_scorer import ScoredSteps, StepScorer
 from rwkv_rlhf.generation.text_generation import finished_requests
 from rwkv_rlhf.options.generation import SamplingOptions, SearchOptions

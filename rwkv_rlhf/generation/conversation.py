@@ -4,13 +4,13 @@ from collections.abc import Callable, Generator
 
 import numpy as np
 
-from rwkv_rlhf.generation.engine import Engine
-from rwkv_rlhf.generation.requests import Episode, Reply, Request
+from rwkv_rlhf.generation.decoding.engine import Engine
+from rwkv_rlhf.generation.decoding.requests import Episode, Reply, Request
 from rwkv_rlhf.generation.text_generation import build_request, finished_requests, stream_text
 from rwkv_rlhf.options.generation import SamplingOptions
 from rwkv_rlhf.text import Message, Text
+from rwkv_rlhf.text.message_formats import with_tools
 from rwkv_rlhf.text.messages import as_messages
-from rwkv_rlhf.text.parsing import with_tools
 from rwkv_rlhf.tools import Toolset
 
 Scorer = Callable[[Request], list[float]]

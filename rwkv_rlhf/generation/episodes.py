@@ -15,11 +15,11 @@ from typing import Any
 
 import numpy as np
 
-from rwkv_rlhf import event_loop
 from rwkv_rlhf.errors import RewardError, describe_exception
-from rwkv_rlhf.generation.engine import Engine
-from rwkv_rlhf.generation.requests import Episode, Request
+from rwkv_rlhf.generation.decoding.engine import Engine
+from rwkv_rlhf.generation.decoding.requests import Episode, Request
 from rwkv_rlhf.options.generation import MAX_PROMPT_TOKENS, SamplingOptions
+from rwkv_rlhf.support import event_loop
 from rwkv_rlhf.text import ChatFormat, Message, Text
 from rwkv_rlhf.text.messages import ToolCall, Turns, as_json, as_messages
 from rwkv_rlhf.text.tool_calls import parse_turn

@@ -8,7 +8,7 @@ from rwkv_rlhf.models.factory import assume_chat_if_world
 from rwkv_rlhf.models.parameters import materialize
 from rwkv_rlhf.options.run import Template
 from rwkv_rlhf.storage.model_folder import refuse_reward_model
-from rwkv_rlhf.text.chat_format import LATEST_TEMPLATE_VERSION
+from rwkv_rlhf.text.templates.chat_format import LATEST_TEMPLATE_VERSION
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 

@@ -9,19 +9,19 @@ import torch
 from beartype import beartype
 
 from rwkv_rlhf.errors import UserError
-from rwkv_rlhf.generation.engine import Engine
+from rwkv_rlhf.generation.decoding.engine import Engine
+from rwkv_rlhf.generation.decoding.requests import Reply, Request
 from rwkv_rlhf.generation.loading import open_language_model, place_language_model
-from rwkv_rlhf.generation.requests import Reply, Request
 from rwkv_rlhf.generation.text_generation import build_request, generate_replies, stream_text
-from rwkv_rlhf.imports import PythonObject
 from rwkv_rlhf.models.device import best_device
 from rwkv_rlhf.options.generation import MAX_PROMPT_TOKENS, EngineOptions, InferenceSamplingOptions
 from rwkv_rlhf.options.keywords import from_keywords
 from rwkv_rlhf.options.tools import ToolOptions
+from rwkv_rlhf.support.imports import PythonObject
 from rwkv_rlhf.text import ChatFormat, as_prompt
 from rwkv_rlhf.text.image_marks import images_by_digest, locate_images
-from rwkv_rlhf.text.parsing import with_tools
-from rwkv_rlhf.text.settings import for_generation
+from rwkv_rlhf.text.message_formats import with_tools
+from rwkv_rlhf.text.templates.settings import for_generation
 from rwkv_rlhf.tools import Toolset, load_toolset
 
 Prompt = str | Sequence[Mapping[str, Any]]

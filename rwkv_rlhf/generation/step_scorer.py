@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import torch
 
-from rwkv_rlhf.data.examples import encode, step_span
 from rwkv_rlhf.data.record import Record
+from rwkv_rlhf.data.tokenized.examples import encode, step_span
 from rwkv_rlhf.errors import UserError
-from rwkv_rlhf.generation.prefill import Prefiller
-from rwkv_rlhf.generation.requests import Prefix
-from rwkv_rlhf.generation.state_pool import build_state_pool
-from rwkv_rlhf.models.reward_model import RewardModel
+from rwkv_rlhf.generation.decoding.prefill import Prefiller
+from rwkv_rlhf.generation.decoding.requests import Prefix
+from rwkv_rlhf.generation.decoding.state_pool import build_state_pool
+from rwkv_rlhf.models.reward.model import RewardModel
 from rwkv_rlhf.text import Text
 from rwkv_rlhf.text.image_marks import images_by_digest
 from rwkv_rlhf.text.messages import without_prefill

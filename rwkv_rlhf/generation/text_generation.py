@@ -6,10 +6,10 @@ from typing import Any
 
 from rwkv_rlhf import console
 from rwkv_rlhf.errors import UserError
-from rwkv_rlhf.generation.detokenizer import Detokenizer
-from rwkv_rlhf.generation.engine import Engine
+from rwkv_rlhf.generation.decoding.detokenizer import Detokenizer
+from rwkv_rlhf.generation.decoding.engine import Engine
+from rwkv_rlhf.generation.decoding.requests import Episode, Request, sample_seeds
 from rwkv_rlhf.generation.episodes import EpisodeRunner, run_requests
-from rwkv_rlhf.generation.requests import Episode, Request, sample_seeds
 from rwkv_rlhf.options.generation import SamplingOptions
 from rwkv_rlhf.text import ChatFormat, Text
 from rwkv_rlhf.tools import Toolset

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from rwkv_rlhf.errors import RewardError, UserError
-from rwkv_rlhf.generation.engine import Engine
+from rwkv_rlhf.generation.decoding.engine import Engine
+from rwkv_rlhf.generation.decoding.requests import Reply, Request
 from rwkv_rlhf.generation.loading import place_language_model
-from rwkv_rlhf.generation.requests import Reply, Request
 from rwkv_rlhf.generation.text_generation import finished_requests
 from rwkv_rlhf.models import Backbone
 from rwkv_rlhf.models.parameters import materialize

@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from rwkv_rlhf.errors import first_line
-from rwkv_rlhf.kernels import reference
 from rwkv_rlhf.kernels.backend import Backend, Call
 from rwkv_rlhf.kernels.build import BuildError
 from rwkv_rlhf.packing import pack_rows, pack_segments, pack_slots, span

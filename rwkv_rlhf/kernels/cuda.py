@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rwkv_rlhf import bundled
-from rwkv_rlhf.extras import install_command
 from rwkv_rlhf.kernels import build
 from rwkv_rlhf.kernels.backend import Backend, Call, pointer, source_and_flags
+from rwkv_rlhf.support import bundled
+from rwkv_rlhf.support.extras import install_command
 
 _SCALARS = {torch.float32: "float", torch.bfloat16: "__nv_bfloat16", torch.float16: "__half"}
 _TOO_NEW = re.compile(b"driver version is insufficient|unsupported toolchain")

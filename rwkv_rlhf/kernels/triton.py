@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rwkv_rlhf import bundled
 from rwkv_rlhf.kernels.backend import Backend, Call
 from rwkv_rlhf.kernels.build import BuildError
+from rwkv_rlhf.support import bundled
 
 WARPS = 8  # with 4, the backward pass spills registers
 _CHUNK = 16

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from rwkv_rlhf.options.run import RunOptions
 
 if TYPE_CHECKING:
-    from rwkv_rlhf.engine.module import TrainingModule
+    from rwkv_rlhf.training.module import TrainingModule
 
 
 @dataclass(frozen=True)

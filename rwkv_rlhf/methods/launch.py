@@ -12,7 +12,7 @@ from rwkv_rlhf.options.run import RunOptions
 from rwkv_rlhf.redaction import hide_in_options
 
 if TYPE_CHECKING:
-    from rwkv_rlhf.engine.run import Run
+    from rwkv_rlhf.training.run import Run
 
 
 def find_method(name: str) -> Method:
@@ -41,7 +41,7 @@ def parse_run_options(
     if preset or quiet != list(arguments):
         options = parse(method_name, options_class, arguments, preset, overrides)
     if options.resume:
-        from rwkv_rlhf.engine.stored_options import find_stored_config, inherited_options
+        from rwkv_rlhf.training.setup.stored_options import find_stored_config, inherited_options
 
         if config := find_stored_config(options, method_name):
             given = given_names(options_class, arguments).union(overrides or (), also_given)
@@ -67,6 +67,6 @@ def _differences(options: RunOptions, others: Mapping[str, Any]) -> str:
 
 def run_method(method_name: str, options: RunOptions) -> "Run":
     """Trains. Only here are torch and Lightning imported."""
-    from rwkv_rlhf.engine.run import run_training
+    from rwkv_rlhf.training.run import run_training
 
     return run_training(method_name, find_method(method_name).module_class, options)

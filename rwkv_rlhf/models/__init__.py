@@ -6,8 +6,8 @@ from pathlib import Path
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.models.architecture import Architecture
 from rwkv_rlhf.models.base import Backbone, State
-from rwkv_rlhf.models.rwkv import RWKV
-from rwkv_rlhf.models.transformer import Transformer, is_transformer
+from rwkv_rlhf.models.hf.model import Transformer, is_transformer
+from rwkv_rlhf.models.rwkv.model import RWKV
 from rwkv_rlhf.storage.locate import locate
 
 __all__ = ["RWKV", "Architecture", "Backbone", "State", "control_tokens_of", "load_backbone_mmap"]

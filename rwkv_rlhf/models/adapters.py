@@ -13,14 +13,14 @@ from torch import nn
 
 from rwkv_rlhf.distributed import compat
 from rwkv_rlhf.errors import UserError, first_line, join_first
-from rwkv_rlhf.extras import require_extra
-from rwkv_rlhf.json_files import check_format, read_json
-from rwkv_rlhf.models.layers import MatrixMixer
-from rwkv_rlhf.models.layouts import REWARD_KEYS, VISION
-from rwkv_rlhf.models.parameters import clone_sharing_weights, fingerprint
+from rwkv_rlhf.models.parameters import clone_sharing_weights, weights_digest
+from rwkv_rlhf.models.rwkv.layers import MatrixMixer
+from rwkv_rlhf.models.rwkv.weight_names import REWARD_KEYS, VISION
 from rwkv_rlhf.storage import atomic
 from rwkv_rlhf.storage.model_folder import ADAPTER
 from rwkv_rlhf.storage.weights import Weights, read_weights
+from rwkv_rlhf.support.extras import require_extra
+from rwkv_rlhf.support.json_files import check_format, read_json
 
 ADAPTER_FORMAT = 1
 HEADS = "heads.safetensors"
@@ -32,7 +32,7 @@ class Adapter(ABC):
     kind: str
 
     def __init__(self, model: nn.Module) -> None:
-        self.base = fingerprint(model)
+        self.base = weights_digest(model)
         model.requires_grad_(False)
 
     @abstractmethod

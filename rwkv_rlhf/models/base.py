@@ -15,8 +15,8 @@ from rwkv_rlhf.models.adapters import Adapter
 from rwkv_rlhf.models.architecture import Architecture
 from rwkv_rlhf.models.compilation import BlockCompiler
 from rwkv_rlhf.models.heads import LanguageHead
-from rwkv_rlhf.models.layouts import vision_weights
-from rwkv_rlhf.models.vision import Vision
+from rwkv_rlhf.models.rwkv.weight_names import vision_weights
+from rwkv_rlhf.models.vision.model import Vision
 from rwkv_rlhf.packing import PackedBatch, pack_rows
 from rwkv_rlhf.storage.model_folder import ADAPTER, model_files, read_config, writing_model
 from rwkv_rlhf.storage.weights import Weights

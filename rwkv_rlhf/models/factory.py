@@ -6,7 +6,7 @@ from pathlib import Path
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.models import RWKV, Architecture, Backbone, load_backbone_mmap
 from rwkv_rlhf.models.adapters import Lora, StateTuning, adapter_folder, read_adapter_config
-from rwkv_rlhf.models.vision import SCRATCH, Vision
+from rwkv_rlhf.models.vision.model import SCRATCH, Vision
 from rwkv_rlhf.options.run import AdapterOptions, ModelOptions
 from rwkv_rlhf.storage.model_folder import is_reward_model, load_tokenizer
 from rwkv_rlhf.text import ChatFormat, ExtendedTokenizer, WorldTokenizer

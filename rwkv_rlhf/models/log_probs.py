@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rwkv_rlhf.data.examples import Example, images_of
+from rwkv_rlhf.data.tokenized.examples import Example, images_of
 from rwkv_rlhf.models.base import Backbone
 from rwkv_rlhf.packing import PackedBatch, pack
 

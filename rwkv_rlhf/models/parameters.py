@@ -64,7 +64,7 @@ def layer_units(module: nn.Module) -> list[nn.Module]:
     return [unit for child in children for unit in layer_units(child)] or [module]
 
 
-def fingerprint(model: nn.Module) -> str:
+def weights_digest(model: nn.Module) -> str:
     """Tells models apart by a sample of each tensor, so that a large file is not read whole."""
     digest = hashlib.sha256()
     for name, tensor in sorted(model.state_dict().items()):

@@ -14,10 +14,10 @@ from torch.optim import Optimizer
 from rwkv_rlhf.distributed.compat import extension_build_lock
 from rwkv_rlhf.distributed.sharding import full_shape
 from rwkv_rlhf.errors import UserError, did_you_mean, first_line
-from rwkv_rlhf.imports import import_object
 from rwkv_rlhf.optim.lomo import AdaLomo, Lomo
 from rwkv_rlhf.optim.schedule import peak_lr
 from rwkv_rlhf.options.run import OptimOptions
+from rwkv_rlhf.support.imports import import_object
 
 FUSED_BACKWARD_OPTIMIZERS = {"lomo": Lomo, "adalomo": AdaLomo}  # with the backward pass
 _NAMED: dict[str, type[Optimizer]] = {

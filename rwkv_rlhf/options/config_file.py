@@ -7,8 +7,8 @@ from typing import Any
 
 import yaml
 
-from rwkv_rlhf import bundled
 from rwkv_rlhf.errors import UserError, first_line
+from rwkv_rlhf.support import bundled
 
 _MAX_DEPTH, _MAX_VALUES = 64, 100_000
 TOO_DEEP = f"it is nested more than {_MAX_DEPTH} deep"

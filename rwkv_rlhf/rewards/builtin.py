@@ -6,12 +6,12 @@ from typing import Any
 from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.errors import UserError, did_you_mean, join_first
 from rwkv_rlhf.options.reward_sources import BUILTIN_REWARDS, RewardOptions
-from rwkv_rlhf.rewards.answer_column import AnswerColumn
+from rwkv_rlhf.rewards.answers.answer_column import AnswerColumn
+from rwkv_rlhf.rewards.answers.final_answer import Answer, final_answer, normalize_answer
+from rwkv_rlhf.rewards.answers.math_check import MathChecker
+from rwkv_rlhf.rewards.answers.math_values import MathValue, math_value
 from rwkv_rlhf.rewards.group import Group
-from rwkv_rlhf.rewards.math_check import MathChecker
 from rwkv_rlhf.rewards.source import CallContext, RewardSource
-from rwkv_rlhf.text.answers import Answer, final_answer, normalize_answer
-from rwkv_rlhf.text.math_values import MathValue, math_value
 from rwkv_rlhf.text.reasoning import CLOSE, OPEN, split_reasoning
 
 

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from rwkv_rlhf import event_loop
 from rwkv_rlhf.errors import RewardError, describe_exception
 from rwkv_rlhf.rewards.group import Group
 from rwkv_rlhf.rewards.source import CallContext, RewardSource
 from rwkv_rlhf.rewards.timeout import TimeLimit, TimeLimitExceeded
+from rwkv_rlhf.support import event_loop
 
 
 class SourceCall:

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 import torch
 
 from rwkv_rlhf.errors import UserError, first_line, join_first
-from rwkv_rlhf.extras import require_extra
 from rwkv_rlhf.rewards.group import Group
 from rwkv_rlhf.rewards.source import CallContext, RewardSource, folder_name
+from rwkv_rlhf.support.extras import require_extra
 from rwkv_rlhf.text import Message, Text
-from rwkv_rlhf.text.control_tokens import TypedTokens, encode_broken
 from rwkv_rlhf.text.image_marks import images_in
 from rwkv_rlhf.text.messages import as_messages, content, messages_and_tools
-from rwkv_rlhf.text.pretrained import PretrainedTokenizer
+from rwkv_rlhf.text.pretrained_tokenizer import PretrainedTokenizer
+from rwkv_rlhf.text.templates.control_tokens import TypedTokens, encode_broken
 from rwkv_rlhf.text.transcripts import without_forged_turns
 
 _BATCH = 16

@@ -4,14 +4,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from rwkv_rlhf.errors import UserError, did_you_mean
-from rwkv_rlhf.models.readouts import RatingReadout
+from rwkv_rlhf.models.reward.readouts import RatingReadout
 from rwkv_rlhf.options.reward_sources import JudgeOptions, RewardOptions
 from rwkv_rlhf.rewards.builtin import BUILTINS
 from rwkv_rlhf.rewards.classifier import ClassifierReward
 from rwkv_rlhf.rewards.function import FunctionReward
 from rwkv_rlhf.rewards.judge import JudgeReward
 from rwkv_rlhf.rewards.model import ModelReward
-from rwkv_rlhf.rewards.server import ServerReward
+from rwkv_rlhf.rewards.remote import ServerReward
 from rwkv_rlhf.rewards.source import EnvironmentReward, RewardSource
 from rwkv_rlhf.storage.locate import locate
 from rwkv_rlhf.storage.model_folder import read_config

@@ -7,10 +7,10 @@ from typing import Any
 
 from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.generation import Episode, Reply
-from rwkv_rlhf.imports import import_function, source_digest, wanted_arguments
 from rwkv_rlhf.options.reward_sources import RewardOptions
 from rwkv_rlhf.rewards.group import Group
 from rwkv_rlhf.rewards.source import CallContext, RewardSource
+from rwkv_rlhf.support.imports import import_function, source_digest, wanted_arguments
 from rwkv_rlhf.text.messages import as_messages, messages_and_tools
 
 _FOR_EACH_REPLY = ("prompts", "completions", "completion_ids")

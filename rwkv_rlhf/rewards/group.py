@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rwkv_rlhf.data.examples import Example
 from rwkv_rlhf.data.record import Record
+from rwkv_rlhf.data.tokenized.examples import Example
 from rwkv_rlhf.generation import Episode, Reply
 from rwkv_rlhf.packing import TokenKind, shared_length, span
 from rwkv_rlhf.text.image_marks import images_by_digest
 from rwkv_rlhf.text.messages import as_messages, without_prefill
 from rwkv_rlhf.text.reasoning import split_reasoning
-from rwkv_rlhf.text.renderer import turn_without_reasoning
+from rwkv_rlhf.text.templates.renderer import turn_without_reasoning
 
 
 class Group(NamedTuple):

@@ -12,9 +12,9 @@ from typing import Any
 import httpx2
 
 from rwkv_rlhf.errors import RewardError, UserError, first_line
-from rwkv_rlhf.json_files import to_json
 from rwkv_rlhf.options.reward_sources import RewardOptions
 from rwkv_rlhf.redaction import hide_in_urls, hide_known
+from rwkv_rlhf.support.json_files import to_json
 
 FIRST_DELAY, MAX_DELAY = 1.0, 600.0  # seconds
 _TRY_AGAIN = {408, 409, 425, 429, 500, 502, 503, 504, 529}

@@ -6,13 +6,14 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from rwkv_rlhf import console, event_loop
+from rwkv_rlhf import console
 from rwkv_rlhf.errors import RewardError, UserError, did_you_mean
-from rwkv_rlhf.images import Image
 from rwkv_rlhf.options.reward_sources import RewardOptions
 from rwkv_rlhf.rewards.group import Group
 from rwkv_rlhf.rewards.http_client import HttpClient, RefusedError, read_key
 from rwkv_rlhf.rewards.source import CallContext, RewardSource
+from rwkv_rlhf.support import event_loop
+from rwkv_rlhf.support.images import Image
 from rwkv_rlhf.text.image_marks import images_in, map_images
 from rwkv_rlhf.text.messages import as_json
 from rwkv_rlhf.text.reasoning import split_reasoning

@@ -8,7 +8,7 @@ from torch import Tensor
 from rwkv_rlhf import console
 from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.models.parameters import materialize
-from rwkv_rlhf.models.reward_model import NO_STATISTICS, RewardModel
+from rwkv_rlhf.models.reward.model import NO_STATISTICS, RewardModel
 from rwkv_rlhf.objectives.preference import reduce_ensemble
 from rwkv_rlhf.rewards.group import Group
 from rwkv_rlhf.rewards.source import CallContext, RewardSource, StepRewards, folder_name

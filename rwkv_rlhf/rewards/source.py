@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 from rwkv_rlhf.data.record import Record
-from rwkv_rlhf.imports import import_function, source_digest
-from rwkv_rlhf.models.parameters import fingerprint
+from rwkv_rlhf.models.parameters import weights_digest
 from rwkv_rlhf.rewards.group import Group
+from rwkv_rlhf.support.imports import import_function, source_digest
 from rwkv_rlhf.text import Tokenizer
 
 StepRewards = list[tuple[int, float]]  # parts of a reply's score, by the token that has earned each
@@ -66,7 +66,7 @@ class RewardSource(ABC):
 
     def digest(self) -> str:
         """Returns a text that changes with its weights or its code."""
-        return " ".join(map(fingerprint, self.models))
+        return " ".join(map(weights_digest, self.models))
 
     def check_records(self, records: Iterable[Record]) -> None:  # noqa: B027
         """Raises UserError, before any reply is sampled, for prompts that it could not score."""

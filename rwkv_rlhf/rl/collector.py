@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rwkv_rlhf.data.examples import Example
-from rwkv_rlhf.data.schedule import BatchSchedule
+from rwkv_rlhf.data.tokenized.batches import BatchPlan
+from rwkv_rlhf.data.tokenized.examples import Example
 from rwkv_rlhf.distributed.collectives import all_reduce_sum
 from rwkv_rlhf.models import Backbone
 from rwkv_rlhf.models.log_probs import compute_log_probs, pack_examples
@@ -31,7 +31,7 @@ class RolloutCollector:
     reference: Callable[[], AbstractContextManager[Backbone]] | None  # gives the reference model
     # From a batch and the policy's hidden states, as `TokenLogProbs` has them.
     compute_values: Callable[[PackedBatch, Tensor], Tensor | None]
-    batch_schedule: BatchSchedule
+    batch_plan: BatchPlan
     rank: int
     device: torch.device
 
@@ -57,9 +57,7 @@ class RolloutCollector:
         """The sampler's log-probabilities round differently, so the ratio would not start at 1."""
         tables: dict[str, Tensor] = defaultdict(lambda: torch.zeros(loss_mask.shape))
         tokens = [example.num_tokens for example in examples]
-        for microbatch in self.batch_schedule.split_microbatches(
-            range(len(tokens)), tokens, self.rank
-        ):
+        for microbatch in self.batch_plan.split_microbatches(range(len(tokens)), tokens, self.rank):
             prompts = microbatch.indices
             batch = pack_examples([examples[index] for index in prompts], self.device)
             current = compute_log_probs(self.policy, batch, self.temperature, entropy=True)

@@ -15,21 +15,21 @@ import torch
 from torch import Tensor
 
 from rwkv_rlhf import console
-from rwkv_rlhf.data.examples import Example, Truncation
-from rwkv_rlhf.data.kinds import PROMPT_ONLY
-from rwkv_rlhf.data.schedule import MicroBatch
-from rwkv_rlhf.engine.logger import RunFolderLogger
-from rwkv_rlhf.engine.metrics import Metrics
-from rwkv_rlhf.engine.module import RunContext, TrainingModule
+from rwkv_rlhf.data.schemas.kinds import PROMPT_ONLY
+from rwkv_rlhf.data.tokenized.batches import MicroBatch
+from rwkv_rlhf.data.tokenized.examples import Example, Truncation
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.generation import Request
 from rwkv_rlhf.models import Backbone
 from rwkv_rlhf.options.online import OnlineRunOptions
-from rwkv_rlhf.rl.metrics import add_reply_metrics
+from rwkv_rlhf.rl.reply_metrics import add_reply_metrics
 from rwkv_rlhf.rl.rollout_engine import RolloutEngine
 from rwkv_rlhf.rl.sampler import Samples, Scorer, sample_groups
+from rwkv_rlhf.runs.history import Metrics
+from rwkv_rlhf.runs.logger import RunFolderLogger
 from rwkv_rlhf.text import ChatFormat
 from rwkv_rlhf.tools import load_toolset
+from rwkv_rlhf.training.module import RunContext, TrainingModule
 
 
 class Stream(IntEnum):
@@ -59,7 +59,7 @@ class OnlineModule(TrainingModule):
 
     def __init__(self, context: RunContext, backbone: Backbone) -> None:
         super().__init__(context, backbone)
-        options, prompts = self.options, context.batch_schedule.global_batch_size
+        options, prompts = self.options, context.batch_plan.global_batch_size
         if options.minibatches > prompts:
             raise UserError(
                 f"An iteration has {prompts} prompts, too few for "
@@ -67,7 +67,7 @@ class OnlineModule(TrainingModule):
             )
         options.sampling.check_stops(backbone.architecture.vocab_size)
         self.toolset = load_toolset(options.tools, context.data.columns)
-        local_prompts = -(-prompts // context.batch_schedule.world_size)
+        local_prompts = -(-prompts // context.batch_plan.world_size)
         replies = local_prompts * options.algorithm_options.samples
         self.engine = RolloutEngine(backbone, options, self.toolset, context.trainer_setup, replies)
 
@@ -119,7 +119,7 @@ class OnlineModule(TrainingModule):
         return toolset.add_to(chat_format) if toolset else chat_format
 
     def step_indices(self, step: int) -> list[int]:
-        return self.context.batch_schedule.full_step_indices(step, len(self.context.data.train))
+        return self.context.batch_plan.full_step_indices(step, len(self.context.data.train))
 
     def max_example_tokens(self, example: Example) -> int:
         return (
@@ -168,9 +168,7 @@ class OnlineModule(TrainingModule):
     def _validate_at_start(self) -> None:
         """Not in Lightning's loop, as no callback should take the untrained model for the best."""
         with torch.no_grad(), self.trainer.precision_plugin.val_step_context():
-            for indices in self.context.batch_schedule.sequential_batches(
-                len(self.context.data.val)
-            ):
+            for indices in self.context.batch_plan.sequential_batches(len(self.context.data.val)):
                 self.validate_batch(indices)
         metrics = self.compute_val_metrics()
         for logger in self.loggers:

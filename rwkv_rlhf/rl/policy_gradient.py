@@ -14,24 +14,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rwkv_rlhf.data.schedule import MicroBatch
-from rwkv_rlhf.engine.metrics import Metrics
-from rwkv_rlhf.engine.module import MonitoredMetric, RunContext
+from rwkv_rlhf.data.tokenized.batches import MicroBatch
 from rwkv_rlhf.models import Backbone
-from rwkv_rlhf.models.reference import as_reference, clone_for_reference
+from rwkv_rlhf.models.reference_model import as_reference, clone_for_reference
 from rwkv_rlhf.objectives import policy_gradient, ppo
 from rwkv_rlhf.options.online import PolicyGradientRunOptions
 from rwkv_rlhf.packing import PackedBatch
 from rwkv_rlhf.rewards.group import Group
 from rwkv_rlhf.rewards.source import TrainerState
 from rwkv_rlhf.rewards.weighted import Scores, WeightedReward
-from rwkv_rlhf.rl import metrics
+from rwkv_rlhf.rl import reply_metrics
 from rwkv_rlhf.rl.collector import RolloutCollector
 from rwkv_rlhf.rl.guards import CollapseDetector, FlatRewardDetector, check_kl
 from rwkv_rlhf.rl.module import Minibatch, OnlineModule, Stream
 from rwkv_rlhf.rl.rollout import Rollout
 from rwkv_rlhf.rl.sampler import Samples, ScoredGroup
+from rwkv_rlhf.runs.history import Metrics
 from rwkv_rlhf.storage.weights import Weights
+from rwkv_rlhf.training.module import MonitoredMetric, RunContext
 
 _REWARD_SECONDS_AFTER_SIGNAL = 10  # SLURM kills a job 30 seconds after it
 
@@ -158,8 +158,8 @@ class PolicyGradientModule(OnlineModule):
         check_kl(rollout, self.options.algorithm_options.max_kl)
         with self.train_metrics.time("time/other"):
             self._copy_weights_within_max_kl()
-            metrics.add_rollout_metrics(rollout, "train", self.train_metrics)
-            self.samples_to_log = metrics.first_samples(groups, rollout)
+            reply_metrics.add_rollout_metrics(rollout, "train", self.train_metrics)
+            self.samples_to_log = reply_metrics.first_samples(groups, rollout)
             self.collapse_detector.warn_if_collapsed(groups, rollout, self.completed_steps + 1)
             self._flat_reward_detector.warn_if_flat(rollout.scores)
             estimates = self.compute_advantages(rollout, self._penalized_scores(rollout))
@@ -169,9 +169,9 @@ class PolicyGradientModule(OnlineModule):
 
     def validate_batch(self, indices: list[int]) -> None:
         samples = self.sample_for_validation(indices, self._score)
-        metrics.add_score_metrics(samples, self.reward.names, "val", self.val_metrics)
+        reply_metrics.add_score_metrics(samples, self.reward.names, "val", self.val_metrics)
         rollout = self.collector.collect(samples.groups)
-        metrics.add_rollout_metrics(rollout, "val", self.val_metrics)
+        reply_metrics.add_rollout_metrics(rollout, "val", self.val_metrics)
         # An adaptive coefficient would make the values of two steps incomparable.
         penalty = self.options.algorithm_options.kl_coef * rollout.kl
         objective = self._penalized_scores(rollout) - penalty
@@ -220,7 +220,7 @@ class PolicyGradientModule(OnlineModule):
             temperature=self.options.sampling.temperature,
             reference=reference if self.options.needs_reference_model else None,
             compute_values=self.compute_values,
-            batch_schedule=self.context.batch_schedule,
+            batch_plan=self.context.batch_plan,
             rank=self.global_rank,
             device=self.device,
         )
@@ -239,7 +239,7 @@ class PolicyGradientModule(OnlineModule):
     def _sample_and_choose(self, indices: list[int]) -> list[ScoredGroup]:
         """The scores that are logged are those of the first draw, which no choice has biased."""
         draws: list[Samples] = [self.sample_for_training(indices, self._score)]
-        metrics.add_score_metrics(draws[0], self.reward.names, "train", self.train_metrics)
+        reply_metrics.add_score_metrics(draws[0], self.reward.names, "train", self.train_metrics)
 
         def sample_more() -> list[ScoredGroup]:
             seed, size = (

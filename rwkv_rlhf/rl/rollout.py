@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from rwkv_rlhf.data.examples import Example
+from rwkv_rlhf.data.tokenized.examples import Example
 from rwkv_rlhf.packing import TokenKind
 
 

@@ -10,15 +10,15 @@ import torch
 
 from rwkv_rlhf.distributed.collectives import any_rank
 from rwkv_rlhf.distributed.sharding import full_shape, full_tensor, is_sharded
-from rwkv_rlhf.engine.throughput import ThroughputMeter
-from rwkv_rlhf.engine.trainer import TrainerSetup
 from rwkv_rlhf.generation import Engine, Request
-from rwkv_rlhf.generation.engine import count_slots, state_bytes
+from rwkv_rlhf.generation.decoding.engine import count_slots, state_bytes
 from rwkv_rlhf.generation.episodes import run_requests
 from rwkv_rlhf.models import Backbone
 from rwkv_rlhf.models.parameters import clone_without_weights
 from rwkv_rlhf.options.online import OnlineRunOptions
 from rwkv_rlhf.tools import Toolset
+from rwkv_rlhf.training.setup.trainer import TrainerSetup
+from rwkv_rlhf.training.throughput import ThroughputMeter
 
 _COPY_FRACTION = 0.25  # of a GPU's memory
 

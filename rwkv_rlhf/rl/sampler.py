@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rwkv_rlhf.data.examples import Example
+from rwkv_rlhf.data.tokenized.examples import Example
 from rwkv_rlhf.distributed.collectives import all_gather_object
 from rwkv_rlhf.errors import RewardError
 from rwkv_rlhf.generation import Request
-from rwkv_rlhf.generation.requests import sample_seeds
+from rwkv_rlhf.generation.decoding.requests import sample_seeds
 from rwkv_rlhf.rewards.group import Group
 from rwkv_rlhf.rewards.source import StepRewards
 from rwkv_rlhf.rewards.weighted import Scores

@@ -22,9 +22,9 @@ from rwkv_rlhf.options.keywords import from_keywords
 from rwkv_rlhf.serve.generation_queue import GenerationQueue
 from rwkv_rlhf.serve.guard import server_error_response
 from rwkv_rlhf.text import as_prompt
-from rwkv_rlhf.text.parsing import with_tools
+from rwkv_rlhf.text.message_formats import with_tools
 from rwkv_rlhf.text.tool_calls import parse_turn
-from rwkv_rlhf.text.tools import read_tools
+from rwkv_rlhf.text.tool_json import read_tools
 
 DEFAULT_MAX_TOKENS = 1024
 _MAX_STOP_CHARACTERS = 256

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from queue import SimpleQueue
 
 from rwkv_rlhf.generation import Engine, Request
-from rwkv_rlhf.generation.detokenizer import Detokenizer
+from rwkv_rlhf.generation.decoding.detokenizer import Detokenizer
 from rwkv_rlhf.options.generation import InferenceSamplingOptions
 from rwkv_rlhf.text import ChatFormat
 

@@ -8,7 +8,7 @@ from rwkv_rlhf.generation import Engine
 from rwkv_rlhf.generation.loading import open_language_model, place_language_model
 from rwkv_rlhf.models.device import best_device
 from rwkv_rlhf.models.parameters import materialize
-from rwkv_rlhf.models.reward_model import RewardModel
+from rwkv_rlhf.models.reward.model import RewardModel
 from rwkv_rlhf.options.commands import ServeOptions
 from rwkv_rlhf.serve.app import build_app
 from rwkv_rlhf.serve.chat_routes import chat_routes

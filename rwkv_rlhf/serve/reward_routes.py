@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.errors import UserError
-from rwkv_rlhf.models.reward_inputs import scorable_records
+from rwkv_rlhf.models.reward.inputs import scorable_records
 from rwkv_rlhf.serve.scoring_queue import ScoringQueue
 from rwkv_rlhf.text import ChatFormat, as_prompt, as_text
 from rwkv_rlhf.text.transcripts import as_conversation

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.errors import UserError
-from rwkv_rlhf.models.reward_inputs import record_images, record_sequences
-from rwkv_rlhf.models.reward_model import RewardModel
+from rwkv_rlhf.models.reward.inputs import record_images, record_sequences
+from rwkv_rlhf.models.reward.model import RewardModel
 from rwkv_rlhf.packing import Images, Span
 from rwkv_rlhf.text.messages import as_messages
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from rwkv_rlhf import console
 from rwkv_rlhf.errors import UserError
-from rwkv_rlhf.extras import require_extra
 from rwkv_rlhf.options.commands import ListenOptions
+from rwkv_rlhf.support.extras import require_extra
 
 KEY_VARIABLE = "RWKV_RLHF_API_KEY"
 

@@ -16,10 +16,10 @@ from typing import Any
 from beartype.door import is_bearable
 
 from rwkv_rlhf.errors import UserError, describe_missing_path
-from rwkv_rlhf.json_files import check_format, read_json
 from rwkv_rlhf.storage import atomic
 from rwkv_rlhf.storage.checksums import compute_checksums, find_damaged_file
 from rwkv_rlhf.storage.ownership import list_files
+from rwkv_rlhf.support.json_files import check_format, read_json
 
 CHECKPOINT_FORMAT = 3
 # The key in checkpoint.json of each field of `CheckpointMetadata`. All must be there.

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rwkv_rlhf.errors import UserError, first_line, join_first
-from rwkv_rlhf.json_files import read_json
+from rwkv_rlhf.support.json_files import read_json
 
 _NAME = re.compile(
     r"(?P<repo>\w[\w.-]*/\w[\w.-]*)"

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from rwkv_rlhf.errors import UserError
-from rwkv_rlhf.json_files import check_format
+from rwkv_rlhf.support.json_files import check_format
 
 FORMAT_VERSION = 1
 SUFFIXES = (".db", ".sqlite", ".sqlite3")

@@ -10,11 +10,11 @@ from typing import Any
 from safetensors.torch import save_file
 
 from rwkv_rlhf.errors import UserError
-from rwkv_rlhf.json_files import check_format, read_json
 from rwkv_rlhf.storage import atomic
 from rwkv_rlhf.storage.locate import locate
 from rwkv_rlhf.storage.ownership import find_foreign_files, refuse_foreign_files, write_manifest
 from rwkv_rlhf.storage.weights import Weights, read_weights
+from rwkv_rlhf.support.json_files import check_format, read_json
 from rwkv_rlhf.text import (
     ByteTokenizer,
     ChatFormat,
@@ -23,7 +23,7 @@ from rwkv_rlhf.text import (
     Tokenizer,
     WorldTokenizer,
 )
-from rwkv_rlhf.text.chat_format import LATEST_TEMPLATE_VERSION
+from rwkv_rlhf.text.templates.chat_format import LATEST_TEMPLATE_VERSION
 
 FORMAT_VERSION = 1
 ADAPTER = "adapter"

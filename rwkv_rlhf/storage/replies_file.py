@@ -10,9 +10,9 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from rwkv_rlhf.errors import UserError, join_first
-from rwkv_rlhf.json_files import check_format, read_json, to_json
 from rwkv_rlhf.redaction import hide_in_options
 from rwkv_rlhf.storage import atomic
+from rwkv_rlhf.support.json_files import check_format, read_json, to_json
 
 FORMAT_VERSION = 1
 OWN_COLUMNS = ("generation_prompt", "responses", "scores", "finish_reasons")

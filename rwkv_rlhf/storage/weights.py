@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from rwkv_rlhf.errors import UserError, join_first, unsafe_global
-from rwkv_rlhf.json_files import read_json
+from rwkv_rlhf.support.json_files import read_json
 
 Weights = dict[str, Tensor]
 

@@ -1,8 +1,8 @@
 """From text and conversations to token ids, and back."""
 
-from rwkv_rlhf.text.chat_format import ChatFormat
+from rwkv_rlhf.text.message_formats import as_text
 from rwkv_rlhf.text.messages import Message, Text
-from rwkv_rlhf.text.parsing import as_text
+from rwkv_rlhf.text.templates.chat_format import ChatFormat
 from rwkv_rlhf.text.tokenizers import (
     ByteTokenizer,
     ExtendedTokenizer,

@@ -6,8 +6,8 @@ from itertools import groupby
 from pathlib import Path
 
 from rwkv_rlhf.errors import UserError
-from rwkv_rlhf.image_tokens import placeholder_tokens
-from rwkv_rlhf.images import Image
+from rwkv_rlhf.support.image_tokens import placeholder_tokens
+from rwkv_rlhf.support.images import Image
 from rwkv_rlhf.text.messages import Message, Text, Turns
 from rwkv_rlhf.text.tokenizers import Tokenizer
 

@@ -3,7 +3,7 @@
 import json
 from typing import Any, NamedTuple
 
-from rwkv_rlhf.images import Image
+from rwkv_rlhf.support.images import Image
 from rwkv_rlhf.text.reasoning import with_reasoning
 
 

@@ -13,7 +13,7 @@ import pyrwkv_tokenizer
 import tokenizers
 
 from rwkv_rlhf.errors import UserError, first_line
-from rwkv_rlhf.extras import require_extra
+from rwkv_rlhf.support.extras import require_extra
 
 
 class Tokenizer(ABC):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.text.messages import Message, ToolCall
 from rwkv_rlhf.text.reasoning import CLOSE, OPEN, split_reasoning
-from rwkv_rlhf.text.tools import read_tool_calls
+from rwkv_rlhf.text.tool_json import read_tool_calls
 
 # A JSON string is passed over whole, since an argument may hold what would end the call.
 _BODY = r'(?>"(?:[^"\\\n]|\\.)*+"|.)*?'

@@ -8,8 +8,8 @@ import re
 from collections.abc import Sequence
 
 from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.text.message_formats import as_text
 from rwkv_rlhf.text.messages import Message, Text, Turns, as_messages, split_prefill
-from rwkv_rlhf.text.parsing import as_text
 from rwkv_rlhf.text.reasoning import OPEN
 
 _ROLES = {"System": "system", "Human": "user", "User": "user", "Assistant": "assistant"}

@@ -7,11 +7,11 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from rwkv_rlhf import event_loop
 from rwkv_rlhf.errors import RewardError, UserError, describe_exception
-from rwkv_rlhf.event_loop import CallThread
-from rwkv_rlhf.imports import import_function, wanted_arguments
-from rwkv_rlhf.tools.function import Tool
+from rwkv_rlhf.support import event_loop
+from rwkv_rlhf.support.event_loop import CallThread
+from rwkv_rlhf.support.imports import import_function, wanted_arguments
+from rwkv_rlhf.tools.function_tool import Tool
 
 _OWN_METHODS = ("reset", "step", "get_reward", "close")
 

@@ -8,16 +8,17 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from rwkv_rlhf import console, event_loop
+from rwkv_rlhf import console
 from rwkv_rlhf.errors import UserError, describe_exception, did_you_mean
-from rwkv_rlhf.imports import import_function
 from rwkv_rlhf.options.tools import ToolOptions
+from rwkv_rlhf.support import event_loop
+from rwkv_rlhf.support.imports import import_function
 from rwkv_rlhf.text import ChatFormat, Message, Tokenizer
 from rwkv_rlhf.text.messages import ToolCall
 from rwkv_rlhf.text.tool_calls import parse_turn
-from rwkv_rlhf.text.tools import read_tools
+from rwkv_rlhf.text.tool_json import read_tools
 from rwkv_rlhf.tools.environment import Environment, Instance
-from rwkv_rlhf.tools.function import Tool
+from rwkv_rlhf.tools.function_tool import Tool
 
 _CUT = " [cut]"
 

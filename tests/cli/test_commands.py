@@ -7,12 +7,14 @@ import pytest
 import torch
 import yaml
 
-from rwkv_rlhf import UserError, bundled, demo
+from rwkv_rlhf import UserError
 from rwkv_rlhf.cli import main
 from rwkv_rlhf.cli.commands import command_options
+from rwkv_rlhf.data import demo
 from rwkv_rlhf.methods.ppo.options import PPORunOptions
 from rwkv_rlhf.options.config_file import read_config_file
 from rwkv_rlhf.options.parsing import parse
+from rwkv_rlhf.support import bundled
 from tests.helpers import ROOT, tiny_reward_model, tiny_rwkv, write_rows
 
 

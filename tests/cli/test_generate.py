@@ -6,8 +6,8 @@ import time
 import pytest
 
 from rwkv_rlhf import Policy
-from rwkv_rlhf.data.kinds import PREFERENCE, PROMPT_ONLY, SUPERVISED
-from rwkv_rlhf.data.records import read_records
+from rwkv_rlhf.data.schemas.kinds import PREFERENCE, PROMPT_ONLY, SUPERVISED
+from rwkv_rlhf.data.schemas.reader import read_records
 from rwkv_rlhf.storage.replies_file import RepliesFile
 from rwkv_rlhf.text import Message
 from rwkv_rlhf.text.messages import content

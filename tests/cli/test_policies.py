@@ -10,11 +10,11 @@ from pytorch_lightning.callbacks import LambdaCallback
 
 from rwkv_rlhf import Policy, train
 from rwkv_rlhf.cli import main
-from rwkv_rlhf.data.kinds import PREFERENCE, SUPERVISED
-from rwkv_rlhf.data.records import read_records
-from rwkv_rlhf.engine import logger
+from rwkv_rlhf.data.schemas.kinds import PREFERENCE, SUPERVISED
+from rwkv_rlhf.data.schemas.reader import read_records
 from rwkv_rlhf.evaluation.correctness import majority_vote, pass_at_k
-from rwkv_rlhf.text.math_values import vote_of
+from rwkv_rlhf.rewards.answers.math_values import vote_of
+from rwkv_rlhf.runs import logger
 from tests.generation.helpers import script
 from tests.helpers import run, summary, tiny_rwkv, write_rows
 from tests.rewards.test_sources import classifier

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from rwkv_rlhf.cli import main
-from rwkv_rlhf.data.kinds import PREFERENCE
 from rwkv_rlhf.data.record import Record
-from rwkv_rlhf.data.records import read_records
+from rwkv_rlhf.data.schemas.kinds import PREFERENCE
+from rwkv_rlhf.data.schemas.reader import read_records
 from rwkv_rlhf.evaluation.accuracy import accuracy_report
 from rwkv_rlhf.evaluation.policies import best_of_n
 from rwkv_rlhf.evaluation.report import Proportion

@@ -3,11 +3,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from rwkv_rlhf.data import cache
 from rwkv_rlhf.data.dataset import load_dataset
-from rwkv_rlhf.data.examples import Truncation, encode, truncate
-from rwkv_rlhf.data.kinds import PREFERENCE
-from rwkv_rlhf.data.records import read_records
+from rwkv_rlhf.data.schemas.kinds import PREFERENCE
+from rwkv_rlhf.data.schemas.reader import read_records
+from rwkv_rlhf.data.tokenized import cache
+from rwkv_rlhf.data.tokenized.examples import Truncation, encode, truncate
 from rwkv_rlhf.options.run import DataOptions
 from rwkv_rlhf.text import ByteTokenizer, ChatFormat, WorldTokenizer
 from tests.helpers import demo_rows, write_rows

@@ -4,10 +4,10 @@ from itertools import chain
 
 import pytest
 
-from rwkv_rlhf.data.examples import Truncation, encode, truncate_and_count
 from rwkv_rlhf.data.record import Record
-from rwkv_rlhf.data.schedule import BatchSchedule
-from rwkv_rlhf.data.split import split_keys, validation_mask
+from rwkv_rlhf.data.tokenized.batches import BatchPlan
+from rwkv_rlhf.data.tokenized.examples import Truncation, encode, truncate_and_count
+from rwkv_rlhf.data.tokenized.split import split_keys, validation_mask
 from rwkv_rlhf.text import ByteTokenizer, ChatFormat
 
 
@@ -63,7 +63,7 @@ def test_one_prompt_cannot_be_split():
 @pytest.mark.parametrize("seed", range(20))
 def test_an_epoch_counts_each_example_once_with_as_many_microbatches_on_all_ranks(seed):
     rng = random.Random(seed)
-    schedule = BatchSchedule(rng.randint(1, 4), rng.randint(1, 3), rng.randint(1, 4), seed)
+    schedule = BatchPlan(rng.randint(1, 4), rng.randint(1, 3), rng.randint(1, 4), seed)
     tokens = [rng.randint(1, 50) for _ in range(rng.randint(1, 60))]
     steps = schedule.steps_per_epoch(len(tokens))
     training = [schedule.step_indices(step, len(tokens)) for step in range(steps, 2 * steps)]
@@ -84,7 +84,7 @@ def test_an_epoch_counts_each_example_once_with_as_many_microbatches_on_all_rank
 
 def test_each_epoch_has_its_own_order():
     assert (
-        BatchSchedule(50).step_indices(0, 50)
-        != BatchSchedule(50).step_indices(1, 50)
-        != BatchSchedule(50, seed=1).step_indices(1, 50)
+        BatchPlan(50).step_indices(0, 50)
+        != BatchPlan(50).step_indices(1, 50)
+        != BatchPlan(50, seed=1).step_indices(1, 50)
     )

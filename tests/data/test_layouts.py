@@ -5,8 +5,8 @@ import json
 import pytest
 
 from rwkv_rlhf.cli import main
-from rwkv_rlhf.data.examples import encode
-from rwkv_rlhf.data.kinds import PREFERENCE, UNPAIRED
+from rwkv_rlhf.data.schemas.kinds import PREFERENCE, UNPAIRED
+from rwkv_rlhf.data.tokenized.examples import encode
 from rwkv_rlhf.text import ByteTokenizer, ChatFormat
 from rwkv_rlhf.text.tool_calls import parse_turn
 from tests.data.command_output import learned, orders, pasted

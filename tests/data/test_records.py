@@ -4,9 +4,9 @@ from functools import partial
 
 import pytest
 
-from rwkv_rlhf.data.kinds import PREFERENCE
 from rwkv_rlhf.data.record import Record
-from rwkv_rlhf.data.records import read_records
+from rwkv_rlhf.data.schemas.kinds import PREFERENCE
+from rwkv_rlhf.data.schemas.reader import read_records
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.options.run import ReadOptions
 from rwkv_rlhf.text import Message

@@ -1,9 +1,9 @@
 import pytest
 
-from rwkv_rlhf.data.kinds import PREFERENCE, PROMPT_ONLY, SUPERVISED
+from rwkv_rlhf.data.files.sources import find_sources
 from rwkv_rlhf.data.record import Record
-from rwkv_rlhf.data.records import Reader, read_records
-from rwkv_rlhf.data.sources import find_sources
+from rwkv_rlhf.data.schemas.kinds import PREFERENCE, PROMPT_ONLY, SUPERVISED
+from rwkv_rlhf.data.schemas.reader import Reader, read_records
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.options.run import ReadOptions
 from rwkv_rlhf.text.messages import content

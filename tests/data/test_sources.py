@@ -10,10 +10,10 @@ import pyarrow
 import pytest
 from pyarrow import parquet
 
-from rwkv_rlhf.data import json_rows, rows
-from rwkv_rlhf.data.kinds import PREFERENCE
+from rwkv_rlhf.data.files import json_rows, rows
 from rwkv_rlhf.data.record import Record
-from rwkv_rlhf.data.records import read_records
+from rwkv_rlhf.data.schemas.kinds import PREFERENCE
+from rwkv_rlhf.data.schemas.reader import read_records
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.options.run import ReadOptions
 from tests.helpers import write_rows

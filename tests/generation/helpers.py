@@ -2,8 +2,9 @@ from dataclasses import replace
 
 import torch
 
-from rwkv_rlhf.generation import Engine, Request, decoder
-from rwkv_rlhf.generation.requests import sample_seeds
+from rwkv_rlhf.generation import Engine, Request
+from rwkv_rlhf.generation.decoding import decoder
+from rwkv_rlhf.generation.decoding.requests import sample_seeds
 from rwkv_rlhf.options.generation import EngineOptions, InferenceSamplingOptions
 
 PROMPTS = [[0, *text] for text in (b"a long prompt", b"", b"hi")]

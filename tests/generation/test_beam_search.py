@@ -9,7 +9,7 @@ from rwkv_rlhf.generation.beam_search import BeamSearch
 from rwkv_rlhf.generation.step_scorer import StepScorer
 from rwkv_rlhf.generation.text_generation import build_request
 from rwkv_rlhf.models import load_backbone_mmap
-from rwkv_rlhf.models.readouts import StepReadout
+from rwkv_rlhf.models.reward.readouts import StepReadout
 from rwkv_rlhf.options.generation import SamplingOptions, SearchOptions
 from tests.generation.helpers import engine_of, script
 from tests.helpers import (

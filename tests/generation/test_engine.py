@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from rwkv_rlhf import UserError
-from rwkv_rlhf.generation import Request, prefill, prefix_cache
+from rwkv_rlhf.generation import Request
 from rwkv_rlhf.generation.conversation import Conversation
+from rwkv_rlhf.generation.decoding import prefill, prefix_cache
 from rwkv_rlhf.options.generation import InferenceSamplingOptions as Options
 from rwkv_rlhf.text import Message, WorldTokenizer
 from tests.generation.helpers import (

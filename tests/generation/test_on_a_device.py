@@ -8,7 +8,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from rwkv_rlhf.generation import Engine, cuda_graphs
+from rwkv_rlhf.generation import Engine
+from rwkv_rlhf.generation.decoding import cuda_graphs
 from rwkv_rlhf.models.parameters import materialize
 from rwkv_rlhf.options.generation import EngineOptions
 from tests.generation.helpers import UNEVEN, engine_of, generated, tokens_of, without_the_end_token

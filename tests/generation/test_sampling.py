@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 import torch
 
-from rwkv_rlhf.generation.sampling import count_tokens, sample_token
+from rwkv_rlhf.generation.decoding.sampling import count_tokens, sample_token
 from rwkv_rlhf.options.generation import InferenceSamplingOptions as Options
 from tests.generation.helpers import engine_of, generated
 from tests.helpers import tiny_rwkv

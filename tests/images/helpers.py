@@ -4,8 +4,8 @@ import numpy as np
 import PIL.Image
 import torch
 
-from rwkv_rlhf.images import as_image
-from rwkv_rlhf.models.vision import Vision
+from rwkv_rlhf.models.vision.model import Vision
+from rwkv_rlhf.support.images import as_image
 from tests.helpers import noised, tiny_rwkv
 
 VISION = {"model.vision": "scratch", "model.image_size": 16}

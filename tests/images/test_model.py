@@ -4,14 +4,16 @@ import pytest
 import torch
 
 from rwkv_rlhf import RWKV, Policy, RewardConfig, RewardModel
-from rwkv_rlhf.data.examples import encode
 from rwkv_rlhf.data.record import Record
+from rwkv_rlhf.data.tokenized.examples import encode
 from rwkv_rlhf.errors import UserError
-from rwkv_rlhf.generation import prefill
-from rwkv_rlhf.images import as_image
-from rwkv_rlhf.models import load_backbone_mmap, pixels, scoring
+from rwkv_rlhf.generation.decoding import prefill
+from rwkv_rlhf.models import load_backbone_mmap
 from rwkv_rlhf.models.log_probs import pack_examples, response_log_probs
-from rwkv_rlhf.models.vision import Vision
+from rwkv_rlhf.models.reward import scoring
+from rwkv_rlhf.models.vision import pixels
+from rwkv_rlhf.models.vision.model import Vision
+from rwkv_rlhf.support.images import as_image
 from rwkv_rlhf.text import as_text
 from tests.helpers import noised, tiny_rwkv, tiny_transformer
 from tests.images.helpers import picture, shown, tiny_encoder, with_vision

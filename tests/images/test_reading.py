@@ -9,14 +9,14 @@ import PIL.Image
 import pytest
 
 from rwkv_rlhf.data.dataset import load_dataset
-from rwkv_rlhf.data.examples import Truncation, encode, truncate
-from rwkv_rlhf.data.kinds import PREFERENCE, PROMPT_ONLY, SUPERVISED
 from rwkv_rlhf.data.record import Record
-from rwkv_rlhf.data.records import read_records
+from rwkv_rlhf.data.schemas.kinds import PREFERENCE, PROMPT_ONLY, SUPERVISED
+from rwkv_rlhf.data.schemas.reader import read_records
+from rwkv_rlhf.data.tokenized.examples import Truncation, encode, truncate
 from rwkv_rlhf.errors import UserError
-from rwkv_rlhf.images import as_image
-from rwkv_rlhf.imports import PythonObject
 from rwkv_rlhf.options.run import DataOptions
+from rwkv_rlhf.support.images import as_image
+from rwkv_rlhf.support.imports import PythonObject
 from rwkv_rlhf.text import ByteTokenizer, ChatFormat, as_text
 from rwkv_rlhf.text.image_marks import decode_with_marks, images_in
 from tests.helpers import CHAT_ML, flags, run, write_rows

@@ -11,8 +11,8 @@ import torch
 from rwkv_rlhf import Policy, RewardConfig, RewardModel
 from rwkv_rlhf.cli import main
 from rwkv_rlhf.console import escape_controls
-from rwkv_rlhf.models import pixels
-from rwkv_rlhf.models.layouts import REWARD_KEYS
+from rwkv_rlhf.models.rwkv.weight_names import REWARD_KEYS
+from rwkv_rlhf.models.vision import pixels
 from tests.helpers import final_weights, flags, metrics, noised, run, tiny_transformer, write_rows
 from tests.images.helpers import VISION, every_mode, picture, shown, tiny_encoder, uri, with_vision
 from tests.serve.helpers import served

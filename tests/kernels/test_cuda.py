@@ -11,10 +11,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from rwkv_rlhf import bundled, kernels
+from rwkv_rlhf import kernels
 from rwkv_rlhf.kernels import build, check
 from rwkv_rlhf.kernels.backend import Call
 from rwkv_rlhf.packing import pack_rows
+from rwkv_rlhf.support import bundled
 from tests.helpers import all_pairs, tiny_reward_model
 from tests.kernels.conftest import EMULATED
 from tests.kernels.emulated import HOST, Emulated

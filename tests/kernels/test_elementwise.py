@@ -11,8 +11,8 @@ import torch
 from rwkv_rlhf.kernels import build
 from rwkv_rlhf.kernels.check import warn_once
 from rwkv_rlhf.kernels.cpu import elementwise
-from rwkv_rlhf.models.layers import head_norm, mix, squared_relu
-from rwkv_rlhf.models.v7 import gated_output, log_decay, value_residual, wkv7_keys
+from rwkv_rlhf.models.rwkv.layers import head_norm, mix, squared_relu
+from rwkv_rlhf.models.rwkv.v7 import gated_output, log_decay, value_residual, wkv7_keys
 from tests.helpers import VERSIONS, fusing_any_size, tiny_rwkv
 
 # Each with its numbers of inputs and of parameters.

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from rwkv_rlhf import kernels
-from rwkv_rlhf.kernels import check, reference, registry
+from rwkv_rlhf.kernels import check, registry
 from rwkv_rlhf.packing import pack_segments, span
 
 OPERATORS = {n: (getattr(kernels, f"wkv{n}"), getattr(reference, f"wkv{n}")) for n in (4, 6, 7)}

@@ -9,10 +9,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from rwkv_rlhf import bundled, kernels
-from rwkv_rlhf.kernels import check, reference, registry
+from rwkv_rlhf import kernels
+from rwkv_rlhf.kernels import check, recurrences, registry
 from rwkv_rlhf.kernels.triton import WARPS, precision
 from rwkv_rlhf.packing import pack_rows
+from rwkv_rlhf.support import bundled
 from tests.helpers import demo_rows, flags, metrics, run, saved, tiny_rwkv, write_rows
 from tests.kernels.conftest import EMULATED, INTERPRETED
 from tests.kernels.interpreted import Interpreted
@@ -64,7 +65,7 @@ def test_one_key_that_is_erased_again_and_again_stays_within_the_tolerance(
     segments = pack_rows(torch.zeros(1, 32)).segments
     found = values_and_gradients(kernels.wkv7, inputs, segments, backend="interpreted")
     assert_near(
-        found, values_and_gradients(reference.wkv7, [x.double() for x in inputs], segments), 4e-2
+        found, values_and_gradients(recurrences.wkv7, [x.double() for x in inputs], segments), 4e-2
     )
 
 

@@ -3,7 +3,7 @@ import pytest
 import transformers
 import trl
 
-from rwkv_rlhf.data.kinds import UNPAIRED, LeftOut
+from rwkv_rlhf.data.schemas.kinds import UNPAIRED, LeftOut
 from rwkv_rlhf.errors import UserError
 from tests.helpers import (
     demo_rows,

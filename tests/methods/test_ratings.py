@@ -7,11 +7,11 @@ import torch
 
 from rwkv_rlhf import RewardModel
 from rwkv_rlhf.cli import main
-from rwkv_rlhf.data.attributes import SCORE, THUMBS
-from rwkv_rlhf.data.feedback import detect_feedback
-from rwkv_rlhf.data.kinds import PREFERENCE, STEPWISE, ratings_kind
+from rwkv_rlhf.data.files.sources import find_sources
 from rwkv_rlhf.data.record import Record
-from rwkv_rlhf.data.sources import find_sources
+from rwkv_rlhf.data.schemas.attributes import SCORE, THUMBS
+from rwkv_rlhf.data.schemas.feedback import detect_feedback
+from rwkv_rlhf.data.schemas.kinds import PREFERENCE, STEPWISE, ratings_kind
 from rwkv_rlhf.generation import Reply
 from rwkv_rlhf.options.reward_sources import RewardOptions
 from rwkv_rlhf.options.run import ReadOptions

@@ -10,8 +10,8 @@ import torch
 
 from rwkv_rlhf import RewardModel
 from rwkv_rlhf.cli import main
-from rwkv_rlhf.data.kinds import PREFERENCE
-from rwkv_rlhf.data.records import read_records
+from rwkv_rlhf.data.schemas.kinds import PREFERENCE
+from rwkv_rlhf.data.schemas.reader import read_records
 from tests.helpers import (
     ROOT,
     assert_same_weights,

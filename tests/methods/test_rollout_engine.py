@@ -4,7 +4,7 @@ from pytorch_lightning.callbacks import LambdaCallback
 
 from rwkv_rlhf import train
 from rwkv_rlhf.distributed.sharding import is_sharded
-from rwkv_rlhf.generation.lockstep import Lockstep
+from rwkv_rlhf.generation.decoding.lockstep import Lockstep
 from rwkv_rlhf.options.reward_sources import RewardOptions
 from rwkv_rlhf.rewards.weighted import WeightedReward
 from tests.helpers import assert_same_weights, metrics, tiny_reward_model, trained

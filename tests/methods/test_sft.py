@@ -3,8 +3,8 @@ import torch
 from torch.nn import functional as F
 
 from rwkv_rlhf import RWKV
-from rwkv_rlhf.data.examples import Truncation, encode, truncate
-from rwkv_rlhf.data.kinds import SUPERVISED
+from rwkv_rlhf.data.schemas.kinds import SUPERVISED
+from rwkv_rlhf.data.tokenized.examples import Truncation, encode, truncate
 from rwkv_rlhf.packing import TokenKind
 from rwkv_rlhf.text import ByteTokenizer, ChatFormat
 from tests.helpers import (

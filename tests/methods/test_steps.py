@@ -7,7 +7,7 @@ import torch
 from rwkv_rlhf import RewardModel
 from rwkv_rlhf.cli import main
 from rwkv_rlhf.methods.ppo.module import PPOModule
-from rwkv_rlhf.models import scoring
+from rwkv_rlhf.models.reward import scoring
 from rwkv_rlhf.objectives import ppo as objectives
 from tests.helpers import flags, run, summary, tiny_rwkv, write_rows
 

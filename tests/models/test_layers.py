@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from rwkv_rlhf.models.layers import mix, squared_relu
+from rwkv_rlhf.models.rwkv.layers import mix, squared_relu
 from tests.helpers import fusing_any_size
 
 

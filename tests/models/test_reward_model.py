@@ -12,7 +12,7 @@ from pytorch_lightning import Trainer
 from rwkv_rlhf import RWKV, RewardConfig, RewardModel, loss_function, packing
 from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.errors import UserError
-from rwkv_rlhf.models import scoring
+from rwkv_rlhf.models.reward import scoring
 from tests import oracles
 from tests.helpers import ROOT, VERSIONS, saved, tiny_reward_model, tiny_rwkv
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from rwkv_rlhf.models.token_shift import token_shift
+from rwkv_rlhf.models.rwkv.token_shift import token_shift
 from rwkv_rlhf.packing import pack, pack_segments, span
 from tests.helpers import random_sequences
 

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from rwkv_rlhf.data.examples import encode
 from rwkv_rlhf.data.record import Record
+from rwkv_rlhf.data.tokenized.examples import encode
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.generation import Engine, Request
-from rwkv_rlhf.generation.requests import sample_seeds
+from rwkv_rlhf.generation.decoding.requests import sample_seeds
 from rwkv_rlhf.models import load_backbone_mmap
 from rwkv_rlhf.models.parameters import materialize
 from rwkv_rlhf.options.generation import EngineOptions, SamplingOptions

@@ -9,10 +9,10 @@ import transformers
 
 from rwkv_rlhf import train
 from rwkv_rlhf.errors import RewardError
-from rwkv_rlhf.imports import PythonObject
 from rwkv_rlhf.options.reward_sources import RewardOptions
 from rwkv_rlhf.rewards.source import TrainerState
 from rwkv_rlhf.rewards.weighted import WeightedReward
+from rwkv_rlhf.support.imports import PythonObject
 from tests.helpers import assert_same_weights, metrics
 from tests.rewards.test_sources import GROUPS
 

@@ -8,8 +8,8 @@ from fractions import Fraction
 
 import pytest
 
-from rwkv_rlhf.rewards import math_check
-from rwkv_rlhf.text.answers import final_answer
+from rwkv_rlhf.rewards.answers import math_check
+from rwkv_rlhf.rewards.answers.final_answer import final_answer
 from tests.rewards.test_builtin import check, scores_of
 
 MARKS = [

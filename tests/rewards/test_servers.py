@@ -9,18 +9,18 @@ import PIL.Image
 import pytest
 
 from rwkv_rlhf.data.record import Record
-from rwkv_rlhf.engine.stored_options import inherited_options
 from rwkv_rlhf.errors import RewardError, UserError
 from rwkv_rlhf.generation import Reply
-from rwkv_rlhf.images import as_image
 from rwkv_rlhf.methods.grpo.options import GRPORunOptions
 from rwkv_rlhf.options.reward_sources import JudgeOptions, RewardOptions
 from rwkv_rlhf.rewards import http_client
 from rwkv_rlhf.rewards.group import Group
 from rwkv_rlhf.rewards.judge import read_grade
 from rwkv_rlhf.rewards.weighted import WeightedReward
+from rwkv_rlhf.support.images import as_image
 from rwkv_rlhf.text import ByteTokenizer, as_text
 from rwkv_rlhf.text.image_marks import locate_images
+from rwkv_rlhf.training.setup.stored_options import inherited_options
 from tests.helpers import assert_same_weights, flags, metrics, run, tiny_rwkv, write_rows
 from tests.rewards.servers import serving
 

@@ -3,7 +3,7 @@ import tokenizers
 import torch
 import transformers
 
-from rwkv_rlhf.data.kinds import PROMPT_ONLY
+from rwkv_rlhf.data.schemas.kinds import PROMPT_ONLY
 from rwkv_rlhf.errors import RewardError, UserError
 from rwkv_rlhf.generation import Reply
 from rwkv_rlhf.options.reward_sources import RewardOptions

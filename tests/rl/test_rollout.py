@@ -1,7 +1,7 @@
 import numpy as np
 import torch
 
-from rwkv_rlhf.data.examples import Example
+from rwkv_rlhf.data.tokenized.examples import Example
 from rwkv_rlhf.models.log_probs import compute_log_probs, pack_examples
 from rwkv_rlhf.packing import TokenKind, span
 from rwkv_rlhf.rl.rollout import Rollout, build_loss_mask, scatter_tokens
@@ -42,7 +42,7 @@ def test_a_microbatch_of_padding_changes_no_log_probability(ppo, monkeypatch):
     module = trained("ppo", ppo | {"trainer.max_steps": 0})
     groups = module.sample_for_training([0, 1]).groups
     expected = module.collector.collect(groups)
-    schedule = type(module.context.batch_schedule)
+    schedule = type(module.context.batch_plan)
     split = schedule.split_microbatches
 
     def with_padding(*arguments):

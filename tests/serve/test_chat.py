@@ -8,9 +8,10 @@ import openai
 import pytest
 
 from rwkv_rlhf import Policy
-from rwkv_rlhf.generation import Engine, decoder
+from rwkv_rlhf.generation import Engine
+from rwkv_rlhf.generation.decoding import decoder
 from rwkv_rlhf.options.generation import EngineOptions
-from rwkv_rlhf.tools.function import Tool
+from rwkv_rlhf.tools.function_tool import Tool
 from tests.generation.helpers import script
 from tests.helpers import tiny_rwkv
 from tests.serve.helpers import served, wait_until

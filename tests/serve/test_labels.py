@@ -12,9 +12,9 @@ import torch
 
 from rwkv_rlhf.cli import main
 from rwkv_rlhf.cli.label import build_queue
-from rwkv_rlhf.data.kinds import PREFERENCE, UNPAIRED
 from rwkv_rlhf.data.record import Record
-from rwkv_rlhf.data.records import read_records
+from rwkv_rlhf.data.schemas.kinds import PREFERENCE, UNPAIRED
+from rwkv_rlhf.data.schemas.reader import read_records
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.objectives.preference import disagreement
 from rwkv_rlhf.options.commands import LabelOptions

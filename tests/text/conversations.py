@@ -11,7 +11,7 @@ import transformers
 import trl
 
 from rwkv_rlhf.text import ChatFormat
-from rwkv_rlhf.text.pretrained import PretrainedTokenizer
+from rwkv_rlhf.text.pretrained_tokenizer import PretrainedTokenizer
 
 TOOLS = [
     {

@@ -6,13 +6,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from rwkv_rlhf.data.examples import Truncation, encode, truncate
-from rwkv_rlhf.data.kinds import SUPERVISED
 from rwkv_rlhf.data.record import Record
+from rwkv_rlhf.data.schemas.kinds import SUPERVISED
+from rwkv_rlhf.data.tokenized.examples import Truncation, encode, truncate
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.packing import pack
 from rwkv_rlhf.text import ByteTokenizer, ChatFormat, WorldTokenizer, as_prompt, as_text
-from rwkv_rlhf.text.parsing import with_tools
+from rwkv_rlhf.text.message_formats import with_tools
 from tests.helpers import record_of
 from tests.text.conversations import (
     RWKV_LIKE,

@@ -6,8 +6,8 @@ import rwkv
 import tokenizers
 from rwkv.rwkv_tokenizer import TRIE_TOKENIZER
 
-from rwkv_rlhf.data.examples import encode
 from rwkv_rlhf.data.record import Record
+from rwkv_rlhf.data.tokenized.examples import encode
 from rwkv_rlhf.storage.model_folder import load_tokenizer
 from rwkv_rlhf.text import (
     ByteTokenizer,

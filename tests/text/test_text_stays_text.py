@@ -8,14 +8,14 @@ from dataclasses import replace
 import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from rwkv_rlhf.data.examples import encode
-from rwkv_rlhf.data.kinds import PROMPT_ONLY, SUPERVISED
 from rwkv_rlhf.data.record import Record
-from rwkv_rlhf.data.records import read_records
+from rwkv_rlhf.data.schemas.kinds import PROMPT_ONLY, SUPERVISED
+from rwkv_rlhf.data.schemas.reader import read_records
+from rwkv_rlhf.data.tokenized.examples import encode
 from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.export.chat_templates import jinja_template
 from rwkv_rlhf.options.run import DataOptions
 from rwkv_rlhf.text import ByteTokenizer, ChatFormat, as_prompt, as_text
-from rwkv_rlhf.text.rwkv_template import jinja_template
 from rwkv_rlhf.text.tool_calls import parse_turn
 from tests.helpers import record_of, write_rows
 from tests.text.conversations import (

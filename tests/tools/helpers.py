@@ -4,9 +4,9 @@ import torch
 
 from rwkv_rlhf.generation import Engine
 from rwkv_rlhf.generation.text_generation import build_request, generate_replies
-from rwkv_rlhf.imports import PythonObject
 from rwkv_rlhf.options.generation import SamplingOptions
 from rwkv_rlhf.options.tools import ToolOptions
+from rwkv_rlhf.support.imports import PythonObject
 from rwkv_rlhf.tools import Toolset
 from tests.generation.helpers import script
 from tests.helpers import tiny_rwkv

@@ -13,7 +13,7 @@ from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.text import ByteTokenizer, ChatFormat, ExtendedTokenizer, Message, WorldTokenizer
 from rwkv_rlhf.text.messages import ToolCall
 from rwkv_rlhf.text.tool_calls import parse_turn
-from rwkv_rlhf.tools.function import Tool
+from rwkv_rlhf.tools.function_tool import Tool
 from tests.helpers import CHAT_ML
 from tests.tools.helpers import END, NEXT, add, call, scripted_episode, toolset_of
 

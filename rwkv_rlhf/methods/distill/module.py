@@ -7,18 +7,18 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from rwkv_rlhf.data.examples import Example
-from rwkv_rlhf.data.schedule import MicroBatch
-from rwkv_rlhf.engine.module import MonitoredMetric, RunContext
+from rwkv_rlhf.data.tokenized.batches import MicroBatch
+from rwkv_rlhf.data.tokenized.examples import Example
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.methods.distill.options import DistillRunOptions
 from rwkv_rlhf.models import Backbone, load_backbone_mmap
 from rwkv_rlhf.models.log_probs import pack_examples, predicting_hidden_states
-from rwkv_rlhf.models.parameters import fingerprint, materialize
+from rwkv_rlhf.models.parameters import materialize, weights_digest
 from rwkv_rlhf.objectives.distillation import generalized_jsd
-from rwkv_rlhf.rl.metrics import first_samples
 from rwkv_rlhf.rl.module import OnlineModule
+from rwkv_rlhf.rl.reply_metrics import first_samples
 from rwkv_rlhf.storage.model_folder import refuse_reward_model
+from rwkv_rlhf.training.module import MonitoredMetric, RunContext
 
 
 class DistillModule(OnlineModule):
@@ -42,7 +42,7 @@ class DistillModule(OnlineModule):
         materialize(self._frozen_models[0], self.device, self.context.trainer_setup.compute_dtype)
 
     def fixed_on_resume(self) -> dict[str, Any]:
-        return {"the teacher": fingerprint(self._frozen_models[0])}
+        return {"the teacher": weights_digest(self._frozen_models[0])}
 
     def run_step(self, indices: list[int]) -> None:
         samples = self.sample_for_training(indices)

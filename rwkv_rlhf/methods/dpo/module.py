@@ -10,19 +10,19 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from rwkv_rlhf import console
-from rwkv_rlhf.data.cache import cache_folder
-from rwkv_rlhf.data.examples import Example
-from rwkv_rlhf.data.kinds import PREFERENCE
-from rwkv_rlhf.data.pairs import Pairs
+from rwkv_rlhf.data.schemas.kinds import PREFERENCE
+from rwkv_rlhf.data.tokenized.cache import cache_folder
+from rwkv_rlhf.data.tokenized.examples import Example
+from rwkv_rlhf.data.tokenized.pairs import Pairs
 from rwkv_rlhf.distributed.collectives import all_reduce_sum, any_rank
-from rwkv_rlhf.engine.module import MonitoredMetric, RunContext
-from rwkv_rlhf.engine.offline import OfflineModule
 from rwkv_rlhf.methods.dpo.options import DPORunOptions
 from rwkv_rlhf.models import Backbone
 from rwkv_rlhf.models.log_probs import response_log_probs
-from rwkv_rlhf.models.parameters import fingerprint
+from rwkv_rlhf.models.parameters import weights_digest
 from rwkv_rlhf.objectives.dpo import implicit_reward, preference_loss
 from rwkv_rlhf.storage import atomic
+from rwkv_rlhf.training.module import MonitoredMetric, RunContext
+from rwkv_rlhf.training.offline import OfflineModule
 
 
 class DPOModule(OfflineModule):
@@ -49,7 +49,7 @@ class DPOModule(OfflineModule):
     def __init__(self, context: RunContext, backbone: Backbone) -> None:
         super().__init__(context, backbone)
         self.ref_log_probs: dict[str, Tensor] = {}  # of each split: [examples, most responses]
-        self._ref_fingerprint = fingerprint(backbone)
+        self._ref_fingerprint = weights_digest(backbone)
 
     def prepare_reference(self) -> None:
         wanted = self.custom_loss.argument_names if self.custom_loss else ()
@@ -116,7 +116,7 @@ class DPOModule(OfflineModule):
     def _log_probs_of_split(self, split: Sequence[Example]) -> Tensor:
         most_responses = max((len(example.responses) for example in split), default=1)
         table = torch.zeros(len(split), most_responses, device=self.device)
-        batches = list(self.context.batch_schedule.sequential_batches(len(split)))
+        batches = list(self.context.batch_plan.sequential_batches(len(split)))
         for indices in console.progress("Reference model", "batches", items=batches):
             for microbatch in self.microbatches_of(split, indices):
                 examples = [split[index] for index in microbatch.indices]
@@ -132,7 +132,7 @@ class DPOModule(OfflineModule):
 def _ref_cache_file(context: RunContext, model_fingerprint: str) -> Path:
     """Named for all that decides the log-probabilities, down to their rounding."""
     data, setup = context.data, context.trainer_setup
-    inputs = [model_fingerprint, data.digest, data.val_digest, context.batch_schedule]
+    inputs = [model_fingerprint, data.digest, data.val_digest, context.batch_plan]
     arithmetic = [
         setup.trainer.precision,
         context.options.trainer.tf32,

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from rwkv_rlhf import console
-from rwkv_rlhf.data.schedule import MicroBatch
-from rwkv_rlhf.engine.module import RunContext
+from rwkv_rlhf.data.tokenized.batches import MicroBatch
 from rwkv_rlhf.methods.grpo.options import GRPORunOptions
 from rwkv_rlhf.models import Backbone
 from rwkv_rlhf.models.log_probs import compute_log_probs, pack_examples
@@ -16,6 +15,7 @@ from rwkv_rlhf.rl.module import Minibatch
 from rwkv_rlhf.rl.policy_gradient import AdvantageEstimates, PolicyGradientModule, TokenInputs
 from rwkv_rlhf.rl.rollout import Rollout
 from rwkv_rlhf.rl.sampler import ScoredGroup
+from rwkv_rlhf.training.module import RunContext
 
 
 class GRPOModule(PolicyGradientModule):

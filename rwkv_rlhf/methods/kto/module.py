@@ -7,17 +7,17 @@ import torch
 from torch import Tensor
 
 from rwkv_rlhf import console
-from rwkv_rlhf.data.examples import Example, images_of
-from rwkv_rlhf.data.kinds import UNPAIRED
+from rwkv_rlhf.data.schemas.kinds import UNPAIRED
+from rwkv_rlhf.data.tokenized.examples import Example, images_of
 from rwkv_rlhf.distributed.collectives import all_gather_object
-from rwkv_rlhf.engine.module import MonitoredMetric, RunContext
-from rwkv_rlhf.engine.offline import OfflineModule
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.methods.kto.options import KTOOptions, KTORunOptions
 from rwkv_rlhf.models import Backbone
 from rwkv_rlhf.models.log_probs import response_log_probs
-from rwkv_rlhf.models.reference import as_reference, clone_for_reference
+from rwkv_rlhf.models.reference_model import as_reference, clone_for_reference
 from rwkv_rlhf.objectives.kto import kto_loss
+from rwkv_rlhf.training.module import MonitoredMetric, RunContext
+from rwkv_rlhf.training.offline import OfflineModule
 
 
 class KTOModule(OfflineModule):
@@ -37,7 +37,7 @@ class KTOModule(OfflineModule):
 
     def __init__(self, context: RunContext, backbone: Backbone) -> None:
         super().__init__(context, backbone)
-        if context.batch_schedule.global_batch_size < 2:
+        if context.batch_plan.global_batch_size < 2:
             raise UserError("KTO needs at least 2 records in a step. Raise data.batch_size.")
         _report_balance(context.data.train, self.options.kto)
         self.reference = clone_for_reference(backbone)

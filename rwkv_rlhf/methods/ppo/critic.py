@@ -11,7 +11,7 @@ from rwkv_rlhf.models import Backbone
 from rwkv_rlhf.models.factory import attach_adapter, set_trainable
 from rwkv_rlhf.models.heads import ScalarHead
 from rwkv_rlhf.models.parameters import clone_sharing_weights
-from rwkv_rlhf.models.reward_model import RewardModel
+from rwkv_rlhf.models.reward.model import RewardModel
 from rwkv_rlhf.rewards.model import ModelReward
 from rwkv_rlhf.rewards.weighted import WeightedReward
 

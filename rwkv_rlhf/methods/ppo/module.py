@@ -9,22 +9,22 @@ from torch import Tensor
 
 from rwkv_rlhf import console
 from rwkv_rlhf.data.dataset import load_dataset
-from rwkv_rlhf.data.examples import Example, Truncation
-from rwkv_rlhf.data.kinds import SUPERVISED
-from rwkv_rlhf.data.schedule import MicroBatch
-from rwkv_rlhf.engine.module import RunContext
+from rwkv_rlhf.data.schemas.kinds import SUPERVISED
+from rwkv_rlhf.data.tokenized.batches import MicroBatch
+from rwkv_rlhf.data.tokenized.examples import Example, Truncation
 from rwkv_rlhf.methods.ppo.critic import build_critic
 from rwkv_rlhf.methods.ppo.options import PPORunOptions
 from rwkv_rlhf.models import Backbone
 from rwkv_rlhf.models.heads import ScalarHead
 from rwkv_rlhf.models.log_probs import compute_log_probs, pack_examples
-from rwkv_rlhf.models.parameters import fingerprint
-from rwkv_rlhf.models.reward_model import RewardBatch
+from rwkv_rlhf.models.parameters import weights_digest
+from rwkv_rlhf.models.reward.model import RewardBatch
 from rwkv_rlhf.objectives import ppo
 from rwkv_rlhf.packing import PackedBatch
 from rwkv_rlhf.rl.module import Minibatch
 from rwkv_rlhf.rl.policy_gradient import AdvantageEstimates, PolicyGradientModule, TokenInputs
 from rwkv_rlhf.rl.rollout import Rollout
+from rwkv_rlhf.training.module import RunContext
 
 
 class PPOModule(PolicyGradientModule):
@@ -137,7 +137,7 @@ class PPOModule(PolicyGradientModule):
         return {
             "the critic": "a head"
             if isinstance(critic, ScalarHead)
-            else fingerprint(critic.pred_reward)
+            else weights_digest(critic.pred_reward)
         }
 
     def training_state(self) -> dict[str, Any]:
@@ -155,7 +155,7 @@ class PPOModule(PolicyGradientModule):
         if not self.sft_examples:
             return []
         turn = self.completed_steps * self.options.ppo.epochs + epoch
-        indices = self.context.batch_schedule.full_step_indices(turn, len(self.sft_examples))
+        indices = self.context.batch_plan.full_step_indices(turn, len(self.sft_examples))
         return [self.sft_examples[indices[prompt]] for prompt in prompts]
 
 

@@ -9,17 +9,17 @@ from typing import Any
 from torch import Tensor
 
 from rwkv_rlhf import console
-from rwkv_rlhf.data.examples import Example, Truncation, images_of, truncate
-from rwkv_rlhf.engine.metrics import Metrics
-from rwkv_rlhf.engine.module import RunContext
-from rwkv_rlhf.engine.offline import OfflineModule
+from rwkv_rlhf.data.tokenized.examples import Example, Truncation, images_of, truncate
 from rwkv_rlhf.methods.rm.model import build_reward_model
 from rwkv_rlhf.methods.rm.options import RewardRunOptions
 from rwkv_rlhf.models import Backbone
-from rwkv_rlhf.models.readouts import Readout
-from rwkv_rlhf.models.reward_inputs import example_sequences
-from rwkv_rlhf.models.reward_model import RewardBatch, RewardModel
+from rwkv_rlhf.models.reward.inputs import example_sequences
+from rwkv_rlhf.models.reward.model import RewardBatch, RewardModel
+from rwkv_rlhf.models.reward.readouts import Readout
+from rwkv_rlhf.runs.history import Metrics
 from rwkv_rlhf.text import ChatFormat
+from rwkv_rlhf.training.module import RunContext
+from rwkv_rlhf.training.offline import OfflineModule
 
 _RECORDS_FOR_STATISTICS = 1000
 
@@ -67,7 +67,7 @@ class RewardModuleBase(OfflineModule):
             return
         sample = range(0, len(train), math.ceil(len(train) / _RECORDS_FOR_STATISTICS))
         self.eval()
-        for places in self.context.batch_schedule.sequential_batches(len(sample)):
+        for places in self.context.batch_plan.sequential_batches(len(sample)):
             self.validate_on(train, [sample[place] for place in places])
         self.compute_val_metrics()
         self.train()

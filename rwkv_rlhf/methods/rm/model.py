@@ -5,16 +5,16 @@ from typing import Any, NamedTuple
 
 from rwkv_rlhf import console
 from rwkv_rlhf.errors import UserError
-from rwkv_rlhf.json_files import read_json
 from rwkv_rlhf.methods.rm.options import RewardRunOptions
 from rwkv_rlhf.models import Backbone
 from rwkv_rlhf.models.adapters import HEADS, adapter_folder
-from rwkv_rlhf.models.layouts import count_reward_heads
-from rwkv_rlhf.models.readouts import Readout, read_readout
-from rwkv_rlhf.models.reward_model import RewardModel
+from rwkv_rlhf.models.reward.model import RewardModel
+from rwkv_rlhf.models.reward.readouts import Readout, read_readout
+from rwkv_rlhf.models.rwkv.weight_names import count_reward_heads
 from rwkv_rlhf.options.reward import RewardConfig
 from rwkv_rlhf.storage.locate import locate
 from rwkv_rlhf.storage.model_folder import read_config
+from rwkv_rlhf.support.json_files import read_json
 
 
 class StoredHead(NamedTuple):

@@ -1,16 +1,16 @@
 """Chooses the objective of a reward model's run."""
 
 from rwkv_rlhf import console
-from rwkv_rlhf.data.feedback import detect_attributes, detect_feedback
-from rwkv_rlhf.data.kinds import PREFERENCE, STEPWISE
-from rwkv_rlhf.data.sources import find_sources
-from rwkv_rlhf.engine.module import TrainingModule
+from rwkv_rlhf.data.files.sources import find_sources
+from rwkv_rlhf.data.schemas.feedback import detect_attributes, detect_feedback
+from rwkv_rlhf.data.schemas.kinds import PREFERENCE, STEPWISE
 from rwkv_rlhf.methods.rm.base import RewardModuleBase
 from rwkv_rlhf.methods.rm.options import RewardRunOptions
 from rwkv_rlhf.methods.rm.preferences import PreferenceModule
 from rwkv_rlhf.methods.rm.ratings import RatingModule
 from rwkv_rlhf.methods.rm.steps import StepModule
 from rwkv_rlhf.options.dotted import replace_options
+from rwkv_rlhf.training.module import TrainingModule
 
 _OBJECTIVES: dict[str, tuple[type[RewardModuleBase], str]] = {
     "preferences": (PreferenceModule, "comparisons of responses"),

@@ -8,15 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rwkv_rlhf.data.examples import Example
-from rwkv_rlhf.data.kinds import PREFERENCE
-from rwkv_rlhf.data.pairs import Pairs
+from rwkv_rlhf.data.schemas.kinds import PREFERENCE
 from rwkv_rlhf.data.statistics import length_baseline, length_rule, longer_wins
-from rwkv_rlhf.engine.metrics import Metrics
-from rwkv_rlhf.engine.module import MonitoredMetric
+from rwkv_rlhf.data.tokenized.examples import Example
+from rwkv_rlhf.data.tokenized.pairs import Pairs
 from rwkv_rlhf.evaluation.report import Proportion
 from rwkv_rlhf.methods.rm.base import RewardModuleBase, head_outputs
 from rwkv_rlhf.objectives.preference import bradley_terry_loss, correlation, plackett_luce_loss
+from rwkv_rlhf.runs.history import Metrics
+from rwkv_rlhf.training.module import MonitoredMetric
 
 
 class PreferenceModule(RewardModuleBase):

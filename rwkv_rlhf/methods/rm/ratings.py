@@ -11,18 +11,18 @@ import torch
 from torch import Tensor
 
 from rwkv_rlhf import console
-from rwkv_rlhf.data.examples import Example
-from rwkv_rlhf.data.kinds import DatasetKind, ratings_kind
-from rwkv_rlhf.engine.metrics import Metrics
-from rwkv_rlhf.engine.module import MonitoredMetric, RunContext
+from rwkv_rlhf.data.schemas.kinds import DatasetKind, ratings_kind
+from rwkv_rlhf.data.tokenized.examples import Example
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.methods.rm.base import RewardModuleBase, head_outputs
 from rwkv_rlhf.methods.rm.model import find_stored_head
 from rwkv_rlhf.methods.rm.options import RewardRunOptions
 from rwkv_rlhf.models import Backbone
-from rwkv_rlhf.models.readouts import Attribute, RatingReadout
+from rwkv_rlhf.models.reward.readouts import Attribute, RatingReadout
 from rwkv_rlhf.objectives.ratings import rating_loss
 from rwkv_rlhf.rewards.weighted import metric_name
+from rwkv_rlhf.runs.history import Metrics
+from rwkv_rlhf.training.module import MonitoredMetric, RunContext
 
 
 class RatingModule(RewardModuleBase):

@@ -8,17 +8,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from rwkv_rlhf.data.examples import Example, Truncation
-from rwkv_rlhf.data.kinds import STEPWISE
-from rwkv_rlhf.engine.metrics import Metrics
-from rwkv_rlhf.engine.module import MonitoredMetric
+from rwkv_rlhf.data.schemas.kinds import STEPWISE
+from rwkv_rlhf.data.tokenized.examples import Example, Truncation
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.methods.rm.base import RewardModuleBase, head_outputs
 from rwkv_rlhf.methods.rm.options import RewardRunOptions
-from rwkv_rlhf.models.readouts import StepReadout
+from rwkv_rlhf.models.reward.readouts import StepReadout
 from rwkv_rlhf.objectives.steps import first_error, first_error_f1
+from rwkv_rlhf.runs.history import Metrics
 from rwkv_rlhf.text import ChatFormat
 from rwkv_rlhf.text.steps import DEFAULT_SEPARATOR
+from rwkv_rlhf.training.module import MonitoredMetric
 
 
 class StepModule(RewardModuleBase):

@@ -5,11 +5,11 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from rwkv_rlhf.data.examples import Example
-from rwkv_rlhf.data.kinds import SUPERVISED
-from rwkv_rlhf.engine.module import MonitoredMetric
-from rwkv_rlhf.engine.offline import OfflineModule
+from rwkv_rlhf.data.schemas.kinds import SUPERVISED
+from rwkv_rlhf.data.tokenized.examples import Example
 from rwkv_rlhf.models.log_probs import compute_log_probs, pack_examples
+from rwkv_rlhf.training.module import MonitoredMetric
+from rwkv_rlhf.training.offline import OfflineModule
 
 
 class SFTModule(OfflineModule):

@@ -15,7 +15,7 @@ from rwkv_rlhf.serve.labelling.queue import Choice, LabelQueue
 from rwkv_rlhf.text import as_text
 from rwkv_rlhf.text.image_marks import locate_images
 from rwkv_rlhf.text.messages import as_messages
-from rwkv_rlhf.text.renderer import reasoning_and_answer
+from rwkv_rlhf.text.templates.renderer import reasoning_and_answer
 
 _FILES = {"/": "page.html", "/page.css": "page.css", "/page.js": "page.js"}
 _HEADERS = {

@@ -1,0 +1,1 @@
+"""Reads files and data sets as rows."""

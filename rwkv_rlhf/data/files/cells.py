@@ -1,0 +1,41 @@
+"""What was written into a table's cell: a column's name, a list, or messages."""
+
+import ast
+import json
+import re
+from contextlib import suppress
+from typing import Any
+
+from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.text.message_formats import is_message
+
+_PUNCTUATION = re.compile(r"[\W_]+")
+# The end of an item, and the space that numpy writes in place of a comma.
+_ITEM = re.compile(r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|[\d.}\]])(\s+(?=['"{\[\d-]))?""")
+_ROLE = re.compile(r"""['"]role['"]: ['"](system|user|assistant)""")
+
+
+def normalize_name(name: object) -> str:
+    """Case, spaces and underscores in a column's name do not count."""
+    return _PUNCTUATION.sub("", str(name).lower())
+
+
+def messages_in(cell: str) -> Any:
+    """A table's cell may hold messages. Any other JSON is text."""
+    held = parse_cell(cell)
+    if isinstance(held, str) and cell.startswith("[{") and _ROLE.search(cell):
+        raise UserError("the messages are cut off or garbled; save them as JSON")
+    turns = held if isinstance(held, list) else [held]
+    return turns if any(map(is_message, turns)) else cell
+
+
+def parse_cell(text: str) -> Any:
+    """What JSON, or pandas by way of `repr`, has written into a cell."""
+
+    def from_repr(text: str) -> Any:
+        return ast.literal_eval(_ITEM.sub(lambda found: found[1] + "," * bool(found[2]), text))
+
+    for parse in (json.loads, from_repr):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return parse(text)
+    return text

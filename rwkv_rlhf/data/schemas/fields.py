@@ -1,0 +1,118 @@
+"""A row, read by role."""
+
+import math
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from rwkv_rlhf.data.files.cells import messages_in, parse_cell
+from rwkv_rlhf.data.schemas.columns import resolve_columns
+from rwkv_rlhf.data.schemas.layouts import find_layout
+from rwkv_rlhf.data.schemas.paths import search
+from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.options.run import ReadOptions
+from rwkv_rlhf.text import Text, as_text
+from rwkv_rlhf.text.message_formats import OTHER_MEDIA
+
+
+class Fields:
+    """A row, by role."""
+
+    def __init__(
+        self, row: Mapping[str, Any], options: ReadOptions, is_table: bool = False
+    ) -> None:
+        """In a table that `is_table`, every cell is text, also one that holds a list."""
+        self.is_table, self.notes = is_table, Counter[str]()  # for the report on the file
+        self.original, self.options = row, options
+        self.layout, row = find_layout(row)
+        self.read: set[str] = set()  # the columns that were looked at
+        if self.layout and self.layout.lifted:
+            row = {**row[self.layout.lifted], **row}
+            self.read.add(self.layout.lifted)
+        self.row = row
+        self.names, self._paths, self.labels = resolve_columns(row, options, self.layout)
+        for kind in OTHER_MEDIA & self.names.keys():
+            if self.get(kind) not in (None, "[]"):
+                raise UserError(f"it has {kind}, and only text and images can be read")
+
+    def get(self, role: str) -> Any:
+        """None if the column is absent or the cell empty."""
+        if role not in self.names:
+            return None
+        self.read.update(self._paths[role].columns if role in self._paths else [self.names[role]])
+        return self.peek(role)
+
+    def peek(self, role: str) -> Any:
+        """As `get`, and the column does not yet count as used."""
+        if role not in self.names:
+            return None
+        path = self._paths.get(role)
+        value = (
+            search(path.expression, self.row, path.columns) if path else self.row[self.names[role]]
+        )
+        return None if value == [] else value
+
+    def ignore(self, role: str) -> None:
+        """Its column was looked at and holds something else, so it counts as unused."""
+        self.read.discard(self.names.get(role, ""))
+
+    def is_named(self, role: str) -> bool:
+        """By the user."""
+        return role in self.options.columns
+
+    def value(self, role: str) -> Any:
+        """The cell of that role. Raises UserError if it is empty."""
+        if (value := self.get(role)) is None:
+            raise UserError(f"{self.names[role]} is empty")
+        return value
+
+    def text(self, role: str, value: Any = None, read: Callable[[Any], Text] = as_text) -> Text:
+        """The cell, or `value` from within it, as text or messages."""
+        value = self.value(role) if value is None else value
+        try:
+            if isinstance(value, str) and value.startswith(("[{", "{")):
+                value = messages_in(value)
+            return read(str(value) if type(value) in (int, float) and value == value else value)
+        except UserError as error:
+            raise UserError(f"in {self.names[role]}, {error}") from None
+
+    def items(self, role: str) -> list[Any]:
+        """The cell as a list."""
+        value = self.value(role)
+        if not isinstance(held := parse_cell(value) if isinstance(value, str) else value, list):
+            raise UserError(f"{self.names[role]} must be a list, and is {value!r:.40}")
+        if not held:
+            raise UserError(f"{self.names[role]} is empty")
+        return held
+
+    def number(self, role: str, value: Any = None) -> float:
+        """The cell, or `value` from within it, as a number."""
+        return as_number(self.value(role) if value is None else value, self.names[role])
+
+    def number_or_none(self, role: str) -> float | None:
+        """For a column that may hold anything. It counts as used only if it has a number."""
+        if (value := self.peek(role)) in (None, ""):
+            return None
+        try:
+            number = self.number(role, value)
+        except UserError:
+            return None
+        self.get(role)
+        return number
+
+
+def as_number(value: Any, column: str) -> float:
+    """As a spreadsheet may have written it. Raises UserError unless it is a finite one."""
+    value = unicodedata.normalize("NFKC", value) if isinstance(value, str) else value
+    if isinstance(value, str) and re.fullmatch(r"\s*-?[1-9]\d{0,2},\d{3}\s*", value):
+        raise UserError(f"the comma in {value.strip()} may mark decimals or thousands; use a point")
+    with suppress(TypeError, ValueError, OverflowError):
+        written = (
+            value.replace(",", ".").replace("\u2212", "-") if isinstance(value, str) else value
+        )
+        if math.isfinite(number := float(written)):
+            return number
+    raise UserError(f"{column} must be a number, and is {value!r:.40}")

@@ -1,0 +1,261 @@
+"""Turns rows into records, and keeps account of those that are bad."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import cache
+from typing import Any
+
+from rwkv_rlhf import console
+from rwkv_rlhf.data.files.sources import Source, find_sources
+from rwkv_rlhf.data.files.trees import flatten_trees
+from rwkv_rlhf.data.record import Place, Record
+from rwkv_rlhf.data.schemas.attributes import THUMBS
+from rwkv_rlhf.data.schemas.columns import check_roles, format_columns
+from rwkv_rlhf.data.schemas.definitions import MAX_RANKED, RATED, TOO_MANY_RANKED
+from rwkv_rlhf.data.schemas.fields import Fields
+from rwkv_rlhf.data.schemas.image_columns import attach_images
+from rwkv_rlhf.data.schemas.kinds import (
+    BY_TASK,
+    PREFERENCE,
+    PROMPT_ONLY,
+    SUPERVISED,
+    UNPAIRED,
+    DatasetKind,
+    LeftOut,
+    is_single_reply,
+)
+from rwkv_rlhf.data.schemas.labels import LabelColumns
+from rwkv_rlhf.data.schemas.rated_rows import (
+    THUMBS_DOWN,
+    Rated,
+    as_ranking,
+    best_replies,
+    group_by_prompt,
+)
+from rwkv_rlhf.data.schemas.suggestions import (
+    columns_option,
+    flag_columns,
+    rating_columns,
+    suggest_option,
+)
+from rwkv_rlhf.errors import UserError, join_first
+from rwkv_rlhf.options.run import DataOptions, ReadOptions
+from rwkv_rlhf.text.image_marks import images_by_digest
+from rwkv_rlhf.text.messages import as_messages
+from rwkv_rlhf.text.templates.control_tokens import opening_template_mark
+from rwkv_rlhf.text.transcripts import as_conversation
+
+ControlTokens = Callable[[], Collection[str]]
+"""Returns the model's control tokens. It is called only if a prompt opens with a template."""
+
+
+class Reader:
+    """Yields the records of some sources, and collects the problems of bad ones."""
+
+    def __init__(
+        self,
+        sources: Sequence[Source],
+        kind: DatasetKind,
+        options: ReadOptions,
+        keep: bool = False,
+        control_tokens: ControlTokens = tuple,
+    ) -> None:
+        """With `keep`, each record holds its row."""
+        check_roles(options)
+        self.sources, self.kind, self.options, self.keep = sources, kind, options, keep
+        self._control_tokens = cache(control_tokens)
+        self.name = join_first([source.name for source in sources], 3)
+        self.schemas, self.notes = Counter[str](), Counter[str]()
+        self.decodes_images = True  # to find the bad ones. Off where workers do that in parallel
+        self._columns: dict[str, Any] = {}  # as an ordered set
+        self._read: set[str] = set()
+        self._rows = 0
+        self._problems: dict[tuple[int, str], list[int]] = {}  # the lines of each cause
+        self._first_row: Fields | None = None
+
+    def __iter__(self) -> Iterator[tuple[Place, Record]]:
+        held: list[Rated] = []  # until all are read
+        for place, row, schema, record in self._records():
+            if self.kind is PREFERENCE and schema == RATED:
+                held.append(Rated(place, record, row.number("score")))
+            elif self.kind is SUPERVISED and not record.document and is_single_reply(row):
+                score = row.number_or_none("score")
+                if held or score is not None:  # all that follow too, for their order
+                    held.append(Rated(place, record, score))
+                else:
+                    yield place, record
+            else:
+                yield place, record
+        if self.kind is PREFERENCE:
+            yield from self._rankings(held)
+        else:
+            yield from ((row.place, row.record) for row in best_replies(held, self.notes))
+
+    def remarks(self) -> list[str]:
+        """On the columns that were not used, once all is read."""
+        if not (row := self._first_row):
+            return []
+        but = ", except by a reward function" if self.kind is PROMPT_ONLY else ""
+        unused = f"These columns are not used{but}: {format_columns(self.unused)}."
+        remarks = [unused] if self.unused else []
+        if self.notes[THUMBS_DOWN]:
+            roles = [role for role in ("label", "thumbs", "score") if role in row.names]
+            option = columns_option(self.options.columns | dict.fromkeys(roles))
+            remarks.append(f"If the labels are classes, and not thumbs up and down: {option}")
+        if self.kind is PROMPT_ONLY and (guess := suggest_option(row)):
+            remarks.append(f"Some look like responses. To train on those, try: {guess}")
+        if self.kind is not SUPERVISED or not is_single_reply(row):
+            return remarks
+        rating = next(filter(self.unused.__contains__, rating_columns(row)), None)
+        if rating and "score" not in row.names:
+            option = columns_option(self.options.columns | {"score": rating})
+            remarks.append(
+                f"Warning: every reply is learned, whatever its {rating}. To learn the best to "
+                f"each prompt: {option}"
+            )
+        labels = {row.names[role] for role in ("label", "thumbs") if role in row.names}
+        for column in filter(labels.__contains__, self.unused):
+            remarks.append(
+                f"Warning: every reply is learned, whatever its {column}. To leave some out: "
+                "--data.labels '{VALUE: bad}'"
+            )
+        if flags := [x for x in flag_columns(row) if x in self.unused and x not in labels]:
+            option = columns_option(self.options.columns | {"label": flags[0]})
+            remarks.append(
+                f"Warning: every reply is learned, whatever its {flags[0]}. If that marks the good "
+                f"ones: {option}. If it marks the bad ones, add: "
+                "--data.labels '{true: bad, false: good}'"
+            )
+        return remarks
+
+    def _records(self) -> Iterator[tuple[Place, Fields, str, Record]]:
+        learns_thumbs = self.kind is UNPAIRED or THUMBS in self.kind.attributes
+        reads_thumbs = learns_thumbs or self.kind is SUPERVISED
+        labels = LabelColumns(self.options, is_target=learns_thumbs)
+        for number, source in enumerate(self.sources):
+            title = f"Reading {console.escape_controls(source.name)}"
+            rows = console.progress(title, "rows", items=source.rows(self.options))
+            for line, values, problem in flatten_trees(rows):
+                self._rows += 1
+                row = None
+                try:
+                    if problem:
+                        raise UserError(problem)
+                    row = Fields(values, self.options, source.is_table)
+                    if reads_thumbs and is_single_reply(row) and not _is_a_document(row):
+                        labels.add(row)
+                    schema, records = self.kind.read(row)
+                    for record in records:
+                        self._check_template(record)
+                    records = [attach_images(record, row, source.folder) for record in records]
+                    for record in records if self.decodes_images else ():
+                        images_by_digest(record.prompt, *record.responses)
+                    if schema == RATED and self.kind is PREFERENCE:
+                        row.number("score")
+                except LeftOut as reason:
+                    self.notes[str(reason)] += 1
+                    records = []
+                except UserError as error:
+                    self.reject((number, line), str(error))
+                    continue
+                assert row
+                for record in records:
+                    self.schemas[f"{schema} ({row.layout.name})" if row.layout else schema] += 1
+                    if not (record.prompt or record.document):
+                        self.notes["with no prompt"] += 1
+                    kept = record._replace(columns=values) if self.keep else record
+                    yield (number, line), row, schema, kept
+                self.notes += row.notes
+                self._first_row = self._first_row or row
+                self._columns |= row.row
+                self._read |= row.read
+        labels.check()
+
+    def _check_template(self, record: Record) -> None:
+        """Refuses a prompt whose chat template would end up inside the model's own."""
+        if self.options.foreign_template == "text" or record.document:
+            return
+        is_plain = isinstance(self.options, DataOptions) and self.options.template == "plain"
+        for text in [record.prompt] if record.prompt else record.responses:
+            opening = [turn.content for turn in as_messages(text, "user") if turn.content][:2]
+            if not (mark := next(filter(None, map(opening_template_mark, opening)), None)):
+                continue
+            if isinstance(text, str) and (
+                is_plain or (record.prompt and text.lstrip().startswith((*self._control_tokens(),)))
+            ):
+                continue
+            raise UserError(
+                f"the prompt opens with {mark:.40}, so it holds a chat template already. Give its "
+                "turns as messages, or take it as text with --data.foreign_template text"
+            )
+
+    def _rankings(self, rated: Sequence[Rated]) -> Iterator[tuple[Place, Record]]:
+        for group in group_by_prompt(rated):
+            if len(group) > MAX_RANKED:
+                for row in group:
+                    self.reject(row.place, TOO_MANY_RANKED)
+            elif len(group) > 1:
+                yield group[0].place, as_ranking(group)
+            else:
+                self.notes["dropped, the only response to its prompt"] += 1
+
+    @property
+    def unused(self) -> list[str]:
+        """The columns that no record has taken anything from."""
+        return [name for name in self._columns if name not in self._read]
+
+    def reject(self, place: Place, cause: str) -> None:
+        """Notes a bad record, for the report."""
+        self._problems.setdefault((place[0], cause), []).append(place[1])
+
+    def check_bad_records(self, complete: bool = False) -> str:
+        """Raises if a bad record stops the work. Otherwise says which were left out, if any."""
+        if not self._rows:
+            raise UserError(f"{self.name} holds no records.")
+        if not (count := sum(map(len, self._problems.values()))):
+            return ""
+        everything = self._rows if complete and count < self._rows else 0
+        causes = []
+        for (number, cause), lines in self._problems.items():
+            source = self.sources[number]
+            where = f"{source.name}, " * (len(self.sources) > 1) + source.unit
+            causes.append(f"{where} {join_first(list(map(str, lines)), everything or 10)}: {cause}")
+        report = f"{self.name} has {count:,} bad of {self._rows:,} records:\n  "
+        report += join_first(causes, everything or 20, "\n  ")
+        if count == self._rows:
+            raise UserError(report)
+        if count > 10 and not complete:
+            task = next(
+                (f" --task {name}" for name, kind in BY_TASK.items() if kind is self.kind), ""
+            )
+            report += f"\n`rwkv-rlhf data FILE{task}` lists them all."
+        if self.options.on_error == "stop":
+            raise UserError(f"{report}\nFix them, or leave them out with --data.on_error skip.")
+        return f"{report}\nThey are left out."
+
+
+def _is_a_document(row: Fields) -> bool:
+    """Tells whether the row has only a text that nobody says, so that any label is a class."""
+    has_reply = not row.names.keys().isdisjoint(("response", "chosen", "messages"))
+    return not has_reply and isinstance(as_conversation(str(row.peek("text"))), str)
+
+
+def read_records(
+    names: str | Sequence[str],
+    kind: DatasetKind,
+    options: ReadOptions | None = None,
+    keep: bool = False,
+    held_out: bool = False,
+    control_tokens: ControlTokens = tuple,
+) -> list[Record]:
+    """All records of those sources, in memory."""
+    sources = find_sources([names] if isinstance(names, str) else names, held_out)
+    reader = Reader(sources, kind, options or ReadOptions(), keep, control_tokens)
+    records = [record for _, record in reader]
+    if left_out := reader.check_bad_records():
+        console.info(left_out, "yellow")
+    for note, count in reader.notes.items():
+        console.info(f"{reader.name}: {count:,} {note}.")
+    if not records:
+        raise UserError(f"{reader.name} holds no {kind.name}.")
+    return records

@@ -1,0 +1,1 @@
+"""Turns records into cached token ids, and those into batches."""

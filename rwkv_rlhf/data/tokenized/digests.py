@@ -1,0 +1,76 @@
+"""Digests of training data, by which a resume knows that it has not changed.
+
+Checkpoints store them, so neither may depend on the cache's layout, and neither may change. A new
+field of `Example` enters `example_digest` only where it is not at its default.
+"""
+
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Iterable
+from itertools import islice
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rwkv_rlhf.data.record import Record
+from rwkv_rlhf.data.tokenized.examples import Example, Truncation, encode, truncate_and_count
+from rwkv_rlhf.data.tokenized.split import split_keys
+from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.text import ChatFormat
+
+_RELEASE_1_CHUNK = 1000
+
+
+def example_digest(example: Example) -> bytes:
+    """8 bytes that follow from the tokens, the loss mask, the labels and a prompt's columns."""
+    parts = (example.prompt, *example.responses)
+    labels = [list(map(len, parts)), example.margin, example.ranks, example.probability]
+    columns = example.record.columns if example.record else None
+    digest = hashlib.blake2b(json.dumps([labels, columns], default=str).encode(), digest_size=8)
+    for part in parts:
+        digest.update(part.astype("<i8", copy=False).tobytes())
+    for response, start, tokens in example.forks:
+        digest.update(np.vstack([[response, start], tokens]).astype("<i8").tobytes())
+    digest.update(bytes(example.labels))
+    if example.ratings:
+        digest.update(json.dumps(example.ratings).encode())
+    return digest.digest()
+
+
+def release_1_digest(
+    records: Iterable[Record],
+    chat_format: ChatFormat,
+    truncation: Truncation,
+    validation_mask: NDArray[np.bool_] | None,
+) -> str:
+    """As in version 1 of the fingerprint: a hash of the bytes that its cache would have had."""
+    digest, count, remaining = hashlib.sha256(), 0, iter(records)
+    while chunk := list(islice(remaining, _RELEASE_1_CHUNK)):
+        tokens, notes, sizes, keys = [], [], [], []
+        for record in chunk:
+            try:
+                example = truncate_and_count(
+                    encode(record, chat_format, truncation.for_reward), truncation, Counter()
+                )
+            except UserError:  # a bad record that was left out
+                continue
+            if example is None:
+                continue
+            parts = (example.prompt, *example.responses)
+            labels = (example.margin, example.characters, example.ranks, example.probability)
+            prompt = None
+            if not record.responses:
+                messages = [] if isinstance(record.prompt, str) else record.prompt
+                pairs = [(message.role, message.content) for message in messages]
+                prompt = (pairs or record.prompt, record.columns)
+            tokens += [(part @ [2, 1]).astype(np.uint32).tobytes() for part in parts]
+            notes.append(json.dumps([list(map(len, parts)), *labels, prompt], default=str).encode())
+            sizes.append((example.num_tokens, len(notes[-1])))
+            keys += [(count, key) for key in split_keys(record)]
+            count += 1
+        tables = (np.array(table, np.int64).tobytes() for table in (sizes, keys))
+        digest.update(b"".join([*tokens, *notes, *tables]))
+    if validation_mask is None:
+        return digest.hexdigest()
+    return hashlib.sha256(digest.hexdigest().encode() + validation_mask.tobytes()).hexdigest()

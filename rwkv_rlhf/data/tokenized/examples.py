@@ -1,0 +1,253 @@
+"""Records as token ids, cut to length."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from itertools import repeat
+from typing import NamedTuple
+
+import numpy as np
+
+from rwkv_rlhf.data.record import Ratings, Record, comparisons
+from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.packing import NO_IMAGES, Images, Span, TokenKind, shared_length, span
+from rwkv_rlhf.support.image_tokens import digests_and_places
+from rwkv_rlhf.text import ChatFormat
+from rwkv_rlhf.text.image_marks import images_by_digest
+from rwkv_rlhf.text.messages import as_messages, content
+from rwkv_rlhf.text.steps import split_steps
+from rwkv_rlhf.text.templates.renderer import Pieces, without_earlier_reasoning
+from rwkv_rlhf.text.templates.rwkv_renderer import RWKVRenderer
+
+EARLIER_REASONING = (
+    "in which a reply sees earlier turns' reasoning (--data.drop_earlier_reasoning true hides it)"
+)
+
+
+class Fork(NamedTuple):
+    """A turn as it was written, where the rest of its response shows it changed."""
+
+    response: int
+    start: int  # the tokens of that response which it follows
+    tokens: Span
+
+
+class Example(NamedTuple):
+    """A record as tokens. Each token's kind says whether it carries loss."""
+
+    prompt: Span
+    responses: tuple[Span, ...]
+    margin: float = 0.0
+    characters: tuple[int, ...] = ()  # in each response before it was cut
+    ranks: tuple[int, ...] = ()
+    probability: float = 1.0
+    record: Record | None = None  # kept for a prompt, whose text a reward will need
+    forks: tuple[Fork, ...] = ()
+    labels: tuple[bool, ...] = ()  # of the responses, or of the one response's steps
+    ratings: Ratings = ()
+    images: Images = NO_IMAGES
+
+    @property
+    def num_tokens(self) -> int:
+        """With what the sequences share counted once."""
+        in_forks = sum(len(fork.tokens) for fork in self.forks)
+        return len(self.prompt) + sum(map(len, self.responses)) + in_forks
+
+    @property
+    def longest_response(self) -> int:
+        """The most tokens that follow the prompt."""
+        in_forks = (fork.start + len(fork.tokens) for fork in self.forks)
+        return max([*map(len, self.responses), *in_forks], default=0)
+
+    @property
+    def response_lengths(self) -> list[int]:
+        """The tokens that carry loss, in each response with its forks."""
+        return [
+            sum(int((branch[:, 1] == TokenKind.RESPONSE).sum()) for branch in self.branches(index))
+            for index in range(len(self.responses))
+        ]
+
+    def branches(self, index: int) -> list[Span]:
+        """What follows the prompt in each fork of that response, and then the response itself."""
+        response, forks = self.responses[index], [f for f in self.forks if f.response == index]
+        return [*(np.concatenate([response[: f.start], f.tokens]) for f in forks), response]
+
+    def sequences(self) -> list[Span]:
+        """The prompt joined with each branch of each response."""
+        return [
+            np.concatenate([self.prompt, branch])
+            for index in range(len(self.responses))
+            for branch in self.branches(index)
+        ]
+
+    def comparisons(self) -> list[tuple[int, int, float]]:
+        """For each two responses: their indices, and the probability that the first wins."""
+        return comparisons(len(self.responses), self.ranks, self.probability)
+
+
+class Truncation(NamedTuple):
+    """The most tokens in a prompt and one response."""
+
+    max_length: int
+    # A reward is always read at the end token. A language model must not learn to stop mid-word.
+    keep_eos: bool = True
+
+    @property
+    def for_reward(self) -> bool:
+        """Whether the examples are a reward model's."""
+        return self.keep_eos
+
+
+def encode(record: Record, chat_format: ChatFormat, for_reward: bool) -> Example:
+    """Tokenises a record, at its full length, for a reward model or for a language model."""
+    with_roles = not record.document and chat_format.shows_roles(record.prompt, *record.responses)
+    if record.responses and chat_format.thinking is not None:  # it says itself whether it thinks
+        chat_format = replace(chat_format, thinking=None)
+    tokens = chat_format.encode_prompt(record.prompt, with_roles)
+    if chat_format.step_separator:
+        return _encode_steps(record, tokens, chat_format, with_roles)
+    encoded = [
+        chat_format.encode_response(record.prompt, tokens, text, with_roles, for_reward, is_cut_off)
+        for text, is_cut_off in zip(record.responses, record.cut_off or repeat(False), strict=False)
+    ]
+    prompt, forks = span(tokens, TokenKind.PROMPT), list[Fork]()
+    if all(len(sequences) == 1 and sequences[0][0].tokens == tokens for sequences in encoded):
+        responses = [_joined(pieces[1:]) for (pieces,) in encoded]
+    else:
+        spans = [list(map(_joined, sequences)) for sequences in encoded]
+        shared = min(shared_length(prompt, sequence) for group in spans for sequence in group)
+        prompt, responses = prompt[:shared], [group[-1][shared:] for group in spans]
+        for index, (*earlier, whole) in enumerate(spans):
+            for sequence in earlier:
+                start = shared_length(whole, sequence)
+                if len(trained := np.flatnonzero(sequence[:, 1])):
+                    forks.append(Fork(index, start - shared, sequence[start : trained[-1] + 1]))
+    return Example(
+        prompt,
+        tuple(responses),
+        record.margin,
+        tuple(len(content(response)) for response in record.responses),
+        record.ranks,
+        record.probability,
+        None if record.responses else record,
+        tuple(forks),
+        record.labels,
+        record.ratings,
+        images_by_digest(record.prompt, *record.responses),
+    )
+
+
+def images_of(examples: Iterable[Example]) -> Images:
+    """All that they show."""
+    return {digest: image for example in examples for digest, image in example.images.items()}
+
+
+def steps_of(record: Record, separator: str) -> list[list[str]]:
+    """Of each response. Those that the data gives may hold the separator themselves."""
+    if record.steps:
+        return [[text for text, _ in record.steps]]
+    return [split_steps(response, separator) for response in record.responses]
+
+
+def step_span(chat_format: ChatFormat, step: str, is_first: bool, with_roles: bool) -> Span:
+    """Only its last token carries loss. There a process reward model is read."""
+    tokens = span(chat_format.encode_step(step, is_first, with_roles), TokenKind.PROMPT)
+    tokens[-1, 1] = TokenKind.RESPONSE
+    return tokens
+
+
+def count_earlier_reasoning(record: Record, chat_format: ChatFormat, counts: Counter[str]) -> None:
+    """Templates differ on whether a reply sees it, so a user should know which this one does."""
+    if chat_format.drop_earlier_reasoning or not isinstance(chat_format.renderer, RWKVRenderer):
+        return
+    turns = as_messages(record.prompt, "user")
+    turns += as_messages(record.responses[0], "assistant") if record.responses else ()
+    if len(turns) > 2 and without_earlier_reasoning(turns) != turns:
+        counts[EARLIER_REASONING] += 1
+
+
+def truncate(example: Example, truncation: Truncation) -> Example:
+    """The prompt loses its start, but keeps a quarter of the length. Responses lose their end.
+
+    The prompt keeps its images, and a response is never cut within one. Raises UserError.
+    """
+    max_length, longest = truncation.max_length, example.longest_response
+    if len(example.prompt) + longest <= max_length:
+        return example
+    text = np.flatnonzero(example.prompt[:, 0] >= 0)
+    in_images = len(example.prompt) - len(text)
+    if (room := max_length - in_images) < 4 and in_images:
+        raise UserError(f"its images take {in_images:,} tokens. Raise data.max_length")
+    kept = min(len(text), max(room - longest, room // 4))
+    prompt = np.delete(example.prompt, text[1 : 1 + len(text) - kept], axis=0)
+    remaining, keep_eos = room - kept, truncation.keep_eos
+
+    def cut(response: Span) -> Span:
+        end = _before_any_image(response, remaining - keep_eos)
+        return np.delete(response, slice(end, -1 if keep_eos else None), axis=0)
+
+    forks = tuple(
+        fork._replace(tokens=fork.tokens[: _before_any_image(fork.tokens, remaining - fork.start)])
+        for fork in example.forks
+        if fork.start < remaining
+    )
+    return example._replace(
+        prompt=prompt, responses=tuple(map(cut, example.responses)), forks=forks
+    )
+
+
+def _before_any_image(tokens: Span, end: int) -> int:
+    """That end; or if it lies within an image, the start of that."""
+    if not 0 <= end < len(tokens) or tokens[end, 0] >= 0:
+        return end
+    return max(end - int(digests_and_places(tokens[end, 0])[1]), 0)
+
+
+def truncate_and_count(
+    whole: Example, truncation: Truncation, counts: Counter[str]
+) -> Example | None:
+    """Counts all that is cut or dropped."""
+    example = truncate(whole, truncation)
+    if _identical(example.responses) and not (example.forks or example.ratings):
+        why = "identical" if _identical(whole.responses) else "identical once cut"
+        counts[f"dropped, responses {why}"] += 1
+        return None
+    may_be_empty = example is not whole or 0 in map(len, example.responses)
+    if may_be_empty and not truncation.keep_eos and 0 in example.response_lengths:
+        counts["dropped, nothing to train once cut"] += 1
+        return None
+    counts["with the prompt cut"] += len(example.prompt) < len(whole.prompt)
+    counts["with a response cut"] += example.longest_response < whole.longest_response
+    counts["with an empty response"] += 0 in example.characters
+    return example
+
+
+def _encode_steps(
+    record: Record, prompt: list[int], chat_format: ChatFormat, with_roles: bool
+) -> Example:
+    responses = [
+        [step_span(chat_format, step, not index, with_roles) for index, step in enumerate(steps)]
+        for steps in steps_of(record, chat_format.step_separator)
+    ]
+    return Example(
+        span(prompt, TokenKind.PROMPT),
+        tuple(map(np.concatenate, responses)),
+        characters=tuple(len(content(response)) for response in record.responses),
+        labels=tuple(label for _, label in record.steps),
+        images=images_by_digest(record.prompt),
+    )
+
+
+def _joined(pieces: Pieces) -> Span:
+    joined = np.empty((sum(len(piece.tokens) for piece in pieces), 2), np.int64)
+    start = 0
+    for tokens, is_trained in pieces:
+        rows = joined[start : (start := start + len(tokens))]
+        rows[:, 0], rows[:, 1] = tokens, TokenKind.RESPONSE if is_trained else TokenKind.PROMPT
+    return joined
+
+
+def _identical(responses: Sequence[Span]) -> bool:
+    return len(responses) > 1 and all(
+        np.array_equal(responses[0], response) for response in responses[1:]
+    )

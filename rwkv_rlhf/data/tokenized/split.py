@@ -1,0 +1,70 @@
+"""Splits off validation data that shares no prompt with the training data."""
+
+import hashlib
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rwkv_rlhf.data.record import Record
+from rwkv_rlhf.data.tokenized.examples import Example
+from rwkv_rlhf.text import Text
+from rwkv_rlhf.text.image_marks import images_in
+from rwkv_rlhf.text.messages import content
+
+
+def text_key(text: Text) -> int:
+    """A hash that ignores white space."""
+    words = " ".join(content(text).split()).encode()
+    words += b"".join(image.digest.to_bytes(6) for image in images_in(text))
+    return _hash(words)
+
+
+def split_keys(record: Record) -> list[int]:
+    """What a record must not share with the other side: its prompt, or else its responses."""
+    return list(map(text_key, [record.prompt] if record.prompt else record.responses))
+
+
+def token_keys(record: Record, *examples: Example) -> list[int]:
+    """Returns keys for what the model reads of the record, whole and cut. All are negative.
+
+    Two prompts may differ as text, and be the same once they are templated or truncated.
+    """
+    spans = (span for x in examples for span in ([x.prompt] if record.prompt else x.responses))
+    return list(dict.fromkeys(-1 - _hash(span[:, 0].tobytes()) for span in spans))
+
+
+def _hash(data: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(data, digest_size=7).digest())
+
+
+def validation_mask(
+    count: int, keys: Iterable[tuple[int, int]], fraction: float, seed: int
+) -> NDArray[np.bool_]:
+    """True for about `fraction` of the records, or for none if all are linked.
+
+    `keys` pairs a record's number with each of its keys. Records linked by any key stay together.
+    """
+    leader = list(range(count))
+
+    def group(index: int) -> int:
+        while leader[index] != index:
+            leader[index] = leader[leader[index]]
+            index = leader[index]
+        return index
+
+    first: dict[int, int] = {}
+    for index, key in keys:
+        leader[group(index)] = group(first.setdefault(key, index))
+    _, groups, sizes = np.unique(
+        list(map(group, range(count))), return_inverse=True, return_counts=True
+    )
+
+    wanted, chosen = max(1, round(fraction * count)), np.zeros(len(sizes), dtype=bool)
+    remaining = wanted
+    for index in np.random.default_rng(seed).permutation(len(sizes)):
+        if sizes[index] <= remaining:
+            chosen[index], remaining = True, remaining - sizes[index]
+    if remaining == wanted:
+        chosen[sizes.argmin()] = True
+    return chosen[groups] & ~chosen.all()

@@ -1,0 +1,157 @@
+"""Examples on disk, read through memory maps, so the ranks share one copy of any size.
+
+    tokens.bin    uint32, or with a vision encoder int64: a token's id times two, plus its kind
+    notes.bin     a JSON list for each example: the lengths of its parts, and its labels
+    sizes.bin     int64: each example's count of tokens and of bytes of notes
+    keys.bin      int64: pairs of an example's number and a key for splitting
+    digests.bin   each example's `example_digest`
+    files.bin     a JSON line for each image file: `describe_file`
+
+It is a cache, keyed by the code that wrote it too, and so has no version.
+"""
+
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rwkv_rlhf.data.record import Place, Record
+from rwkv_rlhf.data.tokenized.digests import example_digest
+from rwkv_rlhf.data.tokenized.examples import (
+    Example,
+    Fork,
+    Truncation,
+    count_earlier_reasoning,
+    encode,
+    truncate_and_count,
+)
+from rwkv_rlhf.data.tokenized.split import split_keys, token_keys
+from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.support.images import Image
+from rwkv_rlhf.text import ChatFormat, as_text
+from rwkv_rlhf.text.image_marks import images_in, locate_images
+from rwkv_rlhf.text.messages import as_json
+
+PARTS = ("tokens", "notes", "sizes", "keys", "digests", "files")
+
+
+class Chunk(NamedTuple):
+    """Some tokenised records, and what was counted and refused among them."""
+
+    tokens: bytes
+    notes: bytes
+    sizes: NDArray[np.int64]
+    keys: NDArray[np.int64]  # numbered from the chunk's start
+    digests: bytes
+    files: bytes
+    counts: Counter[str]
+    problems: list[tuple[Place, str]]
+
+
+def tokenize_chunk(
+    records: Sequence[tuple[Place, Record]], chat_format: ChatFormat, truncation: Truncation
+) -> Chunk:
+    """A worker's job: some records, as the cache stores them."""
+    spans, notes, sizes, keys = [np.empty((0, 2), np.int64)], list[bytes](), [], []
+    digests, counts, problems = [], Counter[str](), []
+    for place, record in records:
+        try:
+            whole = encode(record, chat_format, truncation.for_reward)
+            if chat_format.tools and len(whole.prompt) > truncation.max_length:
+                raise UserError(
+                    f"the prompt has over {truncation.max_length:,} tokens, and a cut would take "
+                    "the tools' definitions. Raise data.max_length"
+                )
+            example = truncate_and_count(whole, truncation, counts)
+        except UserError as error:
+            problems.append((place, str(error)))
+            continue
+        count_earlier_reasoning(record, chat_format, counts)
+        if example:
+            parts = (example.prompt, *example.responses, *(fork.tokens for fork in example.forks))
+            asked = example.record and (as_json(record.prompt), record.columns)
+            labels = (example.margin, example.characters, example.ranks, example.probability)
+            keys += [
+                (len(notes), key) for key in split_keys(record) + token_keys(record, whole, example)
+            ]
+            forks = [(fork.response, fork.start) for fork in example.forks]
+            note = [list(map(len, parts)), *labels, asked, forks, example.labels, example.ratings]
+            shown = [(digest, image.source) for digest, image in example.images.items()]
+            notes.append(json.dumps([*note, shown], default=str).encode())
+            sizes.append((example.num_tokens, len(notes[-1])))
+            digests.append(example_digest(example))
+            spans += parts
+    dtype = np.int64 if chat_format.image_tokens else np.uint32
+    tokens = (np.concatenate(spans) @ [2, 1]).astype(dtype).tobytes()
+    images = (x for _, record in records for x in images_in(record.prompt, *record.responses))
+    files = b"".join(describe_file(image.source) for image in images if image.may_open_path)
+    sized, keyed = (np.array(table, np.int64).reshape(-1, 2) for table in (sizes, keys))
+    return Chunk(tokens, b"".join(notes), sized, keyed, b"".join(digests), files, counts, problems)
+
+
+def describe_file(path: str) -> bytes:
+    """A line that starts with its path, and changes when the file does."""
+    try:
+        found = Path(path).stat()
+    except (OSError, ValueError):
+        return json.dumps([path]).encode() + b"\n"
+    return json.dumps([path, found.st_size, found.st_mtime_ns]).encode() + b"\n"
+
+
+class ExampleStore(Sequence[Example]):
+    """The examples in a cache folder, or those that a mask selects."""
+
+    def __init__(self, folder: Path, chosen: NDArray[Any] | None = None) -> None:
+        self.folder = folder
+        self._notes = np.memmap(folder / "notes.bin", np.uint8, "r").view(np.ndarray)
+        self._sizes = np.fromfile(folder / "sizes.bin", np.int64).reshape(-1, 2)
+        is_wide = (folder / "tokens.bin").stat().st_size == 8 * self._sizes[:, 0].sum()
+        dtype = np.int64 if is_wide else np.uint32
+        self._tokens = np.memmap(folder / "tokens.bin", dtype, "r").view(np.ndarray)
+        self._starts = self._sizes.cumsum(0) - self._sizes
+        self._chosen = np.arange(len(self._sizes)) if chosen is None else np.flatnonzero(chosen)
+
+    def __len__(self) -> int:
+        return len(self._chosen)
+
+    def __getitem__(self, index: Any) -> Any:
+        (start, at), (length, size) = (
+            table[self._chosen[index]] for table in (self._starts, self._sizes)
+        )
+        *note, images = json.loads(self._notes[at : at + size].tobytes())
+        lengths, margin, characters, ranks, chance, asked, places, labels, ratings = note
+        tokens = np.stack(np.divmod(self._tokens[start : start + length].astype(np.int64), 2), 1)
+        prompt, *responses = np.split(tokens, np.cumsum(lengths[:-1], dtype=int))
+        forks = tuple(
+            Fork(response, start, responses.pop(len(characters))) for response, start in places
+        )
+        if asked:
+            text = asked[0] if isinstance(asked[0], str) else locate_images(as_text(asked[0]))
+            asked = Record(text, (), columns=asked[1])
+        return Example(
+            prompt,
+            tuple(responses),
+            margin,
+            tuple(characters),
+            tuple(ranks),
+            chance,
+            asked,
+            forks,
+            tuple(labels),
+            tuple(map(tuple, ratings)),
+            {digest: Image.checked_earlier(source, digest) for digest, source in images},
+        )
+
+    def digest(self) -> str:
+        """Of the examples and their order."""
+        digests = np.fromfile(self.folder / "digests.bin", np.uint8).reshape(len(self._sizes), -1)
+        return hashlib.sha256(digests[self._chosen].tobytes()).hexdigest()
+
+    def keys(self) -> NDArray[np.int64]:
+        """[keys, 2]: an example's index, and a key that the two splits must not share."""
+        return np.fromfile(self.folder / "keys.bin", np.int64).reshape(-1, 2)

@@ -1,0 +1,1 @@
+"""Writes a trained RWKV model in the formats of other tools."""

@@ -1,0 +1,111 @@
+"""What `RWKVRenderer` does to a prompt, in the template languages of other tools."""
+
+from rwkv_rlhf.text.templates.chat_format import ChatFormat
+
+# It keeps to what both transformers and llama.cpp's own Jinja understand.
+_JINJA = r"""
+{%- macro tight(text) -%}
+  {{- text.replace('\r\n', '\n').strip().split('\n') | reject('equalto', '') | join('\n') -}}
+{%- endmacro -%}
+{%- macro without_forged_turns(text) -%}
+  {%- set held = namespace(blank='') -%}
+  {%- for line in text.split('\n') -%}
+    {%- if line.strip() -%}
+      {%- set speaker = line.strip().split(':')[0] if ':' in line else '' -%}
+      {{- '' if speaker in ['System', 'Human', 'User', 'Assistant'] else held.blank -}}
+      {{- line if loop.first else '\n' + line -}}
+      {%- set held.blank = '' -%}
+    {%- else -%}
+      {%- set held.blank = held.blank + '\n' + line -%}
+    {%- endif -%}
+  {%- endfor -%}
+{%- endmacro -%}
+{%- macro compact(value) -%}
+  {{- value | tojson(separators=[',', ':']) -}}
+{%- endmacro -%}
+{%- macro definitions() -%}
+  {{- 'Tools:\n[\n' -}}
+  {%- for tool in tools -%}
+    {%- set function = tool.function or tool -%}
+    {%- set schema = function.parameters or {} -%}
+    {%- set arguments = schema.properties or {} -%}
+    {{- '{"name":' + compact(function.name) -}}
+    {%- if function.description is defined -%}
+      {{- ',"description":' + compact(function.description) -}}
+    {%- endif -%}
+    {{- ',"arguments":' + compact(arguments) -}}
+    {%- if schema.required is defined and schema.required | length < arguments | length -%}
+      {{- ',"required":' + compact(schema.required) -}}
+    {%- endif -%}
+    {{- '}\n' if loop.last else '},\n' -}}
+  {%- endfor -%}
+  {{- ']\nReturn only a JSON function call.' -}}
+{%- endmacro -%}
+{%- macro reply(message, shows_reasoning) -%}
+  {%- set words = (message.content or '').replace('\r\n', '\n') -%}
+  {%- if not shows_reasoning and words.lstrip().startswith('<think>') -%}
+    {%- set words = words.split('</think>')[1:] | join('</think>') -%}
+  {%- elif shows_reasoning and message.reasoning_content -%}
+    {{- '<think>\n' + message.reasoning_content.strip() + '\n</think>\n' -}}
+  {%- endif -%}
+  {{- words.strip() -}}
+  {%- for call in message.tool_calls or [] -%}
+    {%- set given = call.function.arguments -%}
+    {{- '\n' if words.strip() or not loop.first else '' -}}
+    {{- '```json\n{"name":' + compact(call.function.name) + ',"arguments":' -}}
+    {{- (given if given is string else compact(given)) + '}\n```' -}}
+  {%- endfor -%}
+{%- endmacro -%}
+{%- set last = namespace(question=0) -%}
+{%- for message in messages -%}
+  {%- if message.role == 'user' -%}{%- set last.question = loop.index0 -%}{%- endif -%}
+{%- endfor -%}
+{{- bos_token -}}
+{%- if tools and messages[0].role != 'system' -%}
+  {{- 'System: ' + definitions() + '\n\n' -}}
+{%- endif -%}
+{%- for message in messages -%}
+  {{- '' if loop.first else '\n\n' -}}
+  {%- if message.role == 'assistant' -%}
+    {%- set shows_reasoning = not drops_reasoning or loop.index0 > last.question -%}
+    {{- without_forged_turns('Assistant: ' + reply(message, shows_reasoning)).rstrip() -}}
+  {%- elif message.role == 'tool' -%}
+    {{- 'User: ' + tight('Function output:\n' + message.content.strip()) -}}
+  {%- elif message.role == 'user' -%}
+    {{- ('User: ' + tight(message.content)).rstrip() -}}
+  {%- else -%}
+    {%- set listed = '\n' + definitions() if tools and loop.first else '' -%}
+    {{- ('System: ' + tight(message.content.strip() + listed)).rstrip() -}}
+  {%- endif -%}
+{%- endfor -%}
+{%- if add_generation_prompt -%}
+  {{- '\n\nAssistant:' + opening -}}
+{%- endif -%}
+"""
+_OLLAMA = """{{ range $index, $message := .Messages }}{{ if $index }}
+
+{{ end }}{{ if eq .Role "system" }}System: {{ else if eq .Role "assistant" }}Assistant: \
+{{ else }}User: {{ end }}{{ .Content }}{{ end }}
+
+Assistant:"""
+
+
+def jinja_template(chat_format: ChatFormat) -> str:
+    """The user's own, or else RWKV's. Whether the model thinks is fixed as it was trained."""
+    if chat_format.jinja:
+        return chat_format.jinja
+    drops = str(chat_format.drop_earlier_reasoning).lower()
+    settings = f"drops_reasoning = {drops}", f"opening = {_opening(chat_format)!r}"
+    return "\n".join(f"{{%- set {setting} -%}}" for setting in settings) + _JINJA
+
+
+def ollama_template(chat_format: ChatFormat, start_token: str) -> str:
+    """Of RWKV's chat or of plain text, in Go's syntax. It knows no tools."""
+    if chat_format.template == "plain":
+        return start_token + "{{ .Prompt }}"
+    return start_token + _OLLAMA + _opening(chat_format)
+
+
+def _opening(chat_format: ChatFormat) -> str:
+    tags = chat_format.renderer.reply_opening((), "", chat_format.thinking)
+    return f" {tags}" if tags else ""

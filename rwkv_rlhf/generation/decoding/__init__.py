@@ -1,0 +1,1 @@
+"""The generation engine: continuous batching, prefill, and the decoding step."""

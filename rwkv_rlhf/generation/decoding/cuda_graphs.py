@@ -1,0 +1,129 @@
+"""Compiles the decoding step, and records it as a CUDA graph for a few batch sizes."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rwkv_rlhf import console
+from rwkv_rlhf.distributed import compat
+from rwkv_rlhf.errors import first_line
+from rwkv_rlhf.generation.decoding.decoder import Decoder
+from rwkv_rlhf.generation.decoding.requests import Prefix
+from rwkv_rlhf.models import Backbone
+from rwkv_rlhf.packing import pack_rows
+
+Step = Callable[[], None]
+
+
+class StepGraphs:
+    """Each graph is checked against the eager step. If one fails, there are none from then on."""
+
+    def __init__(self, decoder: Decoder) -> None:
+        self.decoder, self.has_failed = decoder, False
+        self._replays: dict[int, Step] = {}  # by rows, in rising order
+        self._recorded_for: object = None
+
+    def prepare(self) -> None:
+        """Records them, unless those that exist still hold. No slot may be in use."""
+        decoder, model = self.decoder, self.decoder.pool.model
+        sampling = replace(
+            decoder.options, max_new_tokens=1, stop=[], stop_tokens=[], thinking=None
+        )
+        baked_in = (sampling, [weight.data_ptr() for weight in model.parameters()])
+        if self.has_failed or baked_in == self._recorded_for:
+            return
+        if self._recorded_for is None:
+            console.info("Compiling the decoding step. The first time, that can take a minute.")
+        self._replays, self._recorded_for = {}, None
+        try:
+            self._replays = self._record_all()
+        except Exception as error:  # those of the compiler and of CUDA are of many kinds
+            self.has_failed = True
+            warnings.warn(
+                "The decoding step runs in eager mode, which is slower, since its CUDA graph "
+                f"failed: {first_line(getattr(error, 'inner_exception', error))}. "
+                "--generation.cuda_graphs false skips the attempt.",
+                stacklevel=2,
+            )
+        self._recorded_for = baked_in
+
+    def find(self, rows: int) -> tuple[int, Step] | None:
+        """The smallest that has as many rows: its own rows, and its replay."""
+        return next(
+            ((size, replay) for size, replay in self._replays.items() if size >= rows), None
+        )
+
+    def _record_all(self) -> dict[int, Step]:
+        decoder, model, slots = self.decoder, self.decoder.pool.model, self.decoder.pool.slots
+        hidden, (state,) = decoder.pool.prefill(
+            pack_rows(torch.arange(4, device=model.device)[None]), []
+        )
+        outcome = partial(self._outcome, Prefix(state, hidden[-1]))
+        # Fused kernels round less often than eager ones do.
+        tolerance = 0.01 if state.att_shift.dtype == torch.float32 else 0.1
+        record, replays = graph_recorder(model.device), {}
+        for rows in reversed(
+            graph_sizes(slots)
+        ):  # the smaller ones reuse the memory of the largest
+            step = partial(decoder.step, rows)
+            expected = outcome(step, rows)
+            with compiled_blocks(model):
+                outcome(step, rows)  # which compiles
+                replays[rows] = record(step)
+            for found, exact in zip(outcome(replays[rows], rows), expected, strict=True):
+                error = (found - exact).norm() / exact.norm()
+                if exact.any() and not error <= tolerance:
+                    raise RuntimeError(f"it differs from the eager step by {error:.1e}")
+        return dict(sorted(replays.items()))
+
+    def _outcome(self, start: Prefix, step: Step, rows: int) -> list[Tensor]:
+        """Of one step from that start, in which the slots sample different tokens."""
+        self.decoder.load(range(rows), [start] * rows, [()] * rows)
+        self.decoder.begin([1] * rows, np.linspace(0.1, 0.9, rows, dtype=np.float32)[None])
+        step()
+        last = self.decoder.save(rows - 1)
+        return [tensor.float().clone() for tensor in (self.decoder.hidden[:rows], *last.state)]
+
+
+def graph_sizes(slots: int) -> list[int]:
+    """The powers of two below that count, and itself."""
+    return sorted({slots, *(2**power for power in range(slots.bit_length()))})
+
+
+@contextmanager
+def compiled_blocks(model: Backbone) -> Iterator[None]:
+    """Only while a graph is recorded. A prefill is not worth the time that compiling takes."""
+    before = [vars(block).get("forward") for block in model.blocks]
+    try:
+        for block in model.blocks:
+            compiled = torch.compile(type(block).forward, dynamic=True, fullgraph=True)
+            block.forward = partial(compiled, block)
+        with compat.dynamic_compile_settings():
+            yield
+    finally:
+        for block, forward in zip(model.blocks, before, strict=True):
+            vars(block).pop("forward", None)
+            if forward:
+                block.forward = forward
+
+
+def graph_recorder(device: torch.device) -> Callable[[Step], Step]:
+    """Turns a step into its replay, without running it. All its graphs share their memory."""
+    with torch.cuda.device(device):
+        memory, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+
+    def record(step: Step) -> Step:
+        graph = torch.cuda.CUDAGraph()
+        # In the default mode, NCCL's watchdog thread would break the recording.
+        recording = torch.cuda.graph(graph, memory, stream, capture_error_mode="thread_local")
+        with torch.cuda.device(device), recording:
+            step()
+        return graph.replay
+
+    return record

@@ -1,0 +1,138 @@
+"""The states of the sequences that are being decoded, one in each slot."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from rwkv_rlhf.models import RWKV, Backbone, State
+from rwkv_rlhf.models.hf.attention import Cache, concat_caches, empty_cache, select_rows
+from rwkv_rlhf.models.reward.scoring import Network
+from rwkv_rlhf.models.rwkv.layers import LayerState
+from rwkv_rlhf.packing import PackedBatch, pack_rows, pack_slots
+
+
+class StatePool(ABC):
+    """It alone knows what the state of a `Prefix` is."""
+
+    is_static: bool  # whether a step has fixed shapes and buffers, and can leave a slot idle
+
+    def __init__(self, model: Backbone, slots: int, network: Network | None = None) -> None:
+        """`network` reads in place of the model's own `hidden_states`, in a prefill."""
+        self.model, self.slots, self._network = model, slots, network
+
+    @property
+    def network(self) -> Network:
+        """What a prefill calls."""
+        return self._network or self.model.hidden_states
+
+    @abstractmethod
+    def prefill(self, batch: PackedBatch, starts: Sequence[State]) -> tuple[Tensor, list[State]]:
+        """As `hidden_states`, with a state for each root or for none. It touches no slot."""
+
+    @abstractmethod
+    def load(self, slots: Sequence[int], states: Sequence[State]) -> None:
+        """Copies a state into each slot."""
+
+    @abstractmethod
+    def save(self, slot: int) -> State:
+        """A copy of its state."""
+
+    @abstractmethod
+    def move(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        """No slot is both."""
+
+    @abstractmethod
+    def decode(self, tokens: Tensor, active: Tensor) -> Tensor:
+        """The first slots each read a token. [rows] twice -> their hidden states, [rows, width]."""
+
+    @abstractmethod
+    def count_bytes(self, state: State) -> int:
+        """The memory that it holds."""
+
+
+class RecurrentPool(StatePool):
+    """RWKV's. A state is a `LayerState` whose first axis is the layers, so that a copy is quick."""
+
+    is_static = True
+    _buffers: LayerState | None = None  # [layers, slots, ...], in the dtypes of the first state
+
+    def prefill(self, batch: PackedBatch, starts: Sequence[State]) -> tuple[Tensor, list[State]]:
+        stacked = [torch.stack(tensors, 1) for tensors in zip(*starts, strict=True)]
+        hidden, finals = self.network(batch, _by_layer(stacked) if starts else None)
+        by_field = [zip(*layers, strict=True) for layers in zip(*finals, strict=True)]
+        by_segment = zip(*by_field, strict=True)
+        return hidden, [LayerState._make(map(torch.stack, fields)) for fields in by_segment]
+
+    def load(self, slots: Sequence[int], states: Sequence[State]) -> None:
+        self._buffers = self._buffers or LayerState._make(
+            like.new_zeros(len(like), self.slots, *like.shape[1:]) for like in states[0]
+        )
+        for slot, state in zip(slots, states, strict=True):
+            for target, source in zip(self._view(slot), state, strict=True):
+                target.copy_(source)
+
+    def save(self, slot: int) -> State:
+        return LayerState._make(tensor.clone() for tensor in self._view(slot))
+
+    def move(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        self.load(targets, list(map(self._view, sources)))
+
+    def decode(self, tokens: Tensor, active: Tensor) -> Tensor:
+        state = _by_layer(self._view(slice(len(tokens))))
+        return self.model.hidden_states(pack_slots(tokens, active), state)[0]
+
+    def count_bytes(self, state: State) -> int:
+        return sum(tensor.nbytes for tensor in state)
+
+    def _view(self, slots: int | slice) -> list[Tensor]:
+        assert self._buffers
+        return [buffer[:, slots] for buffer in self._buffers]
+
+
+class AttentionPool(StatePool):
+    """A transformer's. Forks share their keys, and a finished sequence's go when a slot changes."""
+
+    is_static = False
+
+    def __init__(self, model: Backbone, slots: int, network: Network | None = None) -> None:
+        super().__init__(model, slots, network)
+        self._cache = empty_cache(0)  # a row for each of the first slots
+
+    def prefill(self, batch: PackedBatch, starts: Sequence[State]) -> tuple[Tensor, list[State]]:
+        hidden, finals = self.network(batch, concat_caches(starts) if starts else None)
+        return hidden, [select_rows(finals, [row]) for row in range(len(batch.last))]
+
+    def load(self, slots: Sequence[int], states: Sequence[State]) -> None:
+        known = len(self._cache.lengths)
+        self._cache = concat_caches([self._cache, *states])
+        self._take(range(known, known + len(slots)), slots, max(known, max(slots) + 1))
+
+    def save(self, slot: int) -> State:
+        return select_rows(self._cache, [slot])
+
+    def move(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        self._take(sources, targets, len(self._cache.lengths))
+
+    def decode(self, tokens: Tensor, active: Tensor) -> Tensor:
+        pools, places, lengths = self._cache
+        running = Cache(pools, places[: len(tokens)], lengths[: len(tokens)])
+        hidden, self._cache = self.model.hidden_states(pack_rows(tokens[:, None]), running)
+        return hidden
+
+    def count_bytes(self, state: State) -> int:
+        return sum(keys.nbytes + values.nbytes for keys, values in state.pools.values())
+
+    def _take(self, sources: Sequence[int], targets: Sequence[int], rows: int) -> None:
+        source_of = dict(zip(targets, sources, strict=True))
+        self._cache = select_rows(self._cache, [source_of.get(row, row) for row in range(rows)])
+
+
+def build_state_pool(model: Backbone, slots: int, network: Network | None = None) -> StatePool:
+    """Of the kind that the model needs."""
+    return (RecurrentPool if isinstance(model, RWKV) else AttentionPool)(model, slots, network)
+
+
+def _by_layer(stacked: Sequence[Tensor]) -> list[LayerState]:
+    return [LayerState._make(layer) for layer in zip(*stacked, strict=True)]

@@ -1,0 +1,1 @@
+"""`RewardModel`: a language model with a head that scores responses."""

@@ -1,0 +1,420 @@
+"""The reward model: a backbone, three learned embeddings and a scalar head."""
+
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from beartype import beartype
+from pytorch_lightning import LightningModule
+from pytorch_lightning.utilities.types import OptimizerLRScheduler
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from rwkv_rlhf.data.record import Record
+from rwkv_rlhf.data.tokenized.examples import encode
+from rwkv_rlhf.distributed import compat
+from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.models import Backbone, State, load_backbone_mmap
+from rwkv_rlhf.models.heads import ScalarHead
+from rwkv_rlhf.models.parameters import materialize
+from rwkv_rlhf.models.reward import own_trainer
+from rwkv_rlhf.models.reward.inputs import (
+    Messages,
+    Responses,
+    as_records,
+    record_images,
+    record_sequences,
+    sampled_records,
+)
+from rwkv_rlhf.models.reward.masks import spans_from_masks
+from rwkv_rlhf.models.reward.readouts import RatingReadout, Readout, StepReadout, read_readout
+from rwkv_rlhf.models.reward.scoring import check_scorable_length, read_hidden_states
+from rwkv_rlhf.models.rwkv.weight_names import (
+    REWARD_KEYS,
+    backbone_weights,
+    count_reward_heads,
+    match_weights,
+    reward_weights,
+    vision_weights,
+)
+from rwkv_rlhf.objectives.preference import loss_function, pairwise_accuracy
+from rwkv_rlhf.packing import NO_IMAGES, Images, PackedBatch, Span, pack
+from rwkv_rlhf.storage.lightning_checkpoint import embed_model_files
+from rwkv_rlhf.storage.locate import locate
+from rwkv_rlhf.storage.model_folder import read_config
+from rwkv_rlhf.storage.weights import Weights, read_weights
+
+NO_STATISTICS = (
+    "stores no mean and standard deviation, so its scores are not normalised. To measure them: "
+    "rwkv-rlhf rm --model.base MODEL --data.train FILE --trainer.max_steps 0"
+)
+
+
+class RewardBatch(NamedTuple):
+    """A batch, and the positions at which to read the reward of all that came before."""
+
+    batch: PackedBatch
+    positions: Tensor
+    per_head: bool = False  # the head's own outputs, and not the reward
+
+
+class Trace(NamedTuple):
+    """The score of each prefix of a response."""
+
+    tokens: list[str]  # of the response, as text; the end token is empty
+    scores: Tensor  # after each of them
+    start: float  # after the prompt alone
+
+
+class RewardModel(compat.NeedsPytorchLightning, LightningModule):
+    """Scores a response to a prompt.
+
+    `args` is a `RewardConfig`, or any namespace with some of its fields or of RWKV-LM's
+    `warmup_steps`, `grad_cp` and `ctx_len`. The backbone's language head is kept but frozen: a
+    reward never reads it.
+    """
+
+    @beartype
+    def __init__(self, args: object, rwkv: Backbone, *, _readout: Readout | None = None) -> None:
+        super().__init__()
+        given = args if isinstance(args, Mapping) else vars(args)
+        self.args = own_trainer.as_reward_config(given)
+        rwkv.activation_checkpointing |= bool(given.get("grad_cp"))
+        self.rwkv, self.readout = rwkv, _readout or Readout()
+        self.offset, self.scale = 0.0, 1.0  # the mean and std of held-out rewards
+        self.head_offsets = [0.0] * self.args.heads  # the loss leaves each head's level free
+
+        width, like = rwkv.architecture.width, rwkv.emb.weight
+        self.prompt_embed = nn.Parameter(like.new_zeros(width))
+        self.response_embed = nn.Parameter(like.new_zeros(width))
+        self.padding_embed = nn.Parameter(like.new_zeros(width), self.args.padding == "embed")
+        outputs = self.readout.count_outputs(self.args.heads)
+        self.pred_reward = ScalarHead(width, outputs).to(like.device)
+        rwkv.head.requires_grad_(False)
+
+    @beartype
+    def forward(
+        self,
+        x: Tensor | RewardBatch,
+        mask: Tensor | None = None,
+        prompt_mask: Tensor | None = None,
+        prompt_lengths: Tensor | Sequence[int] | None = None,
+    ) -> Tensor:
+        """[batch, time] -> [batch]
+
+        `mask` is true for real tokens. An integer `prompt_mask` is 0 for the prompt, 1 for the
+        response and 2 for padding; a boolean one is true for the prompt. `prompt_lengths` counts
+        real tokens. With neither, all is response.
+        """
+        if isinstance(x, Tensor):
+            x = self.pack([[row] for row in self._spans(x, mask, prompt_mask, prompt_lengths)])
+        if self.reads_steps and not x.per_head:
+            raise UserError("A process reward model reads steps. Give it text: use score_steps.")
+        outputs: Tensor = self.pred_reward(self.hidden_states(x.batch)[0][x.positions])
+        return (
+            outputs if x.per_head else self.readout.rewards(self.readout.predict(outputs)).mean(-1)
+        )
+
+    def hidden_states(self, batch: PackedBatch, state: State | None = None) -> tuple[Tensor, State]:
+        """The backbone's, with each token's kind embedded too."""
+        kinds = torch.stack([self.prompt_embed, self.response_embed, self.padding_embed])
+        return self.rwkv.hidden_states(batch, state, F.embedding(batch.kinds, kinds))
+
+    @beartype
+    def train_forward(
+        self, x_p: Tensor, x_a: Tensor, m_p: Tensor | None, m_a: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """Rewards of the preferred and the alternate rows. m_p and m_a are their `prompt_mask`s.
+
+        What the two sides of a pair share at their start is computed once.
+        """
+        if len(x_p) != len(x_a):
+            raise UserError(f"There are {len(x_p)} preferred rows and {len(x_a)} alternate ones.")
+        pairs = zip(self._spans(x_p, None, m_p), self._spans(x_a, None, m_a), strict=True)
+        rewards = self(self.pack(list(pairs)))
+        return rewards[0::2], rewards[1::2]
+
+    @beartype
+    def score(
+        self,
+        prompt: str | Messages,
+        responses: Responses,
+        *,
+        normalize: bool = False,
+    ) -> Tensor:
+        """A reward for each response. From preferences, the difference of two is their log-odds.
+
+        With `normalize`, the rewards have mean 0 and standard deviation 1 on the validation data.
+        """
+        return self.score_heads(as_records(prompt, responses), normalize).mean(-1)
+
+    @beartype
+    def score_attributes(self, prompt: str | Messages, responses: Responses) -> dict[str, Tensor]:
+        """By attribute, each response's expected rating. For thumbs, that is a probability."""
+        if not isinstance(self.readout, RatingReadout):
+            raise UserError(f"This model learned from {self.readout.objective}, not from ratings.")
+        details = self.readout.details(self.predict(as_records(prompt, responses)))
+        return {name: torch.tensor(ratings) for name, ratings in details["attributes"].items()}
+
+    @beartype
+    def score_steps(self, prompt: str | Messages, steps: str | Sequence[str]) -> Tensor:
+        """The probability that each step is correct. One text is split at the model's separator."""
+        if not self.reads_steps:
+            raise UserError(f"This model learned from {self.readout.objective}, not from steps.")
+        if isinstance(steps, str):
+            return self.predict(as_records(prompt, steps))[0][:, 0]
+        record = as_records(prompt, "")[0]._replace(steps=tuple((x, True) for x in steps))
+        return self.predict([record])[0][:, 0] if steps else torch.empty(0)
+
+    @beartype
+    def spread(
+        self, prompt: str | Messages, responses: Responses, *, normalize: bool = False
+    ) -> Tensor:
+        """The standard deviation among the heads for each response, in the units of `score`."""
+        if self.args.heads == 1:
+            raise UserError("A spread needs an ensemble. Train with rm.heads above 1.")
+        return self.score_heads(as_records(prompt, responses), normalize).std(-1, correction=0)
+
+    @beartype
+    @torch.no_grad()
+    def trace(
+        self, prompt: str | Messages, response: str | Messages, *, normalize: bool = False
+    ) -> Trace:
+        """The score of each prefix of the response, computed together. The last is `score`'s."""
+        if self.args.padding == "embed":
+            raise UserError(
+                "This model was trained to score after its padding, so it has no trace."
+            )
+        check_scorable_length(record := as_records(prompt, [response])[0])
+        example = encode(record, self.rwkv.chat_format, for_reward=True)
+        batch = pack(example.sequences(), example.images).to(self.rwkv.device)
+        positions = torch.arange(len(example.prompt) - 1, len(batch.tokens))
+        rewards = self(RewardBatch(batch, positions)).cpu()
+        rewards = self.normalized(rewards) if normalize else rewards
+        tokens = self.rwkv.chat_format.tokenizer.decode_each(
+            example.responses[0][:, 0].clip(0).tolist()
+        )
+        return Trace(tokens, rewards[1:], float(rewards[0]))
+
+    @beartype
+    def as_reward_function(self, *, normalize: bool = False) -> Callable[..., list[float]]:
+        """For trainers that call `f(prompts=, completions=, **columns)`, such as TRL's."""
+
+        def reward_model(
+            prompts: Sequence[Any], completions: Sequence[Any], **_: Any
+        ) -> list[float]:
+            return (
+                self.score_heads(sampled_records(prompts, completions), normalize).mean(-1).tolist()
+            )
+
+        return reward_model
+
+    def score_records(self, records: Sequence[Record], normalize: bool = False) -> list[Tensor]:
+        """[responses] for each record."""
+        rewards = self.score_heads(records, normalize).mean(-1)
+        return list(rewards.split([len(record.responses) for record in records]))
+
+    def score_heads(
+        self, records: Sequence[Record], normalize: bool = False, show_progress: bool = False
+    ) -> Tensor:
+        """[responses, heads], with the heads brought to one level."""
+        return self.rewards_from(self.predict(records, show_progress), normalize)
+
+    def predict(self, records: Sequence[Record], show_progress: bool = False) -> list[Tensor]:
+        """[1, heads], [1, attributes] or [steps, 1] for each response, on the CPU."""
+        for record in records:
+            check_scorable_length(record)
+        groups = (record_sequences(x, self.rwkv.chat_format, self.args) for x in records)
+        return self.predict_sequences(filter(None, groups), record_images(records), show_progress)
+
+    @torch.no_grad()
+    def predict_sequences(
+        self, groups: Iterable[Sequence[Span]], images: Images, show_progress: bool = False
+    ) -> list[Tensor]:
+        """As `predict`, of what `record_sequences` gave."""
+        counts, at_steps = list[int](), self.reads_steps
+
+        def counted(group: Sequence[Span]) -> Sequence[Span]:
+            counts.extend(int(sequence[:, 1].sum()) if at_steps else 1 for sequence in group)
+            return group
+
+        read = read_hidden_states(
+            self.hidden_states,
+            map(counted, groups),
+            images,
+            self.rwkv.device,
+            at_steps,
+            show_progress,
+        )
+        outputs = [self.pred_reward(hidden).cpu() for hidden in read]
+        return list(self.readout.predict(torch.cat(outputs)).split(counts)) if outputs else []
+
+    def rewards_from(self, predictions: Sequence[Tensor], normalize: bool = False) -> Tensor:
+        """[responses, heads]"""
+        last = (self.readout.rewards(own)[-1:] for own in predictions)
+        rewards = torch.cat([torch.empty(0, self.args.heads), *last])
+        rewards = rewards - torch.tensor(self.head_offsets)
+        return self.normalized(rewards) if normalize else rewards
+
+    def normalized(self, rewards: Tensor) -> Tensor:
+        """Subtracts the stored mean, and divides by the stored standard deviation."""
+        if not self.has_statistics:
+            warnings.warn(f"This reward model {NO_STATISTICS}", stacklevel=2)
+        return (rewards - self.offset) / self.scale
+
+    @property
+    def has_statistics(self) -> bool:
+        """Whether it stores the mean and standard deviation of its rewards."""
+        return (self.offset, self.scale) != (0.0, 1.0)
+
+    @property
+    def reads_steps(self) -> bool:
+        """Whether it is a process reward model."""
+        return isinstance(self.readout, StepReadout)
+
+    @property
+    def gives_log_odds(self) -> bool:
+        """Whether the difference of two scores is that, as it is for a model of preferences."""
+        return type(self.readout) is Readout
+
+    def pack(self, groups: Sequence[Sequence[Span]], images: Images = NO_IMAGES) -> RewardBatch:
+        """A batch whose rewards come in the order of the sequences."""
+        batch = pack([sequence for group in groups for sequence in group], images)
+        return RewardBatch(batch := batch.to(self.rwkv.device), batch.ends)
+
+    def training_step(self, batch: Sequence[Tensor], batch_idx: int = 0) -> Tensor:
+        """For your own Trainer. A batch is `(x_p, x_a, m_p, m_a)`."""
+        return self._logged_loss("train", batch)
+
+    def validation_step(self, batch: Sequence[Tensor], batch_idx: int = 0) -> Tensor:
+        """For your own Trainer. Logs `val/loss` and `val/accuracy`."""
+        return self._logged_loss("val", batch)
+
+    def configure_optimizers(self) -> OptimizerLRScheduler:
+        """For your own Trainer: AdamW and its schedule, from `args`."""
+        return own_trainer.configure_optimizers(self, self.args)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Adds the tokenizer and the settings, so that the checkpoint loads by itself."""
+        reward = self._stored_settings() | {"config": asdict(self.args)}
+        names = (name for name, _ in self.named_parameters())
+        embed_model_files(checkpoint, self.rwkv.model_files(names, reward=reward))
+
+    @classmethod
+    def load_from_checkpoint(  # type: ignore[override]
+        cls, checkpoint_path: str | Path, map_location: Any = None, *others: Any, **keywords: Any
+    ) -> "RewardModel":
+        """Loads what your own Trainer saved. `args=` replaces the settings stored there.
+
+        With `args=` and `rwkv=` both, it is Lightning's own method.
+        """
+        if "rwkv" in keywords:
+            return super().load_from_checkpoint(checkpoint_path, map_location, *others, **keywords)
+        model = materialize(cls.load_mmap(checkpoint_path, args=keywords.get("args"))).train()
+        return model.to(map_location) if isinstance(map_location, str | torch.device) else model
+
+    @classmethod
+    @beartype
+    def from_pretrained(
+        cls, source: str | Path, *, tokenizer: str | None = None, trust_remote_code: bool = False
+    ) -> "RewardModel":
+        """Loads a model folder from disk or the hub, a state dict, or a Trainer's checkpoint."""
+        return materialize(cls.load_mmap(source, tokenizer, trust_remote_code))
+
+    @classmethod
+    def load_mmap(
+        cls,
+        source: str | Path,
+        tokenizer: str | None = None,
+        trust_remote_code: bool = False,
+        args: object = None,
+    ) -> "RewardModel":
+        """As `RWKV.load_mmap`."""
+        path = locate(source)
+        stored = read_config(path).get("reward", {})
+        readout = read_readout(stored)
+        args = args or stored.get("config", {}) | {
+            "padding": stored.get("padding", "skip"),
+            "max_length": stored.get("max_length"),
+            "heads": (count_reward_heads(path) or 1) if type(readout) is Readout else 1,
+        }
+        model = cls(args, load_backbone_mmap(path, tokenizer, trust_remote_code), _readout=readout)
+        if not model.load_head(path):
+            raise UserError(f"{source} is a language model. Train a reward model from it first.")
+        return model.eval()
+
+    @beartype
+    def load(self, path: str | Path) -> None:
+        """Reads a whole state dict into this model."""
+        weights = read_weights(locate(path))
+        inner = backbone_weights(weights) | vision_weights(weights)
+        backbone = {f"rwkv.{name}": tensor for name, tensor in inner.items()}
+        try:
+            self.load_state_dict(match_weights(backbone | reward_weights(weights), self))
+        except UserError as error:
+            raise UserError(f"Cannot load {path}: {error}") from error
+
+    def load_head(self, path: Path) -> bool:
+        """Reads all but the backbone. False if `path` holds a language model alone."""
+        own = reward_weights(read_weights(path))
+        if not own:
+            return False
+        try:
+            for name, tensor in match_weights(own, self, only=REWARD_KEYS).items():
+                self.get_parameter(name).data = tensor.float().clone()
+        except UserError as error:
+            raise UserError(f"Cannot load {path}: {error}") from error
+        stored = read_config(path).get("reward", {})
+        self.offset, self.scale = stored.get("offset", 0.0), stored.get("scale", 1.0)
+        self.head_offsets = stored.get("head_offsets", self.head_offsets)
+        return True
+
+    @beartype
+    def save_pretrained(self, folder: str | Path) -> None:
+        """Writes a model folder. It may replace an earlier one, but nothing else."""
+        self.write(Path(folder), self.state_dict())
+
+    def write(self, folder: Path, weights: Weights) -> None:
+        """As `save_pretrained`, with weights that were gathered from shards."""
+        self.rwkv.write(folder, weights, reward=self._stored_settings())
+
+    def _stored_settings(self) -> dict[str, Any]:
+        padding = {"padding": self.args.padding, "max_length": self.args.max_length}
+        return (
+            padding
+            | self.readout.as_stored()
+            | {
+                "offset": self.offset,
+                "scale": self.scale,
+                "head_offsets": self.head_offsets,
+            }
+        )
+
+    def _spans(
+        self,
+        x: Tensor,
+        mask: Tensor | None,
+        prompt_mask: Tensor | None,
+        prompt_lengths: Tensor | Sequence[int] | None = None,
+    ) -> list[Span]:
+        keep_padding = self.args.padding == "embed"
+        rows = spans_from_masks(x, mask, prompt_mask, prompt_lengths, keep_padding)
+        self.rwkv.check_tokens(torch.from_numpy(np.concatenate(rows)[None, :, 0]))
+        return rows
+
+    def _logged_loss(self, stage: str, batch: Sequence[Tensor]) -> Tensor:
+        preferred, alternate = self.train_forward(*batch)
+        loss = loss_function(preferred, alternate, self.args.margin, self.args.centering)
+        if compat.attached_trainer(self):
+            metrics = {
+                f"{stage}/loss": loss,
+                f"{stage}/accuracy": pairwise_accuracy(preferred, alternate).mean(),
+            }
+            self.log_dict(
+                metrics, prog_bar=True, batch_size=len(preferred), sync_dist=stage == "val"
+            )
+        return loss

@@ -1,0 +1,1 @@
+"""The RWKV language model, with one module for each version."""

@@ -1,0 +1,63 @@
+"""Reads back `metrics.csv` and `samples.jsonl`, also of a run that is under way or was killed."""
+
+import csv
+import json
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from rwkv_rlhf import console
+
+Metrics = dict[str, float]
+
+_INTEGER_COLUMNS = ("step", "train/skipped")
+
+
+def read_metrics(path: Path, last_step: float = math.inf) -> list[Metrics]:
+    """The rows up to that step."""
+    header, *lines = _complete_lines(path) or [""]
+    columns = next(csv.reader([header.replace("\r", "")]), [])
+    return [row for _, row in _parse_lines(path, lines, partial(_parse_row, columns), last_step)]
+
+
+def read_sample_lines(path: Path, last_step: int) -> list[str]:
+    """As they are written, up to that step."""
+    return [line for line, _ in _parse_lines(path, _complete_lines(path), json.loads, last_step)]
+
+
+def as_row(values: Mapping[str, Any]) -> Metrics:
+    """With each value as the kind of number that its column holds."""
+    return {
+        name: int(float(value)) if name in _INTEGER_COLUMNS else float(value)
+        for name, value in values.items()
+    }
+
+
+def _parse_row(columns: Sequence[str], line: str) -> Metrics:
+    cells = zip(columns, next(csv.reader([line])), strict=True)
+    return as_row({name: cell for name, cell in cells if cell})
+
+
+def _parse_lines(
+    path: Path, lines: Sequence[str], parse: Callable[[str], Any], last_step: float
+) -> list[tuple[str, Any]]:
+    """Each line up to that step, with what it holds. Junk must not stand in a resume's way."""
+    kept = []
+    for line in filter(str.strip, lines):
+        try:
+            if (parsed := parse(line))["step"] <= last_step:
+                kept.append((line, parsed))
+        except (ValueError, KeyError, TypeError, OverflowError, csv.Error):
+            console.info(
+                f"Warning: a line of {path} cannot be read, and is left out: {line!r:.200}",
+                "yellow",
+            )
+    return kept
+
+
+def _complete_lines(path: Path) -> list[str]:
+    """A kill may have left half of the last one."""
+    lines = path.read_bytes().split(b"\n")[:-1] if path.is_file() else []
+    return [line.decode(errors="replace") + "\n" for line in lines]

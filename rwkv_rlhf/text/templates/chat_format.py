@@ -1,0 +1,201 @@
+"""How a prompt and a response become the tokens that a model sees, in training and in use.
+
+Messages are always shown as a chat. For text with no roles the template decides: `chat` makes it a
+turn, and `plain` shows `<end>prompt` and then `response<end>`.
+"""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from rwkv_rlhf.options.run import Template
+from rwkv_rlhf.text.image_marks import with_stand_ins
+from rwkv_rlhf.text.message_formats import with_tools
+from rwkv_rlhf.text.messages import Text, Turns, as_messages, split_prefill
+from rwkv_rlhf.text.reasoning import CLOSE
+from rwkv_rlhf.text.steps import trim_step
+from rwkv_rlhf.text.templates.jinja_renderer import JinjaRenderer
+from rwkv_rlhf.text.templates.renderer import Ending, Piece, Pieces, Renderer
+from rwkv_rlhf.text.templates.rwkv_renderer import RWKVRenderer
+from rwkv_rlhf.text.tokenizers import Tokenizer
+from rwkv_rlhf.text.transcripts import without_forged_turns
+
+LATEST_TEMPLATE_VERSION = 2
+
+
+@dataclass(frozen=True)
+class ChatFormat:
+    """A tokenizer and a template: all that decides how text becomes tokens."""
+
+    tokenizer: Tokenizer
+    template: Template | None = None  # None until a training run has resolved it
+    # In 1, a reply ends with no blank line, and a prompt is taken as it is written.
+    version: int = 1
+    jinja: str | None = None  # the user's own chat template
+    drop_earlier_reasoning: bool = False
+    thinking: bool | None = None  # for generation; None leaves it to the model
+    tools: str = ""  # definitions that every prompt is given, as JSON. They are not stored
+    generation_config: Mapping[str, Any] | None = None  # of transformers, handed on unchanged
+    step_separator: str = ""  # only a process reward model has one
+    image_tokens: int = 0  # that an image becomes. It is the vision encoder's, and not stored here
+
+    def resolve(self, wanted: Template | None, has_roles: bool) -> "ChatFormat":
+        """Decides, once for a run, whether it is a chat.
+
+        The user's choice comes first. Then come messages in the input, and the model's own.
+        """
+        return replace(self, template=wanted or ("chat" if has_roles else self.template) or "plain")
+
+    def with_settings(self, **settings: Any) -> "ChatFormat":
+        """Replaces the fields that are not given as None."""
+        return replace(
+            self, **{name: value for name, value in settings.items() if value is not None}
+        )
+
+    def as_stored(self) -> dict[str, Any]:
+        """As model folders and adapters hold it. Never rename a key."""
+        settings = {
+            "version": self.version,
+            "chat_template": self.jinja,
+            "drop_earlier_reasoning": self.drop_earlier_reasoning,
+            "thinking": self.thinking,
+        }
+        settings |= {"step_separator": self.step_separator} if self.step_separator else {}
+        return {"template": self.template, "chat_format": settings}
+
+    def with_stored(self, stored: Mapping[str, Any]) -> "ChatFormat":
+        """Reads `as_stored`. Release 1 stored the template alone."""
+        settings = stored.get("chat_format") or {}
+        return replace(
+            self,
+            template=stored.get("template") or self.template,
+            version=settings.get("version", 1),
+            jinja=settings.get("chat_template"),
+            drop_earlier_reasoning=settings.get("drop_earlier_reasoning", False),
+            thinking=settings.get("thinking"),
+            step_separator=settings.get("step_separator", ""),
+        )
+
+    @cached_property
+    def renderer(self) -> Renderer:
+        """A Jinja template's, if the user or the tokenizer has one, and otherwise RWKV's."""
+        if self.jinja or self.tokenizer.chat_template:
+            return JinjaRenderer(self.tokenizer, self.drop_earlier_reasoning, self.jinja)
+        return RWKVRenderer(self.tokenizer, self.drop_earlier_reasoning)
+
+    @property
+    def is_chat(self) -> bool:
+        """What `resolve` decided."""
+        return self.template == "chat"
+
+    @property
+    def stop_strings(self) -> list[str]:
+        """The texts that end a reply."""
+        return self.renderer.stop_strings if self.is_chat else []
+
+    @property
+    def stop_tokens(self) -> set[int]:
+        """The end token; and with a Jinja template, those of `generation_config.json`."""
+        listed = (self.generation_config or {}).get("eos_token_id")
+        if not isinstance(self.renderer, JinjaRenderer):
+            listed = None
+        ids = listed if isinstance(listed, list) else [listed]
+        known = (token for token in ids if type(token) is int and 0 <= token < self.tokenizer.size)
+        return {self.tokenizer.eos_token_id, *known}
+
+    def shows_roles(self, *texts: Text) -> bool:
+        """Whether these are rendered as turns. Messages are, even outside a chat."""
+        return self.is_chat or not all(isinstance(text, str) for text in texts)
+
+    def encode_prompt(self, prompt: Text, with_roles: bool) -> list[int]:
+        """All that the model sees before its reply."""
+        if with_roles or not isinstance(prompt, str):
+            return self.renderer.encode_prompt(*self._history_and_prefill(prompt), self.thinking)
+        tokens = self.tokenizer.encode(prompt.removesuffix(self.trailing_spaces(prompt)))
+        start = [self.tokenizer.eos_token_id]
+        if isinstance(self.renderer, JinjaRenderer):
+            start = self.tokenizer.start_tokens
+        has_start = self.version > 1 and tokens[: len(start)] == start
+        return (tokens if has_start else start + tokens) or [self.tokenizer.eos_token_id]
+
+    def encode_response(
+        self,
+        prompt: Text,
+        prompt_tokens: list[int],
+        response: Text,
+        with_roles: bool,
+        for_reward: bool,
+        is_cut_off: bool = False,
+    ) -> list[Pieces]:
+        """Returns the sequences to train on. A reward model reads the conversation once, and whole.
+
+        A language model gets no end token after a response that `is_cut_off`.
+        """
+        ending = Ending.STOP
+        if not for_reward and is_cut_off:
+            ending = Ending.NOTHING
+        elif not for_reward and self.version > 1:
+            ending = Ending.BLANK_LINE_AND_STOP
+        if isinstance(prompt, str) and isinstance(response, str) and not with_roles:
+            spaces = "" if response.startswith(" ") else self.trailing_spaces(prompt)
+            text = without_forged_turns(response) if for_reward else response
+            end = [] if ending is Ending.NOTHING else [self.tokenizer.eos_token_id]
+            tokens = self.tokenizer.encode(spaces + text) + end
+            return [[Piece(prompt_tokens, False), Piece(tokens, True)]]
+        if isinstance(prompt, str) and isinstance(response, str):
+            response = self.renderer.without_template(response)
+        turns = with_stand_ins(as_messages(response, "assistant"), self.image_tokens)
+        if for_reward and not all(turn.loss for turn in turns):
+            turns = tuple(turn._replace(loss=True) for turn in turns)
+        history, prefill = self._history_and_prefill(prompt)
+        if asked := next((at for at, turn in enumerate(turns) if turn.role == "assistant"), 0):
+            # An environment may give each episode a question of its own.
+            history, turns = history + turns[:asked], turns[asked:]
+            prompt_tokens = self.renderer.encode_prompt(history, prefill)
+        sequences = self.renderer.encode_response(history, prefill, prompt_tokens, turns, ending)
+        return sequences[-1:] if for_reward else sequences
+
+    def encode_step(self, step: str, is_first: bool, with_roles: bool) -> list[int]:
+        """With the separator after it. Steps are tokenised apart, so that one can be added."""
+        text = without_forged_turns(trim_step(step))
+        separator = self.tokenizer.encode(self.step_separator)
+        if not is_first:
+            joined = self.step_separator + text
+            indent = "" if without_forged_turns(joined) == joined else " "  # it would start a turn
+            return self.tokenizer.encode(indent + text) + separator
+        space = " " if with_roles and isinstance(self.renderer, RWKVRenderer) else ""
+        tokens = self.tokenizer.encode(space + text.lstrip()) + separator
+        return tokens if with_roles else separator + tokens
+
+    def reply_opening(self, prompt: Text) -> str:
+        """What the prompt holds of the reply. A block that only turns thinking off is no part."""
+        if not self.shows_roles(prompt):
+            return ""
+        history, prefill = self._history_and_prefill(prompt)
+        opening = self.renderer.reply_opening(history, prefill, self.thinking)
+        return "" if not prefill and CLOSE in opening else opening
+
+    def trailing_spaces(self, prompt: Text) -> str:
+        """Of a plain prompt. They go to the reply, as a word's token holds the space before it."""
+        if self.version == 1 or not isinstance(prompt, str):
+            return ""
+        return prompt[len(prompt.rstrip(" ")) :]
+
+    def with_own_tools(self, prompt: Text) -> Text:
+        """Adds `tools` to any other definitions that the prompt has."""
+        if not self.tools:
+            return prompt
+        given = "" if isinstance(prompt, str) or not prompt else prompt[0].tools
+        definitions = [*json.loads(given or "[]"), *json.loads(self.tools)]
+        return with_tools(prompt, [*{x["function"]["name"]: x for x in definitions}.values()])
+
+    def _history_and_prefill(self, prompt: Text) -> tuple[Turns, str]:
+        keeps_empty = isinstance(self.renderer, JinjaRenderer)  # a template may need a question
+        if isinstance(prompt, str) and prompt and self.version > 1:
+            history, prefill = self.renderer.split_string_prompt(prompt)
+        else:
+            turns = as_messages(prompt, "user") if prompt or keeps_empty else ()
+            history, prefill = split_prefill(with_stand_ins(turns, self.image_tokens))
+        return as_messages(self.with_own_tools(history), "user"), prefill

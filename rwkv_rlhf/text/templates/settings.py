@@ -1,0 +1,52 @@
+"""Applies a command's options to a model's chat format."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.options.run import ChatFormatOptions, DataOptions
+from rwkv_rlhf.text.messages import Text
+from rwkv_rlhf.text.templates.chat_format import LATEST_TEMPLATE_VERSION, ChatFormat
+
+
+def with_chat_options(
+    chat_format: ChatFormat, options: ChatFormatOptions, thinking: bool | None
+) -> ChatFormat:
+    """What is unset stays as the model has it. A template that cannot render is refused here."""
+    chat_format = chat_format.with_settings(
+        drop_earlier_reasoning=options.drop_earlier_reasoning, thinking=thinking
+    )
+    if not options.chat_template:
+        return chat_format
+    try:
+        source = Path(options.chat_template).expanduser().read_text(encoding="utf-8-sig")
+        chat_format = replace(chat_format, template="chat", jinja=source)
+        asked = chat_format.encode_prompt("Hello?", with_roles=True)
+    except (OSError, UnicodeError, UserError) as error:
+        raise UserError(f"Cannot use the chat template {options.chat_template}: {error}") from error
+    if not source or "Hello?" not in chat_format.tokenizer.decode(asked):
+        raise UserError(
+            f"{options.chat_template} is no chat template: it does not show `messages`."
+        )
+    return chat_format
+
+
+def for_training(
+    chat_format: ChatFormat, options: DataOptions, generates: bool, thinking: bool | None
+) -> ChatFormat:
+    """A method that generates nothing learns from its data when to think, and so forgets that."""
+    version = options.template_version or LATEST_TEMPLATE_VERSION
+    chat_format = with_chat_options(replace(chat_format, version=version), options, thinking)
+    return chat_format if generates else replace(chat_format, thinking=None)
+
+
+def for_generation(
+    chat_format: ChatFormat, prompts: Iterable[Text], thinking: bool | None
+) -> ChatFormat:
+    """Outside training. The prompts decide whether it is a chat, as a run's data does."""
+    has_roles = not all(isinstance(prompt, str) for prompt in prompts)
+    chat_format = chat_format.with_settings(thinking=thinking).resolve(None, has_roles)
+    if thinking is not None and not chat_format.is_chat:
+        raise UserError("Thinking needs a chat. Give the prompts as messages.")
+    return chat_format

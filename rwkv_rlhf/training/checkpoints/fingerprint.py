@@ -1,0 +1,89 @@
+"""The run's fingerprint: all that must be the same for a resume to be exact.
+
+Checkpoints store its keys. Version 1 differs only in how it digests the training data.
+"""
+
+import json
+from dataclasses import astuple
+from typing import Any
+
+from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.storage.checkpoint import Checkpoint
+from rwkv_rlhf.training.module import TrainingModule
+
+FINGERPRINT_VERSION = 2
+_DATA_KEY = "the training data, as tokens"
+_SPLIT_KEY = "the split"  # absent for a run that release 1 or 2 began
+
+
+def stored_split_seed(checkpoint: Checkpoint | None) -> int | None:
+    """Returns the seed of a run whose validation split followed it. A new run has none."""
+    stored = checkpoint.read_metadata().fingerprint if checkpoint else {}
+    return None if _SPLIT_KEY in stored else stored.get("seed")
+
+
+def compute_run_fingerprint(module: TrainingModule, base_fingerprint: str) -> dict[str, Any]:
+    """As JSON. `base_fingerprint` is that of the weights before any adapter."""
+    context, optim, adapter = module.context, module.options.optim, module.options.adapter
+    adapter_settings = {
+        "kind": adapter.kind,
+        "rank": adapter.rank,
+        "alpha": adapter.alpha,
+        "targets": adapter.targets,
+        "path": bool(adapter.path),
+    }
+    fingerprint: dict[str, Any] = {
+        "the command": context.method_name,
+        "the model": module.backbone.architecture.as_stored(),
+        "the starting weights": base_fingerprint,
+        "the adapter": adapter_settings if adapter.kind else None,
+        "trainer.precision": context.trainer_setup.trainer.precision,
+        _DATA_KEY: context.data.digest[:16],
+        "the records in a step": context.batch_plan.global_batch_size,
+        "the sharding": context.trainer_setup.sharding_description,
+        "seed": module.options.seed,
+        "optim.name": optim.name,
+        "optim.args": optim.args,
+        "optim.betas": optim.betas,
+        "optim.eps": optim.eps,
+        "optim.weight_decay": optim.weight_decay,
+        "optim.layerwise_lr": optim.layerwise_lr,
+        "optim.my_pile_stage": optim.my_pile_stage,
+    }
+    if context.data.stored_split_seed is None:
+        fingerprint[_SPLIT_KEY] = "the same for every seed"
+    if vision := module.backbone.vision:
+        frozen = sum(not weight.requires_grad for weight in module.backbone.parameters())
+        fingerprint["the images"] = [vision.tokens, *astuple(vision.preprocessing)]
+        fingerprint["the frozen tensors, by model.trainable"] = frozen
+    return dict(json.loads(json.dumps(fingerprint | module.fixed_on_resume())))
+
+
+def check_resumable(
+    checkpoint: Checkpoint, module: TrainingModule, fingerprint: dict[str, Any]
+) -> None:
+    """Raises UserError, which lists what has changed since the checkpoint."""
+    stored = checkpoint.read_metadata()
+    if stored.fingerprint_version == 1:
+        fingerprint = fingerprint | {_DATA_KEY: module.context.data.release_1_digest()[:16]}
+    changes = [
+        f"\n  {name}: was {stored.fingerprint.get(name, 'not stored')}, is {value}"
+        for name, value in fingerprint.items()
+        if name not in stored.fingerprint or stored.fingerprint[name] != value
+    ]
+    if _SPLIT_KEY not in stored.fingerprint and _DATA_KEY in "".join(changes):
+        changes.append(
+            "\nIf the data and its options are as they were, then the release that began this run "
+            "misread them, and they read differently now. CHANGELOG.md lists such cases."
+        )
+    if changes:
+        raise UserError(
+            f"Cannot resume from {checkpoint.path}, as the run has changed:{''.join(changes)}"
+            "\nChange it back. Or go on from the weights alone, in a new output_dir and "
+            f"without --resume: --model.base {checkpoint.path}"
+        )
+    if stored.step > module.context.total_steps:
+        raise UserError(
+            f"{checkpoint.path} is at step {stored.step}, and this run ends at "
+            f"{module.context.total_steps}. Raise its length."
+        )

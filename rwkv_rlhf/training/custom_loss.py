@@ -1,0 +1,36 @@
+"""A user's function in place of a method's objective."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from rwkv_rlhf.errors import UserError, describe_exception
+from rwkv_rlhf.support.imports import import_function, wanted_arguments
+
+
+class CustomLoss:
+    """It is given those of the method's tensors that it names, and all if it takes `**kwargs`."""
+
+    def __init__(self, spec: str, offered: Sequence[str]) -> None:
+        self.name, self.function = spec, import_function(spec)
+        self.argument_names = wanted_arguments(self.function, offered, f"The loss {spec}")
+
+    def __call__(self, **inputs: Tensor) -> Tensor:
+        """The inputs share one shape, and the function sees them flat. Returns that shape."""
+        first = next(iter(inputs.values()))
+        try:
+            losses = self.function(**{name: inputs[name].flatten() for name in self.argument_names})
+        except (Exception, SystemExit) as error:
+            raise UserError(f"The loss {self.name} raised {describe_exception(error)}.") from error
+        if not isinstance(losses, Tensor) or losses.shape != (first.numel(),):
+            found = (
+                f"shape {list(losses.shape)}" if isinstance(losses, Tensor) else f"{losses!r:.40}"
+            )
+            raise UserError(
+                f"The loss {self.name} must return a tensor shaped as its arguments, "
+                f"[{first.numel()}], and returned {found}. Leave the mean to the trainer, which "
+                "takes it across micro-batches and ranks."
+            )
+        if first.requires_grad and not losses.requires_grad:
+            raise UserError(f"The loss {self.name} returned a tensor that has no gradient.")
+        return losses.view_as(first)

@@ -1,0 +1,119 @@
+"""Hands a module to Lightning's Trainer, with the run's callbacks and loggers around it."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+import torch
+import yaml
+from pytorch_lightning import Callback, Trainer
+from pytorch_lightning.callbacks import ProgressBar
+from pytorch_lightning.loggers import Logger
+
+from rwkv_rlhf.distributed import compat
+from rwkv_rlhf.distributed.collectives import any_rank
+from rwkv_rlhf.errors import Interrupted, TrainingError, UserError
+from rwkv_rlhf.models.compilation import BlockCompiler
+from rwkv_rlhf.redaction import hide_in_options
+from rwkv_rlhf.runs.logger import RunFolderLogger
+from rwkv_rlhf.runs.takeover import TakeoverPlan
+from rwkv_rlhf.training.checkpoints.callback import (
+    CheckpointCallback,
+    StoppedBySignalError,
+    is_unknown_monitor_error,
+)
+from rwkv_rlhf.training.checkpoints.saving import load_checkpoint
+from rwkv_rlhf.training.module import TrainingModule
+from rwkv_rlhf.training.progress import StepProgressBar
+from rwkv_rlhf.training.setup.components import guard_hooks
+from rwkv_rlhf.training.setup.placement import place_models
+from rwkv_rlhf.training.setup.token_budget import size_microbatches
+
+
+def fit(
+    module: TrainingModule,
+    logger: RunFolderLogger,
+    checkpointing: CheckpointCallback,
+    takeover: TakeoverPlan,
+    user_callbacks: Sequence[Callback],
+    user_loggers: Sequence[Logger],
+) -> None:
+    """Trains from `module.completed_steps` on, and writes `final/`."""
+    trainer = module.context.trainer_setup.trainer
+    callbacks = [_StartupCallback(module, logger, takeover), checkpointing, *user_callbacks]
+    has_own_bar = any(isinstance(callback, ProgressBar) for callback in user_callbacks)
+    if module.options.trainer.enable_progress_bar and not has_own_bar:
+        callbacks.append(StepProgressBar(module))
+    trainer.callbacks = callbacks  # type: ignore[attr-defined]
+    trainer.loggers = [*user_loggers, logger]  # `trainer.logger` is the first
+    _configure_loop(trainer, module)
+    module.throughput.watch(module.backbone, module.backbones)
+    if module.options.model.compile:
+        BlockCompiler().compile(block for model in module.backbones for block in model.blocks)
+    try:
+        with compat.no_copy_to_host_at_teardown(module), guard_hooks(user_callbacks, user_loggers):
+            trainer.fit(module.train())
+    except (StoppedBySignalError, RuntimeError) as error:
+        if checkpointing.stop_signal:
+            saved = logger.folder.checkpoint(module.completed_steps).path
+            raise Interrupted(
+                f"Stopped at step {module.completed_steps}, and saved {saved}. "
+                "To go on, run the same command with --resume auto.",
+                checkpointing.stop_signal,
+            ) from None
+        if not (isinstance(error, TrainingError) or is_unknown_monitor_error(error)):
+            raise
+        raise TrainingError(
+            f"Stopped after step {module.completed_steps}. {error}{checkpointing.recovery_hint}"
+        ) from error
+    except SystemExit as error:
+        if isinstance(error.__context__, KeyboardInterrupt):  # Lightning's answer to Ctrl-C
+            raise KeyboardInterrupt from None
+        raise
+
+
+def _configure_loop(trainer: Trainer, module: TrainingModule) -> None:
+    context, step = module.context, module.completed_steps
+    compat.restore_progress(trainer, step, step // context.steps_per_epoch)
+    if context.total_steps > step:  # else Lightning would skip the fit, and so `final/`
+        compat.set_max_steps(trainer, context.total_steps)
+    if context.data.val:
+        trainer.val_check_interval = context.steps_between_validations
+        trainer.check_val_every_n_epoch = None
+    else:
+        trainer.limit_val_batches = 0
+
+
+class _StartupCallback(Callback):
+    """What must wait until the ranks have met, and come before the first step."""
+
+    def __init__(
+        self, module: TrainingModule, logger: RunFolderLogger, takeover: TakeoverPlan
+    ) -> None:
+        self.module, self.logger, self.takeover = module, logger, takeover
+
+    def setup(self, *_: Any, **__: Any) -> None:
+        self.module.place_frozen_models()
+        size_microbatches(self.module)
+        place_models(self.module, self.module.context.trainer_setup)
+
+    def on_fit_start(self, trainer: Trainer, *_: Any) -> None:
+        module, folder = self.module, self.logger.folder
+        with torch.no_grad(), trainer.precision_plugin.val_step_context():
+            module.prepare_reference()
+        if self.takeover.resume_from:
+            load_checkpoint(module, self.takeover.resume_from)
+        trainer.strategy.barrier()  # every rank has checked the folder as it was
+        if trainer.is_global_zero:
+            config = hide_in_options(asdict(module.options))
+            self.takeover.carry_out(yaml.safe_dump(config, sort_keys=False))
+            self.logger.start_writing()
+            for logger in trainer.loggers:
+                logger.log_hyperparams(config)
+        trainer.strategy.barrier()
+        is_sharded = module.context.trainer_setup.zero_stage > 0
+        if is_sharded and any_rank(not folder.wait_until_visible(), module.device):
+            raise UserError(
+                "Every node writes its own shards, so output_dir must be shared by all."
+            )
+        module.start_clock(self.logger.last_values().get("seconds", 0))

@@ -1,0 +1,392 @@
+"""The LightningModule that every method builds on.
+
+One of Lightning's batches is one whole step, with all its micro-batches and optimizer updates. So
+a checkpoint always lies between two steps, and `completed_steps` alone says where to go on.
+"""
+
+import math
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar, Literal, NamedTuple
+
+import torch
+from pytorch_lightning import LightningModule
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+
+from rwkv_rlhf.data.dataset import DatasetSplits
+from rwkv_rlhf.data.schemas.kinds import DatasetKind
+from rwkv_rlhf.data.tokenized.batches import BatchPlan, MicroBatch
+from rwkv_rlhf.data.tokenized.examples import Example, Truncation, images_of
+from rwkv_rlhf.distributed import compat
+from rwkv_rlhf.distributed.collectives import any_rank
+from rwkv_rlhf.distributed.sharding import full_state_dict
+from rwkv_rlhf.errors import TrainingError, without_stop_iteration
+from rwkv_rlhf.models import Backbone, load_backbone_mmap
+from rwkv_rlhf.models.probe import probe_logits
+from rwkv_rlhf.optim import lr_factor, peak_lr
+from rwkv_rlhf.optim.lightning import build_optimizer_for
+from rwkv_rlhf.options.run import RunOptions
+from rwkv_rlhf.runs.history import Metrics
+from rwkv_rlhf.runs.logger import RunFolderLogger
+from rwkv_rlhf.storage.weights import Weights
+from rwkv_rlhf.text import ChatFormat
+from rwkv_rlhf.training.custom_loss import CustomLoss
+from rwkv_rlhf.training.mean_metrics import MeanMetrics
+from rwkv_rlhf.training.setup.trainer import TrainerSetup
+from rwkv_rlhf.training.throughput import ThroughputMeter
+from rwkv_rlhf.training.updaters import LossClosure, WeightUpdater, build_weight_updater
+
+_MAX_CONSECUTIVE_SKIPS = 5
+_MAX_CONSECUTIVE_SKIPS_IN_FP16 = 25  # it must find its loss scale first
+
+
+@dataclass(frozen=True)
+class RunContext:
+    """All that is decided before a method's module is built."""
+
+    method_name: str
+    options: Any  # the method's RunOptions, resolved
+    data: DatasetSplits
+    batch_plan: BatchPlan
+    total_steps: int  # for a run that a callback has stopped already, those that it took
+    planned_steps: int
+    trainer_setup: TrainerSetup
+
+    @property
+    def steps_per_epoch(self) -> int:
+        """The last of them may be short."""
+        return self.batch_plan.steps_per_epoch(len(self.data.train))
+
+    @property
+    def steps_between_validations(self) -> int:
+        """`trainer.val_check_interval`, in steps."""
+        interval = self.options.trainer.val_check_interval
+        if isinstance(interval, int):
+            return interval
+        steps: int = round(interval * self.steps_per_epoch)
+        return max(steps, 1)
+
+
+class MonitoredMetric(NamedTuple):
+    """The validation metric that picks the best checkpoint."""
+
+    name: str
+    mode: Literal["min", "max"]
+
+
+class TrainingModule(LightningModule, ABC):
+    """A method says what a step does and how it is validated. By default it trains a policy."""
+
+    dataset_kind: ClassVar[DatasetKind]
+    monitor: ClassVar[MonitoredMetric]
+    progress_bar_metrics: ClassVar[Sequence[str]]
+    summary_labels: ClassVar[Mapping[str, str]]  # the metrics in the closing table
+    custom_loss_arguments: ClassVar[Sequence[str]] = ()  # what the option `loss` may ask for
+    trains_policy: ClassVar[bool] = True  # and so cannot start from a reward model
+
+    def __init__(self, context: RunContext, backbone: Backbone) -> None:
+        super().__init__()
+        self.automatic_optimization = False
+        self.context = context
+        self.options: RunOptions = context.options
+        self.model: Any = backbone  # what goes to final/
+        spec = self.options.loss
+        self.custom_loss = CustomLoss(spec, self.custom_loss_arguments) if spec else None
+        self.train_metrics, self.val_metrics = MeanMetrics(), MeanMetrics()
+        self.completed_steps = self.skipped_updates = self.consecutive_skipped_updates = 0
+        self.throughput = ThroughputMeter()
+        self.validation_results: dict[int, Metrics] = {}  # by step
+        self.samples_to_log: list[dict[str, Any]] = []  # of the last step, for samples.jsonl
+        self._start_time = time.perf_counter()
+        self._last_logged_step = -1
+
+    # What a method defines
+
+    @classmethod
+    def specialize(cls, options: Any) -> tuple[type["TrainingModule"], Any]:
+        """For a method with several modules: the one for this run, and the options that say so."""
+        return cls, options
+
+    @classmethod
+    def dataset_kind_for(cls, options: Any) -> DatasetKind:
+        """For a method whose options say what it reads."""
+        return cls.dataset_kind
+
+    @classmethod
+    def truncation(cls, options: Any) -> Truncation:
+        """How a record is cut to length."""
+        return Truncation(options.data.max_length, keep_eos=False)
+
+    @classmethod
+    def prepare_chat_format(cls, options: Any, chat_format: ChatFormat) -> ChatFormat:
+        """Before the data is tokenised."""
+        return chat_format
+
+    @abstractmethod
+    def run_step(self, indices: list[int]) -> None:
+        """Trains on those examples, which are all ranks', by calling `update_weights`."""
+
+    @abstractmethod
+    def validate_batch(self, indices: list[int]) -> None:
+        """Adds to `val_metrics` for those validation examples, which are all ranks'."""
+
+    def step_indices(self, step: int) -> list[int]:
+        """The training examples of that step."""
+        return self.context.batch_plan.step_indices(step, len(self.context.data.train))
+
+    def compute_val_metrics(self) -> Metrics:
+        """Ends a validation."""
+        return self.val_metrics.compute_and_reset()
+
+    def max_example_tokens(self, example: Example) -> int:
+        """The most tokens that the example can bring to a micro-batch."""
+        return example.num_tokens
+
+    def place_frozen_models(self) -> None:
+        """Moves to the device any models that no strategy sees, as they are not submodules."""
+
+    def generation_bytes(self) -> int:
+        """What generation keeps on the device, also while the model trains."""
+        return 0
+
+    def prepare_reference(self) -> None:
+        """Called with the untrained model on its device, before any checkpoint is loaded."""
+
+    def group_peak_lr(self, group: Mapping[str, Any]) -> float:
+        """Of an optimizer's parameter group, before its multiplier."""
+        return peak_lr(self.options.optim)
+
+    def fixed_on_resume(self) -> dict[str, Any]:
+        """The method's settings that a resumed run may not change. The keys are stored."""
+        return {}
+
+    def monitor_settings(self) -> list[Any]:
+        """Returns all that decides the monitored metric besides the weights and the data."""
+        return []
+
+    def training_state(self) -> dict[str, Any]:
+        """What a checkpoint holds beside the tensors, as JSON. The keys are stored."""
+        return {
+            "done": self.completed_steps,
+            "skipped": self.skipped_updates,
+            "skipped_in_a_row": self.consecutive_skipped_updates,
+        }
+
+    def load_training_state(self, state: Mapping[str, Any]) -> None:
+        """Raises KeyError for a key that is missing."""
+        self.completed_steps = state["done"]
+        self.skipped_updates = state["skipped"]
+        self.consecutive_skipped_updates = state["skipped_in_a_row"]
+
+    def load_saved_model(self, folder: Path) -> Any:
+        """Reads back what was saved of `model`, by the loader that users go through."""
+        return load_backbone_mmap(folder, trust_remote_code=True)  # any such code has run already
+
+    def probe_outputs(self, model: Any) -> Tensor:
+        """A model's outputs on a fixed input, by which to compare two."""
+        return probe_logits(model)
+
+    def on_stop_signal(self) -> None:
+        """Called from the signal's handler. The run will save and stop once this step has ended."""
+
+    def finish_training(self) -> None:
+        """Runs on all ranks after the last step, without gradients, before the model is saved."""
+
+    def check_final_model(self) -> None:
+        """Raises TrainingError unless the model is fit to be saved as the result."""
+        self.check_finite()
+
+    def last_good_weights(self) -> Weights | None:
+        """After a failure, the newest weights that are known to be sound, as `gather_weights`."""
+        return self.gather_weights() if self._has_finite_outputs() else None
+
+    def summary_table(self, history: Sequence[Metrics]) -> list[Sequence[object]]:
+        """The header and rows to print at the end, from all logged rows."""
+        last = {name: value for row in history for name, value in row.items()}
+        rows = [(label, last[name]) for name, label in self.summary_labels.items() if name in last]
+        return [("Result", "Value"), *rows]
+
+    def closing_warnings(self, history: Sequence[Metrics]) -> list[str]:
+        """Returns what the user must know before trusting the result, from the logged rows."""
+        return []
+
+    # What a method uses
+
+    @property
+    def device(self) -> torch.device:
+        return self.context.trainer_setup.trainer.strategy.root_device
+
+    @property
+    def backbone(self) -> Backbone:
+        """The language model within `model`."""
+        return next(module for module in self.model.modules() if isinstance(module, Backbone))
+
+    @property
+    def backbones(self) -> list[Backbone]:
+        """That one, and those of any reference model and critic."""
+        return [module for module in self.modules() if isinstance(module, Backbone)]
+
+    @cached_property
+    def weight_updater(self) -> WeightUpdater:
+        """Once the strategy has set the model up."""
+        return build_weight_updater(self, self.options.trainer.gradient_clip_val or 0.0)
+
+    def to_device(self, values: Tensor | Sequence[Any]) -> Tensor:
+        """In fp32. Unlike `torch.tensor(..., device=)`, it does not wait for the device."""
+        return torch.as_tensor(values, dtype=torch.float32).to(self.device, non_blocking=True)
+
+    def split_microbatches(self, indices: Sequence[int], tokens: Sequence[int]) -> list[MicroBatch]:
+        """This rank's micro-batches of those examples, which have those counts of tokens."""
+        return self.context.batch_plan.split_microbatches(indices, tokens, self.global_rank)
+
+    def update_weights(self, closures: Sequence[LossClosure]) -> None:
+        """One optimizer update, with a closure for each micro-batch. Skipped if not finite."""
+        grad_norm = self.weight_updater.update(closures)
+        self.train_metrics.add("train/lr", peak_lr(self.options.optim) * self._lr_factor())
+        if math.isfinite(grad_norm):
+            self.train_metrics.add("train/grad_norm", grad_norm)
+            self.consecutive_skipped_updates = 0
+            return
+        self.skipped_updates += 1
+        self.consecutive_skipped_updates += 1
+        in_fp16 = self.trainer.precision == "16-mixed"
+        limit = _MAX_CONSECUTIVE_SKIPS_IN_FP16 if in_fp16 else _MAX_CONSECUTIVE_SKIPS
+        if self.consecutive_skipped_updates >= limit:
+            raise TrainingError(
+                f"The loss or its gradient was not finite in {limit} updates in a row, and they "
+                "were skipped. Lower optim.lr, or use a wider trainer.precision."
+            )
+
+    def gather_weights(self) -> Weights:
+        """`model`'s state dict, from any fp32 master weights, on rank 0's CPU and no other."""
+        self.weight_updater.release_gathered_weights()
+        return full_state_dict(self.model, from_master_weights=True)
+
+    def gather_trainable_weights(self) -> Weights:
+        """As the model computes with them, which is cheap enough for every step."""
+        self.weight_updater.release_gathered_weights()
+        return full_state_dict(self.model, include_frozen=False)
+
+    def check_finite(self) -> None:
+        """Raises TrainingError on all ranks if the weights are ruined."""
+        if not self._has_finite_outputs():
+            raise TrainingError("The weights are not finite. Lower optim.lr.")
+
+    def start_clock(self, elapsed_seconds: float) -> None:
+        """A resumed run's metric `seconds` goes on from where it was."""
+        self._start_time = time.perf_counter() - elapsed_seconds
+
+    def is_logging_step(self, step: int) -> bool:
+        """Whether training metrics are logged after that many steps."""
+        intervals = (self.options.trainer.log_every_n_steps, self.context.steps_between_validations)
+        is_last = step >= self.context.total_steps or self.trainer.should_stop
+        return step == 1 or is_last or any(step % interval == 0 for interval in intervals)
+
+    # Lightning's hooks
+
+    def configure_optimizers(self) -> Optimizer:
+        return build_optimizer_for(self, self.options.optim)
+
+    def train_dataloader(self) -> DataLoader[Any]:
+        """The rest of this epoch. With no step left, one empty batch leads to a validation."""
+        start, per_epoch = self.completed_steps, self.context.steps_per_epoch
+        steps = range(start, min((start // per_epoch + 1) * per_epoch, self.context.total_steps))
+        if not steps:
+            return _index_loader([[]], list)
+        return _index_loader(steps, self.step_indices)
+
+    def val_dataloader(self) -> DataLoader[Any]:
+        batches = self.context.batch_plan.sequential_batches(len(self.context.data.val))
+        return _index_loader(list(batches), list)
+
+    def on_train_start(self) -> None:
+        self._set_learning_rates()
+
+    def on_before_batch_transfer(self, batch: Tensor, dataloader_idx: int) -> Tensor:
+        # A step's first hook. Lightning alone would flush no first step, and no validated one.
+        due = self.is_logging_step(self.completed_steps + 1)
+        compat.set_log_interval(self.trainer, 1 if due else self.options.trainer.log_every_n_steps)
+        return batch
+
+    def training_step(self, batch: Tensor) -> None:
+        """`batch` holds the indices of all ranks' examples."""
+        if len(batch):
+            self._prefetch_images(self.completed_steps)
+            with self.throughput.measure():
+                without_stop_iteration(self.run_step)(batch.tolist())
+            self.completed_steps += 1
+            compat.set_global_step(self.trainer, self.completed_steps)
+            self._set_learning_rates()
+        if self.completed_steps >= self.context.total_steps:
+            self.trainer.should_stop = True  # which has Lightning validate once more
+        compat.clear_logged_metrics(self.trainer, "training_step")
+        self._log_train_metrics_if_due()
+
+    def on_train_batch_end(self, *_: Any) -> None:
+        self._log_train_metrics_if_due()  # a callback may just have made this step the last
+
+    def validation_step(self, batch: Tensor) -> None:
+        without_stop_iteration(self.validate_batch)(batch.tolist())
+
+    def on_validation_epoch_end(self) -> None:
+        metrics = self.validation_results[self.completed_steps] = self.compute_val_metrics()
+        self._log_metrics(metrics)
+
+    def _prefetch_images(self, step: int) -> None:
+        """This rank's, of that step and then of the next."""
+        if not (vision := self.backbone.vision):
+            return
+        for indices in map(self.step_indices, range(step, min(step + 2, self.context.total_steps))):
+            examples = [self.context.data.train[index] for index in indices]
+            tokens = list(map(self.max_example_tokens, examples))
+            for places, _ in self.split_microbatches(range(len(examples)), tokens):
+                vision.preprocessing.prefetch(images_of(examples[at] for at in places).values())
+
+    def _lr_factor(self) -> float:
+        return lr_factor(self.completed_steps, self.context.total_steps, self.options.optim)
+
+    def _set_learning_rates(self) -> None:
+        """For the coming step, so that callbacks see them before it starts."""
+        for group in self.weight_updater.optimizer.param_groups:
+            group["lr"] = self.group_peak_lr(group) * self._lr_factor() * group["lr_scale"]
+
+    def _log_train_metrics_if_due(self) -> None:
+        step = self.completed_steps
+        if step == self._last_logged_step or not self.is_logging_step(step):
+            return
+        self._last_logged_step = step
+        progress = {
+            "epoch": step / self.context.steps_per_epoch,
+            "seconds": round(time.perf_counter() - self._start_time, 2),
+        }
+        means = self.train_metrics.compute_and_reset()
+        means |= self.throughput.compute_and_reset(self.context.trainer_setup)
+        self._log_metrics(progress | means | {"train/skipped": self.skipped_updates})
+        for logger in self.loggers:
+            if isinstance(logger, RunFolderLogger):
+                logger.log_samples(self.samples_to_log, step)
+
+    def _log_metrics(self, metrics: Metrics) -> None:
+        # Without `step`, loggers would count from 0, and so disagree with the checkpoints' names.
+        for name, value in (metrics | {"step": self.completed_steps}).items():
+            exact = torch.tensor(value, dtype=torch.float64)
+            self.log(name, exact, prog_bar=name in self.progress_bar_metrics, batch_size=1)
+
+    @torch.no_grad()
+    def _has_finite_outputs(self) -> bool:
+        with self.trainer.precision_plugin.val_step_context():
+            return not any_rank(not self.probe_outputs(self.model).isfinite().all(), self.device)
+
+
+def _index_loader(items: Any, to_indices: Any) -> DataLoader[Any]:
+    def collate(item: Any) -> Tensor:
+        return torch.tensor(to_indices(item), dtype=torch.int64)
+
+    # With a generator of its own, it leaves the global random state alone.
+    return DataLoader(items, batch_size=None, collate_fn=collate, generator=torch.Generator())

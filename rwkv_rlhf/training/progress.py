@@ -1,0 +1,66 @@
+"""Shows progress: a bar on a terminal, and a few lines in a log file or a notebook."""
+
+from typing import Any
+
+from pytorch_lightning import Trainer
+from pytorch_lightning.callbacks import ProgressBar
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+
+from rwkv_rlhf import console
+from rwkv_rlhf.training.module import TrainingModule
+
+
+class StepProgressBar(ProgressBar):
+    """Counts the steps of the whole run, where Lightning's bars count those of an epoch."""
+
+    def __init__(self, module: TrainingModule) -> None:
+        super().__init__()
+        self._module, self._total_steps = module, module.context.total_steps
+        self._enabled = True
+        columns = (BarColumn(20), MofNCompleteColumn(), TimeRemainingColumn(), "{task.description}")
+        self._bar = Progress(*columns, console=console.err)
+        self._task_id = self._bar.add_task("", total=self._total_steps)
+        self._last_printed_step = 0
+
+    def enable(self) -> None:
+        self._enabled = True
+
+    def disable(self) -> None:
+        self._enabled = False
+
+    def on_train_start(self, *_: Any) -> None:
+        self._last_printed_step = self._module.completed_steps
+        self._bar.reset(self._task_id, completed=self._module.completed_steps)
+        if self._enabled and console.err.is_terminal:
+            self._bar.start()
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        step, context = self._module.completed_steps, self._module.context
+        self._bar.update(self._task_id, completed=step)
+        validation_due = trainer.should_stop or step % context.steps_between_validations == 0
+        if self._module.is_logging_step(step) and not (validation_due and context.data.val):
+            a_tenth_later = step - self._last_printed_step >= self._total_steps / 10
+            self._show_metrics(trainer, print_line=validation_due or a_tenth_later)
+
+    def on_validation_end(self, trainer: Trainer, *_: Any) -> None:
+        self._show_metrics(trainer, print_line=True)
+
+    def on_train_end(self, *_: Any) -> None:
+        if self._bar.live.is_started:
+            self._bar.stop()
+
+    def on_exception(self, *_: Any) -> None:
+        self.on_train_end()
+
+    def _show_metrics(self, trainer: Trainer, print_line: bool) -> None:
+        values, step = trainer.progress_bar_metrics, self._module.completed_steps
+        names = dict.fromkeys([*self._module.progress_bar_metrics, *values])
+        shown = {name: f"{name} {values[name]:.3f}" for name in names if name in values}
+        validated = max(self._module.validation_results, default=step)
+        old = [name for name in shown if name.startswith("val/") and validated < step]
+        text = "  ".join(words for name, words in shown.items() if name not in old)
+        earlier = f"  (at step {validated}: {'  '.join(shown[x] for x in old)})" if old else ""
+        self._bar.update(self._task_id, description=text + earlier)
+        if print_line and self._enabled and not self._bar.live.is_started:
+            console.info(f"step {step}/{self._total_steps}  {text}")
+            self._last_printed_step = step

@@ -1,0 +1,175 @@
+"""The user's own Lightning callbacks, loggers and profiler, from YAML or from Python."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from inspect import signature
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+from unittest import mock
+
+from pytorch_lightning import Callback, callbacks, loggers, profilers
+from pytorch_lightning.loggers import Logger
+from pytorch_lightning.profilers import Profiler
+
+from rwkv_rlhf.errors import UserError, did_you_mean, first_line, without_stop_iteration
+from rwkv_rlhf.options.dotted import as_list
+from rwkv_rlhf.options.run import Component, TrainerOptions
+from rwkv_rlhf.redaction import hide_in_options, hide_known
+from rwkv_rlhf.support.imports import PythonObject, import_object
+
+_LOGGER_NAMES = {
+    "tensorboard": "TensorBoardLogger",
+    "wandb": "WandbLogger",
+    "mlflow": "MLFlowLogger",
+    "comet": "CometLogger",
+    "csv": "CSVLogger",
+}
+_PROFILER_NAMES = {
+    "simple": "SimpleProfiler",
+    "advanced": "AdvancedProfiler",
+    "pytorch": "PyTorchProfiler",
+}
+# These would change what the run itself must control for a resume to be exact.
+_REFUSED_CALLBACKS = {
+    callbacks.Checkpoint: "Set checkpoint.every, checkpoint.keep and checkpoint.keep_best.",
+    callbacks.GradientAccumulationScheduler: "Set trainer.accumulate_grad_batches.",
+    callbacks.BatchSizeFinder: "Set data.batch_size, and data.max_tokens to bound the memory.",
+    callbacks.LearningRateFinder: "Set optim.lr.",
+    callbacks.StochasticWeightAveraging: "Average the checkpoints' models after the run.",
+}
+
+
+def build_callbacks(options: TrainerOptions) -> list[Callback]:
+    """From `trainer.callbacks`."""
+    built = [
+        _instantiate("trainer.callbacks", spec, Callback, callbacks, {})
+        for spec in as_list(options.callbacks)
+    ]
+    for callback in built:
+        for refused, fix in _REFUSED_CALLBACKS.items():
+            if isinstance(callback, refused):
+                raise UserError(
+                    f"trainer.callbacks cannot take {type(callback).__name__}, as the run does "
+                    f"that job itself so that it can resume exactly. {fix}"
+                )
+    return built
+
+
+def build_loggers(options: TrainerOptions, default_folder: Path) -> list[Logger]:
+    """From `trainer.logger`."""
+    return [
+        _instantiate("trainer.logger", spec, Logger, loggers, _LOGGER_NAMES, default_folder)
+        for spec in as_list(options.logger)
+    ]
+
+
+def build_profiler(options: TrainerOptions) -> Profiler | None:
+    """From `trainer.profiler`."""
+    if options.profiler is None:
+        return None
+    profiler: Profiler = _instantiate(
+        "trainer.profiler", options.profiler, Profiler, profilers, _PROFILER_NAMES
+    )
+    return profiler
+
+
+def check_early_stopping(user_callbacks: Sequence[Callback], has_validation: bool) -> None:
+    """Refuses, before the run, a metric that is sure never to be logged."""
+    for callback in user_callbacks:
+        if not isinstance(callback, callbacks.EarlyStopping):
+            continue
+        stage, _, name = callback.monitor.replace("eval", "val", 1).partition("_")
+        if stage in ("train", "val") and len(user_callbacks) == 1:  # another might log it
+            raise UserError(
+                f"EarlyStopping monitors {callback.monitor}, and here that is {stage}/{name}."
+            )
+        if callback.monitor.startswith("val/") and not has_validation:
+            raise UserError(
+                f"EarlyStopping monitors {callback.monitor}, and there is no validation data. "
+                "Set data.val or data.val_fraction."
+            )
+
+
+@contextmanager
+def guard_hooks(
+    user_callbacks: Sequence[Callback], user_loggers: Sequence[Logger]
+) -> Iterator[None]:
+    """Within it, a StopIteration in a user's hook is an error."""
+    hooks: list[tuple[object, str]] = [(logger, "log_metrics") for logger in user_loggers]
+    hooks += [
+        (callback, name)
+        for callback in user_callbacks
+        for name, default in vars(Callback).items()
+        if name.startswith("on_") and getattr(getattr(callback, name), "__func__", None) != default
+    ]
+    with ExitStack() as stack:
+        for owner, name in hooks:
+            guarded = without_stop_iteration(getattr(owner, name))
+            stack.enter_context(mock.patch.object(owner, name, guarded))
+        yield
+
+
+def _instantiate(
+    option: str,
+    spec: Component,
+    base_class: type,
+    package: ModuleType,
+    short_names: Mapping[str, str],
+    default_folder: Path | None = None,
+) -> Any:
+    if isinstance(spec, PythonObject):
+        _check_class(option, type(spec.value), base_class)
+        return spec.value
+    spec = {"class_path": spec} if isinstance(spec, str) else spec
+    path, arguments = spec.get("class_path"), spec.get("init_args") or {}
+    if not (isinstance(path, str) and isinstance(arguments, dict)) or spec.keys() - {
+        "class_path",
+        "init_args",
+    }:
+        raise UserError(
+            f"{option} takes {{class_path: NAME, init_args: {{...}}}}, "
+            f"and not {hide_in_options(spec, option)}."
+        )
+    found = _find_class(option, short_names.get(path, path), package, short_names)
+    _check_class(option, found, base_class)
+    if default_folder:
+        name = "offline_directory" if found is loggers.CometLogger else "save_dir"
+        if name != "save_dir" or name in signature(found).parameters:
+            arguments = {name: str(default_folder)} | arguments
+    try:
+        return found(**arguments)
+    except ImportError as error:
+        raise UserError(f"The {path} of {option} is not installed: {first_line(error)}.") from error
+    except Exception as error:  # its checks of its arguments raise errors of many kinds
+        cause = hide_known(first_line(error), arguments)
+        raise UserError(f"{option} cannot build {path}: {cause}.") from None
+
+
+def _find_class(option: str, path: str, package: ModuleType, short_names: Mapping[str, str]) -> Any:
+    if "." in path or ":" in path:
+        # Lightning's manual names its other package, which has the same classes.
+        renamed = path.startswith("lightning.pytorch.")
+        return import_object(
+            path.replace("lightning.pytorch", "pytorch_lightning", 1) if renamed else path
+        )
+    if path not in package.__all__:
+        known = [*short_names, *package.__all__]
+        raise UserError(
+            f"{option} takes {', '.join([*short_names, 'a class_path'])}, and not {path!r}."
+            f"{did_you_mean(path, known)}"
+        )
+    return getattr(package, path)
+
+
+def _check_class(option: str, found: Any, base_class: type) -> None:
+    if isinstance(found, type) and issubclass(found, base_class):
+        return
+    from_other_package = any(
+        parent.__module__.startswith("lightning.") for parent in getattr(found, "__mro__", ())
+    )
+    fix = " Import it from pytorch_lightning, not from lightning." if from_other_package else ""
+    name = getattr(found, "__name__", found)
+    raise UserError(
+        f"{option} needs a pytorch_lightning {base_class.__name__}, and got {name}.{fix}"
+    )

@@ -1,0 +1,61 @@
+"""The defaults that depend on the device: precision, TF32 and compilation."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from rwkv_rlhf.distributed.zero import precision_in_config
+from rwkv_rlhf.models import Architecture
+from rwkv_rlhf.optim import FUSED_BACKWARD_OPTIMIZERS
+from rwkv_rlhf.options.run import RunOptions, TrainerOptions
+from rwkv_rlhf.training.setup.trainer import TrainerSetup
+
+_AMPERE = (8, 0)  # the first GPUs with bf16 and TF32
+
+
+def gpu_capability(options: TrainerOptions) -> tuple[int, int] | None:
+    """The lowest of the GPUs that the run will use on this node. None if it uses no CUDA GPU."""
+    if options.accelerator not in ("auto", "cuda", "gpu") or not torch.cuda.is_available():
+        return None
+    indices = list(range(torch.cuda.device_count()))
+    if isinstance(options.devices, list):
+        indices = [index for index in indices if index in options.devices]
+    elif options.devices != "auto" and options.devices > 0:
+        indices = indices[: options.devices]
+    return min(map(torch.cuda.get_device_capability, indices), default=None)
+
+
+def device_defaults(options: RunOptions) -> dict[str, Any]:
+    """By dotted name, what a new run needs before its Trainer is built."""
+    has_bf16 = (gpu_capability(options.trainer) or (0, 0)) >= _AMPERE
+    return {"trainer.precision": _precision(options, has_bf16), "trainer.tf32": has_bf16}
+
+
+def compiles_by_default(options: RunOptions, shape: Architecture, setup: TrainerSetup) -> bool:
+    """ZeRO-3 gathers each layer's weights in a hook, which would cut a block's graph to pieces."""
+    under_zero_3 = setup.deepspeed is not None and setup.zero_stage == 3
+    return bool(gpu_capability(options.trainer)) and shape.family == "RWKV" and not under_zero_3
+
+
+@contextmanager
+def allow_tf32(allowed: bool) -> Iterator[None]:
+    """torch has two switches. The older one sets both, and only the newer can always be read."""
+    matmul = torch.backends.cuda.matmul
+    before, matmul.allow_tf32 = matmul.fp32_precision, allowed
+    try:
+        yield
+    finally:
+        matmul.allow_tf32 = before == "tf32"
+        matmul.fp32_precision = before
+
+
+def _precision(options: RunOptions, has_bf16: bool) -> str:
+    strategy = options.trainer.strategy
+    if strategy.endswith(".json") and (named := precision_in_config(strategy)):
+        return named
+    # DeepSpeed would cast the weights, and LOMO keeps no fp32 copy for small updates to add up in.
+    is_deepspeed = strategy.startswith("deepspeed") or strategy.endswith(".json")
+    loses_updates = is_deepspeed and options.optim.name in FUSED_BACKWARD_OPTIMIZERS
+    return "bf16-mixed" if has_bf16 and not loses_updates else "32-true"

@@ -1,0 +1,150 @@
+"""What a rank's device needs, worked out from the sizes."""
+
+from dataclasses import dataclass
+
+from torch import nn
+
+from rwkv_rlhf.models import Backbone
+from rwkv_rlhf.models.heads import rows_per_chunk
+from rwkv_rlhf.optim import FUSED_BACKWARD_OPTIMIZERS
+from rwkv_rlhf.training.module import TrainingModule
+from rwkv_rlhf.training.setup.trainer import TrainerSetup
+
+# What a block keeps of each token for the backward pass, by version, as counted in eager mode:
+# vectors of the model's width, how many of those stay in fp32, and vectors of the FFN's width.
+_SAVED_VECTORS = {4: (16, 0, 2), 5: (22, 0, 2), 6: (33, 3, 2), 7: (33, 3, 2), 0: (15, 4, 4)}
+_SPARED_BY_FUSION = {7: 3}  # vectors that the CPU's fused fp32 kernels do not keep
+_SAVED_FRACTION = {None: 1, "lora": 0.86, "state": 0.58}  # a frozen weight needs no input kept
+_OPTIMIZER_FLOATS = {"sgd": 0, "lomo": 0, "adalomo": 0}  # for each parameter; others count as Adam
+
+
+@dataclass(frozen=True)
+class MemoryLayout:
+    """How a run spreads its weights, gradients and optimizer state over the ranks."""
+
+    world_size: int = 1
+    zero_stage: int = 0  # as ZeRO counts what is sharded
+    optimizer: str = "adamw"
+    bytes_per_weight: int = 4
+    master_weights: bool = False  # DeepSpeed's own fp32 copy
+    offload_optimizer: bool = False
+    offload_weights: bool = False
+
+
+@dataclass(frozen=True)
+class MemoryEstimate:
+    """In bytes, at the peak of a step that accumulates gradients."""
+
+    model_state: float  # weights, gradients, optimizer state, and what generation keeps
+    weight_copies: float  # that autocast makes
+    head: float  # while the language head's backward pass runs
+    kept_per_token: float
+    block_per_token: float  # while a block's backward pass runs
+
+    def microbatch(self, tokens: int) -> float:
+        """Beyond the model's state."""
+        transient = max(self.head, self.block_per_token * tokens)
+        return self.weight_copies + self.kept_per_token * tokens + transient
+
+    def total(self, tokens: int) -> float:
+        """With a micro-batch of that many tokens."""
+        return self.model_state + self.microbatch(tokens)
+
+    def tokens_within(self, capacity: float) -> int:
+        """The inverse of `total`. Negative if not even the model fits."""
+        spare = capacity - self.model_state - self.weight_copies
+        beside_head = (spare - self.head) / self.kept_per_token
+        return int(min(beside_head, spare / (self.kept_per_token + self.block_per_token)))
+
+
+def estimate_memory(module: TrainingModule) -> MemoryEstimate:
+    """Before the weights are sharded. Reward models are not counted."""
+    setup, adapter = module.context.trainer_setup, module.options.adapter.kind
+    sizes, trainable = [weight.numel() for weight in module.parameters()], count_trainable(module)
+    layout = memory_layout(setup, module.options.optim.name)
+    state = model_state_bytes(trainable, sum(sizes) - trainable, max(sizes), layout)
+    state += module.generation_bytes()
+    trained = [model for model in module.backbones if count_trainable(model)]
+    kept, block = zip(*(_activation_bytes(model, setup, adapter) for model in trained), strict=True)
+    copies = sum(_autocast_copy_bytes(model, setup) for model in trained)
+    head = _head_bytes(module.backbone, setup) if module.trains_policy else 0
+    return MemoryEstimate(state, copies, head, sum(kept), max(block))
+
+
+def count_trainable(model: nn.Module) -> int:
+    """The elements of the parameters that require a gradient."""
+    return sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+
+
+def memory_layout(setup: TrainerSetup, optimizer: str) -> MemoryLayout:
+    """Of a run with that `optim.name`."""
+    deepspeed = setup.deepspeed
+    return MemoryLayout(
+        setup.trainer.world_size,
+        setup.zero_stage,
+        optimizer,
+        setup.weight_dtype.itemsize,
+        master_weights=deepspeed is not None and optimizer not in FUSED_BACKWARD_OPTIMIZERS,
+        offload_optimizer=bool(deepspeed and deepspeed.offloads("optimizer")),
+        offload_weights=bool(deepspeed and deepspeed.offloads("param")),
+    )
+
+
+def model_state_bytes(trainable: int, frozen: int, largest: int, layout: MemoryLayout) -> float:
+    """Weights, gradients and optimizer state. `largest` counts the largest tensor's elements."""
+
+    def shard_fraction(stage: int) -> float:
+        return 1 / layout.world_size if layout.zero_stage >= stage else 1
+
+    weights = (trainable + frozen) * layout.bytes_per_weight * shard_fraction(3)
+    if layout.offload_weights:
+        weights = 0
+    if layout.zero_stage == 3:  # the largest tensor, while it is gathered
+        weights += 2 * largest * layout.bytes_per_weight
+    if layout.optimizer.endswith("lomo"):
+        return weights + min(largest, trainable) * (6 if layout.bytes_per_weight == 2 else 4)
+    if layout.offload_optimizer:
+        return weights
+    floats = _OPTIMIZER_FLOATS.get(layout.optimizer, 2)
+    state = 4 * (floats + 2) if layout.master_weights else floats * layout.bytes_per_weight
+    gradients = layout.bytes_per_weight * shard_fraction(2)
+    if layout.world_size > 1 and not layout.zero_stage:  # DDP's buckets hold a copy
+        gradients *= 2
+    return weights + trainable * (gradients + state * shard_fraction(1))
+
+
+def _activation_bytes(
+    model: Backbone, setup: TrainerSetup, adapter: str | None
+) -> tuple[float, float]:
+    """Of one token: what all blocks keep, and what one needs beyond that in its backward pass."""
+    shape, value, residual = (
+        model.architecture,
+        setup.compute_dtype.itemsize,
+        setup.weight_dtype.itemsize,
+    )
+    vectors, in_fp32, ffn_vectors = _SAVED_VECTORS[shape.version]
+    if value == 4 and setup.trainer.strategy.root_device.type == "cpu":
+        vectors -= _SPARED_BY_FUSION.get(shape.version, 0)
+    block: float = shape.width * (vectors * value + in_fp32 * (4 - value) + 4 * (residual - value))
+    block = (block + shape.ffn_width * ffn_vectors * value) * _SAVED_FRACTION[adapter]
+    in_flight = shape.width * (5 * value + 10)  # the gradients within one block
+    if adapter == "lora":  # peft casts a layer's input to the dtype of its own weights
+        in_flight += 2 * shape.ffn_width * (residual - value)
+    if model.activation_checkpointing:
+        return shape.layers * shape.width * residual, block + in_flight
+    return shape.layers * block, in_flight
+
+
+def _autocast_copy_bytes(model: Backbone, setup: TrainerSetup) -> float:
+    if setup.compute_dtype == setup.weight_dtype:
+        return 0
+    kept = model.blocks[:1] if model.activation_checkpointing else model.blocks
+    return sum(weight.numel() for weight in kept.parameters()) * setup.compute_dtype.itemsize
+
+
+def _head_bytes(model: Backbone, setup: TrainerSetup) -> float:
+    """In its backward pass: a chunk of logits with their gradient, and the weight's gradient."""
+    weight, value = model.head.weight, setup.compute_dtype.itemsize
+    rows = rows_per_chunk(len(weight), setup.trainer.strategy.root_device.type == "cpu")
+    per_weight = (4 + value if weight.requires_grad else 0) + setup.weight_dtype.itemsize - value
+    return rows * len(weight) * (2 * value + 4) + weight.numel() * per_weight

@@ -1,0 +1,69 @@
+"""A resumed run keeps the options that it started with, whatever the defaults are by now."""
+
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from rwkv_rlhf.options.config_file import read_config_file
+from rwkv_rlhf.options.dotted import flatten, option_types
+from rwkv_rlhf.options.run import RunOptions
+from rwkv_rlhf.runs.folder import RunFolder
+from rwkv_rlhf.storage.checkpoint import Checkpoint
+from rwkv_rlhf.storage.model_folder import read_config
+from rwkv_rlhf.text import ByteTokenizer, ChatFormat
+
+_NEVER_INHERITED = {"output_dir", "overwrite", "resume"}
+_REWARD_SOURCES = {"reward.model", "reward.function"}
+
+
+def find_stored_config(options: RunOptions, method_name: str) -> Path | None:
+    """The `config.yaml` of the run whose checkpoint `options.resume` names."""
+    if options.resume == "auto":
+        own = RunFolder.from_options(options, method_name)
+        folder = own if own.checkpoints() else None
+    else:
+        folder = RunFolder.containing(Path(options.resume).expanduser()) if options.resume else None
+    return _own_config(folder)
+
+
+def resumed_defaults(checkpoint: Checkpoint, options_class: type[RunOptions]) -> dict[str, Any]:
+    """By dotted name, the run's own values of the options for which unset means a choice.
+
+    They hold also if the command unsets them, or the checkpoint has left its run folder.
+    """
+    config = _own_config(RunFolder.containing(checkpoint.path))
+    stored = inherited_options(config, options_class, given=()) if config else {}
+    model = read_config(checkpoint.model_folder)
+    chat_format = ChatFormat(ByteTokenizer()).with_stored(model)
+    return {
+        "trainer.precision": checkpoint.read_metadata().fingerprint.get("trainer.precision", 32),
+        "trainer.tf32": stored.get("trainer.tf32") or False,
+        "model.compile": stored.get("model.compile") or False,
+        "data.max_tokens": stored.get("data.max_tokens") or 0,
+        "data.template": chat_format.template,
+        "data.template_version": chat_format.version,
+        "data.drop_earlier_reasoning": chat_format.drop_earlier_reasoning,
+    }
+
+
+def inherited_options(
+    config: Path, options_class: type[RunOptions], given: Collection[str]
+) -> dict[str, Any]:
+    """The stored values of the options that the user has not given this time."""
+    types, replaced = option_types(options_class), _NEVER_INHERITED.union(given)
+    # Half of the old length, or of the old reward, would contradict the new one.
+    lengths = {
+        name for name in types if name.endswith((".max_steps", ".max_epochs", ".iterations"))
+    }
+    if replaced & lengths:
+        replaced |= lengths
+    stored = flatten(read_config_file(str(config)), types)
+    if replaced & _REWARD_SOURCES:
+        replaced |= {*_REWARD_SOURCES, "reward.ensemble"}
+        if not any(map(stored.get, ("reward.url", "reward.judge.url", "tools.environment"))):
+            replaced.add("reward.weights")  # else they weigh sources that stay
+    return {name: value for name, value in stored.items() if name in types.keys() - replaced}
+
+
+def _own_config(folder: RunFolder | None) -> Path | None:
+    return folder.config if folder and folder.config in folder.own_outputs() else None

@@ -1,0 +1,166 @@
+"""The estimate against counted allocations, and the micro-batches that are sized from it."""
+
+from contextlib import nullcontext
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+import yaml
+
+from rwkv_rlhf.models import heads
+from rwkv_rlhf.training.module import TrainingModule
+from rwkv_rlhf.training.setup import memory, token_budget
+from tests.allocations import AllocationCounter
+from tests.helpers import (
+    all_pairs,
+    assert_same_weights,
+    fusing_any_size,
+    run,
+    saved,
+    tiny_rwkv,
+    tiny_transformer,
+    trained,
+    write_rows,
+)
+from tests.ranks import on_ranks
+
+MODELS = [(version, adapter) for version in (0, 4, 5, 6, 7) for adapter in (None, "lora", "state")]
+CASES = [
+    (version, adapter, precision, checkpointing)
+    for version, adapter in MODELS
+    for precision in ("32-true", "bf16-mixed", "bf16-true")
+    for checkpointing in (False, True)
+    if adapter != "state" or version > 4
+]
+
+
+def counted_and_estimated(command, options):
+    """Bytes at the peak of the second step, which has the optimizer's state and old gradients."""
+    counter, found = AllocationCounter(), {}
+    update = TrainingModule.update_weights
+
+    def before_placing(module):
+        found["estimate"], found["before"] = memory.estimate_memory(module), counter.live
+
+    def measured(module, closures):
+        def count_tokens(_, inputs):
+            found["tokens"] = max(found.get("tokens", 0), inputs[0].numel())
+
+        counter.peak = 0
+        with module.backbone.emb.register_forward_pre_hook(count_tokens):
+            update(module, closures)
+        found["peak"] = counter.peak
+
+    with (
+        mock.patch("rwkv_rlhf.training.fit.size_microbatches", before_placing),
+        mock.patch.object(TrainingModule, "update_weights", measured),
+        mock.patch.object(heads, "_CPU_LOGITS", 2**15),  # as many chunks as at a real size
+        counter,
+    ):
+        run(command, options | {"trainer.max_steps": 2, "trainer.accumulate_grad_batches": 2})
+    return found["peak"] - found["before"], found["estimate"], found["tokens"]
+
+
+def long_rows(folder, *columns):
+    rng = np.random.default_rng(0)
+    rows = [
+        {column: "".join(rng.choice(list("abcdef"), 60)) for column in columns} for _ in range(16)
+    ]
+    return {"data.train": write_rows(folder / "long.jsonl", rows), "data.val_fraction": 0}
+
+
+@pytest.mark.parametrize(
+    ("version", "adapter", "precision", "checkpointing"),
+    [
+        pytest.param(
+            *case, marks=[] if case == (7, None, "bf16-mixed", False) else pytest.mark.slow
+        )
+        for case in dict.fromkeys([(7, None, "bf16-mixed", False), *all_pairs(CASES)])
+    ],
+)
+def test_the_estimate_is_within_15_percent_of_counted_allocations(
+    common, tmp_path, version, adapter, precision, checkpointing
+):
+    if version:
+        base = saved(tiny_rwkv(version, layers=4, width=128, head_size=64), tmp_path / "wide.pth")
+    else:
+        sizes = {"hidden_size": 128, "intermediate_size": 384, "head_dim": 32}
+        tiny_transformer(base := tmp_path / "hf", num_hidden_layers=4, **sizes)
+    options = common | long_rows(tmp_path, "prompt", "completion")
+    options |= {"model.base": base, "adapter.kind": adapter, "adapter.rank": 2}
+    options |= {"trainer.precision": precision, "model.activation_checkpointing": checkpointing}
+    for kernels in [nullcontext, fusing_any_size] if precision == "32-true" else [nullcontext]:
+        with kernels():
+            own = {"optim.lr": 1e-4, "output_dir": tmp_path / kernels.__name__}
+            counted, estimate, tokens = counted_and_estimated("sft", options | own)
+        assert estimate.total(tokens) == pytest.approx(counted, rel=0.15)
+        beyond_state = counted - estimate.model_state
+        assert estimate.microbatch(tokens) == pytest.approx(beyond_state, rel=0.15)
+
+
+def test_the_counter_counts():
+    with AllocationCounter() as counter:
+        x = torch.zeros(100)
+        (x.view(10, 10).add_(1) * 2).sum()
+    assert (counter.live, counter.peak) == (400, 804)
+
+
+def test_the_estimate_of_the_weights_follows_the_zero_paper():
+    """Its Figure 1: 7.5 billion parameters on 64 devices, here with an fp32 gradient more."""
+    layouts = [
+        memory.MemoryLayout(64, stage, bytes_per_weight=2, master_weights=True)
+        for stage in (1, 2, 3)
+    ]
+    found = [
+        memory.model_state_bytes(int(7.5e9), 0, 0, layout) / 1e9 - 4 * 7.5 / 64
+        for layout in layouts
+    ]
+    assert found == pytest.approx([31.4, 16.6, 1.9], abs=0.05)
+
+
+def run_with_free_bytes(command, options, by_rank):
+    """Returns the run's limit, and the estimate for a micro-batch of that size."""
+
+    def free_bytes(device):
+        return by_rank[torch.distributed.get_rank() if len(by_rank) > 1 else 0]
+
+    with mock.patch.object(token_budget, "free_device_bytes", free_bytes):
+        module = trained(command, options)
+    assert module.context.batch_plan.max_tokens == (module.options.data.max_tokens or None)
+    return module.options.data.max_tokens, memory.estimate_memory(module)
+
+
+def stored_limit(options):
+    return yaml.safe_load((options["output_dir"] / "config.yaml").read_text())["data"]["max_tokens"]
+
+
+def test_microbatches_fit_the_free_memory_and_a_resume_keeps_their_size(rm, baseline):
+    rm |= {"optim.name": "sgd", "data.batch_size": 8, "trainer.max_steps": 2}
+    limit, estimate = run_with_free_bytes("rm", rm, [3.5e6])
+    assert limit == 256 == stored_limit(rm)
+    assert estimate.total(limit) <= 0.8 * 3.5e6 < estimate.total(limit + 256)
+    assert_same_weights(rm["output_dir"], baseline("rm", rm), atol=1e-5)
+    again = {"resume": "auto", "trainer.max_steps": 3, "data.max_tokens": None}
+    assert run_with_free_bytes("rm", rm | again, [1e9])[0] == limit
+
+
+@pytest.mark.slow
+def test_ranks_agree_on_the_smallest_memory(rm, two_ranks):
+    options = rm | two_ranks("deepspeed_stage_2") | {"trainer.max_steps": 1}
+    results = on_ranks(run_with_free_bytes, "rm", options, [1e9, 3.5e6])
+    assert [limit for limit, _ in results] == [256, 256] and stored_limit(rm) == 256
+
+
+@pytest.mark.parametrize(
+    "changes", [{"optim.name": "adalomo"}, {"rm.length_penalty": 0.1}, {"data.max_tokens": 0}]
+)
+def test_no_limit_is_set_where_it_would_change_the_result_or_is_unwanted(rm, changes):
+    assert not run_with_free_bytes("rm", rm | changes | {"trainer.max_steps": 1}, [3.5e6])[0]
+
+
+def test_too_little_memory_is_a_warning_and_no_record_is_dropped(rm, capsys):
+    limit, _ = run_with_free_bytes("rm", rm | {"trainer.max_steps": 1}, [1000])
+    assert f"the longest record alone, of {limit} tokens" in " ".join(
+        capsys.readouterr().err.split()
+    )
