@@ -13,7 +13,6 @@ from safetensors.torch import load_file
 from rwkv_rlhf import RWKV, RewardConfig, RewardModel
 from rwkv_rlhf.cli import main
 from rwkv_rlhf.data.schemas.fields import Fields
-from rwkv_rlhf.kernels.cpu import elementwise
 from rwkv_rlhf.models import Architecture
 from rwkv_rlhf.options.run import ReadOptions
 from rwkv_rlhf.packing import span
@@ -39,11 +38,6 @@ def tiny_rwkv(version=7, vocab_size=256, layers=2, width=16, head_size=8):
     if vocab_size >= 256:
         rwkv.use_tokenizer(ByteTokenizer())
     return rwkv
-
-
-def fusing_any_size():
-    """Within it, even a tiny model gets the CPU's fused kernels."""
-    return mock.patch.object(elementwise, "_MIN_ELEMENTS", 0)
 
 
 def tiny_reward_model(version=7, **config):

@@ -1,11 +1,8 @@
 """The commands. Each parses its options before it imports anything heavy."""
 
-import gc
-import sys
 from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from rwkv_rlhf import console
@@ -15,7 +12,6 @@ from rwkv_rlhf.methods.launch import parse_run_options, run_method
 from rwkv_rlhf.options import commands
 from rwkv_rlhf.options.online import PolicyGradientRunOptions
 from rwkv_rlhf.options.parsing import flag_names, parse
-from rwkv_rlhf.options.run import RunOptions
 from rwkv_rlhf.support import bundled
 
 # The commands that do not train: the options of each, and its module here with a function so named.
@@ -49,24 +45,7 @@ def run_command(name: str, arguments: Sequence[str]) -> None:
         return
     options_class, module = _OTHER_COMMANDS[name]
     options = parse(name, options_class, name_positionals(name, arguments))
-    getattr(_import_without_gc(f"rwkv_rlhf.cli.{module}"), module)(options)
-
-
-def _import_without_gc(name: str) -> ModuleType:
-    """The collector would spend seconds on torch's and Lightning's objects, which never die."""
-    if name in sys.modules or not gc.isenabled():
-        return import_module(name)
-    gc.disable()
-    try:
-        return import_module(name)
-    finally:
-        gc.freeze()
-        gc.enable()
-
-
-def _run(method_name: str, options: RunOptions) -> None:
-    _import_without_gc("rwkv_rlhf.training.run")
-    run_method(method_name, options)
+    getattr(import_module(f"rwkv_rlhf.cli.{module}"), module)(options)
 
 
 def _train(method_name: str, arguments: Sequence[str]) -> None:
@@ -76,14 +55,14 @@ def _train(method_name: str, arguments: Sequence[str]) -> None:
         may_be_stored = "resume" in flags and "print_config" not in flags
         options = parse_run_options(method_name, arguments) if may_be_stored else None
         if options and options.data.train:
-            _run(method_name, options)
+            run_method(method_name, options)
         else:
             console.info(
                 f"No --config or --data.train, so this is the demo, on synthetic data: {demo}"
             )
             _run_demo(method_name, arguments)
     else:
-        _run(method_name, parse_run_options(method_name, arguments))
+        run_method(method_name, parse_run_options(method_name, arguments))
 
 
 def _demo_config(method_name: str) -> str:
@@ -100,7 +79,7 @@ def _run_demo(method_name: str, arguments: Sequence[str]) -> None:
             console.info(f"\n{folder} is missing, so it is trained first.", "bold")
             _run_demo(name, ["--resume=auto"])
             console.info("")
-    _run(method_name, options)
+    run_method(method_name, options)
     if "runs/demo/sft/final" in needed and console.is_rank_zero():
         import_module("rwkv_rlhf.cli.before_and_after").print_before_and_after(options)
 

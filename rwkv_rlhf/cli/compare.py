@@ -13,6 +13,7 @@ from rwkv_rlhf.redaction import hide_in_options
 from rwkv_rlhf.runs.folder import RunFolder
 from rwkv_rlhf.runs.history import read_metrics
 from rwkv_rlhf.runs.plots import COMPARISON_MARK, plot_comparison, usual_metrics
+from rwkv_rlhf.storage.ownership import has_mark
 from rwkv_rlhf.support.json_files import to_json
 
 
@@ -20,7 +21,7 @@ def compare(options: CompareOptions) -> None:
     """`rwkv-rlhf compare`"""
     folders = _find_runs(options.runs)
     target = Path(options.to).expanduser() if options.to else None
-    if target and target.exists() and not _is_a_comparison(target):
+    if target and target.exists() and not has_mark(target, b"\x89PNG", COMPARISON_MARK):
         raise UserError(f"{target} exists, and is no earlier comparison. Name another with --to.")
     runs = {name: read_metrics(folder.metrics) for name, folder in folders.items()}
     last = {name: {x: y for row in rows for x, y in row.items()} for name, rows in runs.items()}
@@ -63,14 +64,6 @@ def _find_runs(names: Sequence[str]) -> dict[str, RunFolder]:
         raise UserError("Name at least two runs: rwkv-rlhf compare RUN RUN.")
     common = os.path.commonpath([path.parent for path in paths])
     return {str(path.relative_to(common)): RunFolder(path) for path in paths}
-
-
-def _is_a_comparison(path: Path) -> bool:
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        start = file.read(256)
-    return start.startswith(b"\x89PNG") and COMPARISON_MARK.encode() in start
 
 
 def _dotted(config: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:

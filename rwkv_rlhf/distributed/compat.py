@@ -3,7 +3,6 @@
 After an upgrade of one of them, look here first.
 """
 
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -93,29 +92,6 @@ class SingleProcessWithoutLauncher:
     def _configure_launcher(self: Any) -> None:
         if self.num_processes * self.num_nodes > 1:
             super()._configure_launcher()  # type: ignore[misc]
-
-
-class NeedsPytorchLightning:
-    """For a LightningModule that users train themselves.
-
-    The package `lightning` has its own copy of every class, and would only say that the module is
-    no LightningModule. All that its Trainer asks first is `isinstance`, which reads `__class__`.
-    """
-
-    @property
-    def __class__(self) -> type:
-        caller = sys._getframe(1)
-        package = caller.f_globals.get("__name__", "").partition(".")[0]
-        if package == "lightning" and caller.f_code.co_name == "_maybe_unwrap_optimized":
-            raise TypeError(
-                f"{type(self).__name__} is built on pytorch_lightning, and this Trainer is from "
-                "lightning. Use: from pytorch_lightning import Trainer"
-            )
-        return type(self)
-
-    @__class__.setter
-    def __class__(self, new: type) -> None:  # FSDP2 and parametrizations swap the class
-        vars(object)["__class__"].__set__(self, new)
 
 
 def disable_deepspeed_shared_memory_op() -> None:

@@ -36,9 +36,9 @@ def build_strategy(
             )
         max_grad_norm = options.gradient_clip_val or 0.0
         return deepspeed_strategy(name, precision, max_grad_norm, fused_backward, on_cpu)
-    if name not in (names := ["auto", "ddp", "fsdp", "fsdp2", *zero_names]):
+    if name not in (names := ["auto", "ddp", "fsdp", *zero_names]):
         raise UserError(
             f"trainer.strategy must be DeepSpeed's JSON file or one of {', '.join(names)}."
             f"{did_you_mean(name, names)}"
         )
-    return FSDP2Strategy() if name.startswith("fsdp") else name
+    return FSDP2Strategy() if name == "fsdp" else name

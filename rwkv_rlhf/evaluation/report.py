@@ -15,6 +15,7 @@ from matplotlib.figure import Figure
 from rwkv_rlhf import console
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.storage import atomic
+from rwkv_rlhf.storage.ownership import has_mark
 
 BLUE, ORANGE = "#2a6fbb", "#d9731a"
 Z_95 = 1.959964  # standard errors in a 95% interval, each way
@@ -89,7 +90,7 @@ def new_axes(x: str, y: str) -> tuple[Figure, Axes]:
 
 def check_target(path: Path) -> None:
     """Raises UserError if the path holds anything but an earlier report."""
-    if path.is_dir() or (path.exists() and not path.read_bytes().startswith(_OPENING.encode())):
+    if path.exists() and not has_mark(path, _OPENING):
         raise UserError(f"{path} exists, and is no earlier report. Name another with --report.")
 
 

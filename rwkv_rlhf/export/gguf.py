@@ -13,6 +13,7 @@ from rwkv_rlhf.export.chat_templates import jinja_template, ollama_template
 from rwkv_rlhf.models.parameters import clone_sharing_weights
 from rwkv_rlhf.models.rwkv.model import RWKV
 from rwkv_rlhf.storage import atomic
+from rwkv_rlhf.storage.ownership import has_mark
 from rwkv_rlhf.storage.weights import Weights
 from rwkv_rlhf.support.extras import require_extra
 from rwkv_rlhf.text import ChatFormat
@@ -55,10 +56,7 @@ def modelfile_path(target: Path) -> Path:
 
 def is_exported_gguf(path: Path) -> bool:
     """Whether `export_gguf` wrote that GGUF file or Modelfile."""
-    with path.open("rb") as file:
-        start = file.read(256)
-    is_gguf = start.startswith(b"GGUF") and _WRITER_KEY.encode() in start and b"rwkv_rlhf" in start
-    return is_gguf or start.startswith(_MODELFILE_HEADER.encode())
+    return has_mark(path, "GGUF", _WRITER_KEY, "rwkv_rlhf") or has_mark(path, _MODELFILE_HEADER)
 
 
 def export_gguf(model: RWKV, target: Path, dtype: str) -> None:

@@ -1,7 +1,8 @@
 """Writes a language model in another tool's layout, and checks it by reading it back."""
 
-import zipfile
+from collections import OrderedDict
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,16 +17,9 @@ from rwkv_rlhf.models.rwkv.model import RWKV
 from rwkv_rlhf.models.rwkv.weight_names import Layout, to_layout
 from rwkv_rlhf.storage import atomic
 from rwkv_rlhf.storage.model_folder import chat_format_files
-from rwkv_rlhf.storage.ownership import find_foreign_files, write_manifest
-from rwkv_rlhf.storage.weights import Weights, read_torch_file, read_weights
-from rwkv_rlhf.support.json_files import read_json
+from rwkv_rlhf.storage.ownership import find_foreign_files, has_mark, write_manifest
+from rwkv_rlhf.storage.weights import Weights, read_torch_file
 
-_RELEASE_1_FILES = {
-    "config.json",
-    "model.safetensors",
-    "tokenizer.json",
-    "rwkv_vocab_v20230424.txt",
-}
 _VERSIONS = {"transformers": 4, "fla": 7}
 
 
@@ -36,35 +30,16 @@ def state_file(model: RWKV, target: Path) -> Path | None:
 
 def foreign_files_at(target: Path) -> list[Path]:
     """What exporting there would destroy: all but an earlier export."""
-    try:
-        if target.is_file() and not target.is_symlink():
-            return [] if is_exported_gguf(target) or _is_exported_file(target) else [target]
-        config = read_json(target / "config.json")
-    except (UserError, zipfile.BadZipFile, IndexError):
-        return find_foreign_files(target)
-    is_ours = config.get("model_type") in ("rwkv", "rwkv7") and "transformers_version" not in config
-    return find_foreign_files(target, _RELEASE_1_FILES if is_ours else ())
+    is_ours = is_exported_gguf(target)
+    if has_mark(target, "PK", "archive/data.pkl"):  # as `torch.save` begins a file that is open
+        with suppress(UserError):
+            is_ours = getattr(read_torch_file(target), "_metadata", None) == _mark(target)
+    return [] if is_ours else find_foreign_files(target)
 
 
-def _is_exported_file(path: Path) -> bool:
-    """Whether it is laid out exactly as `export` lays out what it holds, in any release."""
-    with zipfile.ZipFile(path) as archive:
-        # `torch.save` names the archive after its file, unless it is given one that is open.
-        if not archive.namelist()[0].startswith("archive/"):
-            return False
-    stored = read_torch_file(path)
-    if type(stored) is not dict:  # a `state_dict()` is an OrderedDict
-        return False
-    if "emb.weight" not in stored and path.stem.endswith("-state"):
-        model_file = path.with_stem(path.stem.removesuffix("-state"))
-        states = [name for name in read_weights(model_file) if "time_state" in name]
-        return list(stored) == states and _is_exported_file(model_file)
-    model = RWKV.load_mmap(path)
-    expected = [*model.state_dict(), *model.unread_weights(torch.float32)]
-    found, expected = (
-        [name for name in names if "time_state" not in name] for names in (stored, expected)
-    )
-    return found == expected
+def _mark(target: Path) -> dict[str, Any]:
+    """Returns the metadata of an exported state dict, which other tools pass over."""
+    return {"rwkv_rlhf": {"exported_as": target.name}}
 
 
 def surviving_fraction(
@@ -95,7 +70,7 @@ def export(model: RWKV, target: Path, layout: Layout, dtype: torch.dtype) -> Non
         raise UserError(f"{lost} is not finite in {dtype}, so nothing was exported.")
     with atomic.writing(target) as staged:
         if layout == "blinkdl":
-            _save(weights | model.unread_weights(dtype), staged)
+            _save(weights | model.unread_weights(dtype), staged, target)
         else:
             staged.mkdir()
             save_file(to_layout(weights, layout), staged / "model.safetensors", {"format": "pt"})
@@ -108,9 +83,7 @@ def export(model: RWKV, target: Path, layout: Layout, dtype: torch.dtype) -> Non
             raise OSError(f"{target} did not read back as it was written.")
     if states := state_file(model, target):
         with atomic.writing(states) as staged:
-            _save(
-                {name: tensor for name, tensor in weights.items() if "time_state" in name}, staged
-            )
+            _save({x: tensor for x, tensor in weights.items() if "time_state" in x}, staged, states)
 
 
 def _tokenizer_files(model: RWKV) -> dict[str, bytes]:
@@ -119,9 +92,11 @@ def _tokenizer_files(model: RWKV) -> dict[str, bytes]:
     return chat_format_files(model.chat_format) | hf_tokenizer_files(model.chat_format)
 
 
-def _save(weights: Weights, path: Path) -> None:
-    with path.open("wb") as file:
-        torch.save(weights, file)
+def _save(weights: Weights, staged: Path, target: Path) -> None:
+    marked = OrderedDict(weights)
+    vars(marked)["_metadata"] = _mark(target)
+    with staged.open("wb") as file:
+        torch.save(marked, file)
 
 
 def _check_fits(model: RWKV, layout: Layout) -> None:

@@ -15,8 +15,8 @@ from rwkv_rlhf.generation.loading import open_language_model, place_language_mod
 from rwkv_rlhf.generation.text_generation import build_request, generate_replies, stream_text
 from rwkv_rlhf.models.device import best_device
 from rwkv_rlhf.options.generation import MAX_PROMPT_TOKENS, EngineOptions, InferenceSamplingOptions
-from rwkv_rlhf.options.keywords import from_keywords
 from rwkv_rlhf.options.tools import ToolOptions
+from rwkv_rlhf.options.validation import from_keywords
 from rwkv_rlhf.support.imports import PythonObject
 from rwkv_rlhf.text import ChatFormat, as_prompt
 from rwkv_rlhf.text.image_marks import images_by_digest, locate_images

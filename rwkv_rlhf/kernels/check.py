@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from rwkv_rlhf.errors import first_line
+from rwkv_rlhf.kernels import recurrences
 from rwkv_rlhf.kernels.backend import Backend, Call
 from rwkv_rlhf.kernels.build import BuildError
 from rwkv_rlhf.packing import pack_rows, pack_segments, pack_slots, span
@@ -96,7 +97,7 @@ def _error(
     inputs = [tensor.to(dtype) for tensor in inputs]
 
     leaves = [tensor.double().requires_grad_() for tensor in (*inputs, state)]
-    exact = getattr(reference, f"wkv{version}")(*leaves, batch.segments)
+    exact = getattr(recurrences, f"wkv{version}")(*leaves, batch.segments)
     pulls = [torch.randint(-3, 4, tensor.shape, generator=rng).double() for tensor in exact]
     expected = [*exact, *torch.autograd.grad(exact, leaves, pulls)]
 
@@ -123,5 +124,5 @@ def _decoding_step(backend: Backend, call: Call) -> list[Tensor]:
 
 def _decoding_step_exactly(version: int, arguments: list[Tensor]) -> list[Tensor]:
     one_token = pack_rows(torch.zeros(1, 1, dtype=torch.int64, device="cpu")).segments
-    y, state = getattr(reference, f"wkv{version}")(*arguments, one_token)
+    y, state = getattr(recurrences, f"wkv{version}")(*arguments, one_token)
     return [y[:1], torch.cat([state, arguments[-1][1:]])]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -47,70 +47,70 @@ class LanguageHead(nn.Linear):
         dtype = torch.get_autocast_dtype(device) if mixed else self.weight.dtype
         with torch.autocast(device, enabled=False):
             if not isinstance(targets, Tensor):
-                return _RowLosses.apply(hidden.to(dtype), self.weight, targets)
-            return _LogProbs.apply(hidden.to(dtype), self.weight, targets, entropy)
+                return _InChunks.apply(hidden.to(dtype), self.weight, _AnyLoss(targets))[0]
+            return _InChunks.apply(hidden.to(dtype), self.weight, _LogProbs(targets, entropy))
 
 
-class _LogProbs(torch.autograd.Function):
-    """Works on a few rows at a time, and computes their logits again for the backward pass."""
+class _LogProbs(NamedTuple):
+    """Gives each row's log-probability of its target, and its entropy."""
+
+    targets: Tensor
+    with_entropy: bool
+
+    def values(self, logits: Tensor, rows: slice) -> tuple[Tensor, ...]:
+        log_probs = logits.log_softmax(-1, dtype=torch.float32)
+        chosen = log_probs.gather(1, self.targets[rows, None])[:, 0]
+        if not self.with_entropy:
+            return chosen, torch.zeros_like(chosen)
+        return chosen, -log_probs.exp().mul_(log_probs).sum(-1)
+
+    def gradient(self, logits: Tensor, rows: slice, outputs: Any, d_outputs: Any) -> Tensor:
+        """It is written by hand, since autograd would keep several more copies of the logits."""
+        (_, entropy), (d_chosen, d_entropy) = outputs, d_outputs
+        d_chosen = (torch.zeros_like(entropy) if d_chosen is None else d_chosen)[rows, None]
+        if d_entropy is None:
+            d_logits = logits.softmax(-1, dtype=torch.float32).mul_(-d_chosen)
+        else:
+            log_probs = logits.log_softmax(-1, dtype=torch.float32)
+            spread = (log_probs + entropy[rows, None]).mul_(-d_entropy[rows, None])
+            d_logits = spread.sub_(d_chosen).mul_(log_probs.exp_())
+        return d_logits.scatter_add_(1, self.targets[rows, None], d_chosen)
+
+
+class _AnyLoss(NamedTuple):
+    """Gives any function of the logits, which autograd differentiates."""
+
+    loss: RowLoss
+
+    def values(self, logits: Tensor, rows: slice) -> tuple[Tensor, ...]:
+        return (self.loss(logits, rows),)
+
+    @torch.enable_grad()
+    def gradient(self, logits: Tensor, rows: slice, outputs: Any, d_outputs: Any) -> Tensor:
+        losses = self.loss(logits.requires_grad_(), rows)
+        return torch.autograd.grad(losses, logits, d_outputs[0][rows])[0]
+
+
+class _InChunks(torch.autograd.Function):
+    """Computes the logits of a few rows at a time, and again in the backward pass."""
 
     @staticmethod
-    def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, with_entropy: bool
-    ) -> tuple[Tensor, Tensor]:
-        chosen, entropy = (hidden.new_zeros(len(hidden), dtype=torch.float32) for _ in range(2))
-        matrix = weight.to(hidden.dtype)
-        for rows in _chunks(hidden, matrix):
-            log_probs = linear(hidden[rows], matrix).log_softmax(-1, dtype=torch.float32)
-            chosen[rows] = log_probs.gather(1, targets[rows, None])[:, 0]
-            if with_entropy:
-                entropy[rows] = -log_probs.exp().mul_(log_probs).sum(-1)
-        ctx.save_for_backward(hidden, weight, targets, entropy)
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, reduction: _LogProbs | _AnyLoss) -> Any:
+        matrix, ctx.reduction = weight.to(hidden.dtype), reduction
+        parts = [reduction.values(linear(hidden[x], matrix), x) for x in _chunks(hidden, matrix)]
+        outputs = tuple(map(torch.cat, zip(*parts, strict=True)))
+        ctx.save_for_backward(hidden, weight, *outputs)
         ctx.set_materialize_grads(False)
-        return chosen, entropy
+        return outputs
 
     @staticmethod
-    def backward(ctx: Any, d_chosen: Tensor | None, d_entropy: Tensor | None) -> Any:
-        hidden, weight, targets, entropy = ctx.saved_tensors
-        d_chosen = torch.zeros_like(entropy) if d_chosen is None else d_chosen
+    def backward(ctx: Any, *d_outputs: Tensor | None) -> Any:
+        hidden, weight, *outputs = ctx.saved_tensors
         matrix, d_hidden = weight.to(hidden.dtype), torch.empty_like(hidden)
         d_weight = torch.zeros_like(weight, dtype=torch.float32) if weight.requires_grad else None
         for rows in _chunks(hidden, matrix):
-            logits, pull = linear(hidden[rows], matrix), d_chosen[rows, None]
-            if d_entropy is None:
-                d_logits = logits.softmax(-1, dtype=torch.float32).mul_(-pull)
-            else:
-                log_probs = logits.log_softmax(-1, dtype=torch.float32)
-                spread = (log_probs + entropy[rows, None]).mul_(-d_entropy[rows, None])
-                d_logits = spread.sub_(pull).mul_(log_probs.exp_())
-            d_logits = d_logits.scatter_add_(1, targets[rows, None], pull).to(hidden.dtype)
-            d_hidden[rows] = d_logits @ matrix
-            if d_weight is not None:
-                d_weight += d_logits.T @ hidden[rows]
-        return d_hidden, d_weight, None, None
-
-
-class _RowLosses(torch.autograd.Function):
-    """As `_LogProbs`, for any function of the logits."""
-
-    @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, row_loss: RowLoss) -> Tensor:
-        matrix, ctx.row_loss = weight.to(hidden.dtype), row_loss
-        ctx.save_for_backward(hidden, weight)
-        chunks = _chunks(hidden, matrix)
-        return torch.cat([row_loss(linear(hidden[rows], matrix), rows) for rows in chunks])
-
-    @staticmethod
-    def backward(ctx: Any, d_losses: Tensor) -> Any:
-        hidden, weight = ctx.saved_tensors
-        matrix, d_hidden = weight.to(hidden.dtype), torch.empty_like(hidden)
-        d_weight = torch.zeros_like(weight, dtype=torch.float32) if weight.requires_grad else None
-        for rows in _chunks(hidden, matrix):
-            logits = linear(hidden[rows], matrix).requires_grad_()
-            with torch.enable_grad():
-                (d_logits,) = torch.autograd.grad(
-                    ctx.row_loss(logits, rows), logits, d_losses[rows]
-                )
+            logits = linear(hidden[rows], matrix)
+            d_logits = ctx.reduction.gradient(logits, rows, outputs, d_outputs).to(hidden.dtype)
             d_hidden[rows] = d_logits @ matrix
             if d_weight is not None:
                 d_weight += d_logits.T @ hidden[rows]
@@ -124,4 +124,4 @@ def rows_per_chunk(vocab_size: int, on_cpu: bool) -> int:
 
 def _chunks(hidden: Tensor, matrix: Tensor) -> list[slice]:
     rows = rows_per_chunk(len(matrix), hidden.is_cpu)
-    return [slice(start, start + rows) for start in range(0, len(hidden), rows)]
+    return [slice(start, start + rows) for start in range(0, max(len(hidden), 1), rows)]

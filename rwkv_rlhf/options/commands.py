@@ -1,7 +1,7 @@
 """The options of the commands that do not train."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import ClassVar, Literal
 
 from rwkv_rlhf.options.generation import (
     MAX_PROMPT_TOKENS,
@@ -10,10 +10,10 @@ from rwkv_rlhf.options.generation import (
     SamplingOptions,
     SearchOptions,
 )
-from rwkv_rlhf.options.ranges import ranged
 from rwkv_rlhf.options.reward_sources import RewardOptions
 from rwkv_rlhf.options.run import ChatFormatOptions, DataOptions, ModelOptions, ReadOptions
 from rwkv_rlhf.options.tools import ToolOptions
+from rwkv_rlhf.options.validation import ranged
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +31,8 @@ class LoadOptions:
 @dataclass(frozen=True, kw_only=True)
 class ScoreOptions(LoadOptions, ReadOptions):
     """Score responses with a reward model."""
+
+    main_options: ClassVar = ("prompt", "response", "data", "json")
 
     model: list[str]
     """A reward model's folder or hub id. Several make an ensemble, and are normalised."""
@@ -64,6 +66,13 @@ class ChatToolOptions(ToolOptions):
 class ChatOptions(ChatFormatOptions, LoadOptions):
     """Talk to a language model."""
 
+    main_options: ClassVar = (
+        "system",
+        "sampling.max_new_tokens",
+        "sampling.temperature",
+        "sampling.thinking",
+    )
+
     model: str
     """A file, a folder or a hub id."""
     state: str | None = None
@@ -89,6 +98,15 @@ class GenerateOptions(ChatFormatOptions, ReadOptions):
     With a reward, it adds their scores. The output is a training file. If the command is stopped,
     run it again and it goes on.
     """
+
+    main_options: ClassVar = (
+        "samples",
+        "sampling.max_new_tokens",
+        "sampling.temperature",
+        "sampling.thinking",
+        "reward.model",
+        "reward.function",
+    )
 
     model: str
     """A file, a folder or a hub id."""
@@ -124,6 +142,8 @@ class GenerateOptions(ChatFormatOptions, ReadOptions):
 @dataclass(frozen=True, kw_only=True)
 class ExportOptions:
     """Write a language model for other tools."""
+
+    main_options: ClassVar = ("layout", "dtype")
 
     model: str
     """A file, a folder or a hub id."""
@@ -161,6 +181,8 @@ class DoctorOptions:
 class DataCommandOptions:
     """Check a data file, and show it as the model will see it."""
 
+    main_options: ClassVar = ("data.train", "task", "model.base", "json")
+
     data: DataOptions = field(default_factory=DataOptions)
     model: ModelOptions = field(default_factory=ModelOptions)
     sampling: SamplingOptions = field(default_factory=SamplingOptions)
@@ -175,6 +197,8 @@ class DataCommandOptions:
 @dataclass(frozen=True, kw_only=True)
 class EvalOptions(LoadOptions, ReadOptions):
     """Evaluate a reward model; or a policy, by any reward."""
+
+    main_options: ClassVar = ("model", "policy", "baseline", "reward.function", "samples", "json")
 
     model: list[str] = field(default_factory=list)
     """A reward model's folder or hub id. Several make an ensemble. A classifier can judge too."""
@@ -238,6 +262,8 @@ class ListenOptions:
 class ServeOptions(ListenOptions):
     """Serve a reward model, or a policy, over HTTP."""
 
+    main_options: ClassVar = ("host", "port")
+
     model: str
     """A file, a folder or a hub id."""
     name: str | None = None
@@ -267,6 +293,8 @@ class LabelOptions(ListenOptions, LoadOptions, ReadOptions):
 
     The database is a training file. If the command is stopped, run it again and it goes on.
     """
+
+    main_options: ClassVar = ("to", "policy", "host", "port")
 
     data: list[str]
     """Prompts with several replies each, as generate writes them; or, with policy, prompts."""

@@ -75,6 +75,13 @@ def read_config_file(source: str) -> dict[str, Any]:
         raise UserError(f"{source} is not valid YAML: {cause}.") from error
     if not isinstance(config, dict):
         raise UserError(f"{source} must hold options, such as `data: {{train: pairs.jsonl}}`.")
+    trainer = config.get("trainer")
+    if (
+        "format_version" in config
+        and isinstance(trainer, dict)
+        and trainer.get("strategy") == "fsdp2"
+    ):
+        trainer["strategy"] = "fsdp"  # a run could store that name for the same strategy
     return config
 
 

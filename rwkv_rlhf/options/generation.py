@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from rwkv_rlhf.errors import UserError
-from rwkv_rlhf.options.ranges import ranged
+from rwkv_rlhf.options.validation import ranged
 
 MAX_PROMPT_TOKENS = 131_072
 

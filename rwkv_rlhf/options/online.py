@@ -5,10 +5,10 @@ from typing import Literal
 
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.options.generation import RolloutEngineOptions, SamplingOptions
-from rwkv_rlhf.options.ranges import ranged
 from rwkv_rlhf.options.reward_sources import RewardOptions
 from rwkv_rlhf.options.run import RunOptions
 from rwkv_rlhf.options.tools import ToolOptions
+from rwkv_rlhf.options.validation import ranged
 
 LossNormalization = Literal["token", "sequence", "constant"]
 

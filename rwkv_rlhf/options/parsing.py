@@ -3,6 +3,7 @@
 import io
 import json
 import re
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, redirect_stdout, suppress
 from copy import copy
@@ -11,13 +12,14 @@ from itertools import pairwise
 from typing import Any, TypeVar, cast
 
 import yaml
-from jsonargparse import ArgumentError, ArgumentParser, set_parsing_settings
+from jsonargparse import ArgumentError, ArgumentParser
 
 from rwkv_rlhf.errors import UserError, did_you_mean
 from rwkv_rlhf.options.config_file import TOO_DEEP, read_config_file
 from rwkv_rlhf.options.dotted import flatten, option_types
-from rwkv_rlhf.options.ranges import check_ranges
+from rwkv_rlhf.options.help import format_help
 from rwkv_rlhf.options.trl import trl_hint
+from rwkv_rlhf.options.validation import check_values
 from rwkv_rlhf.redaction import hide_in_source
 
 Options = TypeVar("Options")
@@ -48,12 +50,15 @@ def parse(
     overrides: Mapping[str, Any] | None = None,
 ) -> Options:
     """`arguments` win over `defaults`, and `overrides` over both. Those two are as in a config."""
+    if "help" in flag_names(arguments):
+        print(format_help(command, options_class))
+        sys.exit(0)
     # A copy, since a parser notes a --print_config on itself.
-    parser = copy(_build_parser(command, cast(type, options_class)))
+    parser = copy(_build_parser(cast(type, options_class)))
     types = option_types(options_class)
     if types.get("data") == list[str]:  # so that a message about data.columns holds here too
         arguments = [re.sub(r"^--data\.", "--", argument) for argument in arguments]
-    _refuse_unknown(flag_names(arguments) - {"config", "print_config", "help"}, types, "")
+    _refuse_unknown(flag_names(arguments) - {"config", "print_config"}, types, "")
     before, after = (
         ["--config", _to_yaml(layer, types, "")] if layer else [] for layer in (defaults, overrides)
     )
@@ -67,7 +72,7 @@ def parse(
         raise UserError(f"An option's value cannot be read: {TOO_DEEP}.") from None
     values.pop("config", None)
     options = options_class(**values)
-    check_ranges(options)
+    check_values(options)
     return options
 
 
@@ -82,16 +87,10 @@ def _printing_no_secrets(prints_config: bool) -> Iterator[None]:
 
 
 @cache
-def _build_parser(command: str, options_class: type) -> ArgumentParser:
-    """Slow, as it reads the classes' source for the help. A resume parses up to three times."""
-    set_parsing_settings(docstring_parse_attribute_docstrings=True)
-    parser = ArgumentParser(
-        prog=f"rwkv-rlhf {command}",
-        usage="%(prog)s [--config FILE] [options]",
-        description=options_class.__doc__,
-        exit_on_error=False,
-    )
-    parser.add_argument("--config", action="config", help="A YAML file. Later flags win over it.")
+def _build_parser(options_class: type) -> ArgumentParser:
+    """The parser is cached, since a resume parses its arguments up to three times."""
+    parser = ArgumentParser(exit_on_error=False, add_help=False)
+    parser.add_argument("--config", action="config")
     parser.add_class_arguments(options_class, as_group=False)
     return parser
 

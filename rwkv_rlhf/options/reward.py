@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from rwkv_rlhf.errors import UserError
-from rwkv_rlhf.options.ranges import check_ranges, ranged
 from rwkv_rlhf.options.run import Schedule
+from rwkv_rlhf.options.validation import Betas, check_values, ranged
 
 Padding = Literal["skip", "embed"]
 StepAggregation = Literal["min", "product", "last", "mean"]
@@ -26,7 +25,7 @@ class RewardConfig:
     lr_init: float = ranged(1e-5, 0)
     lr_final: float | None = ranged(None, 0)
     """Where the schedule ends, which is then cosine unless set to linear. Unset: 0."""
-    betas: tuple[float, float] = ranged((0.9, 0.99), 0, 0.999999)
+    betas: Betas = (0.9, 0.99)
     adam_eps: float = ranged(1e-8, 0, exclusive=True)
     weight_decay: float = ranged(0.0, 0)
     layerwise_lr: bool = True
@@ -36,8 +35,4 @@ class RewardConfig:
     """Below 1, a fraction of the run. From 1 up, a number of steps."""
 
     def __post_init__(self) -> None:
-        check_ranges(self)
-        if self.padding not in ("skip", "embed"):
-            raise UserError(f"padding must be skip or embed, and is {self.padding!r}.")
-        if self.schedule not in ("cosine", "linear", "constant"):
-            raise UserError(f"schedule must be cosine, linear or constant, not {self.schedule!r}.")
+        check_values(self)

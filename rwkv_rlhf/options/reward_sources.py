@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-from rwkv_rlhf.options.ranges import ranged
+from rwkv_rlhf.options.validation import ranged
 from rwkv_rlhf.redaction import hide_in_options
 
 BUILTIN_REWARDS = ("math", "exact_match", "reasoning_format", "length_budget")

@@ -1,9 +1,10 @@
 """The options that every training command has."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, Self
 
-from rwkv_rlhf.options.ranges import ranged
+from rwkv_rlhf.options.validation import Betas, ranged
 
 Schedule = Literal["cosine", "linear", "constant"]
 Template = Literal["chat", "plain"]
@@ -114,7 +115,7 @@ class OptimOptions:
     """Further arguments for its class."""
     lr: float | None = ranged(None, 0)
     """Peak learning rate. Unset: one that suits the method, the optimizer and the adapter."""
-    betas: tuple[float, float] = ranged((0.9, 0.99), 0, 0.999999)
+    betas: Betas = (0.9, 0.99)
     """Adam's decay rates."""
     eps: float = ranged(1e-8, 0, exclusive=True)
     """Adam's epsilon."""
@@ -202,6 +203,25 @@ class AdapterOptions:
 class RunOptions:
     """A training run. A method adds its own group of options."""
 
+    # The options that `--help` lists first, where the method has them.
+    main_options: ClassVar[Sequence[str]] = [
+        "model.base",
+        "data.train",
+        "data.val",
+        "reward.model",
+        "reward.function",
+        "distill.teacher",
+        "output_dir",
+        "adapter.kind",
+        "optim.lr",
+        "data.batch_size",
+        "data.max_length",
+        "sampling.max_new_tokens",
+        "sampling.thinking",
+        "trainer.max_steps",
+        "trainer.max_epochs",
+        "resume",
+    ]
     # The options that may name a file to read.
     input_options: ClassVar[tuple[str, ...]] = (
         "model.base",

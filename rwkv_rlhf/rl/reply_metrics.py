@@ -36,7 +36,6 @@ def add_score_metrics(
     scores = torch.cat([each.scores for each in samples.groups])
     parts = torch.cat([each.parts for each in samples.groups]).T
     metrics = {"score": scores, "unscored": scores.isnan()}
-    metrics |= {f"score_{n}": part for n, part in enumerate(parts if len(parts) > 1 else (), 1)}
     metrics |= {f"reward/{name}": part for name, part in zip(source_names, parts, strict=True)}
     for name, values in metrics.items():
         means.add(f"{stage}/{name}", values[~values.isnan()])

@@ -18,7 +18,7 @@ from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.generation import Reply
 from rwkv_rlhf.generation.text_generation import build_request
 from rwkv_rlhf.options.generation import InferenceSamplingOptions
-from rwkv_rlhf.options.keywords import from_keywords
+from rwkv_rlhf.options.validation import from_keywords
 from rwkv_rlhf.serve.generation_queue import GenerationQueue
 from rwkv_rlhf.serve.guard import server_error_response
 from rwkv_rlhf.text import as_prompt

@@ -41,6 +41,15 @@ def find_foreign_files(folder: Path, without_manifest: Collection[str] = ()) -> 
     return [folder / name for name in sorted(list_files(folder).difference(ours))]
 
 
+def has_mark(path: Path, *marks: str | bytes) -> bool:
+    """Tells whether it is a file of ours, by the marks that we write into its first 256 bytes."""
+    if path.is_symlink() or not path.is_file():
+        return False
+    with path.open("rb") as file:
+        start = file.read(256)
+    return all((mark.encode() if isinstance(mark, str) else mark) in start for mark in marks)
+
+
 def refuse_foreign_files(paths: Iterable[Path], fix: str) -> None:
     """Raises UserError if there are any."""
     if names := list(map(str, paths)):

@@ -19,7 +19,7 @@ __path__: list[str] = []  # which makes it a package
 def import_user_file(path: Path) -> ModuleType:
     """Runs it once for each content that it has had. The path must be absolute."""
     content = hashlib.sha256(path.read_bytes()).hexdigest()[:12]
-    return import_module(f"{__name__}.{content}_{os.fsencode(path).hex()}")
+    return import_module(f"{__name__}.file{content}_{os.fsencode(path).hex()}")
 
 
 class _UserFileFinder:

@@ -101,7 +101,7 @@ def test_auto_is_float32_on_a_cpu(tmp_path):
         (["a"], {"samples": 0}, "samples must be at least 1"),
         (["a"], {"seed": -1}, "seed must be at least 0"),
         (["a"], {"max_tokens": 5}, "Did you mean max_new_tokens"),
-        (["a"], {"top_p": 0}, "top_p must be above 0"),
+        (["a"], {"top_p": 0}, "top_p cannot be 0. It must be greater than 0"),
         (["a"], {"top_k": 0.5}, "top_k cannot be 0.5"),
         (["a"], {"stop_tokens": [256]}, "ids below 256"),
         (["a"], {"thinking": True}, "needs a chat"),

@@ -38,7 +38,8 @@ def test_kl_starts_at_0_the_ratio_at_1_and_the_sampler_agrees(ppo, tmp_path, ver
 def test_what_is_logged(everything):
     run("ppo", everything)
     folder = everything["output_dir"]
-    names = """score score_1 kl entropy policy_clip_fraction value_clip_fraction explained_variance
+    names = """score reward/vowels kl entropy
+    policy_clip_fraction value_clip_fraction explained_variance
         reply_length stop_rate sampler_gap sft_loss"""
     expected = {f"train/{name}" for name in names.split()} | {"val/score", "val/kl"}
     expected |= {f"time/{phase}" for phase in ("sample", "score", "measure", "update")}

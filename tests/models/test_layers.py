@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from rwkv_rlhf.models.rwkv.layers import mix, squared_relu
-from tests.helpers import fusing_any_size
 
 
 def assert_same_with_gradients(found, expected, inputs):
@@ -17,9 +16,8 @@ def assert_same_with_gradients(found, expected, inputs):
     torch.testing.assert_close(pulls, kept, atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("dtype", [torch.float64, torch.float32], ids=["PyTorch", "fused"])
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
 @pytest.mark.parametrize("trained", [[True], [False], [True] * 6, [False, True], [False] * 3])
-@fusing_any_size()
 def test_mix_is_lerp(trained, dtype):
     start, end = (torch.randn(5, 4, dtype=dtype, requires_grad=True) for _ in range(2))
     weights = [torch.randn(1, 1, 4, dtype=dtype, requires_grad=each) for each in trained]

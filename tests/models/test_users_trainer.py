@@ -149,9 +149,9 @@ def test_grad_cp_and_ctx_len():
     assert not model.rwkv.activation_checkpointing
 
 
-def test_the_other_lightning_package_is_told_which_to_use():
+def test_the_other_lightning_package_refuses_it():
     trainer = lightning.Trainer(accelerator="cpu", logger=False, enable_checkpointing=False)
-    with pytest.raises(TypeError, match="from pytorch_lightning import Trainer"):
+    with pytest.raises(TypeError, match="must be a `LightningModule`"):
         trainer.fit(tiny_reward_model(), loader(1))
 
 

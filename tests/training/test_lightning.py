@@ -178,7 +178,7 @@ def stopping(**arguments):
     [
         ({"trainer.callbacks": "ModelCheckpoint"}, "cannot take ModelCheckpoint"),
         ({"trainer.callbacks": "EarlyStoping"}, "Did you mean EarlyStopping?"),
-        ({"trainer.callbacks": "torch.nn.Identity"}, "needs a pytorch_lightning Callback"),
+        ({"trainer.callbacks": "torch.nn.Identity"}, "subclass of Callback"),
         ({"trainer.callbacks": '{"class_path": "Timer", "interval": "step"}'}, "init_args"),
         ({"trainer.callbacks": stopping(monitor="val/loss", patiense=1)}, "patiense"),
         ({"trainer.callbacks": stopping(monitor="val_loss")}, "here that is val/loss"),

@@ -72,16 +72,3 @@ for _ in range(300):
 assert amount > 2**26 and before - resident() > 2**26
 """
     subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)
-
-
-def test_a_command_imports_with_the_collector_paused_and_then_resumes_it(tmp_path):
-    (tmp_path / "probe.py").write_text("import gc\nwas_enabled = gc.isenabled()\n")
-    code = f"""
-import contextlib, gc, sys
-from rwkv_rlhf.cli.commands import _import_without_gc
-sys.path.append({str(tmp_path)!r})
-assert not _import_without_gc("probe").was_enabled and gc.isenabled() and gc.get_freeze_count()
-with contextlib.suppress(ImportError): _import_without_gc("no_such_module")
-assert gc.isenabled()
-"""
-    subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)

@@ -16,7 +16,6 @@ from tests.helpers import (
     demo_rows,
     final_weights,
     flags,
-    fusing_any_size,
     keep_first_rows,
     run,
     summary,
@@ -64,24 +63,6 @@ def test_two_ranks_equal_one_process(method, two_ranks, equal_and_resumable, str
     keep_first_rows(options["data.val"], 5)
     accumulating = {"data.batch_size": 1, "trainer.accumulate_grad_batches": 2}
     equal_and_resumable(command, options, two_ranks(strategy) | accumulating, atol=2e-5)
-
-
-def run_fused(command, options):
-    with fusing_any_size():
-        run(command, options)
-
-
-@pytest.mark.parametrize(
-    ("strategy", "checkpointing"), [("json", False), ("json", True), ("fsdp", False)]
-)
-def test_the_fused_cpu_kernels_read_sharded_weights(
-    rm, baseline, two_ranks, strategy, checkpointing
-):
-    """They keep parameters for the backward pass, which ZeRO-3 and FSDP free in between."""
-    rm |= {"optim.name": "sgd", "optim.lr": 0.05, "trainer.max_steps": 3}
-    sharded = two_ranks(strategy) | {"model.activation_checkpointing": checkpointing}
-    on_ranks(run_fused, "rm", rm | sharded)
-    assert_same_weights(rm["output_dir"], baseline("rm", rm), atol=2e-5)
 
 
 @pytest.mark.parametrize(

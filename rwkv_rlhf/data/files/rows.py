@@ -1,8 +1,8 @@
 """A row as it lies in a file, and how a text file is opened."""
 
-import codecs
 import gzip
 import io
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, TextIO
@@ -13,14 +13,6 @@ from rwkv_rlhf.errors import UserError
 MAX_CHARACTERS, MAX_NESTING = 32_000_000, 64
 MAX_BLANK_LINES = 1_100_000  # a spreadsheet may export all of its 1,048,576 rows
 TOO_LARGE = f"it is longer than {MAX_CHARACTERS:,} characters"
-
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
 
 
 class Row(NamedTuple):
@@ -40,17 +32,14 @@ def open_bytes(path: Path) -> BinaryIO:
 
 
 def open_text(path: Path, encoding: str | None) -> TextIO:
-    """As `open_bytes`, decoded."""
+    """Opens a file as text. `encoding` is for a file that has no byte-order mark."""
     with open_bytes(path) as file:
-        start = file.read(4)
-    marked = next((name for mark, name in _MARKS.items() if start.startswith(mark)), None)
-    unmarked = {(False, True): "utf-16-le", (True, False): "utf-16-be"}
-    wide = unmarked.get((start[:1] == b"\0", start[1:2] == b"\0"))
+        found = json.detect_encoding(file.read(4))
     try:
         "".encode(encoding or "utf-8")
     except LookupError:
         raise UserError(f"data.encoding is {encoding}, which is no text encoding.") from None
-    return io.TextIOWrapper(open_bytes(path), encoding=marked or encoding or wide or "utf-8")
+    return io.TextIOWrapper(open_bytes(path), encoding if found == "utf-8" and encoding else found)
 
 
 def bounded_lines(file: TextIO) -> Iterator[str]:

@@ -38,28 +38,3 @@ Row map(Function function, const Operands&... operands) {
 template <class B> Row operator+(const Row& a, const B& b) { return map(std::plus(), a, b); }
 template <class B> Row operator-(const Row& a, const B& b) { return map(std::minus(), a, b); }
 template <class B> Row operator*(const Row& a, const B& b) { return map(std::multiplies(), a, b); }
-inline Row operator-(float a, const Row& b) { return map(std::minus(), a, b); }
-
-inline float sum(const Row& row) {
-  constexpr auto lanes = std::make_integer_sequence<int, kLanes>();
-  Vec sums = row.part[0];
-  for (int j = 1; j < kVecs; ++j) sums += row.part[j];
-  for (int left = kLanes; left > 1; left /= 2)
-    sums = every_other<0>(sums, sums, lanes) + every_other<1>(sums, sums, lanes);
-  return sums[0];
-}
-
-inline float mean(const Row& row) { return sum(row) / kSize; }
-
-// These two keep NaN.
-inline Row relu(const Row& row) {
-  return map([](Vec x) { return x < 0 ? Vec{} : x; }, row);
-}
-
-inline Row sigmoid(const Row& row) {
-  const auto of_vector = [](Vec x) {
-    const Vec small = exp_negative(x < 0 ? x : -x);
-    return (x < 0 ? small : splat(1)) / (1 + small);
-  };
-  return map(of_vector, row);
-}

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.options.online import OnlineOptions, OnlineRunOptions
-from rwkv_rlhf.options.ranges import ranged
+from rwkv_rlhf.options.validation import ranged
 
 
 @dataclass(frozen=True, kw_only=True)

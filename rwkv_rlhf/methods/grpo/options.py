@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.options.online import PolicyGradientOptions, PolicyGradientRunOptions
-from rwkv_rlhf.options.ranges import ranged
+from rwkv_rlhf.options.validation import ranged
 
 # None of these papers charges a reply for not stopping.
 _NO_KL: dict[str, Any] = {"kl_coef": 0.0, "max_kl": None, "no_stop_penalty": 0.0}

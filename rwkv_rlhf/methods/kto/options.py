@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from rwkv_rlhf.options.ranges import ranged
 from rwkv_rlhf.options.run import RunOptions
+from rwkv_rlhf.options.validation import ranged
 
 
 @dataclass(frozen=True, kw_only=True)

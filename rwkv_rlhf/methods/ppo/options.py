@@ -5,7 +5,7 @@ from typing import Literal
 
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.options.online import PolicyGradientOptions, PolicyGradientRunOptions
-from rwkv_rlhf.options.ranges import ranged
+from rwkv_rlhf.options.validation import ranged
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from rwkv_rlhf.errors import UserError
-from rwkv_rlhf.options.ranges import ranged
 from rwkv_rlhf.options.reward import Padding, StepAggregation
 from rwkv_rlhf.options.run import RunOptions
+from rwkv_rlhf.options.validation import ranged
 
 _OPTIONS_OF = {
     "preferences": ("margin", "centering", "ranking", "length_penalty"),

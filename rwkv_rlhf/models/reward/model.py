@@ -70,7 +70,7 @@ class Trace(NamedTuple):
     start: float  # after the prompt alone
 
 
-class RewardModel(compat.NeedsPytorchLightning, LightningModule):
+class RewardModel(LightningModule):
     """Scores a response to a prompt.
 
     `args` is a `RewardConfig`, or any namespace with some of its fields or of RWKV-LM's

@@ -7,7 +7,6 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from rwkv_rlhf.kernels.cpu import linear as cpu_linear
-from rwkv_rlhf.kernels.cpu.elementwise import fused_on_cpu
 from rwkv_rlhf.models.rwkv.token_shift import token_shift
 from rwkv_rlhf.packing import PackedBatch
 
@@ -102,7 +101,6 @@ class BranchNorm(nn.LayerNorm):
         return torch.addcmul(self.bias.to(dtype), normed, self.weight.to(dtype))
 
 
-@fused_on_cpu(inputs=2)
 def mix(start: Tensor, end: Tensor, *weights: Tensor) -> list[Tensor]:
     """`torch.lerp` by each weight, in `start`'s dtype. A weight has a value for each channel."""
     change = end - start
@@ -114,7 +112,6 @@ def head_dot(a: Tensor, b: Tensor) -> Tensor:
     return (a * b.to(a.dtype)).sum(-1, keepdim=True, dtype=a.dtype)
 
 
-@fused_on_cpu(inputs=1)
 def squared_relu(x: Tensor) -> Tensor:
     """relu(x) squared, which keeps less for the backward pass."""
     if torch.compiler.is_compiling():  # torch 2.11 would compile the function's gradient to zero
@@ -148,15 +145,9 @@ class HeadNorm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """[tokens, heads, head size], in which shape Inductor fuses it with what follows."""
-        return head_norm(x, self.weight, self.bias, eps=self.eps)
-
-
-@fused_on_cpu(inputs=1)
-def head_norm(x: Tensor, weight: Tensor, bias: Tensor, *, eps: float) -> Tensor:
-    """x: [tokens, heads, head size]. The weight and the bias are [width]."""
-    with torch.autocast(x.device.type, enabled=False):  # on a GPU it would return fp32
-        normed = F.layer_norm(x, x.shape[-1:], eps=eps)
-    return torch.addcmul(per_channel(bias, x), normed, per_channel(weight, x))
+        with torch.autocast(x.device.type, enabled=False):  # on a GPU it would return fp32
+            normed = F.layer_norm(x, x.shape[-1:], eps=self.eps)
+        return torch.addcmul(per_channel(self.bias, x), normed, per_channel(self.weight, x))
 
 
 def per_channel(parameter: Tensor, x: Tensor) -> Tensor:

@@ -7,7 +7,6 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from rwkv_rlhf.kernels import wkv7
-from rwkv_rlhf.kernels.cpu.elementwise import fused_on_cpu
 from rwkv_rlhf.models.architecture import Architecture
 from rwkv_rlhf.models.rwkv.layers import (
     Depth,
@@ -93,19 +92,16 @@ class TimeMix(MatrixMixer):
         return self.output(gated.flatten(1)), state, v_first
 
 
-@fused_on_cpu(inputs=1)
 def log_decay(logits: Tensor, w0: Tensor) -> Tensor:
     """[tokens, width]: the operator's w, in fp32."""
     return -math.exp(-0.5) * (logits + per_channel(w0, logits)).float().sigmoid_()
 
 
-@fused_on_cpu(inputs=3)
 def value_residual(v: Tensor, v_first: Tensor, logits: Tensor, v0: Tensor) -> Tensor:
     """Mixes the first layer's values into a later one's. Each is [tokens, width]."""
     return v.addcmul(v_first - v, (logits + per_channel(v0, v)).sigmoid_())
 
 
-@fused_on_cpu(inputs=2)
 def wkv7_keys(k: Tensor, logits: Tensor, a0: Tensor, k_k: Tensor, k_a: Tensor) -> list[Tensor]:
     """The operator's k, a and b, from the key and the logits of the in-context learning rate.
 
@@ -117,7 +113,6 @@ def wkv7_keys(k: Tensor, logits: Tensor, a0: Tensor, k_k: Tensor, k_a: Tensor) -
     return [k * (1 + (rate - 1) * k_a), -erased, erased * rate]
 
 
-@fused_on_cpu(inputs=5)
 def gated_output(y: Tensor, r: Tensor, k: Tensor, v: Tensor, gate: Tensor, r_k: Tensor) -> Tensor:
     """Adds the current token's bonus, and applies the gate. Each is [tokens, heads, head size]."""
     return (y + head_dot(r * k, r_k) * v) * gate

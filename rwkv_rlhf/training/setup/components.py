@@ -8,14 +8,15 @@ from types import ModuleType
 from typing import Any
 from unittest import mock
 
+from jsonargparse import ArgumentParser
 from pytorch_lightning import Callback, callbacks, loggers, profilers
 from pytorch_lightning.loggers import Logger
 from pytorch_lightning.profilers import Profiler
 
-from rwkv_rlhf.errors import UserError, did_you_mean, first_line, without_stop_iteration
+from rwkv_rlhf.errors import UserError, did_you_mean, without_stop_iteration
 from rwkv_rlhf.options.dotted import as_list
 from rwkv_rlhf.options.run import Component, TrainerOptions
-from rwkv_rlhf.redaction import hide_in_options, hide_known
+from rwkv_rlhf.redaction import hide_in_source, hide_known
 from rwkv_rlhf.support.imports import PythonObject, import_object
 
 _LOGGER_NAMES = {
@@ -118,32 +119,35 @@ def _instantiate(
     short_names: Mapping[str, str],
     default_folder: Path | None = None,
 ) -> Any:
+    """Builds the object with jsonargparse, which checks the class and its arguments' types."""
     if isinstance(spec, PythonObject):
-        _check_class(option, type(spec.value), base_class)
+        if not isinstance(spec.value, base_class):
+            raise UserError(
+                f"{option} needs a {base_class.__name__}, and got {type(spec.value).__name__}. "
+                "Import it from pytorch_lightning, not from lightning."
+            )
         return spec.value
     spec = {"class_path": spec} if isinstance(spec, str) else spec
-    path, arguments = spec.get("class_path"), spec.get("init_args") or {}
-    if not (isinstance(path, str) and isinstance(arguments, dict)) or spec.keys() - {
-        "class_path",
-        "init_args",
-    }:
-        raise UserError(
-            f"{option} takes {{class_path: NAME, init_args: {{...}}}}, "
-            f"and not {hide_in_options(spec, option)}."
-        )
+    path, arguments = str(spec.get("class_path")), spec.get("init_args") or {}
     found = _find_class(option, short_names.get(path, path), package, short_names)
-    _check_class(option, found, base_class)
-    if default_folder:
-        name = "offline_directory" if found is loggers.CometLogger else "save_dir"
-        if name != "save_dir" or name in signature(found).parameters:
-            arguments = {name: str(default_folder)} | arguments
+    parser = ArgumentParser(exit_on_error=False)
+    parser.add_argument("--component", type=base_class)
     try:
-        return found(**arguments)
-    except ImportError as error:
-        raise UserError(f"The {path} of {option} is not installed: {first_line(error)}.") from error
-    except Exception as error:  # its checks of its arguments raise errors of many kinds
-        cause = hide_known(first_line(error), arguments)
-        raise UserError(f"{option} cannot build {path}: {cause}.") from None
+        named = signature(found).parameters
+        folder_name = "offline_directory" if found is loggers.CometLogger else "save_dir"
+        if default_folder and (folder_name in named or found is loggers.CometLogger):
+            arguments = {folder_name: str(default_folder)} | arguments
+        described = spec | {
+            "class_path": f"{found.__module__}.{found.__qualname__}",
+            "init_args": {name: value for name, value in arguments.items() if name in named},
+            "dict_kwargs": {name: value for name, value in arguments.items() if name not in named},
+        }
+        return parser.instantiate(parser.parse_object({"component": described})).component
+    except Exception as error:  # the class's own checks raise errors of many kinds
+        cause = hide_in_source(hide_known(" ".join(str(error).split()), spec))
+        raise UserError(
+            f"{option} cannot build {path} from its class_path and init_args: {cause:.500}"
+        ) from None
 
 
 def _find_class(option: str, path: str, package: ModuleType, short_names: Mapping[str, str]) -> Any:
@@ -160,16 +164,3 @@ def _find_class(option: str, path: str, package: ModuleType, short_names: Mappin
             f"{did_you_mean(path, known)}"
         )
     return getattr(package, path)
-
-
-def _check_class(option: str, found: Any, base_class: type) -> None:
-    if isinstance(found, type) and issubclass(found, base_class):
-        return
-    from_other_package = any(
-        parent.__module__.startswith("lightning.") for parent in getattr(found, "__mro__", ())
-    )
-    fix = " Import it from pytorch_lightning, not from lightning." if from_other_package else ""
-    name = getattr(found, "__name__", found)
-    raise UserError(
-        f"{option} needs a pytorch_lightning {base_class.__name__}, and got {name}.{fix}"
-    )

@@ -13,7 +13,6 @@ from rwkv_rlhf.training.setup.trainer import TrainerSetup
 # What a block keeps of each token for the backward pass, by version, as counted in eager mode:
 # vectors of the model's width, how many of those stay in fp32, and vectors of the FFN's width.
 _SAVED_VECTORS = {4: (16, 0, 2), 5: (22, 0, 2), 6: (33, 3, 2), 7: (33, 3, 2), 0: (15, 4, 4)}
-_SPARED_BY_FUSION = {7: 3}  # vectors that the CPU's fused fp32 kernels do not keep
 _SAVED_FRACTION = {None: 1, "lora": 0.86, "state": 0.58}  # a frozen weight needs no input kept
 _OPTIMIZER_FLOATS = {"sgd": 0, "lomo": 0, "adalomo": 0}  # for each parameter; others count as Adam
 
@@ -123,8 +122,6 @@ def _activation_bytes(
         setup.weight_dtype.itemsize,
     )
     vectors, in_fp32, ffn_vectors = _SAVED_VECTORS[shape.version]
-    if value == 4 and setup.trainer.strategy.root_device.type == "cpu":
-        vectors -= _SPARED_BY_FUSION.get(shape.version, 0)
     block: float = shape.width * (vectors * value + in_fp32 * (4 - value) + 4 * (residual - value))
     block = (block + shape.ffn_width * ffn_vectors * value) * _SAVED_FRACTION[adapter]
     in_flight = shape.width * (5 * value + 10)  # the gradients within one block

@@ -1,6 +1,5 @@
 """The estimate against counted allocations, and the micro-batches that are sized from it."""
 
-from contextlib import nullcontext
 from unittest import mock
 
 import numpy as np
@@ -15,7 +14,6 @@ from tests.allocations import AllocationCounter
 from tests.helpers import (
     all_pairs,
     assert_same_weights,
-    fusing_any_size,
     run,
     saved,
     tiny_rwkv,
@@ -90,13 +88,9 @@ def test_the_estimate_is_within_15_percent_of_counted_allocations(
     options = common | long_rows(tmp_path, "prompt", "completion")
     options |= {"model.base": base, "adapter.kind": adapter, "adapter.rank": 2}
     options |= {"trainer.precision": precision, "model.activation_checkpointing": checkpointing}
-    for kernels in [nullcontext, fusing_any_size] if precision == "32-true" else [nullcontext]:
-        with kernels():
-            own = {"optim.lr": 1e-4, "output_dir": tmp_path / kernels.__name__}
-            counted, estimate, tokens = counted_and_estimated("sft", options | own)
-        assert estimate.total(tokens) == pytest.approx(counted, rel=0.15)
-        beyond_state = counted - estimate.model_state
-        assert estimate.microbatch(tokens) == pytest.approx(beyond_state, rel=0.15)
+    counted, estimate, tokens = counted_and_estimated("sft", options | {"optim.lr": 1e-4})
+    assert estimate.total(tokens) == pytest.approx(counted, rel=0.15)
+    assert estimate.microbatch(tokens) == pytest.approx(counted - estimate.model_state, rel=0.15)
 
 
 def test_the_counter_counts():
