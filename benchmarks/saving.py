@@ -3,6 +3,7 @@
 import shutil
 import tempfile
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -14,7 +15,7 @@ from rwkv_rlhf.storage import checkpoint
 from rwkv_rlhf.training.checkpoints.saving import save_checkpoint
 
 CASES = {"AdamW": {}, "LoRA": {"adapter.kind": "lora"}}
-METADATA = checkpoint.CheckpointMetadata(1, None, None, {}, {}, 2)
+METADATA = checkpoint.CheckpointMetadata(1, None, None, None, 0, None, {}, {}, 2)
 
 
 def measure(folder: Path, options: dict[str, object]) -> dict[str, float]:
@@ -24,7 +25,8 @@ def measure(folder: Path, options: dict[str, object]) -> dict[str, float]:
         def save(with_checksums: bool) -> None:
             without = patch.object(checkpoint, "compute_checksums", lambda *_: {})
             with nullcontext() if with_checksums else without:
-                save_checkpoint(module, target, METADATA)
+                write_model = partial(module.model.write, weights=module.gather_weights())
+                save_checkpoint(target, METADATA, module.weight_updater, write_model)
 
         def remove() -> None:
             shutil.rmtree(target)

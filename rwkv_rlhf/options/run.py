@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal
 
 from rwkv_rlhf.options.validation import Betas, ranged
 
@@ -198,6 +198,11 @@ class AdapterOptions:
     path: str | None = None
     """A LoRA adapter to go on training, with its own settings. model.base is then its base."""
 
+    @property
+    def trained_kind(self) -> str | None:
+        """The kind of adapter that the run trains. One that is loaded from `path` is LoRA."""
+        return "lora" if self.path else self.kind
+
 
 @dataclass(frozen=True, kw_only=True)
 class RunOptions:
@@ -288,6 +293,6 @@ class RunOptions:
     def check(self) -> None:
         """Raises UserError if the method's options cannot go together."""
 
-    def with_method_defaults(self) -> Self:
-        """Fills in those of the method's options whose defaults depend on others."""
-        return self
+    def method_defaults(self) -> dict[str, Any]:
+        """Returns, by dotted name, the method's defaults that depend on other options."""
+        return {}

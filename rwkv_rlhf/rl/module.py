@@ -29,7 +29,8 @@ from rwkv_rlhf.runs.history import Metrics
 from rwkv_rlhf.runs.logger import RunFolderLogger
 from rwkv_rlhf.text import ChatFormat
 from rwkv_rlhf.tools import load_toolset
-from rwkv_rlhf.training.module import RunContext, TrainingModule
+from rwkv_rlhf.training.context import RunContext
+from rwkv_rlhf.training.module import TrainingModule
 
 
 class Stream(IntEnum):
@@ -55,6 +56,7 @@ class OnlineModule(TrainingModule):
     """
 
     options: OnlineRunOptions
+    model: Backbone
     dataset_kind = PROMPT_ONLY
 
     def __init__(self, context: RunContext, backbone: Backbone) -> None:

@@ -31,7 +31,8 @@ from rwkv_rlhf.rl.rollout import Rollout
 from rwkv_rlhf.rl.sampler import Samples, ScoredGroup
 from rwkv_rlhf.runs.history import Metrics
 from rwkv_rlhf.storage.weights import Weights
-from rwkv_rlhf.training.module import MonitoredMetric, RunContext
+from rwkv_rlhf.training.context import RunContext
+from rwkv_rlhf.training.module import MonitoredMetric
 
 _REWARD_SECONDS_AFTER_SIGNAL = 10  # SLURM kills a job 30 seconds after it
 

@@ -1,8 +1,7 @@
 """Hands a module to Lightning's Trainer, with the run's callbacks and loggers around it."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
-from typing import Any
+from dataclasses import asdict, replace
 
 import torch
 import yaml
@@ -23,11 +22,12 @@ from rwkv_rlhf.training.checkpoints.callback import (
     is_unknown_monitor_error,
 )
 from rwkv_rlhf.training.checkpoints.saving import load_checkpoint
+from rwkv_rlhf.training.context import RunContext
 from rwkv_rlhf.training.module import TrainingModule
 from rwkv_rlhf.training.progress import StepProgressBar
 from rwkv_rlhf.training.setup.components import guard_hooks
 from rwkv_rlhf.training.setup.placement import place_models
-from rwkv_rlhf.training.setup.token_budget import size_microbatches
+from rwkv_rlhf.training.setup.token_budget import fitting_token_budget
 
 
 def fit(
@@ -40,13 +40,13 @@ def fit(
 ) -> None:
     """Trains from `module.completed_steps` on, and writes `final/`."""
     trainer = module.context.trainer_setup.trainer
-    callbacks = [_StartupCallback(module, logger, takeover), checkpointing, *user_callbacks]
+    callbacks = [_StartupCallback(logger, takeover), checkpointing, *user_callbacks]
     has_own_bar = any(isinstance(callback, ProgressBar) for callback in user_callbacks)
     if module.options.trainer.enable_progress_bar and not has_own_bar:
-        callbacks.append(StepProgressBar(module))
+        callbacks.append(StepProgressBar(module.context, module.progress_bar_metrics))
     trainer.callbacks = callbacks  # type: ignore[attr-defined]
     trainer.loggers = [*user_loggers, logger]  # `trainer.logger` is the first
-    _configure_loop(trainer, module)
+    _configure_loop(trainer, module.context, module.completed_steps)
     module.throughput.watch(module.backbone, module.backbones)
     if module.options.model.compile:
         BlockCompiler().compile(block for model in module.backbones for block in model.blocks)
@@ -72,8 +72,7 @@ def fit(
         raise
 
 
-def _configure_loop(trainer: Trainer, module: TrainingModule) -> None:
-    context, step = module.context, module.completed_steps
+def _configure_loop(trainer: Trainer, context: RunContext, step: int) -> None:
     compat.restore_progress(trainer, step, step // context.steps_per_epoch)
     if context.total_steps > step:  # else Lightning would skip the fit, and so `final/`
         compat.set_max_steps(trainer, context.total_steps)
@@ -87,25 +86,34 @@ def _configure_loop(trainer: Trainer, module: TrainingModule) -> None:
 class _StartupCallback(Callback):
     """What must wait until the ranks have met, and come before the first step."""
 
-    def __init__(
-        self, module: TrainingModule, logger: RunFolderLogger, takeover: TakeoverPlan
-    ) -> None:
-        self.module, self.logger, self.takeover = module, logger, takeover
+    def __init__(self, logger: RunFolderLogger, takeover: TakeoverPlan) -> None:
+        self.logger, self.takeover = logger, takeover
+        self._token_budget: int | None = None
 
-    def setup(self, *_: Any, **__: Any) -> None:
-        self.module.place_frozen_models()
-        size_microbatches(self.module)
-        place_models(self.module, self.module.context.trainer_setup)
+    def setup(self, _: Trainer, module: TrainingModule, stage: str) -> None:  # type: ignore[override]
+        module.place_frozen_models()
+        context, longest = module.context, module.longest_example_tokens
+        budget = fitting_token_budget(
+            context.options, context.device, module.estimate_memory(), longest
+        )
+        if budget:
+            self._token_budget = budget
+            module.context = replace(
+                context, batch_plan=replace(context.batch_plan, max_tokens=budget)
+            )
+        place_models(module, context.trainer_setup)
 
-    def on_fit_start(self, trainer: Trainer, *_: Any) -> None:
-        module, folder = self.module, self.logger.folder
+    def on_fit_start(self, trainer: Trainer, module: TrainingModule) -> None:  # type: ignore[override]
+        folder = self.logger.folder
         with torch.no_grad(), trainer.precision_plugin.val_step_context():
             module.prepare_reference()
         if self.takeover.resume_from:
-            load_checkpoint(module, self.takeover.resume_from)
+            load_checkpoint(self.takeover.resume_from, module.weight_updater)
         trainer.strategy.barrier()  # every rank has checked the folder as it was
         if trainer.is_global_zero:
             config = hide_in_options(asdict(module.options))
+            if self._token_budget:  # a resume keeps it
+                config["data"]["max_tokens"] = self._token_budget
             self.takeover.carry_out(yaml.safe_dump(config, sort_keys=False))
             self.logger.start_writing()
             for logger in trainer.loggers:

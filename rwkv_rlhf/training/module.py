@@ -8,9 +8,8 @@ import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
+from itertools import chain
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
@@ -19,16 +18,16 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from rwkv_rlhf.data.dataset import DatasetSplits
 from rwkv_rlhf.data.schemas.kinds import DatasetKind
-from rwkv_rlhf.data.tokenized.batches import BatchPlan, MicroBatch
+from rwkv_rlhf.data.tokenized.batches import MicroBatch
 from rwkv_rlhf.data.tokenized.examples import Example, Truncation, images_of
 from rwkv_rlhf.distributed import compat
 from rwkv_rlhf.distributed.collectives import any_rank
 from rwkv_rlhf.distributed.sharding import full_state_dict
 from rwkv_rlhf.errors import TrainingError, without_stop_iteration
-from rwkv_rlhf.models import Backbone, load_backbone_mmap
+from rwkv_rlhf.models import Backbone
 from rwkv_rlhf.models.probe import probe_logits
+from rwkv_rlhf.models.reward.model import RewardModel
 from rwkv_rlhf.optim import lr_factor, peak_lr
 from rwkv_rlhf.optim.lightning import build_optimizer_for
 from rwkv_rlhf.options.run import RunOptions
@@ -36,41 +35,15 @@ from rwkv_rlhf.runs.history import Metrics
 from rwkv_rlhf.runs.logger import RunFolderLogger
 from rwkv_rlhf.storage.weights import Weights
 from rwkv_rlhf.text import ChatFormat
+from rwkv_rlhf.training.context import RunContext
 from rwkv_rlhf.training.custom_loss import CustomLoss
 from rwkv_rlhf.training.mean_metrics import MeanMetrics
-from rwkv_rlhf.training.setup.trainer import TrainerSetup
+from rwkv_rlhf.training.setup.memory import MemoryEstimate, estimate_memory
 from rwkv_rlhf.training.throughput import ThroughputMeter
 from rwkv_rlhf.training.updaters import LossClosure, WeightUpdater, build_weight_updater
 
 _MAX_CONSECUTIVE_SKIPS = 5
 _MAX_CONSECUTIVE_SKIPS_IN_FP16 = 25  # it must find its loss scale first
-
-
-@dataclass(frozen=True)
-class RunContext:
-    """All that is decided before a method's module is built."""
-
-    method_name: str
-    options: Any  # the method's RunOptions, resolved
-    data: DatasetSplits
-    batch_plan: BatchPlan
-    total_steps: int  # for a run that a callback has stopped already, those that it took
-    planned_steps: int
-    trainer_setup: TrainerSetup
-
-    @property
-    def steps_per_epoch(self) -> int:
-        """The last of them may be short."""
-        return self.batch_plan.steps_per_epoch(len(self.data.train))
-
-    @property
-    def steps_between_validations(self) -> int:
-        """`trainer.val_check_interval`, in steps."""
-        interval = self.options.trainer.val_check_interval
-        if isinstance(interval, int):
-            return interval
-        steps: int = round(interval * self.steps_per_epoch)
-        return max(steps, 1)
 
 
 class MonitoredMetric(NamedTuple):
@@ -95,13 +68,13 @@ class TrainingModule(LightningModule, ABC):
         self.automatic_optimization = False
         self.context = context
         self.options: RunOptions = context.options
-        self.model: Any = backbone  # what goes to final/
+        self.model: Backbone | RewardModel = backbone  # what goes to final/
         spec = self.options.loss
         self.custom_loss = CustomLoss(spec, self.custom_loss_arguments) if spec else None
         self.train_metrics, self.val_metrics = MeanMetrics(), MeanMetrics()
         self.completed_steps = self.skipped_updates = self.consecutive_skipped_updates = 0
         self.throughput = ThroughputMeter()
-        self.validation_results: dict[int, Metrics] = {}  # by step
+        self.validated_metrics: Metrics = {}  # empty once the weights have changed since
         self.samples_to_log: list[dict[str, Any]] = []  # of the last step, for samples.jsonl
         self._start_time = time.perf_counter()
         self._last_logged_step = -1
@@ -109,9 +82,9 @@ class TrainingModule(LightningModule, ABC):
     # What a method defines
 
     @classmethod
-    def specialize(cls, options: Any) -> tuple[type["TrainingModule"], Any]:
-        """For a method with several modules: the one for this run, and the options that say so."""
-        return cls, options
+    def specialize(cls, options: Any) -> tuple[type["TrainingModule"], dict[str, Any]]:
+        """Returns the module class for this run, and the values of the options that choose it."""
+        return cls, {}
 
     @classmethod
     def dataset_kind_for(cls, options: Any) -> DatasetKind:
@@ -184,10 +157,6 @@ class TrainingModule(LightningModule, ABC):
         self.skipped_updates = state["skipped"]
         self.consecutive_skipped_updates = state["skipped_in_a_row"]
 
-    def load_saved_model(self, folder: Path) -> Any:
-        """Reads back what was saved of `model`, by the loader that users go through."""
-        return load_backbone_mmap(folder, trust_remote_code=True)  # any such code has run already
-
     def probe_outputs(self, model: Any) -> Tensor:
         """A model's outputs on a fixed input, by which to compare two."""
         return probe_logits(model)
@@ -220,7 +189,7 @@ class TrainingModule(LightningModule, ABC):
 
     @property
     def device(self) -> torch.device:
-        return self.context.trainer_setup.trainer.strategy.root_device
+        return self.context.device
 
     @property
     def backbone(self) -> Backbone:
@@ -235,7 +204,7 @@ class TrainingModule(LightningModule, ABC):
     @cached_property
     def weight_updater(self) -> WeightUpdater:
         """Once the strategy has set the model up."""
-        return build_weight_updater(self, self.options.trainer.gradient_clip_val or 0.0)
+        return build_weight_updater(self.trainer, self.options.trainer.gradient_clip_val or 0.0)
 
     def to_device(self, values: Tensor | Sequence[Any]) -> Tensor:
         """In fp32. Unlike `torch.tensor(..., device=)`, it does not wait for the device."""
@@ -282,11 +251,15 @@ class TrainingModule(LightningModule, ABC):
         """A resumed run's metric `seconds` goes on from where it was."""
         self._start_time = time.perf_counter() - elapsed_seconds
 
-    def is_logging_step(self, step: int) -> bool:
-        """Whether training metrics are logged after that many steps."""
-        intervals = (self.options.trainer.log_every_n_steps, self.context.steps_between_validations)
-        is_last = step >= self.context.total_steps or self.trainer.should_stop
-        return step == 1 or is_last or any(step % interval == 0 for interval in intervals)
+    def estimate_memory(self) -> MemoryEstimate:
+        """Estimates what one rank needs. It must be called before the weights are sharded."""
+        head = self.backbone.head if self.trains_policy else None
+        return estimate_memory(self.context, self, head, self.generation_bytes())
+
+    def longest_example_tokens(self) -> int:
+        """Returns the size of the largest example, which is the smallest possible micro-batch."""
+        data = self.context.data
+        return max(map(self.max_example_tokens, chain(data.train, data.val)))
 
     # Lightning's hooks
 
@@ -310,7 +283,7 @@ class TrainingModule(LightningModule, ABC):
 
     def on_before_batch_transfer(self, batch: Tensor, dataloader_idx: int) -> Tensor:
         # A step's first hook. Lightning alone would flush no first step, and no validated one.
-        due = self.is_logging_step(self.completed_steps + 1)
+        due = self.context.is_logging_step(self.completed_steps + 1)
         compat.set_log_interval(self.trainer, 1 if due else self.options.trainer.log_every_n_steps)
         return batch
 
@@ -320,7 +293,7 @@ class TrainingModule(LightningModule, ABC):
             self._prefetch_images(self.completed_steps)
             with self.throughput.measure():
                 without_stop_iteration(self.run_step)(batch.tolist())
-            self.completed_steps += 1
+            self.completed_steps, self.validated_metrics = self.completed_steps + 1, {}
             compat.set_global_step(self.trainer, self.completed_steps)
             self._set_learning_rates()
         if self.completed_steps >= self.context.total_steps:
@@ -335,8 +308,8 @@ class TrainingModule(LightningModule, ABC):
         without_stop_iteration(self.validate_batch)(batch.tolist())
 
     def on_validation_epoch_end(self) -> None:
-        metrics = self.validation_results[self.completed_steps] = self.compute_val_metrics()
-        self._log_metrics(metrics)
+        self.validated_metrics = self.compute_val_metrics()
+        self._log_metrics(self.validated_metrics)
 
     def _prefetch_images(self, step: int) -> None:
         """This rank's, of that step and then of the next."""
@@ -358,7 +331,7 @@ class TrainingModule(LightningModule, ABC):
 
     def _log_train_metrics_if_due(self) -> None:
         step = self.completed_steps
-        if step == self._last_logged_step or not self.is_logging_step(step):
+        if step == self._last_logged_step or not self.context.is_logging_step(step):
             return
         self._last_logged_step = step
         progress = {

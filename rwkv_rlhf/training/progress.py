@@ -1,5 +1,6 @@
 """Shows progress: a bar on a terminal, and a few lines in a log file or a notebook."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from pytorch_lightning import Trainer
@@ -7,15 +8,16 @@ from pytorch_lightning.callbacks import ProgressBar
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
 from rwkv_rlhf import console
-from rwkv_rlhf.training.module import TrainingModule
+from rwkv_rlhf.training.context import RunContext
 
 
 class StepProgressBar(ProgressBar):
     """Counts the steps of the whole run, where Lightning's bars count those of an epoch."""
 
-    def __init__(self, module: TrainingModule) -> None:
+    def __init__(self, context: RunContext, metric_names: Sequence[str]) -> None:
         super().__init__()
-        self._module, self._total_steps = module, module.context.total_steps
+        self._context, self._total_steps = context, context.total_steps
+        self._metric_names, self._validated_step = metric_names, 0
         self._enabled = True
         columns = (BarColumn(20), MofNCompleteColumn(), TimeRemainingColumn(), "{task.description}")
         self._bar = Progress(*columns, console=console.err)
@@ -28,21 +30,22 @@ class StepProgressBar(ProgressBar):
     def disable(self) -> None:
         self._enabled = False
 
-    def on_train_start(self, *_: Any) -> None:
-        self._last_printed_step = self._module.completed_steps
-        self._bar.reset(self._task_id, completed=self._module.completed_steps)
+    def on_train_start(self, trainer: Trainer, *_: Any) -> None:
+        self._last_printed_step = trainer.global_step
+        self._bar.reset(self._task_id, completed=trainer.global_step)
         if self._enabled and console.err.is_terminal:
             self._bar.start()
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
-        step, context = self._module.completed_steps, self._module.context
+        step, context = trainer.global_step, self._context
         self._bar.update(self._task_id, completed=step)
         validation_due = trainer.should_stop or step % context.steps_between_validations == 0
-        if self._module.is_logging_step(step) and not (validation_due and context.data.val):
+        if context.is_logging_step(step) and not (validation_due and context.data.val):
             a_tenth_later = step - self._last_printed_step >= self._total_steps / 10
             self._show_metrics(trainer, print_line=validation_due or a_tenth_later)
 
     def on_validation_end(self, trainer: Trainer, *_: Any) -> None:
+        self._validated_step = trainer.global_step
         self._show_metrics(trainer, print_line=True)
 
     def on_train_end(self, *_: Any) -> None:
@@ -53,10 +56,10 @@ class StepProgressBar(ProgressBar):
         self.on_train_end()
 
     def _show_metrics(self, trainer: Trainer, print_line: bool) -> None:
-        values, step = trainer.progress_bar_metrics, self._module.completed_steps
-        names = dict.fromkeys([*self._module.progress_bar_metrics, *values])
+        values, step = trainer.progress_bar_metrics, trainer.global_step
+        names = dict.fromkeys([*self._metric_names, *values])
         shown = {name: f"{name} {values[name]:.3f}" for name in names if name in values}
-        validated = max(self._module.validation_results, default=step)
+        validated = self._validated_step
         old = [name for name in shown if name.startswith("val/") and validated < step]
         text = "  ".join(words for name, words in shown.items() if name not in old)
         earlier = f"  (at step {validated}: {'  '.join(shown[x] for x in old)})" if old else ""

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from pytorch_lightning import LightningModule
+from pytorch_lightning import Trainer
 from pytorch_lightning.strategies import DeepSpeedStrategy
 from torch import Tensor
 
@@ -26,12 +26,12 @@ LossClosure = Callable[[], Tensor]
 class WeightUpdater(ABC):
     """Backward passes, clipping and the optimizer's step."""
 
-    def __init__(self, module: LightningModule, max_grad_norm: float) -> None:
-        self.module, self.max_grad_norm, self.trainer = module, max_grad_norm, module.trainer
+    def __init__(self, trainer: Trainer, max_grad_norm: float) -> None:
+        self.trainer, self.max_grad_norm = trainer, max_grad_norm
         self.optimizer = self.trainer.optimizers[0]
         self.trainable = {
             name: parameter
-            for name, parameter in module.named_parameters()
+            for name, parameter in trainer.lightning_module.named_parameters()
             if parameter.requires_grad
         }
         self.profiler = self.trainer.profiler  # type: ignore[attr-defined]
@@ -52,7 +52,7 @@ class WeightUpdater(ABC):
 
     def save_state(self, folder: Path) -> None:
         """The trainable weights and the optimizer. A resume reads frozen weights from the base."""
-        if self._shard_rank() != self.module.global_rank:
+        if self._shard_rank() != self.trainer.global_rank:
             return
         optimizer = self.optimizer.state_dict()
         states = optimizer["state"] = {
@@ -98,7 +98,7 @@ class WeightUpdater(ABC):
 
     def _shard_rank(self) -> int:
         """The rank whose file holds this rank's state."""
-        return self.module.global_rank if any(map(is_sharded, self.trainable.values())) else 0
+        return self.trainer.global_rank if any(map(is_sharded, self.trainable.values())) else 0
 
     def _forward_backward(
         self, closure: LossClosure, backward: Callable[[Tensor], None] | None = None
@@ -109,11 +109,13 @@ class WeightUpdater(ABC):
         # since that is how the other ranks learn of it.
         loss = loss * (self.trainer.world_size + 0 * loss.detach())
         with torch.autocast(loss.device.type, enabled=False):
-            (backward or self.module.manual_backward)(loss)
+            (backward or self.trainer.lightning_module.manual_backward)(loss)
 
     def _call_before_optimizer_step_hooks(self) -> None:
         for callback in self.trainer.callbacks:  # type: ignore[attr-defined]
-            callback.on_before_optimizer_step(self.trainer, self.module, self.optimizer)
+            callback.on_before_optimizer_step(
+                self.trainer, self.trainer.lightning_module, self.optimizer
+            )
 
 
 class TorchUpdater(WeightUpdater):
@@ -176,8 +178,8 @@ class FusedBackwardUpdater(WeightUpdater):
 
     optimizer: Lomo
 
-    def __init__(self, module: LightningModule, max_grad_norm: float) -> None:
-        super().__init__(module, max_grad_norm)
+    def __init__(self, trainer: Trainer, max_grad_norm: float) -> None:
+        super().__init__(trainer, max_grad_norm)
         self._grad_norms: list[float] = []
         self._clip_factor: float | None = None  # None while only the norm is wanted
         for group in self.optimizer.param_groups:
@@ -209,10 +211,10 @@ class FusedBackwardUpdater(WeightUpdater):
             self.optimizer.apply(parameter, gradient.mul_(self._clip_factor), group)
 
 
-def build_weight_updater(module: LightningModule, max_grad_norm: float) -> WeightUpdater:
+def build_weight_updater(trainer: Trainer, max_grad_norm: float) -> WeightUpdater:
     """The one for the module's strategy and optimizer. A `max_grad_norm` of 0 clips nothing."""
-    if isinstance(module.trainer.optimizers[0], Lomo):
-        return FusedBackwardUpdater(module, max_grad_norm)
-    if isinstance(module.trainer.strategy, DeepSpeedStrategy):
-        return DeepSpeedUpdater(module, max_grad_norm)
-    return TorchUpdater(module, max_grad_norm)
+    if isinstance(trainer.optimizers[0], Lomo):
+        return FusedBackwardUpdater(trainer, max_grad_norm)
+    if isinstance(trainer.strategy, DeepSpeedStrategy):
+        return DeepSpeedUpdater(trainer, max_grad_norm)
+    return TorchUpdater(trainer, max_grad_norm)

@@ -48,7 +48,7 @@ def test_a_stored_run_keeps_the_split_that_followed_its_seed(rm, tmp_path, monke
     rm |= {"data.val": None, "data.val_fraction": 0.3, "seed": 5, "optim.schedule": "constant"}
     rm |= {"optim.warmup": 0, "trainer.max_steps": 4}
     with monkeypatch.context() as as_release_2:
-        as_release_2.setattr("rwkv_rlhf.training.run.stored_split_seed", lambda _: 5)
+        as_release_2.setattr("rwkv_rlhf.training.setup.resolve.stored_split_seed", lambda _: 5)
         run("rm", rm | {"output_dir": tmp_path / "unbroken"})
         run("rm", rm | {"trainer.max_steps": 2})
     run("rm", rm | {"trainer.max_steps": 3, "resume": "auto"})

@@ -18,7 +18,8 @@ from rwkv_rlhf.objectives.distillation import generalized_jsd
 from rwkv_rlhf.rl.module import OnlineModule
 from rwkv_rlhf.rl.reply_metrics import first_samples
 from rwkv_rlhf.storage.model_folder import refuse_reward_model
-from rwkv_rlhf.training.module import MonitoredMetric, RunContext
+from rwkv_rlhf.training.context import RunContext
+from rwkv_rlhf.training.module import MonitoredMetric
 
 
 class DistillModule(OnlineModule):

@@ -21,7 +21,8 @@ from rwkv_rlhf.models.log_probs import response_log_probs
 from rwkv_rlhf.models.parameters import weights_digest
 from rwkv_rlhf.objectives.dpo import implicit_reward, preference_loss
 from rwkv_rlhf.storage import atomic
-from rwkv_rlhf.training.module import MonitoredMetric, RunContext
+from rwkv_rlhf.training.context import RunContext
+from rwkv_rlhf.training.module import MonitoredMetric
 from rwkv_rlhf.training.offline import OfflineModule
 
 
@@ -29,6 +30,7 @@ class DPOModule(OfflineModule):
     """The reference model's log-probabilities are computed once, and cached beside the data."""
 
     options: DPORunOptions
+    model: Backbone
     dataset_kind = PREFERENCE
     monitor = MonitoredMetric("val/loss", "min")
     progress_bar_metrics = ("train/loss", "train/accuracy", "val/accuracy")

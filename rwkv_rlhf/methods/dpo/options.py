@@ -1,7 +1,7 @@
 """The options of `rwkv-rlhf dpo`."""
 
-from dataclasses import dataclass, field, replace
-from typing import Literal, Self
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from rwkv_rlhf.options.run import RunOptions
 from rwkv_rlhf.options.validation import ranged
@@ -27,8 +27,7 @@ class DPORunOptions(RunOptions):
 
     dpo: DPOOptions = field(default_factory=DPOOptions)
 
-    def with_method_defaults(self) -> Self:
-        """Fills in `beta` and `margin`, whose defaults depend on the loss."""
+    def method_defaults(self) -> dict[str, Any]:
+        """Returns the defaults of `beta` and `margin`, which depend on the loss."""
         beta, margin = (2.0, 1.0) if self.dpo.loss == "simpo" else (0.1, 0.0)
-        margin = margin if self.dpo.margin is None else self.dpo.margin
-        return replace(self, dpo=replace(self.dpo, beta=self.dpo.beta or beta, margin=margin))
+        return {"dpo.beta": beta, "dpo.margin": margin}

@@ -15,7 +15,7 @@ from rwkv_rlhf.rl.module import Minibatch
 from rwkv_rlhf.rl.policy_gradient import AdvantageEstimates, PolicyGradientModule, TokenInputs
 from rwkv_rlhf.rl.rollout import Rollout
 from rwkv_rlhf.rl.sampler import ScoredGroup
-from rwkv_rlhf.training.module import RunContext
+from rwkv_rlhf.training.context import RunContext
 
 
 class GRPOModule(PolicyGradientModule):

@@ -16,7 +16,8 @@ from rwkv_rlhf.models import Backbone
 from rwkv_rlhf.models.log_probs import response_log_probs
 from rwkv_rlhf.models.reference_model import as_reference, clone_for_reference
 from rwkv_rlhf.objectives.kto import kto_loss
-from rwkv_rlhf.training.module import MonitoredMetric, RunContext
+from rwkv_rlhf.training.context import RunContext
+from rwkv_rlhf.training.module import MonitoredMetric
 from rwkv_rlhf.training.offline import OfflineModule
 
 
@@ -24,6 +25,7 @@ class KTOModule(OfflineModule):
     """The KL is the mean log-ratio of each prompt with the replies of the record before it."""
 
     options: KTORunOptions
+    model: Backbone
     dataset_kind = UNPAIRED
     monitor = MonitoredMetric("val/loss", "min")
     progress_bar_metrics = ("train/loss", "train/kl", "val/loss")

@@ -24,7 +24,7 @@ from rwkv_rlhf.packing import PackedBatch
 from rwkv_rlhf.rl.module import Minibatch
 from rwkv_rlhf.rl.policy_gradient import AdvantageEstimates, PolicyGradientModule, TokenInputs
 from rwkv_rlhf.rl.rollout import Rollout
-from rwkv_rlhf.training.module import RunContext
+from rwkv_rlhf.training.context import RunContext
 
 
 class PPOModule(PolicyGradientModule):

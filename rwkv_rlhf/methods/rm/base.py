@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -18,7 +17,7 @@ from rwkv_rlhf.models.reward.model import RewardBatch, RewardModel
 from rwkv_rlhf.models.reward.readouts import Readout
 from rwkv_rlhf.runs.history import Metrics
 from rwkv_rlhf.text import ChatFormat
-from rwkv_rlhf.training.module import RunContext
+from rwkv_rlhf.training.context import RunContext
 from rwkv_rlhf.training.offline import OfflineModule
 
 _RECORDS_FOR_STATISTICS = 1000
@@ -92,9 +91,6 @@ class RewardModuleBase(OfflineModule):
     def load_training_state(self, state: Mapping[str, Any]) -> None:
         super().load_training_state(state)
         self.model.offset, self.model.scale, *self.model.head_offsets = state["normalisation"]
-
-    def load_saved_model(self, folder: Path) -> RewardModel:
-        return RewardModel.load_mmap(folder, trust_remote_code=True)  # any such code has run
 
     def probe_outputs(self, model: RewardModel) -> Tensor:
         first = self.context.data.train[0]  # made short, as it also runs on a CPU

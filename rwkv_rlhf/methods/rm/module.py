@@ -1,5 +1,7 @@
 """Chooses the objective of a reward model's run."""
 
+from typing import Any
+
 from rwkv_rlhf import console
 from rwkv_rlhf.data.files.sources import find_sources
 from rwkv_rlhf.data.schemas.feedback import detect_attributes, detect_feedback
@@ -9,7 +11,6 @@ from rwkv_rlhf.methods.rm.options import RewardRunOptions
 from rwkv_rlhf.methods.rm.preferences import PreferenceModule
 from rwkv_rlhf.methods.rm.ratings import RatingModule
 from rwkv_rlhf.methods.rm.steps import StepModule
-from rwkv_rlhf.options.dotted import replace_options
 from rwkv_rlhf.training.module import TrainingModule
 
 _OBJECTIVES: dict[str, tuple[type[RewardModuleBase], str]] = {
@@ -25,10 +26,10 @@ class RewardModelingModule(RewardModuleBase):
     dataset_kind = PREFERENCE
 
     @classmethod
-    def specialize(cls, options: RewardRunOptions) -> tuple[type[TrainingModule], RewardRunOptions]:
+    def specialize(cls, options: RewardRunOptions) -> tuple[type[TrainingModule], dict[str, Any]]:
         rm, data = options.rm, options.data
         if not data.train:
-            return PreferenceModule, options  # which says that the data is missing
+            return PreferenceModule, {}  # which says that the data is missing
         attributes = rm.attributes
         objective: str = rm.objective or ("ratings" if attributes else "")
         if not objective:
@@ -44,6 +45,4 @@ class RewardModelingModule(RewardModuleBase):
             if len(attributes) > 1 and not weights:  # some, such as verbosity, are no merit
                 weights = {attributes[0]: 1.0}
         chosen = {"objective": objective, "attributes": attributes, "attribute_weights": weights}
-        options = replace_options(options, {f"rm.{name}": value for name, value in chosen.items()})
-        options.check()
-        return _OBJECTIVES[objective][0], options
+        return _OBJECTIVES[objective][0], {f"rm.{name}": value for name, value in chosen.items()}

@@ -22,7 +22,8 @@ from rwkv_rlhf.models.reward.readouts import Attribute, RatingReadout
 from rwkv_rlhf.objectives.ratings import rating_loss
 from rwkv_rlhf.rewards.weighted import metric_name
 from rwkv_rlhf.runs.history import Metrics
-from rwkv_rlhf.training.module import MonitoredMetric, RunContext
+from rwkv_rlhf.training.context import RunContext
+from rwkv_rlhf.training.module import MonitoredMetric
 
 
 class RatingModule(RewardModuleBase):

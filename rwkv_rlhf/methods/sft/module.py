@@ -7,6 +7,7 @@ from torch import Tensor
 
 from rwkv_rlhf.data.schemas.kinds import SUPERVISED
 from rwkv_rlhf.data.tokenized.examples import Example
+from rwkv_rlhf.models import Backbone
 from rwkv_rlhf.models.log_probs import compute_log_probs, pack_examples
 from rwkv_rlhf.training.module import MonitoredMetric
 from rwkv_rlhf.training.offline import OfflineModule
@@ -15,6 +16,7 @@ from rwkv_rlhf.training.offline import OfflineModule
 class SFTModule(OfflineModule):
     """Every token weighs the same, however long its reply."""
 
+    model: Backbone
     dataset_kind = SUPERVISED
     monitor = MonitoredMetric("val/loss", "min")
     progress_bar_metrics = ("train/loss", "val/loss")

@@ -2,21 +2,32 @@
 
 import hashlib
 import math
+from typing import Any
 
 from rwkv_rlhf import console
+from rwkv_rlhf.options.run import RunOptions
+from rwkv_rlhf.runs.history import Metrics
 from rwkv_rlhf.runs.takeover import TakeoverPlan
 from rwkv_rlhf.support.json_files import to_json
-from rwkv_rlhf.training.module import TrainingModule
+from rwkv_rlhf.training.context import RunContext
+from rwkv_rlhf.training.module import MonitoredMetric
 from rwkv_rlhf.training.setup.stored_options import inherited_options
 
 
 class BestValue:
     """Values are signed, so that higher is better. Those from before step `since` do not count."""
 
-    def __init__(self, module: TrainingModule, takeover: TakeoverPlan) -> None:
-        self._module = module
-        settings = [module.monitor.name, module.context.data.val_digest, module.monitor_settings()]
-        self.criterion = hashlib.sha256(to_json(settings).encode()).hexdigest()[:16]
+    def __init__(
+        self,
+        context: RunContext,
+        monitor: MonitoredMetric,
+        settings: list[Any],
+        takeover: TakeoverPlan,
+    ) -> None:
+        """`settings` decide the metric, together with the weights and the validation data."""
+        self._monitor = monitor
+        criterion = to_json([monitor.name, context.data.val_digest, settings])
+        self.criterion = hashlib.sha256(criterion.encode()).hexdigest()[:16]
         self.value: float | None = None
         self.since = 0
         if not takeover.resume_from:
@@ -25,7 +36,7 @@ class BestValue:
         if stored.best_criterion:
             is_comparable = stored.best_criterion == self.criterion
         else:
-            is_comparable = not module.monitor_settings() and _names_same_data(module, takeover)
+            is_comparable = not settings and _names_same_data(context.options, takeover)
         if is_comparable:
             self.since = stored.best_since
             if takeover.continues_in_place:  # elsewhere, the best checkpoint is not at hand
@@ -34,35 +45,31 @@ class BestValue:
             self.since = stored.step + 1
             console.info(
                 "The validation data or the objective has changed, so the best "
-                f"{module.monitor.name} counts from step {self.since} on."
+                f"{monitor.name} counts from step {self.since} on."
             )
 
-    def current(self) -> float | None:
-        """Returns the value at the step that has just ended, or None if it was not validated."""
-        module, (name, mode) = self._module, self._module.monitor
-        value = module.validation_results.get(module.completed_steps, {}).get(name)
+    def signed(self, validated: Metrics) -> float | None:
+        """Returns the signed value in a step's validation metrics, or None if they hold none."""
+        name, mode = self._monitor
+        value = validated.get(name)
         if value is None or not math.isfinite(value):
             return None
         return value if mode == "max" else -value
 
-    def update(self) -> bool:
-        """Takes the current value if it is the best so far, and tells whether it was."""
-        value = self.current()
+    def update(self, validated: Metrics) -> bool:
+        """Takes their value if it is the best so far, and tells whether it was."""
+        value = self.signed(validated)
         improved = value is not None and (self.value is None or value > self.value)
         if improved:
             self.value = value
         return improved
 
 
-def _names_same_data(module: TrainingModule, takeover: TakeoverPlan) -> bool:
+def _names_same_data(options: RunOptions, takeover: TakeoverPlan) -> bool:
     """For a checkpoint with no criterion, only `config.yaml` tells what it was validated on."""
     if not (takeover.continues_in_place and takeover.folder.config.is_file()):
         return True
-    stored, data = (
-        inherited_options(takeover.folder.config, type(module.options), ()),
-        module.options.data,
-    )
-    return (stored.get("data.val"), stored.get("data.val_fraction")) == (
-        data.val,
-        data.val_fraction,
+    stored, data = inherited_options(takeover.folder.config, type(options), ()), options.data
+    return (
+        stored.get("data.val") == data.val and stored.get("data.val_fraction") == data.val_fraction
     )

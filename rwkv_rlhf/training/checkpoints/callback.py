@@ -1,41 +1,25 @@
 """When a run saves: at intervals, at its best, on a signal, after a failure, and at its end."""
 
+from functools import partial
 from typing import Any
 
 import torch
-from pytorch_lightning import Callback, LightningModule, Trainer
+from pytorch_lightning import Callback, Trainer
 
 from rwkv_rlhf import console
 from rwkv_rlhf.distributed.collectives import all_reduce_sum
 from rwkv_rlhf.errors import RewardError, TrainingError
-from rwkv_rlhf.options.run import RunOptions
-from rwkv_rlhf.redaction import hide_in_options
-from rwkv_rlhf.runs.takeover import TakeoverPlan
-from rwkv_rlhf.storage.checkpoint import Checkpoint, CheckpointMetadata
-from rwkv_rlhf.support.json_files import to_json
+from rwkv_rlhf.runs.history import Metrics
+from rwkv_rlhf.runs.logger import RunFolderLogger
+from rwkv_rlhf.storage.checkpoint import CheckpointMetadata
 from rwkv_rlhf.training.checkpoints.best_value import BestValue
-from rwkv_rlhf.training.checkpoints.fingerprint import FINGERPRINT_VERSION
+from rwkv_rlhf.training.checkpoints.fingerprint import FINGERPRINT_VERSION, describe_plan
+from rwkv_rlhf.training.checkpoints.model_card import model_card
 from rwkv_rlhf.training.checkpoints.saving import SaveError, save_checkpoint, save_final_model
 from rwkv_rlhf.training.checkpoints.signals import STOP_SIGNALS, StopSignalHandler
 from rwkv_rlhf.training.checkpoints.verification import SavedModelVerifier
+from rwkv_rlhf.training.context import RunContext
 from rwkv_rlhf.training.module import TrainingModule
-
-
-def describe_plan(options: RunOptions, planned_steps: int) -> str:
-    """Returns a text that changes with the run's length and with its callbacks."""
-    return to_json([planned_steps, hide_in_options(options.trainer.callbacks, "trainer.callbacks")])
-
-
-def steps_to_take(options: RunOptions, planned_steps: int, resume_from: Checkpoint | None) -> int:
-    """A run that a callback stopped is finished, unless its length or its callbacks change."""
-    stored = resume_from.read_metadata() if resume_from else None
-    if stored and stored.stopped_plan == describe_plan(options, planned_steps):
-        console.info(
-            "A callback has stopped this run, so it takes no more steps. To train on, change its "
-            "length or trainer.callbacks."
-        )
-        return stored.step
-    return planned_steps
 
 
 class StoppedBySignalError(Exception):
@@ -46,104 +30,112 @@ class CheckpointCallback(Callback):
     """It saves before the next step starts, so after validation and all other callbacks."""
 
     def __init__(
-        self, module: TrainingModule, takeover: TakeoverPlan, fingerprint: dict[str, Any]
+        self,
+        context: RunContext,
+        logger: RunFolderLogger,
+        fingerprint: dict[str, Any],
+        best: BestValue,
+        verifier: SavedModelVerifier | None,
     ) -> None:
-        self.module, self.folder, self.fingerprint = module, takeover.folder, fingerprint
-        self.options = module.options.checkpoint
-        self.best = BestValue(module, takeover)
+        """Only rank 0 has a verifier."""
+        self._context, self._options = context, context.options.checkpoint
+        self._logger, self._folder = logger, logger.folder
+        self._fingerprint, self._best, self._verifier = fingerprint, best, verifier
         self.recovery_hint = ""  # after a failure, what was kept
         self.stop_signal = 0  # on which the ranks have agreed, with a checkpoint saved
-        self._first_step = module.completed_steps
-        self._verifier = (
-            SavedModelVerifier(module)
-            if module.context.trainer_setup.trainer.is_global_zero
-            else None
-        )
-        self._signals = StopSignalHandler(self._on_stop_signal)
 
-    def on_train_start(self, *_: Any) -> None:
+    def on_train_start(self, _: Trainer, module: TrainingModule) -> None:  # type: ignore[override]
+        def on_signal() -> None:
+            console.info(
+                "Saving a checkpoint after this step. Ctrl-C twice stops at once.", "yellow"
+            )
+            module.on_stop_signal()
+
+        self._first_step, self._signals = module.completed_steps, StopSignalHandler(on_signal)
         self._signals.install()
 
-    def on_train_batch_start(self, *_: Any) -> None:
-        step, stop_signal = self.module.completed_steps, self._signal_on_any_rank()
-        is_due = self._update_best() or step % self.options.every == 0
+    def on_train_batch_start(self, _: Trainer, module: TrainingModule, *__: Any) -> None:  # type: ignore[override]
+        step, stop_signal = module.completed_steps, self._signal_on_any_rank()
+        is_due = self._update_best(module.validated_metrics) or step % self._options.every == 0
         if stop_signal or (is_due and step > self._first_step):
-            self.module.check_finite()  # a ruined checkpoint must not push out a sound one
-            self._save_checkpoint()
+            module.check_finite()  # a ruined checkpoint must not push out a valid one
+            self._save_checkpoint(module)
         if stop_signal:
             self.stop_signal = stop_signal
             raise StoppedBySignalError
 
-    def on_train_end(self, trainer: Trainer, *_: Any) -> None:
-        self._update_best()
-        with torch.no_grad(), trainer.precision_plugin.val_step_context():
-            self.module.finish_training()
-            self.module.check_final_model()
-        context = self.module.context
-        stopped_early = self.module.completed_steps < context.planned_steps
-        self._save_checkpoint(
-            describe_plan(context.options, context.planned_steps) if stopped_early else None
+    @torch.no_grad()
+    def on_train_end(self, trainer: Trainer, module: TrainingModule) -> None:  # type: ignore[override]
+        self._update_best(module.validated_metrics)
+        with trainer.precision_plugin.val_step_context():
+            module.finish_training()
+            module.check_final_model()
+            outputs = module.probe_outputs(module.model).float().cpu()
+        context, verifier = self._context, self._verifier
+        stopped_early = module.completed_steps < context.planned_steps
+        plan = describe_plan(context.options, context.planned_steps) if stopped_early else None
+        self._save_checkpoint(module, plan)
+        weights, metrics = module.gather_weights(), self._logger.last_values()
+        save_final_model(
+            self._folder,
+            partial(module.model.write, weights=weights),
+            model_card(
+                context, module.backbone, module.trains_policy, metrics | module.validated_metrics
+            ),
+            partial(verifier.find_mismatch, weights=weights, live_outputs=outputs)
+            if verifier
+            else None,
         )
-        save_final_model(self.module, self.folder, self._verifier)
 
-    def on_exception(self, trainer: Trainer, _: LightningModule, error: BaseException) -> None:
+    def on_exception(self, trainer: Trainer, module: TrainingModule, error: BaseException) -> None:  # type: ignore[override]
         # All ranks raise these errors together, so they can still save together.
+        folder = self._folder
         if isinstance(error, RewardError) or is_unknown_monitor_error(error):
-            self._save_checkpoint()
+            self._save_checkpoint(module)
             self.stop_signal = self._signal_on_any_rank()
-            saved = self.folder.checkpoint(self.module.completed_steps).path
             culprit = "reward" if isinstance(error, RewardError) else "callback"
             self.recovery_hint = (
-                f"\nThe run is saved in {saved}. "
+                f"\nThe run is saved in {folder.checkpoint(module.completed_steps).path}. "
                 f"Fix the {culprit}, and run the same command with --resume auto."
             )
         elif isinstance(error, TrainingError):
-            weights = None if isinstance(error, SaveError) else self.module.last_good_weights()
+            weights = None if isinstance(error, SaveError) else module.last_good_weights()
             if weights is not None:
                 if trainer.is_global_zero:
-                    self.module.model.write(self.folder.claim(self.folder.last_good), weights)
-                self.recovery_hint = f"\nThe last good weights are in {self.folder.last_good}."
-            elif kept := self.folder.checkpoints():
+                    module.model.write(folder.claim(folder.last_good), weights)
+                self.recovery_hint = f"\nThe last good weights are in {folder.last_good}."
+            elif kept := folder.checkpoints():
                 self.recovery_hint = f"\nThe newest checkpoint is {kept[-1].path}."
             trainer.strategy.barrier()
 
-    def _save_checkpoint(self, stopped_plan: str | None = None) -> None:
-        module = self.module
-        target = self.folder.checkpoint(module.completed_steps).path
-        if module.trainer.strategy.broadcast(
-            Checkpoint(target).was_written_by_a_run()
-        ):  # resumed from
+    def _save_checkpoint(self, module: TrainingModule, stopped_plan: str | None = None) -> None:
+        target, best = self._folder.checkpoint(module.completed_steps), self._best
+        if module.trainer.strategy.broadcast(target.was_written_by_a_run()):  # it was resumed from
             return
         metadata = CheckpointMetadata(
             step=module.completed_steps,
-            signed_monitor_value=self.best.current(),
-            best_signed_monitor_value=self.best.value,
-            best_criterion=self.best.criterion,
-            best_since=self.best.since,
+            signed_monitor_value=best.signed(module.validated_metrics),
+            best_signed_monitor_value=best.value,
+            best_criterion=best.criterion,
+            best_since=best.since,
             stopped_plan=stopped_plan,
             training_state=module.training_state(),
-            fingerprint=self.fingerprint,
+            fingerprint=self._fingerprint,
             fingerprint_version=FINGERPRINT_VERSION,
         )
-        save_checkpoint(module, target, metadata)
+        write_model = partial(module.model.write, weights=module.gather_weights())
+        save_checkpoint(target.path, metadata, module.weight_updater, write_model)
         if module.global_rank == 0:
-            self.folder.prune_checkpoints(
-                self.options.keep, self.best.since if self.options.keep_best else None
-            )
+            best_since = best.since if self._options.keep_best else None
+            self._folder.prune_checkpoints(self._options.keep, best_since)
 
-    def _update_best(self) -> bool:
-        return self.options.keep_best and self.best.update()
-
-    def _on_stop_signal(self) -> None:
-        console.info("Saving a checkpoint after this step. Ctrl-C twice stops at once.", "yellow")
-        self.module.on_stop_signal()
+    def _update_best(self, validated: Metrics) -> bool:
+        return self._options.keep_best and self._best.update(validated)
 
     def _signal_on_any_rank(self) -> int:
         received = [self._signals.received == number for number in STOP_SIGNALS]
-        counts = all_reduce_sum(torch.tensor(received, device=self.module.device).int()).tolist()
-        return next(
-            (number for number, count in zip(STOP_SIGNALS, counts, strict=True) if count), 0
-        )
+        counts = all_reduce_sum(torch.tensor(received, device=self._context.device).int()).tolist()
+        return next((x for x, count in zip(STOP_SIGNALS, counts, strict=True) if count), 0)
 
 
 def is_unknown_monitor_error(error: BaseException) -> bool:

@@ -7,9 +7,14 @@ import json
 from dataclasses import astuple
 from typing import Any
 
+from rwkv_rlhf import console
 from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.models import Backbone
+from rwkv_rlhf.options.run import RunOptions
+from rwkv_rlhf.redaction import hide_in_options
 from rwkv_rlhf.storage.checkpoint import Checkpoint
-from rwkv_rlhf.training.module import TrainingModule
+from rwkv_rlhf.support.json_files import to_json
+from rwkv_rlhf.training.context import RunContext
 
 FINGERPRINT_VERSION = 2
 _DATA_KEY = "the training data, as tokens"
@@ -22,9 +27,11 @@ def stored_split_seed(checkpoint: Checkpoint | None) -> int | None:
     return None if _SPLIT_KEY in stored else stored.get("seed")
 
 
-def compute_run_fingerprint(module: TrainingModule, base_fingerprint: str) -> dict[str, Any]:
-    """As JSON. `base_fingerprint` is that of the weights before any adapter."""
-    context, optim, adapter = module.context, module.options.optim, module.options.adapter
+def compute_run_fingerprint(
+    context: RunContext, backbone: Backbone, of_the_method: dict[str, Any]
+) -> dict[str, Any]:
+    """Returns the fingerprint as JSON values. `of_the_method` holds the method's own entries."""
+    optim, adapter = context.options.optim, context.options.adapter
     adapter_settings = {
         "kind": adapter.kind,
         "rank": adapter.rank,
@@ -34,14 +41,14 @@ def compute_run_fingerprint(module: TrainingModule, base_fingerprint: str) -> di
     }
     fingerprint: dict[str, Any] = {
         "the command": context.method_name,
-        "the model": module.backbone.architecture.as_stored(),
-        "the starting weights": base_fingerprint,
+        "the model": backbone.architecture.as_stored(),
+        "the starting weights": context.base_digest,
         "the adapter": adapter_settings if adapter.kind else None,
         "trainer.precision": context.trainer_setup.trainer.precision,
         _DATA_KEY: context.data.digest[:16],
         "the records in a step": context.batch_plan.global_batch_size,
         "the sharding": context.trainer_setup.sharding_description,
-        "seed": module.options.seed,
+        "seed": context.options.seed,
         "optim.name": optim.name,
         "optim.args": optim.args,
         "optim.betas": optim.betas,
@@ -52,20 +59,20 @@ def compute_run_fingerprint(module: TrainingModule, base_fingerprint: str) -> di
     }
     if context.data.stored_split_seed is None:
         fingerprint[_SPLIT_KEY] = "the same for every seed"
-    if vision := module.backbone.vision:
-        frozen = sum(not weight.requires_grad for weight in module.backbone.parameters())
+    if vision := backbone.vision:
+        frozen = sum(not weight.requires_grad for weight in backbone.parameters())
         fingerprint["the images"] = [vision.tokens, *astuple(vision.preprocessing)]
         fingerprint["the frozen tensors, by model.trainable"] = frozen
-    return dict(json.loads(json.dumps(fingerprint | module.fixed_on_resume())))
+    return dict(json.loads(json.dumps(fingerprint | of_the_method)))
 
 
 def check_resumable(
-    checkpoint: Checkpoint, module: TrainingModule, fingerprint: dict[str, Any]
+    checkpoint: Checkpoint, context: RunContext, fingerprint: dict[str, Any]
 ) -> None:
     """Raises UserError, which lists what has changed since the checkpoint."""
     stored = checkpoint.read_metadata()
     if stored.fingerprint_version == 1:
-        fingerprint = fingerprint | {_DATA_KEY: module.context.data.release_1_digest()[:16]}
+        fingerprint = fingerprint | {_DATA_KEY: context.data.release_1_digest()[:16]}
     changes = [
         f"\n  {name}: was {stored.fingerprint.get(name, 'not stored')}, is {value}"
         for name, value in fingerprint.items()
@@ -82,8 +89,25 @@ def check_resumable(
             "\nChange it back. Or go on from the weights alone, in a new output_dir and "
             f"without --resume: --model.base {checkpoint.path}"
         )
-    if stored.step > module.context.total_steps:
+    if stored.step > context.total_steps:
         raise UserError(
             f"{checkpoint.path} is at step {stored.step}, and this run ends at "
-            f"{module.context.total_steps}. Raise its length."
+            f"{context.total_steps}. Raise its length."
         )
+
+
+def describe_plan(options: RunOptions, planned_steps: int) -> str:
+    """Returns a text that changes with the run's length and with its callbacks."""
+    return to_json([planned_steps, hide_in_options(options.trainer.callbacks, "trainer.callbacks")])
+
+
+def steps_to_take(options: RunOptions, planned_steps: int, resume_from: Checkpoint | None) -> int:
+    """A run that a callback stopped is finished, unless its length or its callbacks change."""
+    stored = resume_from.read_metadata() if resume_from else None
+    if stored and stored.stopped_plan == describe_plan(options, planned_steps):
+        console.info(
+            "A callback has stopped this run, so it takes no more steps. To train on, change its "
+            "length or trainer.callbacks."
+        )
+        return stored.step
+    return planned_steps

@@ -6,10 +6,11 @@ from pathlib import Path
 
 import yaml
 
+from rwkv_rlhf.models import Backbone
 from rwkv_rlhf.runs.history import Metrics
 from rwkv_rlhf.storage.hub import parse_hub_name
 from rwkv_rlhf.support.imports import PythonObject
-from rwkv_rlhf.training.module import TrainingModule
+from rwkv_rlhf.training.context import RunContext
 
 _POLICY = """from rwkv_rlhf import Policy
 
@@ -21,9 +22,9 @@ model = RewardModel.from_pretrained(folder)
 print(model.score("What is 2 + 2?", ["4", "5"]))"""
 
 
-def model_card(module: TrainingModule, metrics: Metrics) -> str:
+def model_card(context: RunContext, backbone: Backbone, is_policy: bool, metrics: Metrics) -> str:
     """It may be published, so it names a local file without its folders."""
-    context, options, backbone = module.context, module.options, module.backbone
+    options, steps = context.options, context.trainer_setup.trainer.global_step
     bases = list(filter(None, [options.model.base]))
     header = {
         "library_name": "rwkv_rlhf",
@@ -35,7 +36,7 @@ def model_card(module: TrainingModule, metrics: Metrics) -> str:
         "Architecture": backbone.architecture,
         "Base": _names(bases) or "none: it was trained from scratch",
         "Vision encoder": backbone.vision and _names([backbone.vision.source]),
-        "Method": f"`{context.method_name}`, {module.completed_steps:,} steps of "
+        "Method": f"`{context.method_name}`, {steps:,} steps of "
         f"{context.batch_plan.global_batch_size:,} records, at a peak learning rate of "
         f"{options.optim.lr:g}",
         "Adapter": options.adapter.kind and f"{options.adapter.kind}, merged into the weights",
@@ -47,11 +48,11 @@ def model_card(module: TrainingModule, metrics: Metrics) -> str:
     rows = [f"| {_code(name)} | {x:.4g} |" for name, x in metrics.items() if name.startswith(stage)]
     parts = [
         f"---\n{yaml.safe_dump({key: x for key, x in header.items() if x}, sort_keys=False)}---",
-        f"# A {'language' if module.trains_policy else 'reward'} model trained with rwkv_rlhf",
+        f"# A {'language' if is_policy else 'reward'} model trained with rwkv_rlhf",
         "\n".join(f"- **{name}:** {fact}" for name, fact in facts.items() if fact),
         "\n".join(["## Metrics\n", "| Metric | At the end |", "|---|---|", *rows]) if rows else "",
         "## How to load it\n\n`folder` is the path of this folder, or its id on the hub.",
-        f"```python\n{_POLICY if module.trains_policy else _REWARD_MODEL}\n```",
+        f"```python\n{_POLICY if is_policy else _REWARD_MODEL}\n```",
     ]
     return "\n\n".join(filter(None, parts)) + "\n"
 

@@ -1,14 +1,18 @@
 """Checks that a saved model computes what the trained one does, before it gets its name."""
 
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from rwkv_rlhf.models import Backbone, load_backbone_mmap
 from rwkv_rlhf.models.parameters import clone_without_weights
 from rwkv_rlhf.models.probe import computing_in_fp32, thin_out
+from rwkv_rlhf.models.reward.model import RewardModel
 from rwkv_rlhf.storage.weights import Weights
-from rwkv_rlhf.training.module import TrainingModule
+from rwkv_rlhf.training.context import RunContext
 
 _MAX_LOST_FRACTION = 0.02  # of the change that training made
 _FP32_NOISE = 3e-5  # as a fraction of the outputs
@@ -17,18 +21,26 @@ _FP32_NOISE = 3e-5  # as a fraction of the outputs
 class SavedModelVerifier:
     """It works on rank 0's CPU in fp32, where rounding cannot hide a small change."""
 
-    def __init__(self, module: TrainingModule) -> None:
-        """Before the module's weights are placed or trained."""
-        self.module, self._empty_model = module, clone_without_weights(module.model)
-        with computing_in_fp32(module.model, module.context.trainer_setup.weight_dtype):
-            self.starting_outputs = module.probe_outputs(module.model)
-        if module.trains_policy:
-            module.backbone.starting_logits = thin_out(self.starting_outputs).tolist()
+    def __init__(
+        self, context: RunContext, model: Backbone | RewardModel, probe: Callable[[Any], Tensor]
+    ) -> None:
+        """It is built before the weights are placed. `probe` runs a model on a fixed input."""
+        self._context, self._model, self._probe = context, model, probe
+        self._empty_model = clone_without_weights(model)
+        with computing_in_fp32(model, context.trainer_setup.weight_dtype):
+            self.starting_outputs = probe(model)
+        if isinstance(model, Backbone):
+            model.starting_logits = thin_out(self.starting_outputs).tolist()
 
     def find_mismatch(self, folder: Path, weights: Weights, live_outputs: Tensor) -> str | None:
         """`weights` are the trained ones, with any adapter not yet merged."""
-        module, saved = self.module, self.module.load_saved_model(folder)
-        merged = module.backbone.merge_weights(weights)
+        # The folder is read as users read it. Any code in it has run already.
+        saved: Backbone | RewardModel
+        if isinstance(backbone := self._model, Backbone):
+            saved = load_backbone_mmap(folder, trust_remote_code=True)
+        else:
+            saved, backbone = RewardModel.load_mmap(folder, trust_remote_code=True), backbone.rwkv
+        merged = backbone.merge_weights(weights)
         if not all(
             torch.equal(tensor.float(), merged[name].float())
             for name, tensor in saved.state_dict().items()
@@ -38,7 +50,7 @@ class SavedModelVerifier:
         for name, parameter in self._empty_model.named_parameters():
             parameter.data = weights[name]
         with computing_in_fp32(self._empty_model), computing_in_fp32(saved):
-            trained_outputs, saved_outputs = map(module.probe_outputs, (self._empty_model, saved))
+            trained_outputs, saved_outputs = map(self._probe, (self._empty_model, saved))
 
         gap, change = (
             _rms(saved_outputs - trained_outputs),
@@ -47,7 +59,8 @@ class SavedModelVerifier:
         if not gap <= _MAX_LOST_FRACTION * change + _FP32_NOISE * max(_rms(trained_outputs), 1):
             return f"its outputs are off by {gap:.3g}, and training changed them by {change:.3g}"
         # The live model rounds in its own way, so this can only catch weights gathered wrongly.
-        in_fp32 = module.trainer.precision == "32-true" and not module.options.trainer.tf32
+        precision = self._context.trainer_setup.trainer.precision
+        in_fp32 = precision == "32-true" and not self._context.options.trainer.tf32
         rounding = 0.01 if in_fp32 else 0.2
         live_gap = float((saved_outputs - live_outputs).abs().max())
         if not live_gap <= rounding * max(float(live_outputs.abs().max()), 1):

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from torch import nn
+from torch import Tensor, nn
 
 from rwkv_rlhf.models import Backbone
 from rwkv_rlhf.models.heads import rows_per_chunk
 from rwkv_rlhf.optim import FUSED_BACKWARD_OPTIMIZERS
-from rwkv_rlhf.training.module import TrainingModule
+from rwkv_rlhf.training.context import RunContext
 from rwkv_rlhf.training.setup.trainer import TrainerSetup
 
 # What a block keeps of each token for the backward pass, by version, as counted in eager mode:
@@ -56,18 +56,19 @@ class MemoryEstimate:
         return int(min(beside_head, spare / (self.kept_per_token + self.block_per_token)))
 
 
-def estimate_memory(module: TrainingModule) -> MemoryEstimate:
-    """Before the weights are sharded. Reward models are not counted."""
-    setup, adapter = module.context.trainer_setup, module.options.adapter.kind
-    sizes, trainable = [weight.numel() for weight in module.parameters()], count_trainable(module)
-    layout = memory_layout(setup, module.options.optim.name)
+def estimate_memory(
+    context: RunContext, models: nn.Module, language_head: nn.Linear | None, generation_bytes: int
+) -> MemoryEstimate:
+    """`models` holds all that the strategy places, so frozen reward models are not counted."""
+    setup, adapter = context.trainer_setup, context.options.adapter.kind
+    sizes, trainable = [weight.numel() for weight in models.parameters()], count_trainable(models)
+    layout = memory_layout(setup, context.options.optim.name)
     state = model_state_bytes(trainable, sum(sizes) - trainable, max(sizes), layout)
-    state += module.generation_bytes()
-    trained = [model for model in module.backbones if count_trainable(model)]
+    trained = [x for x in models.modules() if isinstance(x, Backbone) and count_trainable(x)]
     kept, block = zip(*(_activation_bytes(model, setup, adapter) for model in trained), strict=True)
     copies = sum(_autocast_copy_bytes(model, setup) for model in trained)
-    head = _head_bytes(module.backbone, setup) if module.trains_policy else 0
-    return MemoryEstimate(state, copies, head, sum(kept), max(block))
+    head = _head_bytes(language_head.weight, setup) if language_head else 0
+    return MemoryEstimate(state + generation_bytes, copies, head, sum(kept), max(block))
 
 
 def count_trainable(model: nn.Module) -> int:
@@ -139,9 +140,9 @@ def _autocast_copy_bytes(model: Backbone, setup: TrainerSetup) -> float:
     return sum(weight.numel() for weight in kept.parameters()) * setup.compute_dtype.itemsize
 
 
-def _head_bytes(model: Backbone, setup: TrainerSetup) -> float:
+def _head_bytes(weight: Tensor, setup: TrainerSetup) -> float:
     """In its backward pass: a chunk of logits with their gradient, and the weight's gradient."""
-    weight, value = model.head.weight, setup.compute_dtype.itemsize
+    value = setup.compute_dtype.itemsize
     rows = rows_per_chunk(len(weight), setup.trainer.strategy.root_device.type == "cpu")
     per_weight = (4 + value if weight.requires_grad else 0) + setup.weight_dtype.itemsize - value
     return rows * len(weight) * (2 * value + 4) + weight.numel() * per_weight

@@ -1,101 +1,123 @@
-"""Checks a run's options, and resolves them into what `config.yaml` holds."""
+"""Resolves a run's options. Nothing else changes them, and `config.yaml` is the result.
+
+An unset option takes its value from the resumed run, the device, the method, the model or the data.
+Each of those only proposes values, by dotted name, and this module applies them.
+"""
 
 import glob
 import re
-from dataclasses import is_dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
-from rwkv_rlhf.errors import UserError
-from rwkv_rlhf.models import Architecture
-from rwkv_rlhf.models.factory import SIZES
-from rwkv_rlhf.optim import FUSED_BACKWARD_OPTIMIZERS, optimizer_class
-from rwkv_rlhf.options.dotted import as_list, get_option, option_types, replace_options
+import torch
+
+from rwkv_rlhf.data.dataset import load_dataset
+from rwkv_rlhf.data.schemas.kinds import PROMPT_ONLY
+from rwkv_rlhf.data.tokenized.batches import BatchPlan
+from rwkv_rlhf.models import Backbone
+from rwkv_rlhf.models.factory import SIZES, attach_adapter, build_backbone
+from rwkv_rlhf.models.parameters import weights_digest
+from rwkv_rlhf.optim import FUSED_BACKWARD_OPTIMIZERS
+from rwkv_rlhf.options.dotted import as_list, get_option, replace_options
 from rwkv_rlhf.options.reward_sources import BUILTIN_REWARDS
 from rwkv_rlhf.options.run import RunOptions
-from rwkv_rlhf.redaction import HIDDEN
-from rwkv_rlhf.storage.checkpoint import Checkpoint
-from rwkv_rlhf.support.imports import is_label
-from rwkv_rlhf.text import ChatFormat
+from rwkv_rlhf.runs.takeover import TakeoverPlan
+from rwkv_rlhf.storage.model_folder import refuse_reward_model
+from rwkv_rlhf.text.templates.settings import for_training
+from rwkv_rlhf.training.checkpoints.fingerprint import steps_to_take, stored_split_seed
+from rwkv_rlhf.training.context import RunContext
+from rwkv_rlhf.training.module import TrainingModule
+from rwkv_rlhf.training.setup.components import build_profiler
 from rwkv_rlhf.training.setup.device_defaults import compiles_by_default, device_defaults
 from rwkv_rlhf.training.setup.stored_options import resumed_defaults
-from rwkv_rlhf.training.setup.trainer import TrainerSetup
-
-Options = TypeVar("Options", bound=RunOptions)
+from rwkv_rlhf.training.setup.trainer import build_trainer
 
 _LR_FROM_SCRATCH = {"adalomo": 1e-3, "lomo": 5e-2}
 _LR_FACTOR_BY_ADAPTER = {None: 1, "lora": 10, "state": 1000}
-_NON_PATH_VALUES = (
-    "world",
-    "bytes",
-    "scratch",
-    "auto",
-    "ddp",
-    "fsdp",
-    "deepspeed",
-    *BUILTIN_REWARDS,
-)  # even if a file has that name
+# These values never name a path, even if a file has that name.
+_KEYWORDS = {"world", "bytes", "scratch", "auto", "ddp", "fsdp", "deepspeed", *BUILTIN_REWARDS}
 
 
-def check_options(options: RunOptions) -> None:
-    """Raises UserError for options that cannot go together. It reads no model and no data."""
-    _check_python_objects_are_present(options)
-    _check_secrets_are_present(options)
+class ResolvedRun(NamedTuple):
+    """The class of the run's LightningModule, and the two arguments that build it."""
+
+    module_class: type[TrainingModule]
+    context: RunContext
+    backbone: Backbone
+
+
+def resolve_run(
+    method_name: str, module_class: type[TrainingModule], options: RunOptions, plan: TakeoverPlan
+) -> ResolvedRun:
+    """Builds the Trainer and loads the model and the data, since defaults depend on all three."""
+    resumed = plan.resume_from
+    defaults = resumed_defaults(resumed, type(options)) if resumed else device_defaults(options)
+    options = _with_unset_filled(options, defaults)
+    is_fused = options.optim.name in FUSED_BACKWARD_OPTIMIZERS
+    setup = build_trainer(options.trainer, is_fused, build_profiler(options.trainer))
+    module_class, chosen = module_class.specialize(options)
+    options = replace_options(options, chosen)
     options.check()
-    optimizer_class(options.optim.name)
-    if options.adapter.path and options.adapter.kind == "state":
-        raise UserError("adapter.path continues LoRA. To go on with a state, use model.base.")
-    if _adapter_kind(options) and not options.model.base:
-        raise UserError("An adapter needs a trained model to adapt. Name one in model.base.")
-    if _adapter_kind(options) and options.model.special_tokens:
-        raise UserError(
-            "model.special_tokens need their embeddings trained, and an adapter freezes those. "
-            "Add them in a run without an adapter first."
-        )
-    if _adapter_kind(options) and (options.model.vision or options.model.trainable):
-        raise UserError(
-            "An adapter freezes the projector. Train that first, with no adapter; then name the "
-            "result in model.base, and leave model.vision and model.trainable unset."
-        )
-    if options.optim.name in FUSED_BACKWARD_OPTIMIZERS:
-        _check_fused_backward(options)
 
+    if module_class.trains_policy:
+        refuse_reward_model(options.model.base)
+    torch.manual_seed(options.seed)
+    backbone = build_backbone(options.model)
+    base_digest = weights_digest(backbone) if options.model.base else "new"
+    attach_adapter(backbone, options.adapter, options.needs_reference_model)
 
-def fill_early_defaults(options: Options, resume_from: Checkpoint | None) -> Options:
-    """What the Trainer and the data need resolved: from the device, or from the resumed run."""
-    defaults = (
-        resumed_defaults(resume_from, type(options)) if resume_from else device_defaults(options)
+    kind, truncation = module_class.dataset_kind_for(options), module_class.truncation(options)
+    generates = kind is PROMPT_ONLY
+    chat_format = for_training(backbone.chat_format, options.data, generates, options.thinking)
+    chat_format = module_class.prepare_chat_format(options, chat_format)
+    data = load_dataset(options.data, kind, chat_format, truncation, stored_split_seed(resumed))
+    backbone.chat_format = data.chat_format
+
+    defaults = options.method_defaults() | {
+        "optim.lr": _default_lr(options),
+        "model.compile": compiles_by_default(options, backbone.architecture, setup),
+    }
+    options = _with_unset_filled(options, defaults)
+    options = replace_options(options, _values_to_store(options, backbone, plan.folder.path))
+    batches = BatchPlan(
+        batch_size=options.data.batch_size,
+        accumulation_steps=options.trainer.accumulate_grad_batches,
+        world_size=setup.trainer.world_size,
+        seed=options.seed,
+        max_tokens=options.data.max_tokens or None,
     )
+    planned = _count_steps(options, batches.steps_per_epoch(len(data.train)))
+    steps = steps_to_take(options, planned, resumed)
+    context = RunContext(method_name, options, data, batches, steps, planned, setup, base_digest)
+    return ResolvedRun(module_class, context, backbone)
+
+
+def _with_unset_filled(options: RunOptions, defaults: dict[str, Any]) -> RunOptions:
     unset = {name: value for name, value in defaults.items() if get_option(options, name) is None}
     return replace_options(options, unset)
 
 
-def resolve_options(
-    options: Options,
-    run_folder: Path,
-    architecture: Architecture,
-    chat_format: ChatFormat,
-    setup: TrainerSetup,
-) -> Options:
-    """Fills in each default that depends on other options, the model or the data.
-
-    Local paths become absolute, so that the result runs from any folder.
-    """
-    changes = {name: _absolute(get_option(options, name)) for name in options.input_options}
-    changes |= {f"model.{name}": getattr(architecture, name) or None for name in SIZES}
-    changes |= {
-        "adapter.kind": _adapter_kind(options),
-        "data.template": chat_format.template,
-        "data.template_version": chat_format.version,
-        "data.drop_earlier_reasoning": chat_format.drop_earlier_reasoning,
-        "optim.lr": _default_lr(options) if options.optim.lr is None else options.optim.lr,
-        "output_dir": str(run_folder.absolute()),
+def _values_to_store(options: RunOptions, backbone: Backbone, folder: Path) -> dict[str, Any]:
+    """Local paths become absolute, so that `config.yaml` runs from any folder."""
+    values = {name: _absolute(get_option(options, name)) for name in options.input_options}
+    values |= {f"model.{name}": getattr(backbone.architecture, name) or None for name in SIZES}
+    return values | {
+        "adapter.kind": options.adapter.trained_kind,
+        "data.template": backbone.chat_format.template,
+        "data.template_version": backbone.chat_format.version,
+        "data.drop_earlier_reasoning": backbone.chat_format.drop_earlier_reasoning,
+        "output_dir": str(folder.absolute()),
         "overwrite": False,
         "resume": None,
     }
-    if options.model.compile is None:
-        changes["model.compile"] = compiles_by_default(options, architecture, setup)
-    return replace_options(options, changes).with_method_defaults()
+
+
+def _count_steps(options: RunOptions, steps_per_epoch: int) -> int:
+    """Returns the first limit that is reached, or one epoch if there is none."""
+    limits = [options.step_limit, options.trainer.max_steps]
+    if options.trainer.max_epochs is not None:
+        limits.append(options.trainer.max_epochs * steps_per_epoch)
+    return min((x for x in limits if x is not None and x >= 0), default=steps_per_epoch)
 
 
 def local_input_paths(options: RunOptions) -> list[Path]:
@@ -106,16 +128,14 @@ def local_input_paths(options: RunOptions) -> list[Path]:
     return [found[0] for value in values if (found := _split_path_and_suffix(value))]
 
 
-def _adapter_kind(options: RunOptions) -> str | None:
-    return "lora" if options.adapter.path else options.adapter.kind
-
-
 def _default_lr(options: RunOptions) -> float:
     if not options.model.base:
         return _LR_FROM_SCRATCH.get(options.optim.name, 5e-4)
     if options.optim.name in FUSED_BACKWARD_OPTIMIZERS or options.model.trainable == "projector":
         return 1e-3
-    return float(f"{options.pretrained_lr * _LR_FACTOR_BY_ADAPTER[_adapter_kind(options)]:.3g}")
+    return float(
+        f"{options.pretrained_lr * _LR_FACTOR_BY_ADAPTER[options.adapter.trained_kind]:.3g}"
+    )
 
 
 def _absolute(value: Any) -> Any:
@@ -127,48 +147,9 @@ def _absolute(value: Any) -> Any:
 
 def _split_path_and_suffix(value: str | None) -> tuple[Path, str] | None:
     """The path in `file.py:name`, `file#part` or a glob, and the rest. None if it names no file."""
-    if not value or value in _NON_PATH_VALUES:
+    if not value or value in _KEYWORDS:
         return None
     match = re.fullmatch(r"(.*?)((?<=\.py):[\w.]+|#[^#]*)?", value, re.DOTALL)
     assert match
     path = Path(match[1]).expanduser()
     return (path, match[2] or "") if path.exists() or glob.glob(str(path)) else None  # noqa: PTH207
-
-
-def _check_python_objects_are_present(options: RunOptions) -> None:
-    missing = [
-        f"{name} was {value}"
-        for name, kind in option_types(type(options)).items()
-        if not is_dataclass(kind)
-        for value in as_list(get_option(options, name))
-        if is_label(value)
-    ]
-    if missing:
-        raise UserError(
-            f"The run had Python objects that config.yaml cannot hold: {'; '.join(missing)}. "
-            "Pass each to train() again, or give its option another value."
-        )
-
-
-def _check_secrets_are_present(options: RunOptions) -> None:
-    missing = [
-        f"--{name}"
-        for name, kind in option_types(type(options)).items()
-        if not is_dataclass(kind) and HIDDEN in str(get_option(options, name))
-    ]
-    if missing:
-        raise UserError(
-            f"config.yaml stores {HIDDEN} in place of a key or a password. Give the whole value of "
-            f"{' and '.join(missing)} again."
-        )
-
-
-def _check_fused_backward(options: RunOptions) -> None:
-    why = f"{options.optim.name} updates during the backward pass and keeps no gradient, so it"
-    if options.trainer.accumulate_grad_batches > options.minibatches or options.data.max_tokens:
-        raise UserError(
-            f"{why} cannot do gradient accumulation. Set trainer.accumulate_grad_batches to "
-            f"{options.minibatches}, and leave data.max_tokens unset."
-        )
-    if options.trainer.precision in ("16-mixed", 16):
-        raise UserError(f"{why} cannot undo an overflow of fp16. Use bf16-mixed or bf16-true.")

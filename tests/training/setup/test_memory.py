@@ -38,8 +38,8 @@ def counted_and_estimated(command, options):
     counter, found = AllocationCounter(), {}
     update = TrainingModule.update_weights
 
-    def before_placing(module):
-        found["estimate"], found["before"] = memory.estimate_memory(module), counter.live
+    def before_placing(options, device, estimate, longest):
+        found["estimate"], found["before"] = estimate, counter.live
 
     def measured(module, closures):
         def count_tokens(_, inputs):
@@ -51,7 +51,7 @@ def counted_and_estimated(command, options):
         found["peak"] = counter.peak
 
     with (
-        mock.patch("rwkv_rlhf.training.fit.size_microbatches", before_placing),
+        mock.patch("rwkv_rlhf.training.fit.fitting_token_budget", before_placing),
         mock.patch.object(TrainingModule, "update_weights", measured),
         mock.patch.object(heads, "_CPU_LOGITS", 2**15),  # as many chunks as at a real size
         counter,
@@ -121,8 +121,7 @@ def run_with_free_bytes(command, options, by_rank):
 
     with mock.patch.object(token_budget, "free_device_bytes", free_bytes):
         module = trained(command, options)
-    assert module.context.batch_plan.max_tokens == (module.options.data.max_tokens or None)
-    return module.options.data.max_tokens, memory.estimate_memory(module)
+    return module.context.batch_plan.max_tokens, module.estimate_memory()
 
 
 def stored_limit(options):

@@ -1,0 +1,48 @@
+"""Everything about a run that is decided before its method's module is built."""
+
+from dataclasses import dataclass
+
+import torch
+
+from rwkv_rlhf.data.dataset import DatasetSplits
+from rwkv_rlhf.data.tokenized.batches import BatchPlan
+from rwkv_rlhf.options.run import RunOptions
+from rwkv_rlhf.training.setup.trainer import TrainerSetup
+
+
+@dataclass(frozen=True)
+class RunContext:
+    """The resolved options, the data and the Trainer of one run."""
+
+    method_name: str
+    options: RunOptions
+    data: DatasetSplits
+    batch_plan: BatchPlan
+    total_steps: int  # for a run that a callback has stopped already, those that it took
+    planned_steps: int
+    trainer_setup: TrainerSetup
+    base_digest: str  # of the starting weights, before any adapter
+
+    @property
+    def device(self) -> torch.device:
+        """The device on which this rank trains."""
+        return self.trainer_setup.trainer.strategy.root_device
+
+    @property
+    def steps_per_epoch(self) -> int:
+        """The number of steps in an epoch, of which the last may have fewer records."""
+        return self.batch_plan.steps_per_epoch(len(self.data.train))
+
+    @property
+    def steps_between_validations(self) -> int:
+        """`trainer.val_check_interval`, converted to steps."""
+        interval = self.options.trainer.val_check_interval
+        if isinstance(interval, int):
+            return interval
+        return max(round(interval * self.steps_per_epoch), 1)
+
+    def is_logging_step(self, step: int) -> bool:
+        """Tells whether the training metrics are logged after that many steps."""
+        intervals = (self.options.trainer.log_every_n_steps, self.steps_between_validations)
+        is_last = step >= self.total_steps or self.trainer_setup.trainer.should_stop
+        return step == 1 or is_last or any(step % interval == 0 for interval in intervals)
