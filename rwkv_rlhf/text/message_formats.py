@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from rwkv_rlhf.errors import UserError, join_first
@@ -139,7 +140,7 @@ def _assistant_message(value: Mapping[str, Any], words: Any, is_call: bool) -> M
         calls, words = read_tool_calls(words), ""
     else:
         calls = read_tool_calls(value.get("tool_calls") or value.get(_CALL))
-    loss = _is_trained(value, words)
+    parts = words if isinstance(words, list) else []
     if isinstance(words, list):
         thoughts = [part for part in words if _part_type(part) in _REASONING_KEYS]
         called = [part for part in words if _part_type(part) in (_CALL, "tool_call")]
@@ -148,32 +149,42 @@ def _assistant_message(value: Mapping[str, Any], words: Any, is_call: bool) -> M
             call for part in called for call in read_tool_calls(_part_value(part) or part)
         )
         words = [part for part in words if part not in thoughts and part not in called]
+    text = _words("" if words is None and (calls or reasoning) else words)
     return Message(
         "assistant",
-        _words("" if words is None and (calls or reasoning) else words),
+        text,
         _words(reasoning) if isinstance(reasoning, str | list) else "",
         calls,
-        loss=loss,
+        loss=_is_trained(value, parts, text),
         prefix=value.get("prefix") is True,
     )
 
 
-def _is_trained(message: Mapping[str, Any], words: object) -> bool:
+def _is_trained(message: Mapping[str, Any], parts: list[Any], text: str) -> bool:
     """Reads the loss flags of a message, and of any parts or spans of it, which must agree."""
 
     def is_on(fields: Mapping[str, Any]) -> bool:
         flags = (str(fields.get(key)).lower() for key in _LOSS_KEYS)
         return {"false", "0", "0.0", "no"}.isdisjoint(flags)
 
-    spans = next(filter(None, map(message.get, _SPAN_KEYS)), words)
-    parts = spans if isinstance(spans, list) else []
-    flags = {is_on(part) for part in parts if isinstance(part, Mapping)}
-    if len(flags) > 1:
+    spans = next(filter(None, map(message.get, _SPAN_KEYS)), None)
+    marked = [*parts, *(spans if isinstance(spans, list) else [])]
+    flags = {is_on(part) for part in marked if isinstance(part, Mapping)}
+    if len(flags) > 1 or (spans and not _spans_cover(spans, text)):
         raise UserError(
             "only a part of a message is marked to be trained, and a message is trained whole. "
             "Move what is not trained into a prefill at the end of the prompt, or remove the marks"
         )
     return is_on(message) and all(flags)
+
+
+def _spans_cover(spans: Any, text: str) -> bool:
+    """Tells whether the spans hold all of the text but white space. `end_offset` is inclusive."""
+    covered, offsets = set[int](), range(len(text))
+    with suppress(TypeError, ValueError, KeyError, OverflowError):
+        for span in spans:
+            covered.update(offsets[int(span["begin_offset"]) : int(span["end_offset"]) + 1])
+    return all(at in covered or text[at].isspace() for at in offsets)
 
 
 def _part_value(part: Mapping[str, Any]) -> Any:

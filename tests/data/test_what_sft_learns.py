@@ -202,6 +202,8 @@ def test_only_a_part_of_a_message_cannot_be_trained(data):
         return {"messages": [user("q"), assistant("ab", train_detail=spans), assistant("c")]}
 
     assert "only a part of a message" in data([row(False, True)], "--task=sft")[1]
+    for flag in (True, False):  # the one span leaves out the second letter
+        assert "only a part of a message" in data([row(flag)], "--task=sft")[1]
     assert learned(data([row(False, False)], "--task=sft")[0]) == ["c"]
     assert "ab" in learned(data([row(True, True)], "--task=sft")[0])[0]
     parts = [{"type": "text", "text": "a", "weight": 0}, {"type": "text", "text": "b"}]
