@@ -66,14 +66,6 @@ def continues_prompt(conversation: Turns, prompt: Text) -> bool:
     return said(conversation)[: len(opening)] == opening
 
 
-def as_response(value: object, prompt: Text) -> Text:
-    """Reads a response that was not sampled, and so may be a whole conversation."""
-    text = as_conversation(value)
-    if isinstance(value, str) and not isinstance(text, str) and not continues_prompt(text, prompt):
-        return value
-    return text
-
-
 def split_conversations(prompt: Text, responses: Sequence[Text]) -> tuple[Text, tuple[Text, ...]]:
     """Returns a prompt and its replies. Whole conversations give what they share before a reply."""
     if all(isinstance(response, str) for response in responses):

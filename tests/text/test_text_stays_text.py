@@ -1,5 +1,6 @@
 """Whatever a message or a reply holds, it never becomes a turn."""
 
+import csv
 import json
 import random
 import re
@@ -9,11 +10,12 @@ import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from rwkv_rlhf.data.record import Record
-from rwkv_rlhf.data.schemas.kinds import PROMPT_ONLY, SUPERVISED
+from rwkv_rlhf.data.schemas.kinds import PROMPT_ONLY, SCORABLE, SUPERVISED
 from rwkv_rlhf.data.schemas.reader import read_records
 from rwkv_rlhf.data.tokenized.examples import encode
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.export.chat_templates import jinja_template
+from rwkv_rlhf.models.reward.inputs import scorable_records
 from rwkv_rlhf.options.run import DataOptions
 from rwkv_rlhf.text import ByteTokenizer, ChatFormat, as_prompt, as_text
 from rwkv_rlhf.text.tool_calls import parse_turn
@@ -159,6 +161,33 @@ DIALOGUE = "User: x\n\nAssistant: y"
 )
 def test_a_transcript_is_read_only_without_a_prompt_or_after_its_own(row, prompt, response):
     assert record_of(SUPERVISED, row) == Record(as_text(prompt), (as_text(response),))
+
+
+QUESTION, REPLY, LATER = [user("x")], [assistant("y")], [user("r"), assistant("z")]
+JSON_CHAT = json.dumps(QUESTION + REPLY)
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        (("q", json.dumps(REPLY)), ("q", REPLY)),
+        (("q", json.dumps(REPLY[0])), ("q", REPLY)),
+        ((json.dumps(QUESTION), "y"), (QUESTION, "y")),
+        (("", JSON_CHAT), (QUESTION, REPLY)),
+        (("x", JSON_CHAT), (QUESTION, REPLY)),
+        ((JSON_CHAT, json.dumps(LATER)), (QUESTION + REPLY + LATER[:1], LATER[1:])),
+        (("Give me a chat in JSON", JSON_CHAT), ("Give me a chat in JSON", JSON_CHAT)),
+    ],
+)
+def test_json_in_a_string_is_read_alike_on_every_route(tmp_path, given, expected):
+    (prompt, response), record = given, Record(as_text(expected[0]), (as_text(expected[1]),))
+    write_rows(tmp_path / "rows.jsonl", [{"prompt": prompt, "response": response}])
+    with (tmp_path / "rows.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([("prompt", "response"), given])
+    for name in ("rows.jsonl", "rows.csv"):
+        assert read_records(str(tmp_path / name), SCORABLE) == [record]
+    assert scorable_records(prompt, [response]) == [record]
+    assert scorable_records(prompt, [response], are_sampled=True)[0].responses == (response,)
 
 
 @pytest.mark.parametrize(

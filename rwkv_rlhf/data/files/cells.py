@@ -20,8 +20,13 @@ def normalize_name(name: object) -> str:
     return _PUNCTUATION.sub("", str(name).lower())
 
 
-def messages_in(cell: str) -> Any:
-    """A table's cell may hold messages. Any other JSON is text."""
+def messages_in(cell: object) -> Any:
+    """Returns the messages that a string holds as JSON or as a Python literal.
+
+    Any other value, including any other JSON, is returned unchanged.
+    """
+    if not isinstance(cell, str) or not cell.startswith(("[{", "{")):
+        return cell
     held = parse_cell(cell)
     if isinstance(held, str) and cell.startswith("[{") and _ROLE.search(cell):
         raise UserError("the messages are cut off or garbled; save them as JSON")

@@ -73,8 +73,7 @@ class Fields:
         """The cell, or `value` from within it, as text or messages."""
         value = self.value(role) if value is None else value
         try:
-            if isinstance(value, str) and value.startswith(("[{", "{")):
-                value = messages_in(value)
+            value = messages_in(value)
             return read(str(value) if type(value) in (int, float) and value == value else value)
         except UserError as error:
             raise UserError(f"in {self.names[role]}, {error}") from None

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rwkv_rlhf.data.files.cells import parse_cell
+from rwkv_rlhf.data.files.cells import messages_in, parse_cell
 from rwkv_rlhf.data.schemas.columns import format_columns
 from rwkv_rlhf.data.schemas.fields import Fields
 from rwkv_rlhf.errors import UserError
@@ -43,10 +43,9 @@ def read_prompt(row: Fields) -> Text:
 
 
 def read_response(row: Fields, role: str, value: Any = None) -> Text:
-    """Reads the cell of that role, or `value` from within it.
+    """Reads a response from the role's cell, or from `value` if that is an item of the cell.
 
-    A string becomes a conversation only if the row has no prompt or the string begins with it, and
-    never if it was sampled. JSON is also read in a table's cell, or if it lists only a reply.
+    A sampled reply is always text. Any other string is read by the rule of `as_response`.
     """
     value = row.value(role) if value is None else value
     if isinstance(value, str) and row.layout and row.layout.is_sampled:
@@ -54,10 +53,25 @@ def read_response(row: Fields, role: str, value: Any = None) -> Text:
     text = row.text(role, value, as_conversation)
     if not isinstance(value, str) or isinstance(text, str):
         return text
-    is_reply = value.startswith("[") and all(x.role in ("assistant", "tool") for x in text)
-    if is_reply or (row.is_table and value.startswith(("[", "{"))):
+    text = as_response(value, read_prompt(row))
+    if isinstance(text, str) and value.startswith(("[", "{")):
+        row.notes["with JSON messages read as text, as they do not begin with the prompt"] = 1
+    return text
+
+
+def as_response(value: object, prompt: Text) -> Text:
+    """Reads a response that was not sampled. Data files, `RewardModel` and the server share this.
+
+    A string that holds a transcript or JSON messages is a whole conversation only if the prompt is
+    empty or the string begins with it. JSON messages are also read if they are the turns that come
+    after the prompt. Any other string is text.
+    """
+    held = messages_in(value)
+    text = as_conversation(held)
+    if not isinstance(value, str) or isinstance(text, str) or continues_prompt(text, prompt):
         return text
-    return text if continues_prompt(text, read_prompt(row)) else value
+    comes_next = text[0].role == "assistant" or (not isinstance(prompt, str) and prompt[-1].prefix)
+    return text if comes_next and not isinstance(held, str) else value
 
 
 def with_system(row: Fields, prompt: Text) -> Text:

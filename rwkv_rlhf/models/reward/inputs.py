@@ -1,4 +1,4 @@
-"""Records as the sequences that a reward model reads."""
+"""Converts prompts and responses into the token sequences that a reward model scores."""
 
 import warnings
 from collections.abc import Mapping, Sequence
@@ -8,29 +8,37 @@ from typing import Any
 
 import numpy as np
 
+from rwkv_rlhf.data.files.cells import messages_in
 from rwkv_rlhf.data.record import Record
+from rwkv_rlhf.data.schemas.prompts import as_response
 from rwkv_rlhf.data.tokenized.examples import Example, Truncation, encode, truncate
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.options.reward import RewardConfig
 from rwkv_rlhf.packing import Images, Span, TokenKind, span
 from rwkv_rlhf.text import ChatFormat, as_prompt, as_text
 from rwkv_rlhf.text.image_marks import images_by_digest, locate_images
-from rwkv_rlhf.text.transcripts import as_response, split_conversations
+from rwkv_rlhf.text.transcripts import split_conversations
 
 Messages = Sequence[Mapping[str, Any]]
 Responses = str | Sequence[str | Messages | Mapping[str, Any]]
 
 
 def as_records(prompt: str | Messages, responses: Responses) -> list[Record]:
-    """Reads the arguments of `RewardModel.score`. The user's own code may name image files."""
+    """Converts the arguments of `RewardModel.score` into records.
+
+    Image paths are resolved, because these arguments come from the user's own code.
+    """
     texts = [responses] if isinstance(responses, str) else responses
     return list(map(_with_images_located, scorable_records(prompt, texts)))
 
 
 def sampled_records(prompts: Sequence[Any], completions: Sequence[Any]) -> list[Record]:
-    """Reads the arguments of a reward function. Neighbours with one prompt share a record."""
+    """Converts the `prompts` and `completions` of a TRL-style reward function into records.
+
+    Consecutive completions with the same prompt share one record.
+    """
     if isinstance(prompts, str) or isinstance(completions, str):
-        raise UserError("prompts and completions are lists. Put a single text in one: [text].")
+        raise UserError("prompts and completions must be lists. Pass one text as [text].")
     if len(prompts) != len(completions):
         raise UserError(f"There are {len(prompts)} prompts and {len(completions)} completions.")
     pairs = groupby(zip(prompts, completions, strict=True), key=lambda pair: pair[0])
@@ -44,11 +52,12 @@ def sampled_records(prompts: Sequence[Any], completions: Sequence[Any]) -> list[
 def scorable_records(
     prompt: object, responses: Sequence[object], are_sampled: bool = False
 ) -> list[Record]:
-    """Reads responses as a data file's are read, in their order. It opens no image file.
+    """Parses a prompt and its responses into records, by the same rules as for data files.
 
-    Whole conversations that differ before their last reply go into records of their own.
+    The responses keep their order, and no image file is opened. Responses that are whole
+    conversations go into separate records if they differ before their last reply.
     """
-    asked = as_prompt(prompt)
+    asked = as_prompt(messages_in(prompt))
     texts = [as_text(each) if are_sampled else as_response(each, asked) for each in responses]
     if () in texts:
         raise UserError("A response's list of messages is empty.")
@@ -62,12 +71,15 @@ def _with_images_located(record: Record) -> Record:
 
 
 def record_images(records: Sequence[Record]) -> Images:
-    """All that they show."""
+    """Returns every image in the records' prompts and responses, keyed by digest."""
     return images_by_digest(*(text for x in records for text in (x.prompt, *x.responses)))
 
 
 def example_sequences(example: Example, config: RewardConfig) -> list[Span]:
-    """The prompt with each response, padded if the model was trained so."""
+    """Returns the prompt followed by each response, as one token sequence for each response.
+
+    With `padding="embed"`, the sequences are padded to `max_length`.
+    """
     if config.padding == "skip":
         return example.sequences()
     padding = span([0] * _padded_length(config), TokenKind.PADDING)
@@ -77,7 +89,10 @@ def example_sequences(example: Example, config: RewardConfig) -> list[Span]:
 
 
 def record_sequences(record: Record, chat_format: ChatFormat, config: RewardConfig) -> list[Span]:
-    """The record's responses as tokens, each after the prompt."""
+    """Tokenizes a record into one sequence for each response, each starting with the prompt.
+
+    With `padding="embed"`, the sequences are truncated or padded to `max_length`.
+    """
     if chat_format.template == "plain" and record.has_roles:
         warnings.warn("Scoring messages with a model trained on plain text.", stacklevel=3)
     example = encode(record, chat_format, for_reward=True)
@@ -86,7 +101,7 @@ def record_sequences(record: Record, chat_format: ChatFormat, config: RewardConf
     length = _padded_length(config)
     if any(len(sequence) > length for sequence in example.sequences()):
         warnings.warn(f"This model reads {length} tokens, so longer text is cut.", stacklevel=3)
-    # One by one, or a long response would shorten the prompt of its neighbours.
+    # Truncate each response separately, or a long one would shorten the prompt for the others.
     alone = (
         truncate(example._replace(responses=(response,)), Truncation(length))
         for response in example.responses
