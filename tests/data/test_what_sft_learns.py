@@ -190,9 +190,13 @@ def test_ktos_label_covers_the_reply_to_the_last_question(data):
         {"messages": [*earlier, assistant("b")], "label": False},
         {"messages": [*earlier, call("fig"), result("5"), assistant("c")], "label": True},
         {"prompt": "q", "completion": [*earlier[1:], assistant("d")], "label": True},
+        {
+            "messages": [*earlier, {"role": "system", "content": "s"}, assistant("e")],
+            "label": False,
+        },
     ]
     records, _ = data(rows, "--task=kto")
-    assert orders(records) == ["q|a|r: b", "q|a|r: |5|c", "q|a|r: d"]
+    assert orders(records) == ["q|a|r: b", "q|a|r: |5|c", "q|a|r: d", "q|a|r|s: e"]
     assert "a" not in learned(records)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
+from itertools import pairwise
 
 from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.data.schemas.attributes import numeric_columns, read_ratings
@@ -190,8 +191,13 @@ def _as_unpaired(record: Record, row: Fields) -> Record:
             "'{label: NAME}', and what its values mean with --data.labels '{5: good, 1: bad}'"
         )
     turns = as_messages(record.responses[0], "assistant")
-    answered = [at for at in range(1, len(turns)) if turns[at - 1].role == "user"]
-    if start := max((at for at in answered if turns[at].role == "assistant"), default=0):
+    own = [at for at, turn in enumerate(turns) if turn.role == "assistant"]
+    reply_starts = (
+        at
+        for before, at in pairwise([-1, *own])
+        if any(turn.role in ("user", "system") for turn in turns[before + 1 : at])
+    )
+    if start := max(reply_starts, default=0):
         record = _from_turn(record.prompt, turns, start)._replace(cut_off=record.cut_off)
     return record._replace(labels=(label == "good",))
 
