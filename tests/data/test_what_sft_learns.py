@@ -172,7 +172,9 @@ def test_a_column_with_another_name_is_no_label_until_it_is_named(data, column, 
         assert learned(data(rows, "--task=sft", *named, *reversed_)[0]) == ["b"]
 
 
-@pytest.mark.parametrize("labels", [(0, 0, 1, 2), ("3", "1", "0", "0"), (-2, -1, 0, 1)])
+@pytest.mark.parametrize(
+    "labels", [(0, 0, 1, 2), ("3", "1", "0", "0"), (-2, -1, 0, 1), (-1, 0, 1, 1)]
+)
 @pytest.mark.parametrize("task", ["sft", "kto", "rm"])
 def test_a_column_is_judged_by_all_its_values(data, labels, task):
     rows = [{"prompt": x, "output": x, "label": n} for x, n in zip("abcd", labels, strict=True)]

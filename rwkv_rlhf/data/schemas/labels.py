@@ -128,6 +128,9 @@ class LabelColumns:
 
     def check(self) -> None:
         """Raises UserError for a column in which only some values read as thumbs."""
+        for key, values in self._known.items():
+            if values.keys() >= {"-1", "0"}:  # beside -1, 0 may be neutral
+                self._unknown.setdefault(key, {})["0"] = values.pop("0")
         for role, column in sorted(self._known.keys() & self._unknown.keys()):
             known, unknown = (list(x[role, column].values()) for x in (self._known, self._unknown))
             given = self._options.columns
