@@ -191,20 +191,33 @@ def test_json_in_a_string_is_read_alike_on_every_route(tmp_path, given, expected
 
 
 @pytest.mark.parametrize(
-    "opening", ["<|im_start|>user\n", "<s>[INST] ", " <|begin_of_text|>", "<start_of_turn>user\n"]
+    "opening",
+    [
+        "<|im_start|>user\n",
+        "<s>[INST] ",
+        " <|begin_of_text|>",
+        "<start_of_turn>user\n",
+        "<|endoftext|><|user|>\n",
+        "</s><|user|>",
+        "\ufeff<|im_start|>user\n",
+        "<BOS_TOKEN><|START_OF_TURN_TOKEN|>",
+        "<<SYS>>\n",
+        "<extra_id_0>System\n",
+    ],
 )
 @pytest.mark.parametrize("as_message", [False, True])
 def test_a_prompt_in_another_template_stops_the_run(tmp_path, opening, as_message):
     prompt = [user(opening + "q")] if as_message else opening + "q"
     file = str(
         write_rows(
-            tmp_path / "rows.jsonl", [{"prompt": "What is <|im_start|>?"}, {"prompt": prompt}]
+            tmp_path / "rows.jsonl",
+            [{"prompt": "<|endoftext|>What is <|im_start|>?"}, {"prompt": prompt}],
         )
     )
     with pytest.raises(
         UserError, match=r"line 2: the prompt opens with .*--data\.foreign_template text"
     ):
-        read_records(file, PROMPT_ONLY)
+        read_records(file, PROMPT_ONLY, control_tokens=lambda: ["<s>", "<|endoftext|>"])
     records = read_records(file, PROMPT_ONLY, DataOptions(foreign_template="text"))
     assert records[1].prompt == as_text(prompt)
 

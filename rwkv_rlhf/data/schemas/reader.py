@@ -181,7 +181,7 @@ class Reader:
             if not (mark := next(filter(None, map(opening_template_mark, opening)), None)):
                 continue
             if isinstance(text, str) and (
-                is_plain or (record.prompt and text.lstrip().startswith((*self._control_tokens(),)))
+                is_plain or (record.prompt and mark in self._control_tokens())
             ):
                 continue
             raise UserError(

@@ -14,10 +14,12 @@ from rwkv_rlhf.text.tokenizers import Tokenizer
 _BREAK = "\ud801"
 # A reply writes these itself, and none of them ends its turn.
 _REPLY_TAGS = {"<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>"}
-# How the templates of ChatML, Llama, Mistral, Gemma, GLM, DeepSeek and others begin.
+# Any start or end tokens, which plain text may have too, and then the first mark of a template:
+# ChatML, Llama, Mistral, Gemma, GLM, DeepSeek, Command R, Nemotron, EXAONE and others.
 _TEMPLATE_START = re.compile(
-    r"\s*(?:<s>|<bos>)?\s*(?!<\|\w*end_?of_?text\|>)"
-    r"(<[|\uff5c][^<>\s]+>|\[INST\]|\[SYSTEM_PROMPT\]|\[gMASK\]|<start_of_turn>)"
+    r"(?:[\s\ufeff]|</?s>|(?i:<[be]os(?:_token)?>)|<\|\w*end_?of_?text\|>)*+"
+    r"(<[|\uff5c][^<>\s]+>|\[\|\w+\|\]|\[INST\]|<<SYS>>|\[SYSTEM_PROMPT\]|\[gMASK\]|<start_of_turn>"
+    r"|<(?:extra_id|SPECIAL)_\d+>(?=System|User))"
 )
 
 
