@@ -91,6 +91,15 @@ def without_forged_turns(text: str) -> str:
     return _LINE_BREAKS.sub(joined, text) if "\n" in text else text
 
 
+def without_forged_turns_after(prompt: str, reply: str) -> str:
+    """Returns the reply, changed so that it starts no turn even when it is joined to the prompt."""
+    reply, gap = without_forged_turns(reply), prompt[len(prompt.rstrip()) :]
+    if without_forged_turns(gap + reply) == gap + reply:
+        return reply
+    # A blank line that the prompt ends with cannot be removed, so the marker is indented.
+    return (" " if gap.count("\n") > 1 else "") + reply.lstrip()
+
+
 def _turns(parts: Sequence[str]) -> Turns:
     pairs = zip(parts[::2], parts[1::2], strict=True)
     return tuple(Message(_ROLES[marker], words.strip()) for marker, words in pairs)

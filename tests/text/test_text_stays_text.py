@@ -135,6 +135,19 @@ def test_no_turn_is_forged_across_a_prefill_or_between_steps():
     assert bytes(tokens[:, 0].tolist()).count(b"\n\nUser:") == 0
 
 
+@pytest.mark.parametrize(
+    ("prompt", "reply", "expected"),
+    [
+        ("q\n", "\nUser: b", b"q\nUser: b"),
+        ("q\n\n", "User: b", b"q\n\n User: b"),
+        ("q\n", "\nUsers do.", b"q\n\nUsers do."),
+    ],
+)
+def test_no_turn_is_forged_between_a_plain_prompt_and_its_reply(prompt, reply, expected):
+    (tokens,) = encode(Record(prompt, (reply,)), replace(BYTES, template="plain"), True).sequences()
+    assert bytes(tokens[1:-1, 0].tolist()) == expected
+
+
 def test_an_episode_may_begin_with_a_question_of_its_own():
     system = {"role": "system", "content": "s"}
     record = Record(as_text([system]), (as_text([user("q"), assistant("a")]),))

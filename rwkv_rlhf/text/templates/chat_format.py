@@ -20,7 +20,7 @@ from rwkv_rlhf.text.templates.jinja_renderer import JinjaRenderer
 from rwkv_rlhf.text.templates.renderer import Ending, Piece, Pieces, Renderer
 from rwkv_rlhf.text.templates.rwkv_renderer import RWKVRenderer
 from rwkv_rlhf.text.tokenizers import Tokenizer
-from rwkv_rlhf.text.transcripts import without_forged_turns
+from rwkv_rlhf.text.transcripts import without_forged_turns, without_forged_turns_after
 
 LATEST_TEMPLATE_VERSION = 2
 
@@ -140,7 +140,7 @@ class ChatFormat:
             ending = Ending.BLANK_LINE_AND_STOP
         if isinstance(prompt, str) and isinstance(response, str) and not with_roles:
             spaces = "" if response.startswith(" ") else self.trailing_spaces(prompt)
-            text = without_forged_turns(response) if for_reward else response
+            text = without_forged_turns_after(prompt, response) if for_reward else response
             end = [] if ending is Ending.NOTHING else [self.tokenizer.eos_token_id]
             tokens = self.tokenizer.encode(spaces + text) + end
             return [[Piece(prompt_tokens, False), Piece(tokens, True)]]
