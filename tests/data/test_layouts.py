@@ -225,6 +225,16 @@ GENERATED = {
 }
 
 
+@pytest.mark.parametrize("scores", [None, [1, 1], [0, 1], [1, 0]])
+def test_equal_replies_keep_their_own_finish_reasons(data, scores):
+    row = {"prompt": "q", "responses": ["4", "4"], "finish_reasons": ["stop", "length"]}
+    rows = [row | {"scores": scores} if scores else row]
+    records, message = data(rows, "--task=sft")
+    assert learned(records) == ["4"] and "1 replies left out, as they were cut off" in message
+    if scores:
+        assert data(rows, "--task=dpo")[0][0]["cut_off"] == [scores == [0, 1], scores != [0, 1]]
+
+
 def test_sft_leaves_out_the_replies_that_were_cut_off(data):
     none_ended = GENERATED | {"finish_reasons": ["length"] * 3}
     for scores in ({}, {"scores": [3, 1, 2]}):

@@ -1,9 +1,10 @@
 """What each command needs of a row, and so which schemas it picks from."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from itertools import pairwise
+from itertools import cycle, pairwise
 
 from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.data.schemas.attributes import numeric_columns, read_ratings
@@ -46,7 +47,7 @@ class DatasetKind:
             self._check_layout(row)
         read = SCHEMAS[schema := self.schema(row)].read(row)
         records = [read] if isinstance(read, Record) else read[: 1 if self is PROMPT_ONLY else None]
-        finished = (self.finish(_with_cut_off(record, row), row) for record in records)
+        finished = (self.finish(record, row) for record in _with_cut_off(records, row))
         return schema, [record for record in finished if record]
 
     def schema(self, row: Fields) -> str:
@@ -100,10 +101,11 @@ def _first_fit(kind: DatasetKind, roles: tuple[str, ...], named: tuple[str, ...]
     return max(fitting, key=lambda name: len(fitting[name].intersection(named)), default=None)
 
 
-def _with_cut_off(record: Record, row: Fields) -> Record:
+def _with_cut_off(records: list[Record], row: Fields) -> list[Record]:
     """Marks the responses that `generate` cut off, in whichever order the schema has put them."""
-    if not (record.responses and row.layout and "finish_reasons" in row.layout.has):
-        return record
+    has_responses = any(record.responses for record in records)
+    if not (has_responses and row.layout and "finish_reasons" in row.layout.has):
+        return records
     texts, reasons = (search(f"parse({name})", row.row) for name in ("responses", "finish_reasons"))
     if not (isinstance(texts, list) and isinstance(reasons, list) and len(texts) == len(reasons)):
         raise UserError("it needs one of its finish_reasons for each of its responses")
@@ -112,9 +114,20 @@ def _with_cut_off(record: Record, row: Fields) -> Record:
     def last_turn(text: Text) -> Turns:
         return as_messages(text, "assistant")[-1:]
 
-    cut = {last_turn(as_text(x)) for x, why in zip(texts, reasons, strict=True) if why != "stop"}
-    flags = tuple(last_turn(response) in cut for response in record.responses)
-    return record._replace(cut_off=flags) if any(flags) else record
+    # Responses with equal text take their flags in the records' order: by score, then by position.
+    scores = search("parse(scores)", row.row)
+    listed = enumerate(scores if isinstance(scores, list) else [])
+    order = {at: -score for at, score in listed if isinstance(score, int | float)}
+    by_text: dict[Turns, list[bool]] = {}
+    for at in sorted(range(len(texts)), key=lambda at: order.get(at, math.inf)):
+        by_text.setdefault(last_turn(as_text(texts[at])), []).append(reasons[at] != "stop")
+    pending = {text: cycle(flags) for text, flags in by_text.items()}
+
+    def marked(record: Record) -> Record:
+        flags = tuple(x in pending and next(pending[x]) for x in map(last_turn, record.responses))
+        return record._replace(cut_off=flags) if any(flags) else record
+
+    return list(map(marked, records))
 
 
 def is_single_reply(row: Fields) -> bool:
