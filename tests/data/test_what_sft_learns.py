@@ -148,6 +148,13 @@ def test_a_problem_is_the_prompt_and_its_solution_the_reply(data):
     assert orders(data([chat], "--task=grpo")[0]) == ["s|q:"]
 
 
+@pytest.mark.parametrize("suffix", ["jsonl", "csv"])
+def test_the_answer_is_the_reply_where_the_solution_is_empty(data, suffix):
+    rows = [{"question": "q", "solution": x, "answer": "12"} for x in (None, "", "3 * 4 = 12")]
+    assert learned(data(rows, "--task=sft", suffix=suffix)[0]) == ["12", "12", "3 * 4 = 12"]
+    assert data(rows, "--task=sft", "--data.columns={response: solution}", suffix=suffix)[0] is None
+
+
 def test_a_class_is_no_thumbs_down(data):
     same = [{"prompt": "q", "output": "negative", "label": "negative"}]
     assert learned(data(same, "--task=sft")[0]) == ["negative"]

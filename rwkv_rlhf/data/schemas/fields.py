@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from rwkv_rlhf.data.files.cells import messages_in, parse_cell
+from rwkv_rlhf.data.files.cells import messages_in, normalize_name, parse_cell
 from rwkv_rlhf.data.schemas.columns import resolve_columns
 from rwkv_rlhf.data.schemas.layouts import find_layout
 from rwkv_rlhf.data.schemas.paths import search
@@ -34,9 +34,18 @@ class Fields:
             self.read.add(self.layout.lifted)
         self.row = row
         self.names, self._paths, self.labels = resolve_columns(row, options, self.layout)
+        self._fall_back_to_answer()
         for kind in OTHER_MEDIA & self.names.keys():
             if self.get(kind) not in (None, "[]"):
                 raise UserError(f"it has {kind}, and only text and images can be read")
+
+    def _fall_back_to_answer(self) -> None:
+        """Takes `answer` as the response if `solution` is empty, as it is in some rows of a set."""
+        is_solution = normalize_name(self.names.get("response")) == "solution"
+        if is_solution and not self.is_named("response") and self.peek("response") in (None, ""):
+            for name in self.row.keys() - self.names.values():
+                if normalize_name(name) == "answer":
+                    self.names = self.names | {"response": name}
 
     def get(self, role: str) -> Any:
         """None if the column is absent or the cell empty."""
