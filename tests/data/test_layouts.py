@@ -235,6 +235,12 @@ def test_equal_replies_keep_their_own_finish_reasons(data, scores):
         assert data(rows, "--task=dpo")[0][0]["cut_off"] == [scores == [0, 1], scores != [0, 1]]
 
 
+@pytest.mark.parametrize("scores", [{}, {"scores": [0.9, 0.8]}, {"scores": [None, 0.8]}])
+def test_the_output_of_generate_is_read_from_a_table(data, scores):
+    row = {"prompt": "q", "responses": ["It i", "It is 4."], "finish_reasons": ["length", "stop"]}
+    assert learned(data([row | scores], "--task=sft", suffix="csv")[0]) == ["It is 4."]
+
+
 def test_sft_leaves_out_the_replies_that_were_cut_off(data):
     none_ended = GENERATED | {"finish_reasons": ["length"] * 3}
     for scores in ({}, {"scores": [3, 1, 2]}):

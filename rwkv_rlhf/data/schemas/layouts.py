@@ -46,7 +46,8 @@ _BY_SIGN = {0: "tie"} | {n: "first" if n < 0 else "second" for n in (-3, -2, -1,
 _PREDICTIONS = ", ".join(f'"prediction {number}"' for number in range(1, 5))
 
 _GENERATED = {"prompt": "generation_prompt || prompt"}
-_SCORED, _SCORES = "scored(responses, scores)", "scored(scores, scores)"
+_SCORED = "scored(parse(responses), parse(scores))"
+_SCORES = "scored(parse(scores), parse(scores))"
 
 LAYOUTS = (
     Layout(
@@ -58,7 +59,7 @@ LAYOUTS = (
         omissions=(
             Omission(f"!{_SCORES}", "no reply has a score", ("replies", "preferences", "ratings")),
             Omission(
-                f"length({_SCORES}) == `1` && length(scores) > `1`",
+                f"length({_SCORES}) == `1` && length(parse(scores)) > `1`",
                 "only one reply has a score",
                 ("preferences",),
             ),
@@ -67,7 +68,7 @@ LAYOUTS = (
     Layout(
         "replies from generate",
         has=("prompt", "responses", "finish_reasons"),
-        columns=_GENERATED | {"chosen": "responses"},
+        columns=_GENERATED | {"chosen": "parse(responses)"},
         is_exclusive=True,
         is_sampled=True,
     ),
