@@ -1,1 +1,1 @@
-"""Every option, as typed dataclasses. Imports nothing heavy, so that `--help` is quick."""
+"""Defines the options as typed dataclasses, without heavy imports, so that `--help` is quick."""

@@ -21,11 +21,11 @@ class LoadOptions:
     """How a command that does not train loads its model."""
 
     trust_remote_code: bool = False
-    """Let a Hugging Face model run the code in its repository."""
+    """Whether a Hugging Face model may run the code in its repository."""
     device: str = "auto"
-    """auto, cpu, cuda, cuda:1 and so on."""
+    """Device to run the model on, such as cpu, cuda or cuda:1. auto uses a GPU if there is one."""
     dtype: Literal["float32", "bfloat16", "float16"] = "float32"
-    """The number format of the weights. States and rewards stay in float32."""
+    """Data type to load the weights in. Recurrent states and rewards stay in float32."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,31 +35,32 @@ class ScoreOptions(LoadOptions, ReadOptions):
     main_options: ClassVar = ("prompt", "response", "data", "json")
 
     model: list[str]
-    """A reward model's folder or hub id. Several make an ensemble, and are normalised."""
+    """Folder or hub id of the reward model. Several form an ensemble, with normalised scores."""
     prompt: str = ""
-    """The prompt."""
+    """Prompt whose responses, given with --response, are scored."""
     image: list[str] = field(default_factory=list)
-    """An image that it shows. Repeat the flag for each."""
+    """Path of an image that is part of the prompt. Repeat the flag for several images."""
     response: list[str] = field(default_factory=list)
-    """A response to it. Repeat the flag for each."""
+    """Response to score for --prompt. Repeat the flag for several responses."""
     data: list[str] = field(default_factory=list)
-    """Score these files instead."""
+    """Data files whose responses are scored, in place of --prompt and --response."""
     normalize: bool = False
-    """Shift and scale to mean 0 and standard deviation 1 on the model's validation data."""
+    """Whether to standardise scores by the model's validation mean and standard deviation."""
     spread: bool = False
-    """Also give the standard deviation among an ensemble's members."""
+    """Whether to also print the standard deviation of the scores of an ensemble's members."""
     explain: bool = False
-    """Colour each response by where the score of its prefix rose and fell."""
+    """Whether to colour each response's tokens by how much they raise or lower its score."""
     json: bool = False
-    """Print one JSON object for each record."""
+    """Whether to print the scores as JSON, one object per record."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ChatToolOptions(ToolOptions):
-    """What the model may call, and what answers its turns."""
+    """The tools that the model may call, and the environment that responds to its turns."""
 
     definitions: str | None = None
-    """A JSON file with a list of tools that you play yourself: answer with /tool RESULT."""
+    """JSON file with a list of tool schemas that have no implementation. When the model calls one
+    of these tools, you type its result yourself, as /tool RESULT."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,29 +75,29 @@ class ChatOptions(ChatFormatOptions, LoadOptions):
     )
 
     model: str
-    """A file, a folder or a hub id."""
+    """Language model to chat with: a weights file, a model folder or a hub id."""
     state: str | None = None
-    """A .pth with only a tuned initial state, to put on top of that model."""
+    """Path of a .pth file from state tuning, whose initial RWKV state is loaded into the model."""
     tokenizer: str | None = None
-    """For a model that comes with none."""
+    """Tokenizer for a model that has none: world, bytes, or a tokenizer.json's path or hub id."""
     system: str = ""
-    """A system message."""
+    """System prompt with which the conversation starts."""
     tools: ChatToolOptions = field(default_factory=ChatToolOptions)
     sampling: InferenceSamplingOptions = field(default_factory=InferenceSamplingOptions)
     generation: EngineOptions = field(default_factory=EngineOptions)
     seed: int | None = ranged(None, 0)
-    """Unset: other replies each time."""
+    """Random seed for sampling. If unset, the replies differ from one chat to the next."""
     best_of: int = ranged(1, 1)
-    """Sample this many replies, and show the one that reward.model scores highest."""
+    """Number of replies to sample per turn. The one that reward.model scores highest is shown."""
     reward: RewardOptions = field(default_factory=RewardOptions)
 
 
 @dataclass(frozen=True, kw_only=True)
 class GenerateOptions(ChatFormatOptions, ReadOptions):
-    """Write a language model's replies to a file of prompts.
+    """Generate a language model's replies to a file of prompts.
 
-    With a reward, it adds their scores. The output is a training file. If the command is stopped,
-    run it again and it goes on.
+    If a reward is given, the replies are also scored. The output can be used as training data. If
+    the command is interrupted, run it again to resume.
     """
 
     main_options: ClassVar = (
@@ -109,54 +110,57 @@ class GenerateOptions(ChatFormatOptions, ReadOptions):
     )
 
     model: str
-    """A file, a folder or a hub id."""
+    """Language model to generate with: a weights file, a model folder or a hub id."""
     data: list[str]
-    """The prompts, in any layout that training reads."""
+    """Data files with the prompts, in any layout that the training commands read."""
     to: str
-    """The JSON Lines file to write."""
+    """JSON Lines file to write the replies to, one line per prompt."""
     samples: int = ranged(1, 1)
-    """Replies to each prompt."""
+    """Number of replies to generate for each prompt."""
     state: str | None = None
-    """A .pth with only a tuned initial state, to put on top of the model."""
+    """Path of a .pth file from state tuning, whose initial RWKV state is loaded into the model."""
     tokenizer: str | None = None
-    """For a model that comes with none."""
+    """Tokenizer for a model that has none: world, bytes, or a tokenizer.json's path or hub id."""
     trust_remote_code: bool = False
-    """Let a Hugging Face model run the code in its repository."""
+    """Whether a Hugging Face model may run the code in its repository."""
     device: list[str] = field(default_factory=list)
-    """cpu, cuda:1 and so on. Repeat the flag for several. Unset: every GPU, or else the CPU."""
+    """Device to generate on, such as cpu or cuda:1. Repeat the flag for several devices. If unset,
+    every GPU is used, or the CPU if there is none."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    """The number format of the weights. auto is the file's on a GPU, and float32 on a CPU."""
+    """Data type of the weights. auto keeps the stored type on a GPU, and is float32 on a CPU."""
     max_prompt_tokens: int = ranged(MAX_PROMPT_TOKENS, 1)
-    """A longer prompt is refused before any work starts."""
+    """Maximum prompt length, in tokens. A longer prompt is an error before generation starts."""
     sampling: InferenceSamplingOptions = field(default_factory=InferenceSamplingOptions)
     generation: EngineOptions = field(default_factory=EngineOptions)
     reward: RewardOptions = field(default_factory=RewardOptions)
     tools: ToolOptions = field(default_factory=ToolOptions)
     search: SearchOptions = field(default_factory=SearchOptions)
     seed: int = ranged(0, 0)
-    """Decides the replies."""
+    """Random seed for sampling the replies."""
     overwrite: bool = False
-    """Start again, in place of an earlier output."""
+    """Whether to replace an existing output of this command, instead of resuming it."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ExportOptions:
-    """Write a language model for other tools."""
+    """Export a language model in a format that other tools load."""
 
     main_options: ClassVar = ("layout", "dtype")
 
     model: str
-    """A file, a folder or a hub id."""
+    """Language model to export: a weights file, a model folder or a hub id."""
     state: str | None = None
-    """A .pth with only a tuned initial state, to put on top of that model."""
+    """Path of a .pth file from state tuning, whose initial RWKV state is loaded into the model."""
     to: str
-    """The .pth or .gguf file to write, or the folder for another layout."""
+    """Output path: a .pth file (blinkdl), a .gguf file (gguf), or a folder (other layouts)."""
     layout: Literal["blinkdl", "transformers", "fla", "gguf"] = "blinkdl"
-    """BlinkDL's; transformers', for RWKV-4; fla's, for RWKV-7; or llama.cpp's, for 6 and 7."""
+    """Format to write: blinkdl (RWKV-LM's .pth), transformers (RWKV-4 only), fla
+    (flash-linear-attention, RWKV-7 only) or gguf (llama.cpp, RWKV-6 and RWKV-7 only)."""
     dtype: Literal["float32", "bfloat16", "float16", "q8_0"] = "float32"
-    """The number format; q8_0 is GGUF's. It says what a smaller one loses."""
+    """Data type of the exported weights. q8_0 is 8-bit quantisation, for GGUF only. For a type
+    smaller than float32, the command reports how much of the fine-tuning survives rounding."""
     overwrite: bool = False
-    """Replace an earlier export."""
+    """Whether to replace an earlier export at the output path."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -164,9 +168,10 @@ class CacheOptions:
     """Show the size of the data cache, or clear it."""
 
     cache_dir: str | None = None
-    """As data.cache_dir. Unset: ~/.cache/rwkv_rlhf/data."""
+    """Cache folder, as set by data.cache_dir in training. If unset, ~/.cache/rwkv_rlhf/data."""
     clear: bool = False
-    """Remove the tokenised data and the reference model's log-probabilities, and nothing else."""
+    """Whether to delete the cached tokenised data and reference log-probabilities. Other files in
+    the cache folder are kept."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -174,7 +179,7 @@ class DoctorOptions:
     """Show versions, devices and compilers, and check the kernels."""
 
     json: bool = False
-    """Print one JSON object."""
+    """Whether to print the report as one JSON object."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -187,65 +192,73 @@ class DataCommandOptions:
     model: ModelOptions = field(default_factory=ModelOptions)
     sampling: SamplingOptions = field(default_factory=SamplingOptions)
     task: str | None = None
-    """Read it as that command would, such as sft or rm. Unset: as its columns suggest."""
+    """Training command, such as sft or rm, whose way of reading the data is checked. If unset, the
+    kind of data is inferred from its columns."""
     attributes: list[str] = field(default_factory=list)
-    """Read these columns as ratings, as rm.attributes does."""
+    """Columns to read as numeric ratings of a response, as rm.attributes does in training."""
     json: bool = False
-    """Print one normalised record a line. For sft, dpo and kto, with the text that is trained."""
+    """Whether to print each parsed record as one line of JSON. For sft, dpo and kto, each line
+    includes the text on which the loss is computed."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class EvalOptions(LoadOptions, ReadOptions):
-    """Evaluate a reward model; or a policy, by any reward."""
+    """Evaluate a reward model on labelled data, or a language model against a reward."""
 
     main_options: ClassVar = ("model", "policy", "baseline", "reward.function", "samples", "json")
 
     model: list[str] = field(default_factory=list)
-    """A reward model's folder or hub id. Several make an ensemble. A classifier can judge too."""
+    """Folder or hub id of the reward model to evaluate. Several form an ensemble. With --policy,
+    this model scores the replies, and may also be a Hugging Face sequence classifier."""
     data: list[str]
-    """Preferences, or the kind that the model learned from; or, with policy, prompts."""
+    """Evaluation data. For a reward model: preferences, or the kind of data that it was trained on
+    (ratings or labelled steps). With --policy: prompts."""
     by: str | None = None
-    """A column to break the accuracy down by. Unset: category or subset, where there is one."""
+    """Column by whose values the accuracy is broken down. If unset, a column named category or
+    subset is used, if there is one."""
     step_threshold: float = ranged(0.5, 0, 1)
-    """A process reward model takes a step for wrong if its probability is below this."""
+    """Probability below which a process reward model's step counts as predicted wrong."""
     policy: str | None = None
-    """A language model whose replies to judge."""
+    """Language model whose replies are sampled and scored. If unset, --model is evaluated."""
     baseline: str | None = None
-    """Another, to compare it with."""
+    """Second language model, which answers the same prompts and is compared with --policy."""
     reward: RewardOptions = field(default_factory=RewardOptions)
     tools: ToolOptions = field(default_factory=ToolOptions)
     samples: int = ranged(1, 1)
-    """Replies of each model to each prompt, for pass@k and the majority vote."""
+    """Number of replies that each model samples per prompt, for pass@k and the majority vote."""
     pass_source: str | None = None
-    """The source that says what is correct. Unset: an answer check, or the first but models."""
+    """Name of the reward source that decides whether a reply is correct, for pass@k. If unset, it
+    is math or exact_match if given, or else the first source that is not a reward model."""
     pass_threshold: float = 1.0
-    """A reply is correct if that source gives it at least this."""
+    """Minimum reward from --pass_source at which a reply counts as correct."""
     best_of: int = ranged(1, 1)
-    """Sample at least this many replies of the policy, for the curve of reward against n."""
+    """Largest n for which the policy's best-of-n reward is reported. At least this many replies are
+    sampled per prompt."""
     prompts: int = ranged(256, 1)
-    """How many prompts to take from the data, at random."""
+    """Number of prompts to draw at random from the data, when --policy is evaluated."""
     sampling: InferenceSamplingOptions = field(default_factory=InferenceSamplingOptions)
     generation: EngineOptions = field(default_factory=EngineOptions)
     seed: int = ranged(0, 0)
-    """Decides the prompts and the replies."""
+    """Random seed for choosing the prompts and sampling the replies."""
     report: str | None = "eval.html"
-    """The HTML file to write. It may replace an earlier report, but nothing else."""
+    """Path of the HTML report to write. An earlier report is replaced, but no other file is."""
     json: bool = False
-    """Print one JSON object in place of the tables."""
+    """Whether to print the results as one JSON object instead of tables."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class CompareOptions:
-    """Draw several runs' curves together, and list the options in which they differ."""
+    """Plot several runs' training curves together, and list the options in which they differ."""
 
     runs: list[str]
-    """The runs' folders. They need no flag."""
+    """Output folders of the runs to compare. They can also be given as positional arguments."""
     metrics: list[str] = field(default_factory=list)
-    """Those to draw, such as val/score. Unset: the usual ones."""
+    """Metrics to plot, such as val/score. If unset, the main ones that the runs logged are plotted:
+    score, loss, accuracy, KL, entropy, reply length and tool calls."""
     to: str | None = "compare.png"
-    """The PNG file to write. It may replace an earlier comparison, but nothing else."""
+    """Path of the PNG plot to write. An earlier comparison is replaced, but no other file is."""
     json: bool = False
-    """Print one JSON object in place of the tables."""
+    """Whether to print the comparison as one JSON object instead of tables."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -253,65 +266,71 @@ class ListenOptions:
     """Where a server listens."""
 
     host: str = "127.0.0.1"
-    """The address to listen on. Any but loopback needs a key in RWKV_RLHF_API_KEY."""
+    """Address to listen on. A non-loopback address requires an API key in RWKV_RLHF_API_KEY."""
     port: int = ranged(8000, 0, 65535)
-    """0 takes a free one."""
+    """TCP port to listen on. 0 picks a free port."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ServeOptions(ListenOptions):
-    """Serve a reward model, or a policy, over HTTP."""
+    """Serve a reward model or a language model over HTTP."""
 
     main_options: ClassVar = ("host", "port")
 
     model: str
-    """A file, a folder or a hub id."""
+    """Reward model or language model to serve: a weights file, a model folder or a hub id."""
     name: str | None = None
-    """The model's name in replies. Unset: as given in model."""
+    """Model name that the API reports in its responses. If unset, it is the value of --model."""
     state: str | None = None
-    """A .pth with only a tuned initial state, to put on top of a policy."""
+    """Path of a .pth file from state tuning, whose initial RWKV state is loaded into the model."""
     tokenizer: str | None = None
-    """For a policy that comes with none."""
+    """Tokenizer for a language model that has none: world, bytes, a path or a hub id."""
     trust_remote_code: bool = False
-    """Let a Hugging Face model run the code in its repository."""
+    """Whether a Hugging Face model may run the code in its repository."""
     device: str = "auto"
-    """auto, cpu, cuda, cuda:1 and so on."""
+    """Device to run the model on, such as cpu, cuda or cuda:1. auto uses a GPU if there is one."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    """The number format of the weights. auto is float32, or on a GPU a policy's own."""
+    """Data type of the weights. auto is the stored type for a language model on a GPU, and float32
+    otherwise."""
     max_body_bytes: int = ranged(2**20, 1)
-    """Of a request. A larger one gets 413."""
+    """Maximum size of a request's body, in bytes. A larger request gets HTTP 413."""
     max_tokens: int = ranged(32_768, 1)
-    """Of a request: all that it reads, and all that it may generate. More gets 422."""
+    """Maximum number of tokens in one request, counting its input and all that it may generate. A
+    larger request gets HTTP 422."""
     max_queue: int = ranged(256, 1)
-    """Requests under way at a time. More get 429."""
+    """Maximum number of requests in progress at once. Further requests get HTTP 429."""
     generation: EngineOptions = field(default_factory=EngineOptions)
 
 
 @dataclass(frozen=True, kw_only=True)
 class LabelOptions(ListenOptions, LoadOptions, ReadOptions):
-    """Open a page on which people compare replies.
+    """Serve a web page on which people label which of two replies is better.
 
-    The database is a training file. If the command is stopped, run it again and it goes on.
+    The database of answers can be used as training data. If the command is interrupted, run it
+    again to resume.
     """
 
     main_options: ClassVar = ("to", "policy", "host", "port")
 
     data: list[str]
-    """Prompts with several replies each, as generate writes them; or, with policy, prompts."""
+    """Data to label: prompts with several replies each, as the generate command writes them. With
+    --policy, only prompts are needed."""
     to: str
-    """The .db file that keeps the answers."""
+    """SQLite file (.db) in which the labellers' answers are stored."""
     policy: str | None = None
-    """A language model to sample the replies from."""
+    """Language model that generates the replies to label. If unset, the data's replies are used."""
     samples: int = ranged(2, 2)
-    """Its replies to each prompt."""
+    """Number of replies that --policy generates for each prompt."""
     prompts: int = ranged(256, 1)
-    """How many prompts it answers, from the first on."""
+    """Number of prompts, from the start of the data, for which --policy generates replies."""
     sampling: InferenceSamplingOptions = field(default_factory=InferenceSamplingOptions)
     reward_model: list[str] = field(default_factory=list)
-    """One with several heads, or several. The pairs on which they disagree most come first."""
+    """Reward model ensemble for active learning: one model with several heads, or several models.
+    The pairs on which its members disagree most are shown first. If unset, the order is random."""
     pairs_per_prompt: int = ranged(1, 1)
-    """At most. Every prompt gets its first before any gets a second."""
+    """Maximum number of reply pairs to label per prompt. Every prompt's first pair is shown before
+    any prompt's second."""
     repeat_fraction: float = ranged(0.1, 0, 1)
-    """The share of pairs that everyone is shown, to measure their agreement."""
+    """Fraction of the pairs that every labeller is shown, to measure agreement between them."""
     seed: int = ranged(0, 0)
-    """Decides the replies, and the order of the pairs."""
+    """Random seed for sampling the replies and ordering the pairs."""

@@ -15,14 +15,13 @@ TOO_DEEP = f"it is nested more than {_MAX_DEPTH} deep"
 
 
 class _Loader(yaml.SafeLoader):
-    """YAML's own would let a repeated key replace the first, and has no limits."""
+    """A safe YAML loader that also rejects duplicate keys, and limits nesting depth and size."""
 
     def __init__(self, stream: bytes | str) -> None:
         super().__init__(stream)
         self._depth = 0
-        self._sizes: dict[
-            int, tuple[int, int]
-        ] = {}  # each node's values and depth, aliases expanded
+        # Each node's number of values and its depth, with aliases expanded.
+        self._sizes: dict[int, tuple[int, int]] = {}
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         self._depth += 1
@@ -31,7 +30,7 @@ class _Loader(yaml.SafeLoader):
         is_alias, node = self.check_event(yaml.AliasEvent), super().compose_node(parent, index)
         self._depth -= 1
         assert node is not None
-        if is_alias and id(node) not in self._sizes:  # it refers to what holds it
+        if is_alias and id(node) not in self._sizes:  # an alias of its own ancestor
             self._refuse(TOO_DEEP)
         if not is_alias:
             children = [] if isinstance(node, yaml.ScalarNode) else node.value
@@ -58,7 +57,7 @@ class _Loader(yaml.SafeLoader):
 
 
 def read_config_file(source: str) -> dict[str, Any]:
-    """A YAML file, or `bundled:NAME`, as it is written."""
+    """Returns the unvalidated content of a YAML config, given by path or as `bundled:NAME`."""
     path = bundled.resolve(source)
     if not path.is_file():
         shipped = sorted(
@@ -81,11 +80,11 @@ def read_config_file(source: str) -> dict[str, Any]:
         and isinstance(trainer, dict)
         and trainer.get("strategy") == "fsdp2"
     ):
-        trainer["strategy"] = "fsdp"  # a run could store that name for the same strategy
+        trainer["strategy"] = "fsdp"  # a stored config.yaml may name this strategy fsdp2
     return config
 
 
 @lru_cache(maxsize=4)
 def _load(content: bytes) -> Any:
-    """Cached, since a run checks that its `config.yaml` is still its own before each write."""
+    """Parses YAML. It is cached, since a run rereads its `config.yaml` before each write."""
     return yaml.load(content, _Loader)

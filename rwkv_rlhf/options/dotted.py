@@ -1,4 +1,4 @@
-"""Options by their dotted names, such as `optim.lr`."""
+"""Reads and replaces nested options by their dotted names, such as `optim.lr`."""
 
 from collections.abc import Mapping
 from dataclasses import fields, is_dataclass, replace
@@ -9,7 +9,7 @@ Options = TypeVar("Options")
 
 
 def option_types(options_class: Any, prefix: str = "") -> dict[str, Any]:
-    """The type of each option and each group, by its dotted name."""
+    """Returns the type of each option and each group of options, by dotted name."""
     types = {}
     for field in fields(options_class):
         types[prefix + field.name] = field.type
@@ -21,7 +21,7 @@ def option_types(options_class: Any, prefix: str = "") -> dict[str, Any]:
 def flatten(
     config: Mapping[Any, Any], types: Mapping[str, Any], prefix: str = ""
 ) -> dict[str, Any]:
-    """Nested or dotted options, by their dotted names."""
+    """Converts a config with nested or dotted keys into a flat dict keyed by dotted name."""
     flat: dict[str, Any] = {}
     for key, value in config.items():
         name = f"{prefix}{key}"
@@ -34,12 +34,12 @@ def flatten(
 
 
 def get_option(options: object, name: str) -> Any:
-    """The value of one option."""
+    """Returns the value of the option with this dotted name."""
     return reduce(getattr, name.split("."), options)
 
 
 def replace_options(options: Options, changes: Mapping[str, Any]) -> Options:
-    """A copy with those values."""
+    """Returns a copy of `options` with `changes` applied, which are keyed by dotted name."""
     changed: Any = options
     for name, value in changes.items():
         group, _, rest = name.partition(".")
@@ -49,7 +49,7 @@ def replace_options(options: Options, changes: Mapping[str, Any]) -> Options:
 
 
 def as_list(value: Any) -> list[Any]:
-    """The values of an option that takes none, one or several."""
+    """Returns an option's value as a list: empty for None, and one item for a single value."""
     if value is None:
         return []
     return list(value) if isinstance(value, list | tuple) else [value]

@@ -13,22 +13,24 @@ class SamplingOptions:
     """How replies are sampled."""
 
     max_new_tokens: int = ranged(256, 1)
-    """The longest reply, its stop included."""
+    """Maximum number of tokens to generate for a reply, including its end token or stop string."""
     temperature: float = ranged(0.7, 0, exclusive=True)
-    """Holds for the sampler, the policy and the reference model alike."""
+    """Sampling temperature. In training, the log-probabilities of the policy and of the reference
+    model are computed at this temperature too."""
     stop: list[str] = field(default_factory=list)
-    """Texts that end a reply, beside the start of the user's next turn."""
+    """Stop strings that end a reply. The start of the next user turn also ends it."""
     stop_tokens: list[int] = field(default_factory=list)
-    """Token ids that end a reply, beside the end token."""
+    """Token ids that end a reply, in addition to the end-of-sequence token."""
     thinking: bool | None = None
-    """Have the model reason before it answers, or not. Unset: as the model was trained."""
+    """Whether the model is prompted to reason in a <think> block before it answers (true), or to
+    answer directly (false). If unset, the setting that the model was trained with is used."""
 
     def check_stops(self, vocab_size: int) -> None:
-        """Raises UserError for one that cannot work with a model of that vocabulary."""
+        """Raises UserError for an empty or malformed stop string, or an unknown stop token."""
         if not all(self.stop):
             raise UserError("sampling.stop cannot hold an empty text.")
         if any("\ud800" <= character <= "\udfff" for stop in self.stop for character in stop):
-            raise UserError("sampling.stop holds half a character.")
+            raise UserError("sampling.stop holds half a character (a lone surrogate).")
         if not all(0 <= token < vocab_size for token in self.stop_tokens):
             raise UserError(f"sampling.stop_tokens must be ids below {vocab_size:,}.")
 
@@ -38,54 +40,61 @@ class InferenceSamplingOptions(SamplingOptions):
     """How replies are sampled."""
 
     temperature: float = ranged(0.7, 0)
-    """0 always takes the likeliest token."""
+    """Sampling temperature. Higher values give more random replies, and 0 is greedy decoding."""
     top_p: float = ranged(1.0, 0, 1, exclusive=True)
-    """Sample among the fewest tokens that have this much probability."""
+    """Nucleus sampling: only the smallest set of most likely tokens whose probabilities add up to
+    top_p is sampled from. 1 keeps all tokens."""
     top_k: int | None = ranged(None, 1)
-    """Sample among this many of the likeliest tokens."""
+    """Number of most likely tokens to sample from. If unset, there is no top-k filtering."""
     presence_penalty: float = ranged(0.0, 0)
-    """Subtracted from the logit of a token that the reply has already."""
+    """Penalty subtracted once from the logit of every token that is already in the reply."""
     frequency_penalty: float = ranged(0.0, 0)
-    """Subtracted from it for each time that the reply has it."""
+    """Penalty subtracted from a token's logit for each time that it is already in the reply."""
     penalty_decay: float = ranged(0.996, 0, 1, exclusive=True)
-    """Those times count for this much less with each new token."""
+    """Factor by which the token counts of sampling.frequency_penalty are multiplied after each new
+    token, so that older occurrences are penalised less. 1 means no decay."""
 
     @property
     def has_penalties(self) -> bool:
-        """Whether a reply's tokens must be counted."""
+        """Returns whether a presence or frequency penalty is set, which needs token counts."""
         return bool(self.presence_penalty or self.frequency_penalty)
 
     @property
     def is_unbiased(self) -> bool:
-        """Whether tokens are drawn from the model's distribution at the temperature."""
+        """Returns whether sampling uses only a temperature, with no filter, penalty or argmax."""
         return self.temperature > 0 and self.top_p == 1 and not (self.top_k or self.has_penalties)
 
 
 @dataclass(frozen=True, kw_only=True)
 class SearchOptions:
-    """Step-level beam search."""
+    """Beam search over reasoning steps, guided by a process reward model."""
 
     model: str | None = None
-    """A process reward model, which chooses among the steps. Unset: there is no search."""
+    """Process reward model that scores the candidate steps of a beam search over reasoning steps.
+    If unset, replies are sampled without search."""
     beams: int = ranged(4, 1)
-    """Replies to a prompt that are kept after each step. The best of them are written."""
+    """Beam width: the number of partial replies kept per prompt after each reasoning step. The best
+    of the finished replies are written to the output."""
     candidates: int = ranged(4, 1)
-    """Next steps that are sampled for each of those."""
+    """Number of candidate next steps that are sampled for each beam."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions:
-    """The generation engine. These change its speed and memory, and replies only by rounding."""
+    """The generation engine. Its options affect speed and memory, and replies only by rounding."""
 
     slots: int | None = ranged(None, 1)
-    """Replies that are decoded at a time. Unset: 64 on a CPU, and up to 256 on a GPU."""
+    """Maximum number of replies that are decoded at once (the decoding batch size). If unset, it is
+    64 on a CPU, and up to 256 on a GPU, depending on its memory."""
     cuda_graphs: bool = True
-    """On a GPU, compile RWKV's decoding step and replay it as a CUDA graph."""
+    """Whether to compile RWKV's decoding step and replay it as a CUDA graph, on a GPU."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class RolloutEngineOptions(EngineOptions):
-    """The generation engine. These change its speed and memory, and replies only by rounding."""
+    """The generation engine. Its options affect speed and memory, and replies only by rounding."""
 
     copy_weights: bool | None = None
-    """Generate from a gathered or cast copy of the weights. Unset: if it fits a quarter GPU."""
+    """Whether to generate from a copy of the policy's weights that is gathered from all shards and
+    cast to the compute type once per iteration. This is faster, but takes more memory. If unset,
+    the copy is made unless it needs over a quarter of the GPU's memory."""

@@ -15,51 +15,68 @@ LossNormalization = Literal["token", "sequence", "constant"]
 
 @dataclass(frozen=True, kw_only=True)
 class OnlineOptions:
-    """What the group of each online method has."""
+    """The options that the `ppo`, `grpo` and `distill` groups have in common."""
 
     iterations: int | None = ranged(None, 0)
-    """Rounds of sampling and learning. Unset: by trainer.max_steps or trainer.max_epochs."""
+    """Number of iterations to train for. An iteration samples replies to a batch of prompts and
+    updates the policy on them. If unset, trainer.max_steps or trainer.max_epochs ends the run."""
     samples: int = ranged(1, 1)
-    """Replies to each prompt."""
+    """Number of replies that are sampled for each prompt."""
     epochs: int = ranged(1, 1)
-    """Epochs of updates on an iteration's replies."""
+    """Number of optimisation passes over the replies that one iteration has sampled."""
     minibatches: int = ranged(1, 1)
-    """Optimizer updates in each of those epochs."""
+    """Number of minibatches into which an iteration's prompts are split in each pass. Each
+    minibatch is one optimizer update."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class PolicyGradientOptions(OnlineOptions):
-    """What the `ppo` and `grpo` groups both have."""
+    """The options that the `ppo` and `grpo` groups have in common."""
 
     loss: Literal["clip", "cispo"] = "clip"
-    """PPO's clipped objective; or CISPO's, which caps the ratio and keeps each token's gradient."""
+    """Policy loss. clip is PPO's clipped surrogate objective. cispo is REINFORCE weighted by the
+    detached probability ratio, capped at 1 + clip_high, so that no token loses its gradient."""
     clip: float = ranged(0.2, 0, exclusive=True)
-    """How far a token's probability ratio may leave 1 before it stops gaining."""
+    """PPO's epsilon. The ratio of a token's new to its old probability is clipped to [1 - clip, 1 +
+    clip_high]."""
     clip_high: float | None = ranged(None, 0, exclusive=True)
-    """The same, upwards alone. CISPO's cap is 1 more than this. Unset: clip."""
+    """Upper epsilon: the probability ratio is clipped from above at 1 + clip_high, in both the clip
+    and the cispo loss. If unset, it equals clip."""
     importance_sampling_level: Literal["token", "sequence"] = "token"
-    """A ratio for each token, or for each reply: the geometric mean of its tokens'."""
+    """Whether each token has its own probability ratio (token), or all tokens of a reply share the
+    geometric mean of their ratios (sequence, as in GSPO)."""
     loss_normalization: LossNormalization = "token"
-    """The mean over all tokens; over each reply first; or over replies x max_new_tokens."""
+    """How the per-token losses are averaged: over all tokens of the minibatch (token); within each
+    reply and then over the replies (sequence); or by dividing their sum by the number of replies x
+    sampling.max_new_tokens (constant, as in Dr. GRPO)."""
     max_sampler_weight: float | None = ranged(None, 1)
-    """Weigh a token by the trainer's probability over the sampler's, up to this. Unset: by 1."""
+    """Cap for truncated importance sampling, which corrects for numerical differences between
+    generation and training. Each token's loss is multiplied by min(p_training / p_generation, cap).
+    If unset, no correction is applied."""
     entropy_coef: float = ranged(0.0, 0)
-    """Weight of a bonus for the tokens' mean entropy."""
+    """Coefficient of the entropy bonus: this times the mean token entropy is subtracted from the
+    loss, to encourage exploration."""
     kl_coef: float = ranged(0.05, 0)
-    """The weight of the KL penalty, for each nat from the reference model."""
+    """Coefficient of the KL penalty, which keeps the policy close to the reference model. Each
+    token's reward is reduced by kl_coef x log(p_policy / p_reference)."""
     max_kl: float | None = ranged(100.0, 0, exclusive=True)
-    """Stop, and keep the last good weights, when a reply's mean KL passes this many nats."""
+    """Limit on the KL divergence from the reference model, in nats, summed over a reply's tokens
+    and averaged over the replies. Above it, training stops and saves the last weights that were
+    within the limit. null turns the check off."""
     no_stop_penalty: float = ranged(1.0, 0)
-    """Subtracted from the score of a reply that never stops."""
+    """Penalty subtracted from the score of a reply that is cut off before it ends by itself (TRL's
+    missing_eos_penalty)."""
     overlong_buffer: float = ranged(0.0, 0, 1)
-    """Over this last fraction of max_new_tokens, a penalty for length rises from 0 to 1."""
+    """DAPO's soft length penalty, as a fraction of sampling.max_new_tokens. Over this last part of
+    the length limit, a penalty on the reply's score rises linearly from 0 to 1. 0 turns it off."""
     mask_truncated: bool = False
-    """Take no loss from a reply that never stops. Its score stays in the baseline."""
+    """Whether to exclude from the loss the replies that are cut off at the length limit. Their
+    scores still count towards the baseline of the advantages."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class OnlineRunOptions(RunOptions):
-    """A run that learns from its own replies."""
+    """The options of a run that trains the policy on replies that it samples itself."""
 
     input_options = (*RunOptions.input_options, "tools.functions", "tools.environment")
 
@@ -69,38 +86,37 @@ class OnlineRunOptions(RunOptions):
 
     @property
     def algorithm_options(self) -> OnlineOptions:
-        """The group of the method's own options."""
+        """Returns the method's own group of options, such as `self.ppo`."""
         raise NotImplementedError
 
     @property
     def minibatches(self) -> int:
-        """The optimizer updates that share an iteration's prompts."""
+        """Returns the number of optimizer updates among which an iteration's prompts are
+        divided."""
         return self.algorithm_options.minibatches
 
     @property
     def thinking(self) -> bool | None:
-        """`sampling.thinking`."""
         return self.sampling.thinking
 
     @property
     def step_limit(self) -> int | None:
-        """The method's `iterations`."""
         return self.algorithm_options.iterations
 
     def check(self) -> None:
-        """Refuses lengths that leave no tokens for a prompt, and tools outside a chat."""
+        """Raises UserError if no tokens are left for the prompt, or tools are used without chat."""
         if self.tools.enabled and self.data.template == "plain":
             raise UserError("Tools and environments need a chat. Set data.template to chat.")
         if self.data.max_length - self.sampling.max_new_tokens < 2:
             raise UserError(
                 f"sampling.max_new_tokens ({self.sampling.max_new_tokens}) leaves no room for a "
-                f"prompt in data.max_length ({self.data.max_length}). Raise that."
+                f"prompt in data.max_length ({self.data.max_length}). Raise data.max_length."
             )
 
 
 @dataclass(frozen=True, kw_only=True)
 class PolicyGradientRunOptions(OnlineRunOptions):
-    """A run that learns from the rewards of its own replies."""
+    """The options of a run that trains the policy on the rewards of its own sampled replies."""
 
     input_options = (*OnlineRunOptions.input_options, "reward.model", "reward.function")
     pretrained_lr = 3e-6
@@ -109,11 +125,11 @@ class PolicyGradientRunOptions(OnlineRunOptions):
 
     @property
     def algorithm_options(self) -> PolicyGradientOptions:
-        """The group of the method's own options."""
+        """Returns the method's own group of options, such as `self.ppo`."""
         raise NotImplementedError
 
     @property
     def needs_reference_model(self) -> bool:
-        """For the KL's penalty or its limit, or for a custom loss."""
+        """Returns whether a KL penalty, a KL limit or a custom loss needs the reference model."""
         options = self.algorithm_options
         return bool(options.kl_coef or options.max_kl or self.loss)

@@ -27,13 +27,13 @@ _INDEXED_PATH = re.compile(r"(?<=: )[\w.]+\[[\w.\[\]*-]+(?=\s*[,}])")
 
 
 def flag_names(arguments: Sequence[str]) -> set[str]:
-    """The options that the arguments name as flags."""
+    """Returns the names of the options that appear as flags in the command-line arguments."""
     flags = ["--help" if argument == "-h" else argument for argument in arguments]
     return {match[1] for flag in flags if (match := re.match(r"--([\w.-]+)\+?(=|$)", flag))}
 
 
 def given_names(options_class: type, arguments: Sequence[str]) -> set[str]:
-    """The options that the arguments set, as flags or in config files."""
+    """Returns the names of the options that the arguments set, by flags or in config files."""
     types, names = option_types(options_class), flag_names(arguments)
     words = [word for argument in arguments for word in argument.split("=", 1)]
     for flag, source in pairwise(words):
@@ -49,14 +49,18 @@ def parse(
     defaults: Mapping[str, Any] | None = None,
     overrides: Mapping[str, Any] | None = None,
 ) -> Options:
-    """`arguments` win over `defaults`, and `overrides` over both. Those two are as in a config."""
+    """Parses command-line arguments into a validated instance of `options_class`.
+
+    `arguments` take precedence over `defaults`, and `overrides` over both. `defaults` and
+    `overrides` have nested or dotted keys, like a config file. `--help` prints the help and exits.
+    """
     if "help" in flag_names(arguments):
         print(format_help(command, options_class))
         sys.exit(0)
-    # A copy, since a parser notes a --print_config on itself.
+    # The cached parser is copied, since it would remember a --print_config flag.
     parser = copy(_build_parser(cast(type, options_class)))
     types = option_types(options_class)
-    if types.get("data") == list[str]:  # so that a message about data.columns holds here too
+    if types.get("data") == list[str]:  # accept --data.columns too, as error messages suggest it
         arguments = [re.sub(r"^--data\.", "--", argument) for argument in arguments]
     _refuse_unknown(flag_names(arguments) - {"config", "print_config"}, types, "")
     before, after = (
@@ -88,7 +92,7 @@ def _printing_no_secrets(prints_config: bool) -> Iterator[None]:
 
 @cache
 def _build_parser(options_class: type) -> ArgumentParser:
-    """The parser is cached, since a resume parses its arguments up to three times."""
+    """Builds the argument parser. It is cached, since resuming parses up to three times."""
     parser = ArgumentParser(exit_on_error=False, add_help=False)
     parser.add_argument("--config", action="config")
     parser.add_class_arguments(options_class, as_group=False)
@@ -96,7 +100,11 @@ def _build_parser(options_class: type) -> ArgumentParser:
 
 
 def _prepared(arguments: Sequence[str], types: Mapping[str, Any]) -> Iterator[str]:
-    """Checks each config file, lets a bare boolean mean true, and gathers repeated text flags."""
+    """Yields the arguments in the form that jsonargparse needs.
+
+    Config files are checked and inlined, a boolean flag without a value becomes true, and the
+    repeats of a flag that takes a list of strings are merged into one list.
+    """
     rest = list(arguments)
     lists: dict[str, list[str]] = {}
     while rest:
@@ -105,7 +113,7 @@ def _prepared(arguments: Sequence[str], types: Mapping[str, Any]) -> Iterator[st
         if flag == "--config" and (equals or rest):
             source = value if equals else rest.pop(0)
             yield from (flag, _to_yaml(read_config_file(source), types, f" in {source}"))
-        elif kind == list[str] and (equals or rest):  # kept from YAML, where 007 is a number
+        elif kind == list[str] and (equals or rest):  # YAML would read 007 as a number
             lists.setdefault(flag, []).extend(_texts(flag, value if equals else rest.pop(0)))
         elif flag.endswith("columns") and (equals or rest):  # YAML would end a path at its bracket
             yield f"{flag}={_INDEXED_PATH.sub(_quoted_path, value if equals else rest.pop(0))}"
@@ -122,7 +130,7 @@ def _quoted_path(found: re.Match[str]) -> str:
 
 
 def _texts(flag: str, value: str) -> list[str]:
-    """One text, or a JSON list of them. A response is always taken as it is."""
+    """Parses a flag's value as one string or a JSON list of strings. `--response` is literal."""
     if flag != "--response":
         with suppress(ValueError):
             parsed = json.loads(value)
@@ -137,7 +145,7 @@ def _to_yaml(config: Mapping[str, Any], types: Mapping[str, Any], where: str) ->
     flat = flatten(config, types)
     _refuse_unknown(set(flat), types, where)
     for name, value in flat.items():
-        # One text may stand for a list of them, and null for none.
+        # A single string stands for a list of one, and null for an empty list.
         if types[name] == list[str] and not isinstance(value, list):
             flat[name] = [] if value is None else [value]
     return yaml.safe_dump(flat)
@@ -154,7 +162,7 @@ def _refuse_unknown(given: set[str], types: Mapping[str, Any], where: str) -> No
 
 
 def _short_message(message: str, types: Mapping[str, Any]) -> str:
-    """The parser's account of a value of the wrong type runs to many lines."""
+    """Shortens the parser's multi-line error about a value of the wrong type to one line."""
     named = [name for name in re.findall(r'key "([\w.]+)"', message) if name in types]
     value = re.search(r"(?:Given|Got) value: (.*)", message)
     if not (named and value):

@@ -12,19 +12,24 @@ StepAggregation = Literal["min", "product", "last", "mean"]
 
 @dataclass(kw_only=True)
 class RewardConfig:
-    """The settings of a `RewardModel`. Those of the optimizer apply under your own Trainer."""
+    """The settings of a `RewardModel`.
+
+    The optimizer settings apply only when you train the model with your own Lightning Trainer.
+    """
 
     padding: Padding = "skip"
-    """skip reads the reward at the last real token; embed computes padding, and reads the last."""
+    """How padding is treated. "skip" never computes it, and reads the reward at the last real
+    token. "embed" gives it a learned embedding, and reads the reward at the last position."""
     max_length: int | None = ranged(None, 4)
-    """The length that `score` pads to, with padding="embed"."""
+    """Length, in tokens, to which `RewardModel.score` pads its inputs if padding is "embed"."""
     heads: int = ranged(1, 1)
-    """More than one make an ensemble, whose mean is the reward."""
+    """Number of reward heads. Several heads form an ensemble, whose mean is the reward."""
     margin: float = ranged(0.0, 0)
     centering: float = ranged(0.0, 0)
     lr_init: float = ranged(1e-5, 0)
     lr_final: float | None = ranged(None, 0)
-    """Where the schedule ends, which is then cosine unless set to linear. Unset: 0."""
+    """Learning rate at the end of the schedule. If it is set, the schedule is cosine unless
+    `schedule` is "linear". If unset, a decaying schedule ends at 0."""
     betas: Betas = (0.9, 0.99)
     adam_eps: float = ranged(1e-8, 0, exclusive=True)
     weight_decay: float = ranged(0.0, 0)
@@ -32,7 +37,7 @@ class RewardConfig:
     my_pile_stage: int = 0
     schedule: Schedule = "constant"
     warmup: float = ranged(0.0, 0)
-    """Below 1, a fraction of the run. From 1 up, a number of steps."""
+    """Length of the learning rate warm-up: a fraction of the run if below 1, else in steps."""
 
     def __post_init__(self) -> None:
         check_values(self)

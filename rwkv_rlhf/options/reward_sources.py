@@ -1,4 +1,4 @@
-"""The options of what scores a reply."""
+"""The options of the reward sources, which score replies."""
 
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
@@ -11,69 +11,87 @@ BUILTIN_REWARDS = ("math", "exact_match", "reasoning_format", "length_budget")
 
 @dataclass(frozen=True, kw_only=True)
 class JudgeOptions:
-    """A language model that grades each reply. The reward is from 0 to 1."""
+    """An LLM judge that grades each reply. Its grade is scaled to a reward from 0 to 1."""
 
     url: str | None = None
-    """The base URL of an OpenAI-compatible API, such as http://127.0.0.1:8000/v1."""
+    """Base URL of the OpenAI-compatible API that serves the LLM judge, such as
+    http://127.0.0.1:8000/v1. If unset, no judge is used."""
     model: str | None = None
-    """The model's name there."""
+    """Name of the judge model in the API at reward.judge.url."""
     rubric: str | None = None
-    """What makes a reply good."""
+    """Grading instructions for the judge, which describe what makes a reply good."""
     columns: list[str] = field(default_factory=list)
-    """Columns of the data that the judge is shown too, such as a reference answer."""
+    """Data columns to show the judge along with the reply, such as a reference answer."""
     max_grade: int = ranged(10, 1)
-    """Grades go from 0 to this."""
+    """Top of the judge's grading scale, which starts at 0. The reward is grade / max_grade."""
     args: dict[str, Any] = field(default_factory=dict)
-    """Further fields of each request, such as temperature."""
+    """Additional fields for each request to the judge's API, such as {temperature: 0}."""
     api_key_env: str | None = None
-    """The environment variable that holds the key. Unset: OPENAI_API_KEY at OpenAI, else none."""
+    """Name of the environment variable that holds the judge's API key. If unset, OPENAI_API_KEY is
+    used for OpenAI's own API, and no key is sent to any other server."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class RewardOptions:
-    """What scores a reply. Several sources are added up."""
+    """The reward sources that score a reply. The reward is their weighted sum."""
 
     model: list[str] = field(default_factory=list)
-    """A reward model's folder or hub id, or a Hugging Face sequence classifier's."""
+    """Reward models that score the replies: the folder or hub id of a model trained with the rm
+    command, or of a Hugging Face sequence classifier."""
     function: list[str] = field(default_factory=list)
-    """file.py:name, module:name, math, exact_match, reasoning_format or length_budget."""
+    """Reward functions that score the replies: your own, as file.py:name or module:name, or the
+    built-in math, exact_match, reasoning_format or length_budget."""
     weights: list[float] | None = None
-    """One for each source: models, functions, servers, judge, environment. Unset: all 1."""
+    """Weight of each reward source in the total reward, in this order: models, functions, servers,
+    the judge, the environment. If unset, all weights are 1."""
     normalize: bool = True
-    """Standardise our reward models by the mean and standard deviation that they store."""
+    """Whether to standardise the scores of reward models trained with the rm command, by the mean
+    and standard deviation that are stored with each model."""
     attribute_weights: dict[str, float] = field(default_factory=dict)
-    """For a model of ratings, as {helpful: 1, verbose: -0.3}. Unset: those of its training."""
+    """Weights that combine the attributes of a reward model trained on ratings into one reward,
+    such as {helpful: 1, verbose: -0.3}. If unset, the weights stored with the model are used."""
     ensemble: Literal["min", "mean_less_spread", "mean"] | None = None
-    """Join all heads of all our reward models into one source. Unset: each model is a source."""
+    """How to combine all heads of all reward models trained with the rm command into one reward
+    source: their minimum, their mean minus their standard deviation (mean_less_spread), or their
+    mean. If unset, each model is a separate source."""
     strip_reasoning: bool = False
-    """Show reward models and judges only the answer after </think>. Functions get all."""
+    """Whether reward models and judges see only the answer after </think>. Reward functions always
+    get the whole reply."""
     timeout: float | None = ranged(None, 0, exclusive=True)
-    """Seconds that one call of a function may take. Past them, the run saves and stops."""
+    """Time limit, in seconds, for one call of a reward function. If a call exceeds it, training
+    saves a checkpoint and stops. If unset, there is no limit."""
     label: str | None = None
-    """The class whose log-odds are a classifier's reward. Unset: its only one, or positive."""
+    """Class of a Hugging Face sequence classifier whose log-odds are the reward. If unset, the
+    classifier's only output is used, or else its class named positive."""
     offload: bool = False
-    """Keep reward models in the host's memory, and copy them to the GPU only to score."""
+    """Whether to keep reward models in CPU memory, and move them to the GPU only for scoring."""
     overlap: bool = False
-    """Call async functions for each prompt as its replies finish, and not once for the batch."""
+    """Whether to call async reward functions once per prompt, as soon as its replies are finished,
+    so that scoring overlaps generation. Otherwise they are called once for the whole batch."""
     answer_column: str = "answer"
-    """The column, or a path such as a.b[0], with the answer that math and exact_match expect."""
+    """Data column, or nested path such as a.b[0], that holds the correct answer for the math and
+    exact_match rewards."""
     length_budget: int | None = ranged(None, 1)
-    """Tokens that length_budget leaves free. Its penalty rises to 1 at twice as many."""
+    """Reply length, in tokens, up to which the length_budget reward is 0. Beyond it, that reward
+    falls linearly to -1 at twice this length. That reward requires this option."""
     url: list[str] = field(default_factory=list)
-    """A reward server's route, in OpenRLHF's shape, such as http://127.0.0.1:5000/get_reward."""
+    """URLs of remote reward servers that implement OpenRLHF's API, such as
+    http://127.0.0.1:5000/get_reward."""
     api_key_env: str | None = None
-    """The environment variable that holds that server's key, if it needs one."""
+    """Name of the environment variable that holds the API key for the servers in reward.url. If
+    unset, no key is sent."""
     judge: JudgeOptions = field(default_factory=JudgeOptions)
     concurrency: int = ranged(16, 1)
-    """Requests at a time to each server or judge, from each device."""
+    """Maximum number of concurrent requests from each device to each reward server or judge."""
     request_timeout: float = ranged(120.0, 0, exclusive=True)
-    """Seconds that one request may take."""
+    """Time limit, in seconds, for one request to a reward server or judge."""
     retries: int = ranged(5, 0)
-    """Of a request that fails. After the last, the run saves and stops."""
+    """Number of times to retry a failed request to a reward server or judge. If the last retry
+    fails, training saves a checkpoint and stops."""
 
     @property
     def is_given(self) -> bool:
-        """Whether any source is named."""
+        """Returns whether any reward model, function, server or judge is set."""
         return bool(self.model or self.function or self.url or self.judge != JudgeOptions())
 
     def deciding_values(self) -> dict[str, Any]:

@@ -18,157 +18,201 @@ class ModelOptions:
     """The model to start from."""
 
     base: str | None = None
-    """A file, a folder, a hub id, or owner/repo[@revision]/file.pth. Unset: from scratch."""
+    """Model to start from: a weights file, a model folder, a Hugging Face hub id, or
+    owner/repo[@revision]/file.pth. If unset, a new model is trained from scratch."""
     state: str | None = None
-    """A .pth with only a tuned initial state, to put on top of that model."""
+    """Path of a .pth file from state tuning, whose initial RWKV state is loaded into the model."""
     tokenizer: str | None = None
-    """world, bytes, or the path or hub id of a tokenizer.json. Unset: the base's own, or world."""
+    """Tokenizer to use: world (RWKV's World tokenizer), bytes, or the path or hub id of a
+    tokenizer.json. If unset, the base model's own tokenizer is used, or else world."""
     version: Literal[4, 5, 6, 7] | None = None
-    """RWKV version. This and the sizes are read from the base. From scratch, unset means 7."""
+    """RWKV architecture version. If unset, it is read from model.base, or is 7 from scratch."""
     layers: int | None = ranged(None, 1)
-    """Blocks. From scratch, unset means 2."""
+    """Number of blocks. If unset, it is read from model.base, or is 2 from scratch."""
     width: int | None = ranged(None, 2)
-    """Channels. From scratch, unset means 128."""
+    """Hidden size. If unset, it is read from model.base, or is 128 from scratch."""
     head_size: int | None = ranged(None, 2, 256)
-    """Channels in one head. From scratch, unset means 64."""
+    """Channels per head. If unset, it is read from model.base, or is 64 from scratch."""
     trust_remote_code: bool = False
-    """Let a Hugging Face model that is not RWKV run the code in its repository."""
+    """Whether a Hugging Face model that is not RWKV may run the code in its repository."""
     special_tokens: list[str] = field(default_factory=list)
-    """Texts that each become one new token. The embeddings grow to fit."""
+    """Strings to add to the vocabulary, each as one token. The embeddings are resized to fit."""
     vision: str | None = None
-    """A Hugging Face vision encoder, or scratch for a small new one. Unset: any of the base."""
+    """Vision encoder for image inputs: a Hugging Face model, or scratch for a small untrained one.
+    If unset, the base model's own encoder is used, if it has one."""
     image_size: int | None = ranged(None, 8, 2048)
-    """The side of the square that an image is resized to. Unset: the encoder's own, or 64."""
+    """Side, in pixels, of the square that images are resized to. If unset, it is the vision
+    encoder's own input size, or 64 for a new encoder."""
     image_tokens: int | None = ranged(None, 1)
-    """A square number that an image's patches are pooled to. Unset: a token for each patch."""
+    """Number of tokens that an image's patches are pooled into. It must be a square number. If
+    unset, each patch is one token."""
     trainable: Literal["projector", "language_model", "all"] | None = None
-    """Each adds to the one before. Unset: all, but language_model with a pretrained encoder."""
+    """Parts of a vision-language model to train: only the projector; the projector and the language
+    model (language_model); or also the vision encoder (all). If unset, it is language_model with a
+    pretrained encoder, and all otherwise."""
     activation_checkpointing: bool = False
-    """Compute each block again in the backward pass: far less memory, and more time."""
+    """Whether to use gradient checkpointing, which recomputes each block in the backward pass. It
+    takes far less memory and more time."""
     kernel: Literal["auto", "triton", "cuda", "cpu", "chunked"] = "auto"
-    """The WKV backend. auto takes the first of these that works here."""
+    """Implementation of RWKV's WKV recurrence. auto uses the first of triton, cuda, cpu and chunked
+    (plain PyTorch) that works on this machine."""
     compile: bool | None = None
-    """Compile the blocks with torch.compile. The first steps are slow. Unset: RWKV, on a GPU."""
+    """Whether to compile the blocks with torch.compile, which makes the first steps slow. If unset,
+    RWKV models are compiled on a GPU, except under DeepSpeed ZeRO-3."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReadOptions:
-    """How files are read."""
+    """How data files are read."""
 
     columns: dict[str, str | int | None] = field(default_factory=dict)
-    """A role's column, as {chosen: best}: a name, a path such as a.b[0], a number, or null."""
+    """Maps the fields that a command needs to the data's columns, such as {chosen: best}. A value
+    is a column's name or number, a nested path such as a.b[0], or null for no column. Fields that
+    are not listed are found by their usual names."""
     labels: dict[Any, Literal["first", "second", "tie", "good", "bad"]] = field(
         default_factory=dict
     )
-    """What each value of a label column means, as {0: first, 1: second} or {meh: bad}."""
+    """Maps the values of the label column to their meaning: which response won (first, second or
+    tie), or whether a response is good or bad. For example, {0: first, 1: second}."""
     quoting: bool | None = None
-    """Whether quotes enclose a table's cells. Unset: they do, and a doubtful row is refused."""
+    """Whether double quotes enclose cells in CSV and TSV files; false reads them as plain text. If
+    unset, they enclose cells, but a quoted cell that seems to span whole rows is an error."""
     encoding: str | None = None
-    """Of text files, such as gbk. Unset: UTF-8, or UTF-16."""
+    """Encoding of text files, such as gbk. If unset, files are read as UTF-8 or UTF-16."""
     foreign_template: Literal["stop", "text"] = "stop"
-    """Whether a prompt that opens with another model's chat template is refused or read as text."""
+    """What to do with a prompt that is already formatted with another model's chat template: treat
+    it as an invalid record (stop), or read it as ordinary text (text)."""
     on_error: Literal["stop", "skip"] = "stop"
-    """What a bad record does: stop all before it starts, or get listed and left out."""
+    """What to do with invalid records: stop before any work starts, or list and skip them."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ChatFormatOptions:
-    """How a conversation is shown to the model. A trained model remembers both."""
+    """How a conversation is formatted for the model. A trained model stores these settings."""
 
     chat_template: str | None = None
-    """A file with a Jinja chat template, to use in place of the model's."""
+    """Path of a Jinja chat template. If unset, the model's own template is used."""
     drop_earlier_reasoning: bool | None = None
-    """Hide the reasoning of turns before the user's last. Unset: as the model, or false."""
+    """Whether to remove the <think> blocks from assistant turns before the last user message. If
+    unset, the model's stored setting is used, or else false."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class DataOptions(ChatFormatOptions, ReadOptions):
-    """The data."""
+    """The data and how it is batched."""
 
     train: list[str] = field(default_factory=list)
-    """Files, globs, saved data sets or hub ids. NAME#PART picks a sheet, split or subset/split."""
+    """Training data: files, glob patterns, saved datasets or hub ids. NAME#PART selects a
+    spreadsheet's sheet, or a dataset's split or subset/split."""
     val: list[str] = field(default_factory=list)
-    """Held-out data. Unset: split off the training data, with no prompt on both sides."""
+    """Validation data, in the same forms as data.train. If unset, data.val_fraction of the training
+    data is held out, and no prompt is in both sets."""
     val_fraction: float = ranged(0.05, 0, 0.5)
-    """The fraction to split off when val is unset. 0 trains without validation."""
+    """Fraction of the training data to hold out if data.val is unset. 0 turns validation off."""
     template: Template | None = None
-    """How text with no roles is shown: as chat turns, or plain. Unset: as the base, or the data."""
+    """How to format records that are plain strings, without roles: as user and assistant turns
+    (chat), or as the prompt followed directly by the response (plain). If unset, it is chat if any
+    record has roles, else the base model's setting, else plain."""
     template_version: Literal[1, 2] | None = None
-    """Unset: 2. In 1, a reply ends with no blank line, and a prompt is taken as written."""
+    """Version of the built-in templates. Version 2 ends a chat reply with a blank line, and moves a
+    plain prompt's trailing spaces to the response; version 1 does neither. If unset, it is 2, or
+    the version that a resumed run started with."""
     max_length: int = ranged(1024, 4)
-    """Tokens in a prompt and one response. Prompts are cut from the left."""
+    """Maximum number of tokens in a prompt plus one response. Prompts are truncated from the left.
+    In ppo, grpo and distill, sampling.max_new_tokens of them are reserved for the reply."""
     batch_size: int = ranged(16, 1)
-    """Records in a micro-batch, on each device."""
+    """Number of dataset records per device and gradient accumulation step. One training step uses
+    batch_size x trainer.accumulate_grad_batches x devices records. In rm and dpo, a record is a
+    prompt with all its responses. In ppo, grpo and distill, it is one prompt, however many replies
+    are sampled for it (TRL's GRPO counts the replies). Micro-batches are balanced by token count,
+    so a single one may hold more or fewer records than batch_size."""
     max_tokens: int | None = ranged(None, 0)
-    """A micro-batch with more tokens is split. 0: no limit. Unset: what fits, on a GPU."""
+    """Maximum number of tokens in a micro-batch, to bound memory. A step is split into more
+    micro-batches as needed. 0 means no limit. If unset, the limit is estimated from the GPU's free
+    memory, and there is none on a CPU."""
     cache_dir: str | None = None
-    """Where tokenised data is kept. Unset: ~/.cache/rwkv_rlhf/data."""
+    """Folder in which tokenised data is cached. If unset, it is ~/.cache/rwkv_rlhf/data."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class OptimOptions:
-    """The optimizer and its schedule."""
+    """The optimizer and the learning rate schedule."""
 
     name: str = "adamw"
-    """adamw, sgd, lomo, adalomo, or a class path such as torch.optim.Adafactor."""
+    """Optimizer to use: adamw, sgd, lomo, adalomo, or a class such as torch.optim.Adafactor."""
     args: dict[str, Any] = field(default_factory=dict)
-    """Further arguments for its class."""
+    """Additional keyword arguments for the optimizer's constructor."""
     lr: float | None = ranged(None, 0)
-    """Peak learning rate. Unset: one that suits the method, the optimizer and the adapter."""
+    """Peak learning rate. If unset, it is chosen by method, optimizer and adapter. For full
+    fine-tuning with AdamW it is 1e-5 (sft, rm, distill), 3e-6 (ppo, grpo) or 1e-6 (dpo, kto). LoRA
+    uses 10 times that, state tuning 1,000 times, and training from scratch 5e-4."""
     betas: Betas = (0.9, 0.99)
-    """Adam's decay rates."""
+    """Adam's beta1 and beta2, the decay rates of its two moment estimates."""
     eps: float = ranged(1e-8, 0, exclusive=True)
-    """Adam's epsilon."""
+    """Adam's epsilon, which is added to the update's denominator."""
     weight_decay: float = ranged(0.0, 0)
-    """Applied to the large matrices only."""
+    """Weight decay. It applies only to weight matrices, not to biases, norms or other vectors."""
     layerwise_lr: bool = True
-    """Multiply the rate by 2 for time_decay and w0, and by 3 for time_first."""
+    """Whether to use RWKV-LM's per-parameter learning rates: 2 times optim.lr for the time_decay
+    and w0 parameters, and 3 times for time_first."""
     my_pile_stage: int = 0
-    """At 2, layerwise_lr gives time_mix, time_decay and time_first 5 times the rate."""
+    """RWKV-LM's option of the same name. At 2, optim.layerwise_lr gives the time_mix, time_decay
+    and time_first parameters 5 times optim.lr. Other values have no effect."""
     schedule: Schedule = "cosine"
-    """How the rate falls after the warm-up."""
+    """Shape of the learning rate schedule after the warm-up."""
     warmup: float = ranged(0.1, 0)
-    """Below 1, a fraction of the run. From 1 up, a number of steps."""
+    """Length of the learning rate warm-up: a fraction of the run if below 1, else in steps."""
     final_lr_ratio: float = ranged(0.0, 0, 1)
-    """Where the schedule ends, as a fraction of the peak."""
+    """Learning rate at the end of the schedule, as a fraction of the peak learning rate."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainerOptions:
-    """Lightning's options. A step is one optimizer update, or one of PPO's iterations."""
+    """The Lightning Trainer.
+
+    A step is an optimizer update, or an iteration of ppo, grpo or distill.
+    """
 
     max_steps: int | None = ranged(None, -1)
-    """Stop after this many steps."""
+    """Maximum number of training steps. If unset or -1, the steps are not limited by this
+    option."""
     max_epochs: int | None = ranged(None, -1)
-    """Stop after this many epochs. With neither limit: 1."""
+    """Maximum number of passes over the training data. If no limit on epochs, steps or iterations
+    is set, the run lasts one epoch."""
     accelerator: str = "auto"
-    """auto, cpu, cuda or mps."""
+    """Type of device to train on: auto, cpu, cuda or mps."""
     devices: int | list[int] | Literal["auto"] = "auto"
-    """Devices on each node: a count, or GPU indices."""
+    """Devices to use on each node: their number, a list of GPU indices, or auto."""
     num_nodes: int | None = ranged(None, 1)
-    """Machines. Unset: as many as torchrun or SLURM started."""
+    """Number of machines to train on. If unset, it is as many as torchrun or SLURM started."""
     strategy: str = "auto"
-    """auto, ddp, fsdp, deepspeed_stage_1, _2, _3, _2_offload, _3_offload, or DeepSpeed's JSON."""
+    """Distributed training strategy: auto, ddp, fsdp, deepspeed_stage_N (N is 1, 2 or 3),
+    deepspeed_stage_N_offload (N is 2 or 3), or the path of a DeepSpeed JSON config."""
     precision: Precision | None = None
-    """The number format. Unset: bf16-mixed on a GPU that has bf16, and 32-true elsewhere."""
+    """Floating-point precision of training, by Lightning's names. If unset, it is bf16-mixed on a
+    GPU that supports bf16, and 32-true elsewhere."""
     tf32: bool | None = None
-    """Let fp32 matrix products use a GPU's tensor cores. Unset: where the GPU has TF32."""
+    """Whether float32 matrix multiplications may use TF32. If unset, they do if the GPU has it."""
     accumulate_grad_batches: int = ranged(1, 1)
-    """Gradient accumulation: micro-batches in one step, on each device."""
+    """Number of gradient accumulation steps: each device takes this many batches of data.batch_size
+    records in one training step."""
     gradient_clip_val: float | None = ranged(1.0, 0)
-    """The largest gradient norm. 0 turns clipping off."""
+    """Maximum gradient norm, for gradient clipping. 0 turns clipping off."""
     val_check_interval: int | float = ranged(1.0, 0, exclusive=True)
-    """Validate after this many steps (an integer), or this fraction of an epoch (a float)."""
+    """How often to validate: an integer counts steps, and a float is a fraction of an epoch."""
     log_every_n_steps: int = ranged(10, 1)
-    """Steps that one row of metrics.csv averages. The first step has a row of its own."""
+    """Logging interval, in steps. Each row of metrics.csv holds the means over one interval, and
+    the first step has a row of its own."""
     logger: list[Component] | Component | None = None
-    """Also log to tensorboard, wandb, mlflow, comet or csv; or a class_path with init_args."""
+    """Loggers to use in addition to metrics.csv: tensorboard, wandb, mlflow, comet, csv, or a
+    Lightning logger given as {class_path: ..., init_args: {...}}."""
     callbacks: list[Component] | Component | None = None
-    """Lightning callbacks, each a class_path with init_args, such as EarlyStopping."""
+    """Lightning callbacks, such as EarlyStopping, each as {class_path: ..., init_args: {...}}."""
     profiler: Component | None = None
-    """simple, advanced or pytorch; or a class_path with init_args."""
+    """Lightning profiler: simple, advanced, pytorch, or {class_path: ..., init_args: {...}}. If
+    unset, the run is not profiled."""
     enable_progress_bar: bool = True
-    """Show progress."""
+    """Whether to show a progress bar during training."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -176,37 +220,40 @@ class CheckpointOptions:
     """Checkpoints to resume from. One is also written at the end, and on Ctrl-C."""
 
     every: int = ranged(500, 1)
-    """Steps between checkpoints."""
+    """Number of training steps between checkpoints."""
     keep: int = ranged(2, 1)
-    """How many of the newest to keep."""
+    """Number of most recent checkpoints to keep. Older ones are deleted."""
     keep_best: bool = True
-    """Also save and keep the one that validates best."""
+    """Whether to also save and keep the checkpoint with the best validation metric."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class AdapterOptions:
-    """Train a small part, and freeze the rest."""
+    """Parameter-efficient fine-tuning, with the base model's weights frozen."""
 
     kind: Literal["lora", "state"] | None = None
-    """LoRA, or RWKV's initial state. Unset: train every weight, unless path is set."""
+    """Adapter to train while the model's weights stay frozen: lora, or state for RWKV's initial
+    state (state tuning). If unset, all weights are trained, unless adapter.path is set."""
     rank: int = ranged(16, 1)
-    """LoRA's rank."""
+    """Rank of the LoRA matrices (PEFT's r)."""
     alpha: int = ranged(32, 1)
-    """LoRA's change is scaled by alpha / rank."""
+    """LoRA's scaling parameter. The low-rank update is multiplied by alpha / rank."""
     targets: list[str] = field(default_factory=list)
-    """How the names of the layers to adapt end, such as att.key. Unset: all in the blocks."""
+    """Layers to apply LoRA to, given by the ends of their names, such as att.key. If unset, all
+    linear layers in the blocks are adapted."""
     path: str | None = None
-    """A LoRA adapter to go on training, with its own settings. model.base is then its base."""
+    """Saved LoRA adapter to continue training, with its stored rank, alpha and targets. model.base
+    must be the model that it was trained on. If unset, no adapter is loaded."""
 
     @property
     def trained_kind(self) -> str | None:
-        """The kind of adapter that the run trains. One that is loaded from `path` is LoRA."""
+        """Returns the kind of adapter that the run trains, which is LoRA if `path` is set."""
         return "lora" if self.path else self.kind
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunOptions:
-    """A training run. A method adds its own group of options."""
+    """The options of a training run. Each method's subclass adds its own group of options."""
 
     # The options that `--help` lists first, where the method has them.
     main_options: ClassVar[Sequence[str]] = [
@@ -249,49 +296,52 @@ class RunOptions:
     trainer: TrainerOptions = field(default_factory=TrainerOptions)
     checkpoint: CheckpointOptions = field(default_factory=CheckpointOptions)
     loss: str | None = None
-    """file.py:name or module:name of a function that replaces the method's objective."""
+    """Custom loss function that replaces the method's objective, as file.py:name or module:name. If
+    unset, the method's own loss is used."""
     output_dir: str | None = None
-    """The run folder. Unset: runs/ and the command's name."""
+    """Folder for the checkpoints, logs and final model. If unset, it is runs/COMMAND."""
     overwrite: bool = False
-    """Replace an earlier run in output_dir."""
+    """Whether to delete and replace an earlier run in output_dir."""
     resume: str | None = None
-    """A checkpoint to go on from, or auto for the newest in output_dir."""
+    """Checkpoint folder to resume training from, or auto for the newest valid checkpoint in
+    output_dir, if there is one. If unset, a new run starts."""
     seed: int = ranged(0, 0, 2**32 - 1)
-    """Decides the initial weights, the order of the data and the samples, but not the split."""
+    """Random seed for weight initialisation, data order and sampling. It does not change which
+    records are held out for validation."""
     format_version: Literal[1] = 1
-    """The version of this config format."""
+    """Version of the config file format. A run stores it in config.yaml; you need not set it."""
 
     @property
     def minibatches(self) -> int:
-        """The optimizer updates that share a step's records."""
+        """Returns the number of optimizer updates among which a step's records are divided."""
         return 1
 
     @property
     def thinking(self) -> bool | None:
-        """`sampling.thinking`, if the method generates."""
+        """Returns `sampling.thinking`, or None if the method does not generate."""
         return None
 
     @property
     def step_limit(self) -> int | None:
-        """The method's own limit on the steps, beside the trainer's."""
+        """Returns the method's own limit on steps, which applies beside the trainer's, or None."""
         return None
 
     @property
     def loss_depends_on_microbatches(self) -> bool:
-        """Whether splitting a micro-batch would change the step's gradient."""
+        """Returns whether splitting a micro-batch would change the step's gradient."""
         return False
 
     @property
     def needs_reference_model(self) -> bool:
-        """During training, beside the policy."""
+        """Returns whether a reference model must be available beside the policy during training."""
         return False
 
     def preset_values(self) -> dict[str, Any]:
-        """By dotted name, what a preset puts in place of the defaults."""
+        """Returns the option values, by dotted name, with which a preset replaces the defaults."""
         return {}
 
     def check(self) -> None:
-        """Raises UserError if the method's options cannot go together."""
+        """Raises UserError if the method's options conflict with each other."""
 
     def method_defaults(self) -> dict[str, Any]:
         """Returns, by dotted name, the method's defaults that depend on other options."""

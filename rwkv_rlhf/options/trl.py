@@ -1,8 +1,8 @@
-"""TRL's names for our options, so that typing one of them suggests ours."""
+"""Maps TRL's option names to this package's, so that an error can suggest the right option."""
 
 from collections.abc import Container
 
-# Where a name has several, the first that the command has is meant.
+# Where several options are listed, the first one that the command has is suggested.
 TRL_NAMES = {
     "model_name_or_path": "model.base",
     "gradient_checkpointing": "model.activation_checkpointing",
@@ -74,7 +74,7 @@ TRL_NAMES = {
 
 
 def trl_hint(name: str, options: Container[str]) -> str:
-    """A sentence that offers our option for TRL's, or nothing."""
+    """Returns a "Did you mean" sentence if `name` is TRL's name for one of `options`, else ""."""
     name = name.replace("-", "_")
     ours = next((option for option in TRL_NAMES.get(name, "").split() if option in options), None)
     return f" Did you mean {ours}? That is what TRL calls {name}." if ours else ""

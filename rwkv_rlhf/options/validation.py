@@ -16,7 +16,7 @@ Betas = tuple[_Beta, _Beta]
 
 
 def ranged(default: Any, low: float, high: float | None = None, *, exclusive: bool = False) -> Any:
-    """Returns a dataclass field whose value must lie in [low, high], or in (low, high]."""
+    """Returns a dataclass field limited to [low, high], or to (low, high] if `exclusive`."""
     limits = {"gt" if exclusive else "ge": low, "le": high, "allow_inf_nan": False}
     return dataclasses.field(default=default, metadata=limits)
 
@@ -36,7 +36,10 @@ def check_values(options: Any, prefix: str = "", strict: bool = False) -> None:
 
 
 def from_keywords(options_class: type[Options], keywords: Mapping[str, Any]) -> Options:
-    """Builds a group of options from a Python call. It is quick enough to run for every call."""
+    """Builds and validates an options dataclass from keyword arguments.
+
+    Unlike the command-line parser, it is quick enough to run on every call of the Python API.
+    """
     types, values = option_types(options_class), {}
     for name, value in keywords.items():
         if name not in types:

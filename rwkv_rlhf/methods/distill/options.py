@@ -9,17 +9,20 @@ from rwkv_rlhf.options.validation import ranged
 
 @dataclass(frozen=True, kw_only=True)
 class DistillOptions(OnlineOptions):
-    """Distillation. An iteration takes batch_size prompts for each device and micro-batch."""
+    """On-policy distillation."""
 
     teacher: str | None = None
-    """A file, a folder or a hub id, of a model with the student's tokenizer."""
+    """Teacher model, which is required: a weights file, a model folder or a hub id. It must have
+    the same tokenizer as the student."""
     beta: float = ranged(1.0, 0, 1)
-    """1 is the reverse KL, 0 the forward KL, and between them is a Jensen-Shannon divergence."""
+    """Interpolation coefficient of the generalised Jensen-Shannon divergence that is minimised. 0
+    is the forward KL(teacher || student), and 1 is the reverse KL(student || teacher)."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class DistillRunOptions(OnlineRunOptions):
-    """Train a language model to match a teacher on its own replies."""
+    """Train a student model to match a teacher's token distributions on the student's own
+    replies."""
 
     input_options = (*OnlineRunOptions.input_options, "distill.teacher")
 
@@ -27,11 +30,11 @@ class DistillRunOptions(OnlineRunOptions):
 
     @property
     def algorithm_options(self) -> OnlineOptions:
-        """The group of this method's own options."""
+        """Returns the `distill` group of options."""
         return self.distill
 
     def check(self) -> None:
-        """Also asks for the teacher."""
+        """Raises UserError if options conflict, no teacher is set, or a custom loss is set."""
         super().check()
         if not self.distill.teacher:
             raise UserError("Name the model to learn from with --distill.teacher.")

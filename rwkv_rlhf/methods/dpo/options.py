@@ -9,14 +9,17 @@ from rwkv_rlhf.options.validation import ranged
 
 @dataclass(frozen=True, kw_only=True)
 class DPOOptions:
-    """Learning from preferences directly."""
+    """DPO and related preference losses."""
 
     loss: Literal["dpo", "ipo", "simpo", "orpo"] = "dpo"
-    """The last two need no reference model."""
+    """Preference loss to train with. simpo and orpo need no reference model."""
     beta: float | None = ranged(None, 0, exclusive=True)
-    """The scale of the rewards; for orpo, the weight of the odds. Unset: 0.1, or 2 for simpo."""
+    """Scale of the implicit rewards in the loss. For dpo and ipo, a higher beta keeps the policy
+    closer to the reference model. For orpo, it is the weight of the odds-ratio term. If unset, it
+    is 2 for simpo and 0.1 otherwise."""
     margin: float | None = ranged(None, 0)
-    """The target margin between the two rewards, added to the data's. Unset: 0; 1 for simpo."""
+    """Target margin by which the chosen response's implicit reward should exceed the rejected
+    one's. It is added to any margin in the data. If unset, it is 1 for simpo and 0 otherwise."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,7 +7,7 @@ from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.options.online import PolicyGradientOptions, PolicyGradientRunOptions
 from rwkv_rlhf.options.validation import ranged
 
-# None of these papers charges a reply for not stopping.
+# None of these papers uses a fixed penalty for a reply that does not stop.
 _NO_KL: dict[str, Any] = {"kl_coef": 0.0, "max_kl": None, "no_stop_penalty": 0.0}
 PRESETS: dict[str, dict[str, Any]] = {
     "dapo": _NO_KL | {"clip_high": 0.28, "dynamic_sampling": 3, "overlong_buffer": 0.2},
@@ -22,38 +22,51 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 @dataclass(frozen=True, kw_only=True)
 class GRPOOptions(PolicyGradientOptions):
-    """GRPO. An iteration takes batch_size prompts for each device and micro-batch."""
+    """GRPO and related methods that need no critic."""
 
     samples: int = ranged(8, 1)
-    """Replies to each prompt, which are compared with each other."""
+    """Group size: the number of replies sampled for each prompt, whose scores are compared to
+    compute the advantages (TRL's num_generations)."""
+    kl_coef: float = ranged(0.05, 0)
+    """Coefficient of the KL penalty, which keeps the policy close to the reference model. This is
+    TRL's beta, but TRL's default is 0, whereas here the penalty is on by default. Set it to 0 to
+    match TRL; with grpo.max_kl null too, no reference model is kept. The penalty is added to the
+    loss for grpo, and subtracted from the reward for rloo and reinforce_pp."""
     preset: Literal["dapo", "dr_grpo", "gspo", "cispo", "reinforce_pp"] | None = None
-    """That paper's values, for the options of this group that you do not set."""
+    """Published variant whose hyperparameters replace the defaults of the grpo options. Options
+    that you set yourself take precedence. If unset, the ordinary defaults apply."""
     method: Literal["grpo", "rloo", "reinforce_pp"] = "grpo"
-    """The baseline: the group's mean, the other replies' mean, or the mean of all tokens."""
+    """Advantage estimator. grpo subtracts the mean score of the prompt's replies, rloo subtracts
+    the mean of the prompt's other replies, and reinforce_pp whitens the per-token returns over the
+    whole batch."""
     scale_advantages: Literal["group", "batch", "none"] | None = None
-    """Divide by the standard deviation of whose scores. Unset: group, and for rloo none."""
+    """Standard deviation by which the advantages are divided: that of the scores of the prompt's
+    replies (group), that of all scores in the batch (batch), or none. If unset, it is group for
+    grpo and none for rloo."""
     dynamic_sampling: int = ranged(0, 0)
-    """Further batches to sample, at most, to replace the groups whose scores are all equal."""
+    """DAPO's dynamic sampling: the maximum number of extra batches to sample per iteration, to
+    replace prompts whose replies all have the same score and so give no gradient. 0 turns it
+    off."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class GRPORunOptions(PolicyGradientRunOptions):
-    """Train a language model against a reward, with GRPO or one of its kin."""
+    """Train a language model against a reward, with GRPO or a variant such as DAPO or RLOO."""
 
     grpo: GRPOOptions = field(default_factory=GRPOOptions)
 
     @property
     def algorithm_options(self) -> PolicyGradientOptions:
-        """The group of this method's own options."""
+        """Returns the `grpo` group of options."""
         return self.grpo
 
     def preset_values(self) -> dict[str, Any]:
-        """Of `grpo.preset`."""
+        """Returns the option values that `grpo.preset` sets, by dotted name."""
         values = PRESETS[self.grpo.preset] if self.grpo.preset else {}
         return {f"grpo.{name}": value for name, value in values.items()}
 
     def check(self) -> None:
-        """Also refuses a group of one, where replies are compared."""
+        """Raises UserError if options conflict, such as one sample where a group is needed."""
         super().check()
         options = self.grpo
         if options.samples < 2 and (options.method != "reinforce_pp" or options.dynamic_sampling):

@@ -8,14 +8,14 @@ from rwkv_rlhf.options.validation import ranged
 
 @dataclass(frozen=True, kw_only=True)
 class KTOOptions:
-    """Learning from replies that are each good or bad."""
+    """KTO, which learns from single replies that are labelled good or bad."""
 
     beta: float = ranged(0.1, 0, exclusive=True)
-    """The scale of the rewards. A higher one keeps the policy nearer to the reference model."""
+    """Scale of the implicit rewards. A higher beta keeps the policy closer to the reference."""
     desirable_weight: float = ranged(1.0, 0)
-    """Of a good reply's loss."""
+    """Weight of the loss on replies labelled good. Raise it if they are the rarer class."""
     undesirable_weight: float = ranged(1.0, 0)
-    """Of a bad reply's loss."""
+    """Weight of the loss on replies labelled bad. Raise it if they are the rarer class."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,5 +28,8 @@ class KTORunOptions(RunOptions):
 
     @property
     def needs_reference_model(self) -> bool:
-        """The KL's estimate pairs other prompts and replies in each step, so none is cached."""
+        """Returns True, since KTO's reference log-probabilities cannot all be cached.
+
+        Its KL estimate uses mismatched pairs of prompts and replies, which change in every step.
+        """
         return True

@@ -10,34 +10,42 @@ from rwkv_rlhf.options.validation import ranged
 
 @dataclass(frozen=True, kw_only=True)
 class PPOOptions(PolicyGradientOptions):
-    """PPO. An iteration takes batch_size prompts for each device and micro-batch."""
+    """PPO and its critic."""
 
     epochs: int = ranged(4, 1)
-    """Epochs of updates on an iteration's replies."""
+    """Number of optimisation passes over the replies that one iteration has sampled."""
     kl_target: float | None = ranged(None, 0, exclusive=True)
-    """Adapt kl_coef to hold a reply's KL near this many nats. Unset: kl_coef is fixed."""
+    """Target of the adaptive KL controller, in nats per reply: ppo.kl_coef is adjusted to keep the
+    KL from the reference model near it. If unset, ppo.kl_coef stays fixed."""
     kl_horizon: int = ranged(10_000, 1)
-    """Replies over which kl_coef adapts by a fifth at most."""
+    """Horizon of the adaptive KL controller, in sampled replies. Over this many replies,
+    ppo.kl_coef changes by at most about 20%. It is used only with ppo.kl_target."""
     gamma: float = ranged(1.0, 0, 1)
-    """The discount."""
+    """Discount factor per token, for the returns and advantages."""
     lam: float = ranged(0.95, 0, 1)
-    """GAE's lambda."""
+    """Lambda of generalised advantage estimation (GAE). Lower values rely more on the critic."""
     whiten: bool = True
-    """Bring an iteration's advantages to mean 0 and standard deviation 1."""
+    """Whether to normalise each iteration's advantages to mean 0 and standard deviation 1."""
     step_rewards: bool = True
-    """Pay a process reward model's score step by step, and not all at the reply's end."""
+    """Whether a process reward model's reward is assigned at the end of each reasoning step,
+    instead of all at the reply's last token."""
     critic: Literal["auto", "head", "reward"] = "auto"
-    """A head on the policy, or a copy of the reward model. auto takes that where it can."""
+    """Value model to use: a new value head on the policy (head), or a trainable copy of the reward
+    model (reward). auto uses the copy if the reward model is compatible with the policy, which
+    needs the same tokenizer, and otherwise a head."""
     critic_lr: float | None = ranged(None, 0)
-    """Unset: optim.lr, and for a head at least 0.1 / width."""
+    """Peak learning rate of the critic. If unset, it is optim.lr, but for a value head at least 0.1
+    / model.width."""
     value_coef: float = ranged(0.1, 0)
-    """Weight of the critic's loss."""
+    """Coefficient of the critic's value loss in the total loss (TRL's vf_coef)."""
     value_clip: float = ranged(0.2, 0, exclusive=True)
-    """How far a value may move in an iteration before it stops gaining."""
+    """Clip range of the value loss: a new value prediction is clipped to within this distance of
+    the prediction at sampling time (TRL's cliprange_value)."""
     sft_data: str | None = None
-    """Conversations or text whose SFT loss is mixed in, one record for each prompt."""
+    """Conversations or text on which an SFT loss is added to PPO's loss, as in InstructGPT's
+    PPO-ptx. One record is used for each prompt. If unset, no SFT loss is added."""
     sft_coef: float = ranged(1.0, 0)
-    """Weight of that loss."""
+    """Coefficient of the SFT loss on ppo.sft_data in the total loss."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,11 +58,11 @@ class PPORunOptions(PolicyGradientRunOptions):
 
     @property
     def algorithm_options(self) -> PolicyGradientOptions:
-        """The group of this method's own options."""
+        """Returns the `ppo` group of options."""
         return self.ppo
 
     def check(self) -> None:
-        """Also refuses an adaptive KL coefficient that could never leave 0."""
+        """Raises UserError if options conflict, such as an adaptive KL coefficient of 0."""
         super().check()
         if self.ppo.kl_target and not self.ppo.kl_coef:
-            raise UserError("ppo.kl_target adapts ppo.kl_coef by factors, so that must be above 0.")
+            raise UserError("With ppo.kl_target, ppo.kl_coef must be above 0, as it is multiplied.")

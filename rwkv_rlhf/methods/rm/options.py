@@ -20,29 +20,41 @@ class RewardModelingOptions:
     """The reward model."""
 
     objective: Literal["preferences", "ratings", "steps"] | None = None
-    """Bradley-Terry, regression, or a process reward model. Unset: as the data suggests."""
+    """What the reward model learns from: preferences (Bradley-Terry loss), ratings (regression), or
+    labelled steps (a process reward model). If unset, it is inferred from the data."""
     attributes: list[str] = field(default_factory=list)
-    """The columns with ratings to learn. score and thumbs are found under any usual name."""
+    """Columns of ratings that the reward model learns to predict, with one output each. The names
+    score and thumbs also match the other usual names of such columns."""
     attribute_weights: dict[str, float] = field(default_factory=dict)
-    """The reward is the ratings' sum with these, as {helpful: 1, verbose: -0.3}. Unset: all 1."""
+    """Weights that combine the predicted ratings into one reward, such as {helpful: 1, verbose:
+    -0.3}. If unset, all weights are 1."""
     step_separator: str | None = None
-    """What ends a step, and so splits a reply that is scored. Unset: as the base, or a newline."""
+    """String that ends a reasoning step, at which a process reward model splits the replies that it
+    scores. If unset, it is the base model's separator, or else a newline."""
     step_aggregation: StepAggregation = "min"
-    """How the steps' probabilities of being correct become a whole reply's score."""
+    """How a process reward model combines its steps' probabilities of being correct into one score
+    for the whole reply."""
     stop_at_first_error: bool = False
-    """Learn nothing from the steps that follow a wrong one."""
+    """Whether a process reward model's loss ignores all steps after the first wrong step."""
     padding: Padding | None = None
-    """skip never computes padding; embed pads to data.max_length. Unset: as the base, or skip."""
+    """How padding is treated. skip never computes it, and reads the reward at the last real token.
+    embed pads to data.max_length with a learned embedding, and reads the reward at the last
+    position. If unset, it is the base model's setting, or else skip."""
     margin: float = ranged(0.0, 0)
-    """The margin of the Bradley-Terry loss, added to any margin in the data."""
+    """Margin m in the Bradley-Terry loss, -log sigmoid(r_chosen - r_rejected - m). It is added to
+    any margin in the data."""
     centering: float = ranged(0.0, 0)
-    """Weight of a penalty that keeps rewards around zero. 0.01 is usual."""
+    """Coefficient of an auxiliary loss that keeps the rewards centred on zero (TRL's
+    center_rewards_coefficient). 0.01 is a usual value."""
     ranking: Literal["pairs", "plackett_luce"] = "pairs"
-    """The loss on more than two responses. A record with a tie or a margin uses its pairs."""
+    """Loss for a record that ranks more than two responses: Bradley-Terry on its pairs, or the
+    Plackett-Luce likelihood of the ranking. A record with a tie or a margin always uses pairs."""
     length_penalty: float = ranged(0.0, 0)
-    """Weight of the squared correlation of reward and length, within a micro-batch."""
+    """Coefficient of a penalty against length bias: the squared correlation between reward and
+    response length within a micro-batch."""
     heads: int | None = ranged(None, 1)
-    """Heads that each learn from their own half of the data. Unset: as the base, or 1."""
+    """Number of reward heads. Several form an ensemble, in which each head is trained on its own
+    random half of the data. If unset, it is the base model's number, or else 1."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,11 +65,11 @@ class RewardRunOptions(RunOptions):
 
     @property
     def loss_depends_on_microbatches(self) -> bool:
-        """The correlation with length is taken within each."""
+        """Returns whether `rm.length_penalty` is on, which is computed within each micro-batch."""
         return self.rm.length_penalty > 0
 
     def check(self) -> None:
-        """Refuses two objectives at once."""
+        """Raises UserError for invalid `rm` options, or options of a different objective."""
         if self.loss and self.rm.ranking != "pairs":
             raise UserError("A custom loss is given pairs. Set rm.ranking to pairs.")
         if self.rm.step_separator == "":
