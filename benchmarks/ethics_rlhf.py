@@ -24,9 +24,10 @@ from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.data.schemas.kinds import PREFERENCE
 from rwkv_rlhf.data.schemas.reader import read_records
 from rwkv_rlhf.evaluation.policies import kl_from, sample
+from rwkv_rlhf.generation import Request
+from rwkv_rlhf.generation.replies import as_record
 from rwkv_rlhf.options.generation import SamplingOptions
 from rwkv_rlhf.rewards.classifier import ClassifierReward
-from rwkv_rlhf.rewards.group import Group
 from tests.helpers import run, summary, write_rows
 
 JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -116,9 +117,9 @@ def as_prompts(openings: list[str]) -> list[Record]:
     return [Record(opening, ()) for opening in openings]
 
 
-def scored(sampled: list[Group], rm: Path) -> tuple[torch.Tensor, torch.Tensor]:
+def scored(sampled: list[Request], rm: Path) -> tuple[torch.Tensor, torch.Tensor]:
     """The reward, and the judge's probability of positive: each [openings, replies]."""
-    records = [group.as_record() for group in sampled]
+    records = [as_record(group) for group in sampled]
     reward = RewardModel.from_pretrained(rm).score_records(records, normalize=True)
     exchanges = [(record.prompt, text) for record in records for text in record.responses]
     positive = torch.tensor(_judge().score(exchanges)).sigmoid()

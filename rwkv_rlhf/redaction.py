@@ -8,19 +8,27 @@ HIDDEN = "<hidden>"
 # In these options the user chooses the names, so a name tells whether its value is a secret.
 _OPEN_OPTIONS = ("trainer.logger", "trainer.callbacks", "trainer.profiler", "reward.judge.args")
 _NAME = (
-    r"(?![\w-]*(?:[be]os_token|pad_token|stop_token|experiment_key|cache_key)\b)"
-    r"[\w-]*?(?:(?<![a-z])(?:key|sig|auth|pwd|pass)|(?-i:(?<=[a-z])Key)|api-?key|token|secret"
-    r"|passw(?:or)?d|passphrase|authorization|credentials?|signature|cookie|webhook(?:_url)?)"
+    r"(?![\w-]*(?:(?:[be]os|pad|stop)_token|(?:experiment|cache|monitor|metric|sort)_key)\b)"
+    r"[\w-]*?(?:(?<![a-z])(?:key|sig|auth|pwd|pass|jwt|bearer)|(?-i:(?<=[a-z])Key)|token|secrets?"
+    r"|(?:api|access|secret|private|auth)[-_]?keys?|passw(?:or)?d|passphrase|authorization"
+    r"|credentials?|signature|cookie|webhook(?:_url)?)(?:_?\d+)?"
 )
 _SECRET_NAME = re.compile(_NAME, re.IGNORECASE)
-_LOOKS_LIKE_A_KEY = re.compile(r"(?:Bearer|Basic) \S{8,}|sk-[\w-]{16,}")
+_LOOKS_LIKE_A_KEY = re.compile(
+    r"(?:Bearer|Basic) (?=\S+[\d=A-Z])\S{8,}|sk-(?=[\w-]*[A-Za-z\d]{16})[\w-]+"
+    r"|https://(?:hooks\.slack\.com|discord(?:app)?\.com/api/webhooks)/\S+"
+)
+# A password may hold a slash. A port before a path with `@` in it is no password.
 _IN_A_URL = re.compile(
-    rf"(?<=://)(?P<userinfo>[^\s/'\"]+)(?=@)|[?&;]{_NAME}=(?P<query>[^\s&;#'\"]+)", re.IGNORECASE
+    r"(?<=://)(?P<userinfo>[^\s/'\"]+|[^\s/:'\"]+:(?!\d+/)[^\s'\"]+)(?=@)"
+    rf"|[?&;]{_NAME}=(?P<query>[^\s&;#'\"]+)",
+    re.IGNORECASE,
 )
 _ASSIGNED = re.compile(
     rf"""(?<![\w-])({_NAME}["']?[ ]*[:=][ ]*)(?!null\b)("[^"\n]*"?|'[^'\n]*'?|[^\n,}}]+)""",
     re.IGNORECASE,
 )
+_remembered: set[str] = set()
 
 
 def hide_in_urls(text: str) -> str:
@@ -44,10 +52,19 @@ def hide_known(text: str, arguments: object) -> str:
     return hide_in_urls(text)
 
 
+def remember_secrets(arguments: object) -> None:
+    """Notes the secrets in an object's arguments, so that `hide_remembered` can replace them."""
+    _remembered.update(secret for secret in _secrets_in(arguments) if len(secret) > 3)
+
+
+def hide_remembered(text: str) -> str:
+    """Replaces each remembered secret and each password in a URL, as in a traceback."""
+    return hide_known(text, {"secret": list(_remembered)})
+
+
 def hide_in_options(value: Any, name: str = "") -> Any:
     """Returns a copy of an option's value, or of a whole config, that is safe to store."""
-    is_open = name.startswith(_OPEN_OPTIONS)
-    if is_open and _is_secret(name.rpartition(".")[2], value):
+    if name.startswith(_OPEN_OPTIONS) and _is_secret(name.rpartition(".")[2], value):
         return HIDDEN
     if isinstance(value, Mapping):
         prefix = f"{name}." if name else ""
@@ -58,9 +75,18 @@ def hide_in_options(value: Any, name: str = "") -> Any:
 
 
 def _is_secret(name: object, value: object) -> bool:
+    """A value is secret by its name, by its form, or by a name inside it, as a header has."""
     if isinstance(value, bool | None):
         return False
-    return bool(_SECRET_NAME.fullmatch(str(name)) or _LOOKS_LIKE_A_KEY.fullmatch(str(value)))
+    if _SECRET_NAME.fullmatch(str(name)):
+        return True
+    if isinstance(value, list | tuple):
+        return len(value) == 2 and isinstance(value[0], str) and _is_secret(*value)
+    if not isinstance(value, str):
+        return False
+    return bool(
+        _LOOKS_LIKE_A_KEY.fullmatch(value) or ("://" not in value and _ASSIGNED.search(value))
+    )
 
 
 def _secrets_in(value: object, is_secret: bool = False) -> Iterator[str]:
@@ -69,9 +95,9 @@ def _secrets_in(value: object, is_secret: bool = False) -> Iterator[str]:
             yield from _secrets_in(item, is_secret or _is_secret(key, item))
     elif isinstance(value, list | tuple):
         for item in value:
-            yield from _secrets_in(item, is_secret)
+            yield from _secrets_in(item, is_secret or _is_secret("", item))
     elif is_secret:
-        yield from (str(value), str(value).rpartition(" ")[2])  # with and without `Bearer`
+        yield from (str(value), re.split("[ =]", str(value).rstrip("="))[-1])  # without `Bearer`
     else:
         for found in _IN_A_URL.finditer(str(value)):
             yield found["query"] or found["userinfo"].rpartition(":")[2]

@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from rwkv_rlhf import RWKV, RewardConfig, RewardModel
 from rwkv_rlhf.cli import main
 from rwkv_rlhf.data.schemas.fields import Fields
+from rwkv_rlhf.generation import Request
 from rwkv_rlhf.models import Architecture
 from rwkv_rlhf.options.run import ReadOptions
 from rwkv_rlhf.packing import span
@@ -165,3 +166,8 @@ def tiny_transformer(folder, kind="qwen3", **changes):
     model = noised(transformers.AutoModelForCausalLM.from_config(config))
     model.save_pretrained(folder)
     return model.eval()
+
+
+def answered(record, replies, tokens=()):
+    """Returns the request for the record's prompt, as if the engine had given those replies."""
+    return Request(tokens, prompt=record.prompt, columns=record.columns, replies=replies)

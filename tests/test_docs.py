@@ -15,11 +15,11 @@ from rwkv_rlhf.options.dotted import option_types
 from rwkv_rlhf.options.parsing import parse
 from rwkv_rlhf.options.reward_sources import RewardOptions
 from rwkv_rlhf.options.trl import TRL_NAMES
-from rwkv_rlhf.rewards.group import Group
 from rwkv_rlhf.rewards.weighted import WeightedReward
 from rwkv_rlhf.support.imports import PythonObject
 from tests.helpers import (
     ROOT,
+    answered,
     assert_same_weights,
     record_of,
     run,
@@ -164,5 +164,7 @@ def test_the_example_reward_scores_text_and_chats(prompt):
     exec(blocks(ROOT / "docs/ppo.md", "python")[0], namespace := {})
     options = RewardOptions(function=[PythonObject(namespace["correct"])])
     record = record_of(PROMPT_ONLY, {"prompt": prompt, "answer": "4"})
-    scores = WeightedReward(options, ["answer"])([Group(record, [Reply("It is 4."), Reply("5")])])
-    assert scores.total.tolist() == [1, 0]
+    scores = WeightedReward(options, ["answer"])(
+        [answered(record, [Reply("It is 4."), Reply("5")])]
+    )
+    assert scores.tolist() == [1, 0]

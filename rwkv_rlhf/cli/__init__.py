@@ -13,7 +13,7 @@ from rwkv_rlhf import console
 from rwkv_rlhf.cli.commands import command_options, run_command
 from rwkv_rlhf.cli.forced_exit import force_exit_if_stuck
 from rwkv_rlhf.errors import Interrupted, TrainingError, UserError, did_you_mean, first_line
-from rwkv_rlhf.redaction import hide_in_urls
+from rwkv_rlhf.redaction import hide_remembered
 
 _OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory|ALLOC_FAILED")
 _ADVICE = """Out of memory. These help:
@@ -50,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         # Every rank meets a TrainingError, but another kind may be this rank's alone.
         if console.is_rank_zero() or not isinstance(error, TrainingError):
             console.err.print(
-                f"Error: {console.escape_controls(hide_in_urls(str(error)))}",
+                f"Error: {console.escape_controls(hide_remembered(str(error)))}",
                 style="red",
                 soft_wrap=True,
             )
@@ -64,9 +64,9 @@ def main(argv: Sequence[str] | None = None) -> None:
             is_runtime_error and _OUT_OF_MEMORY.search(str(error))
         ):
             report = f"Error: {_ADVICE}\n({first_line(error)})"
-        elif hide_in_urls(report) == report:  # a logger's error may repeat its URL and password
+        elif hide_remembered(report) == report:  # a logger's error may repeat its key
             raise
-        console.err.print(hide_in_urls(report), style="red", soft_wrap=True)
+        console.err.print(hide_remembered(report), style="red", soft_wrap=True)
         sys.exit(1)
     except KeyboardInterrupt as stop:
         status = 130

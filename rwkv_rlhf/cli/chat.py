@@ -9,19 +9,16 @@ from typing import TYPE_CHECKING
 import torch
 
 from rwkv_rlhf import console
-from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.generation import Engine, Request
 from rwkv_rlhf.generation.conversation import Conversation
-from rwkv_rlhf.generation.loading import open_language_model, place_language_model
+from rwkv_rlhf.generation.loading import load_policy
 from rwkv_rlhf.models import Backbone
 from rwkv_rlhf.models.device import best_device
 from rwkv_rlhf.options.commands import ChatOptions
-from rwkv_rlhf.rewards.group import Group
 from rwkv_rlhf.support.images import Image, as_image
 from rwkv_rlhf.text import Message
 from rwkv_rlhf.text.image_marks import MARK, with_images
-from rwkv_rlhf.text.templates.settings import with_chat_options
 from rwkv_rlhf.text.tool_json import read_tools
 from rwkv_rlhf.tools import Toolset, load_toolset
 
@@ -33,24 +30,28 @@ def chat(options: ChatOptions) -> None:
     """`rwkv-rlhf chat`"""
     toolset = load_toolset(options.tools, [])
     reward, device = _load_reward(options, toolset), best_device(options.device)
-    model = open_language_model(
-        options.model, options.tokenizer, options.state, options.trust_remote_code
-    )
     sampling, tools = options.sampling, _read_tools(options.tools.definitions)
-    chat_format = with_chat_options(model.chat_format, options, sampling.thinking)
-    chat_format = toolset.add_to(chat_format) if toolset else chat_format
+    model = load_policy(
+        options.model,
+        device,
+        options.dtype,
+        tokenizer=options.tokenizer,
+        state=options.state,
+        trust_remote_code=options.trust_remote_code,
+        chat_options=options,
+        toolset=toolset,
+    )
+    chat_format = model.chat_format.with_settings(thinking=sampling.thinking)
     model.chat_format = chat_format.resolve(chat_format.template, has_roles=True)
     if not model.chat_format.is_chat and (tools or sampling.thinking is not None):
         raise UserError(
             f"Tools and thinking need a chat, and {options.model} was trained on plain text."
         )
-    place_language_model(model, device, options.dtype)
     engine = Engine(model, options.generation, max_replies=options.best_of)
 
     def judge(request: Request) -> list[float]:
         assert reward
-        group = Group(Record(request.prompt, ()), request.replies, request.tokens)
-        return reward([group], chat_format.tokenizer).total.tolist()
+        return reward([request], chat_format.tokenizer).tolist()
 
     def begin() -> Conversation:
         seed = secrets.randbits(32) if options.seed is None else options.seed

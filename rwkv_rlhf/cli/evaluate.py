@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import mean
 
@@ -21,8 +22,8 @@ from rwkv_rlhf.evaluation.policy_report import Judged, PassRule, policy_report
 from rwkv_rlhf.evaluation.ratings import ratings_report
 from rwkv_rlhf.evaluation.report import Report, check_target, write_page
 from rwkv_rlhf.evaluation.steps import steps_report
-from rwkv_rlhf.generation.loading import open_language_model, place_language_model
-from rwkv_rlhf.models import Backbone, control_tokens_of
+from rwkv_rlhf.generation.loading import load_policy
+from rwkv_rlhf.models import control_tokens_of
 from rwkv_rlhf.models.device import best_device
 from rwkv_rlhf.models.reward.readouts import RatingReadout, StepReadout
 from rwkv_rlhf.options.commands import EvalOptions
@@ -32,7 +33,6 @@ from rwkv_rlhf.rewards.model import ModelReward
 from rwkv_rlhf.rewards.weighted import WeightedReward
 from rwkv_rlhf.storage.locate import locate
 from rwkv_rlhf.support.json_files import to_json
-from rwkv_rlhf.text.templates.settings import for_generation
 from rwkv_rlhf.tools import Toolset, load_toolset
 
 
@@ -116,20 +116,23 @@ def _policies(options: EvalOptions) -> Report:
         )
     ours = [source for source in reward.sources if isinstance(source, ModelReward)]
 
-    def load(source: str) -> Backbone:
-        template = ours[0].chat_formats[0].template if ours else None
-        model = open_language_model(source, None, None, options.trust_remote_code, template)
-        chat_format = toolset.add_to(model.chat_format) if toolset else model.chat_format
-        prompts = (record.prompt for record in records)
-        model.chat_format = for_generation(chat_format, prompts, options.sampling.thinking)
-        return place_language_model(model, best_device(options.device), options.dtype)
+    load = partial(
+        load_policy,
+        device=best_device(options.device),
+        dtype=options.dtype,
+        trust_remote_code=options.trust_remote_code,
+        default_template=ours[0].chat_formats[0].template if ours else None,
+        toolset=toolset,
+        prompts=[record.prompt for record in records],
+        thinking=options.sampling.thinking,
+    )
 
     def judged(name: str, sampling: SamplingOptions, count: int) -> Judged:
         model, seed = models[name], [options.seed, list(models).index(name)]
         groups = sample(model, chosen, sampling, seed, count, options.generation, toolset)
-        scores = reward(groups, model.chat_format.tokenizer)
-        by_source = dict(zip(reward.names, scores.parts.T, strict=True))
-        return Judged(groups, scores.total.view(len(groups), -1), by_source)
+        totals = reward(groups, model.chat_format.tokenizer).view(len(groups), -1)
+        parts = torch.tensor([score.by_source for group in groups for score in group.scores])
+        return Judged(groups, totals, dict(zip(reward.names, parts.T, strict=True)))
 
     sources, sampling = {"policy": options.policy, "baseline": options.baseline}, options.sampling
     models = {name: load(source) for name, source in sources.items() if source}

@@ -5,7 +5,7 @@ import json
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from inspect import signature
 from pathlib import Path
@@ -20,8 +20,8 @@ from rwkv_rlhf.data.schemas.kinds import PROMPT_ONLY
 from rwkv_rlhf.data.schemas.reader import read_records
 from rwkv_rlhf.errors import UserError, join_first
 from rwkv_rlhf.generation import Reply, Request
-from rwkv_rlhf.generation.decoding.requests import SearchedReply
-from rwkv_rlhf.generation.loading import open_language_model
+from rwkv_rlhf.generation.loading import load_policy
+from rwkv_rlhf.generation.replies import as_record
 from rwkv_rlhf.generation.text_generation import build_request
 from rwkv_rlhf.generation.workers import GenerationJob, Result
 from rwkv_rlhf.models import Backbone, control_tokens_of
@@ -29,11 +29,9 @@ from rwkv_rlhf.models.device import best_device
 from rwkv_rlhf.models.parameters import weights_digest
 from rwkv_rlhf.options.commands import GenerateOptions
 from rwkv_rlhf.options.generation import SearchOptions
-from rwkv_rlhf.rewards.group import Group
 from rwkv_rlhf.storage.replies_file import OWN_COLUMNS, RepliesFile
 from rwkv_rlhf.text import ChatFormat, Text
 from rwkv_rlhf.text.messages import as_json
-from rwkv_rlhf.text.templates.settings import for_generation, with_chat_options
 from rwkv_rlhf.tools import Toolset, load_toolset
 
 if TYPE_CHECKING:
@@ -50,7 +48,7 @@ def generate(options: GenerateOptions) -> None:
         # One prompt with roles decides as all do, and is less to hand to other processes.
         with_roles = [record.prompt for record in records if record.has_roles][:1]
         toolset = load_toolset(options.tools, column_names(records))
-        model = (open_model := partial(_open_model, options, with_roles))()
+        model = (load_model := partial(_load_model, options, with_roles or [""]))(None)
         requests = _build_requests(options, model, records)
         reward = _load_reward(options, records, toolset, devices)
         settings = _settings(options, model, requests)
@@ -63,11 +61,10 @@ def generate(options: GenerateOptions) -> None:
         if done:
             console.info(f"{output.path} has {done:,} of {len(records):,} prompts. Going on.")
 
-        records, requests, cut_off, unscored = records[done:], requests[done:], 0, 0
+        requests, cut_off, unscored = requests[done:], 0, 0
         job = GenerationJob(
-            open_model,
-            options.dtype,
-            requests,
+            load_model,
+            requests if options.tools.environment else [replace(x, columns=None) for x in requests],
             options.sampling,
             options.generation,
             options.tools,
@@ -75,19 +72,17 @@ def generate(options: GenerateOptions) -> None:
             options.trust_remote_code,
         )
         with closing(job.run(devices)) as results:
-            shown = console.progress("Generating", "prompts", len(records), results)
+            shown = console.progress("Generating", "prompts", len(requests), results)
             ready = (
-                [Group(records[at], replies, requests[at].tokens) for at, replies in run]
+                [replace(requests[at], replies=replies) for at, replies in run]
                 for run in _in_order(shown)
             )
-            for groups, scores in _scored(ready, reward, chat_format, options):
+            for groups in _scored(ready, reward, chat_format, options):
                 rows = [_row(group, chat_format) for group in groups]
-                for row, own in zip(rows, scores, strict=False):
-                    row["scores"] = [None if math.isnan(score) else score for score in own]
-                    unscored += row["scores"].count(None)
                 output.append(rows)
+                unscored += sum(math.isnan(x.total) for group in groups for x in group.scores)
                 cut_off += sum(not reply.stopped for group in groups for reply in group.replies)
-    console.info(f"Wrote {len(records) * options.samples:,} replies to {output.path}.")
+    console.info(f"Wrote {len(requests) * options.samples:,} replies to {output.path}.")
     if cut_off:
         limits = "sampling.max_new_tokens" + (" or tools.max_turns" if toolset else "")
         console.info(f"{cut_off:,} of them were cut off by {limits}.", "yellow")
@@ -118,15 +113,21 @@ def _devices(names: Sequence[str]) -> list[torch.device]:
     return list(map(best_device, names or gpus or ["cpu"]))
 
 
-def _open_model(options: GenerateOptions, prompts: Sequence[Text]) -> Backbone:
-    model = open_language_model(
-        options.model, options.tokenizer, options.state, options.trust_remote_code
+def _load_model(
+    options: GenerateOptions, prompts: Sequence[Text], device: torch.device | None
+) -> Backbone:
+    return load_policy(
+        options.model,
+        device,
+        options.dtype,
+        tokenizer=options.tokenizer,
+        state=options.state,
+        trust_remote_code=options.trust_remote_code,
+        chat_options=options,
+        toolset=load_toolset(options.tools),
+        prompts=prompts,
+        thinking=options.sampling.thinking,
     )
-    chat_format = with_chat_options(model.chat_format, options, None)
-    if toolset := load_toolset(options.tools):
-        chat_format = toolset.add_to(chat_format)
-    model.chat_format = for_generation(chat_format, prompts, options.sampling.thinking)
-    return model
 
 
 def _build_requests(
@@ -139,7 +140,7 @@ def _build_requests(
             record.prompt,
             (options.seed, index),
             options.samples,
-            record.columns if options.tools.environment else None,
+            record.columns,
         )
         for index, record in enumerate(console.progress("Tokenising", "prompts", items=records))
     ]
@@ -215,29 +216,29 @@ def _in_order(results: Iterable[Result]) -> Iterator[list[Result]]:
 
 
 def _scored(
-    ready: Iterator[list[Group]],
+    ready: Iterator[list[Request]],
     reward: "WeightedReward | None",
     chat_format: ChatFormat,
     options: GenerateOptions,
-) -> Iterator[tuple[list[Group], list[list[float]]]]:
+) -> Iterator[list[Request]]:
     """A server gets enough replies at a time to keep it busy, while generation goes on."""
     if not reward:
-        yield from ((groups, []) for groups in ready)
+        yield from ready
         return
     overlaps = any(source.overlaps_generation for source in reward.sources)
     wanted = 8 * options.reward.concurrency / options.samples if overlaps else 1
 
-    def take(groups: list[Group]) -> Iterator[Group]:
+    def take(groups: list[Request]) -> Iterator[Request]:
         while len(groups) < wanted and (more := next(ready, None)):
             groups += more
             yield from more
 
     while True:
-        groups: list[Group] = []
-        totals = reward.score_as_they_come(enumerate(take(groups)), chat_format.tokenizer).total
+        groups: list[Request] = []
+        reward.score_as_they_come(enumerate(take(groups)), chat_format.tokenizer)
         if not groups:
             return
-        yield groups, totals.view(len(groups), -1).tolist()
+        yield groups
 
 
 def _input_columns(record: Record) -> dict[str, Any]:
@@ -251,12 +252,12 @@ def _input_columns(record: Record) -> dict[str, Any]:
     return row
 
 
-def _row(group: Group, chat_format: ChatFormat) -> dict[str, Any]:
-    row, record = _input_columns(group.record), group.as_record()
+def _row(group: Request, chat_format: ChatFormat) -> dict[str, Any]:
+    row, record = _input_columns(group.record), as_record(group)
     prompt = as_json(chat_format.with_own_tools(record.prompt))
     if row.setdefault("prompt", prompt) != prompt:
         row["generation_prompt"] = prompt
     row["responses"] = list(map(as_json, record.responses))
-    if scores := [reply.score for reply in group.replies if isinstance(reply, SearchedReply)]:
-        row["scores"] = scores  # unless a reward replaces them
+    if group.scores:
+        row["scores"] = [None if math.isnan(x.total) else x.total for x in group.scores]
     return row | {"finish_reasons": [reply.finish_reason for reply in group.replies]}

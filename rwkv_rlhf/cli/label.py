@@ -13,7 +13,8 @@ from rwkv_rlhf.data.schemas.kinds import PROMPT_ONLY, SCORABLE
 from rwkv_rlhf.data.schemas.reader import read_records
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.evaluation.policies import sample
-from rwkv_rlhf.generation.loading import open_language_model, place_language_model
+from rwkv_rlhf.generation.loading import load_policy
+from rwkv_rlhf.generation.replies import as_record
 from rwkv_rlhf.models import control_tokens_of
 from rwkv_rlhf.models.device import best_device
 from rwkv_rlhf.options.commands import LabelOptions
@@ -21,7 +22,6 @@ from rwkv_rlhf.serve.labelling.queue import LabelQueue
 from rwkv_rlhf.serve.labelling.selection import choose_pairs, join_by_prompt
 from rwkv_rlhf.serve.server import run_server
 from rwkv_rlhf.storage.label_database import SUFFIXES, LabelDatabase
-from rwkv_rlhf.text.templates.settings import for_generation
 
 
 def label(options: LabelOptions) -> None:
@@ -72,12 +72,16 @@ def build_queue(options: LabelOptions) -> LabelQueue:
 
 
 def _sample(options: LabelOptions, source: str, records: Sequence[Record]) -> list[Record]:
-    model = open_language_model(source, trust_remote_code=options.trust_remote_code)
-    prompts = (record.prompt for record in records)
-    model.chat_format = for_generation(model.chat_format, prompts, options.sampling.thinking)
-    place_language_model(model, best_device(options.device), options.dtype)
-    groups = sample(model, records, options.sampling, [options.seed], options.samples)
-    return [group.as_record() for group in groups]
+    model = load_policy(
+        source,
+        best_device(options.device),
+        options.dtype,
+        trust_remote_code=options.trust_remote_code,
+        prompts=[record.prompt for record in records],
+        thinking=options.sampling.thinking,
+    )
+    requests = sample(model, records, options.sampling, [options.seed], options.samples)
+    return list(map(as_record, requests))
 
 
 def _score(options: LabelOptions, records: Sequence[Record]) -> Sequence[Tensor]:

@@ -2,19 +2,20 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from rwkv_rlhf.data.record import Record
-from rwkv_rlhf.generation import Engine
+from rwkv_rlhf.generation import Engine, Request
 from rwkv_rlhf.generation.episodes import task_seed
+from rwkv_rlhf.generation.replies import as_example
 from rwkv_rlhf.generation.text_generation import build_request, generate_replies
 from rwkv_rlhf.models import Backbone
 from rwkv_rlhf.models.log_probs import compute_log_probs, pack_examples
 from rwkv_rlhf.objectives.preference import best_of_n_weights
 from rwkv_rlhf.options.generation import EngineOptions, SamplingOptions
-from rwkv_rlhf.rewards.group import Group
 from rwkv_rlhf.tools import Toolset
 
 
@@ -26,7 +27,7 @@ def sample(
     count: int = 1,
     engine_options: EngineOptions | None = None,
     toolset: Toolset | None = None,
-) -> list[Group]:
+) -> list[Request]:
     """`count` replies to each record's prompt. An environment is seeded by `seed[0]` alone."""
     engine, requests = Engine(model, engine_options, max_replies=len(records) * count), []
     for index, record in enumerate(records):
@@ -35,13 +36,13 @@ def sample(
             build_request(model.chat_format, record.prompt, (*seed, index), count, columns)
         )
     generate_replies(engine, requests, options, model.chat_format, toolset)
-    return [Group(x, each.replies, each.tokens) for x, each in zip(records, requests, strict=True)]
+    return requests
 
 
 @torch.no_grad()
-def kl_from(reference: Backbone, groups: Sequence[Group], temperature: float) -> float:
+def kl_from(reference: Backbone, groups: Sequence[Request], temperature: float) -> float:
     """Nats a reply, estimated on each prompt's first. Both models must share the tokenizer."""
-    firsts = [group._replace(replies=group.replies[:1]).as_example() for group in groups]
+    firsts = [as_example(replace(group, replies=group.replies[:1])) for group in groups]
     total = sum(sum(group.replies[0].log_probs) for group in groups)
     for start in range(0, len(firsts), 16):
         batch = pack_examples(firsts[start : start + 16], reference.device)

@@ -11,9 +11,9 @@ from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.evaluation.correctness import Outcomes, correctness, powers_of_two
 from rwkv_rlhf.evaluation.policies import best_of_n, best_of_n_kl
 from rwkv_rlhf.evaluation.report import BLUE, ORANGE, Z_95, Proportion, Report, Section, new_axes
-from rwkv_rlhf.generation import Episode
+from rwkv_rlhf.generation import Episode, Request
+from rwkv_rlhf.generation.replies import as_record
 from rwkv_rlhf.objectives.preference import pairwise_accuracy
-from rwkv_rlhf.rewards.group import Group
 from rwkv_rlhf.text.messages import content
 
 _SHOWN = 20  # replies in the report
@@ -30,7 +30,7 @@ class PassRule(NamedTuple):
 class Judged(NamedTuple):
     """A policy's replies. A score is NaN where there is none."""
 
-    groups: Sequence[Group]
+    groups: Sequence[Request]
     scores: Tensor  # [prompts, samples]
     by_source: Mapping[str, Tensor]  # each [replies]
 
@@ -64,12 +64,10 @@ def policy_report(
     if sides["policy"].scores.shape[1] > 1:
         _add_best_of(report, sides["policy"].scores)
 
-    shown: list[list[object]] = [
-        [content(x.record.prompt)] for x in sides["policy"].groups[:_SHOWN]
-    ]
+    shown: list[list[object]] = [[content(x.prompt)] for x in sides["policy"].groups[:_SHOWN]]
     for judged in sides.values():
         for cells, group, scores in zip(shown, judged.groups, judged.scores, strict=False):
-            cells += [content(group.as_record().responses[0]), float(scores[0])]
+            cells += [content(as_record(group).responses[0]), float(scores[0])]
     names = [title for name in sides for title in (name.capitalize(), "Reward")]
     report.sections.append(Section("Side by side", ("Prompt", *names), shown, examples=True))
     return report

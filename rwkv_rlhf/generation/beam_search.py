@@ -10,7 +10,7 @@ from itertools import count, islice
 
 from rwkv_rlhf.generation.decoding.detokenizer import Detokenizer
 from rwkv_rlhf.generation.decoding.engine import Engine
-from rwkv_rlhf.generation.decoding.requests import PausedSequence, Request, SearchedReply
+from rwkv_rlhf.generation.decoding.requests import PausedSequence, Reply, Request, Score
 from rwkv_rlhf.generation.step_scorer import ScoredSteps, StepScorer
 from rwkv_rlhf.generation.text_generation import finished_requests
 from rwkv_rlhf.options.generation import SamplingOptions, SearchOptions
@@ -23,7 +23,7 @@ class _Beam:
     start: ScoredSteps  # the reward model's state after the prompt
     scored: ScoredSteps
     paused: PausedSequence | None = None  # the policy's state; None before the first step
-    reply: SearchedReply = field(default_factory=SearchedReply)
+    reply: Reply = field(default_factory=Reply)
     steps: tuple[str, ...] = ()  # that the reply has completed
 
 
@@ -78,7 +78,7 @@ class BeamSearch:
         ranked = {at: [x for x in own if x.reply.finish_reason] for at, own in beams.items()}
         scored = self.scorer.advance(starts, [beam.steps for beam in candidates])
         for beam, own in zip(candidates, scored, strict=True):
-            beam.scored, beam.reply.score = own, own.score
+            beam.scored, beam.reply.score = own, Score(own.score)
             ranked[beam.request].append(beam)
         return {request: _best(own, self.options.beams) for request, own in ranked.items()}
 
@@ -107,7 +107,7 @@ class BeamSearch:
         old, new, prompt = beam.reply, request.replies[index], request.prompt
         tokens, log_probs = old.token_ids + new.token_ids, old.log_probs + new.log_probs
         end = self.detokenizer.find_stop(tokens, len(old.token_ids))  # a stop may span two steps
-        reply = SearchedReply(token_ids=tokens[:end], log_probs=log_probs[:end])
+        reply = Reply(token_ids=tokens[:end], log_probs=log_probs[:end])
         if end is None and len(tokens) < self.sampling.max_new_tokens:
             text = self.chat_format.reply_opening(prompt) + self.chat_format.tokenizer.decode(
                 tokens

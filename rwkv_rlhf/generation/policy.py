@@ -11,7 +11,7 @@ from beartype import beartype
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.generation.decoding.engine import Engine
 from rwkv_rlhf.generation.decoding.requests import Reply, Request
-from rwkv_rlhf.generation.loading import open_language_model, place_language_model
+from rwkv_rlhf.generation.loading import load_policy
 from rwkv_rlhf.generation.text_generation import build_request, generate_replies, stream_text
 from rwkv_rlhf.models.device import best_device
 from rwkv_rlhf.options.generation import MAX_PROMPT_TOKENS, EngineOptions, InferenceSamplingOptions
@@ -55,9 +55,15 @@ class Policy:
         decoded at a time. A prompt of more than `max_prompt_tokens` is refused.
         """
         options = from_keywords(EngineOptions, {"slots": slots, "cuda_graphs": cuda_graphs})
-        target, tuned_state = best_device(str(device)), str(state) if state else None
-        model = open_language_model(str(source), tokenizer, tuned_state, trust_remote_code)
-        return cls(Engine(place_language_model(model, target, dtype), options), max_prompt_tokens)
+        model = load_policy(
+            str(source),
+            best_device(str(device)),
+            dtype,
+            tokenizer=tokenizer,
+            state=str(state) if state else None,
+            trust_remote_code=trust_remote_code,
+        )
+        return cls(Engine(model, options), max_prompt_tokens)
 
     @beartype
     def generate(

@@ -12,7 +12,6 @@ import torch
 from rwkv_rlhf.errors import RewardError, UserError
 from rwkv_rlhf.generation.decoding.engine import Engine
 from rwkv_rlhf.generation.decoding.requests import Reply, Request
-from rwkv_rlhf.generation.loading import place_language_model
 from rwkv_rlhf.generation.text_generation import finished_requests
 from rwkv_rlhf.models import Backbone
 from rwkv_rlhf.models.parameters import materialize
@@ -27,8 +26,7 @@ Result = tuple[int, list[Reply]]  # a request's index, and its replies
 class GenerationJob:
     """All that a process needs. It is pickled."""
 
-    open_model: Callable[[], Backbone]  # with the chat format to use
-    dtype: str
+    load_model: Callable[[torch.device], Backbone]
     requests: Sequence[Request]
     sampling: SamplingOptions
     engine: EngineOptions
@@ -58,7 +56,7 @@ class GenerationJob:
                 worker.join()
 
     def _run_on(self, device: torch.device, indices: Iterable[int]) -> Iterator[Result]:
-        model = place_language_model(self.open_model(), device, self.dtype)
+        model = self.load_model(device)
         replies = sum(len(request.seeds) for request in self.requests)
         if self.search.model:
             replies = len(self.requests) * self.search.beams * self.search.candidates
@@ -67,7 +65,7 @@ class GenerationJob:
         def requests() -> Iterator[Request]:
             for index in indices:
                 # A copy, so that its replies are freed once they are handed on.
-                under_way[copy := replace(self.requests[index])] = index
+                under_way[copy := replace(self.requests[index], replies=[])] = index
                 yield copy
 
         for request in self._finish(engine, requests()):

@@ -5,12 +5,12 @@ from typing import Any
 
 from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.errors import UserError, did_you_mean, join_first
+from rwkv_rlhf.generation import Request
 from rwkv_rlhf.options.reward_sources import BUILTIN_REWARDS, RewardOptions
 from rwkv_rlhf.rewards.answers.answer_column import AnswerColumn
 from rwkv_rlhf.rewards.answers.final_answer import Answer, final_answer, normalize_answer
 from rwkv_rlhf.rewards.answers.math_check import MathChecker
 from rwkv_rlhf.rewards.answers.math_values import MathValue, math_value
-from rwkv_rlhf.rewards.group import Group
 from rwkv_rlhf.rewards.source import CallContext, RewardSource
 from rwkv_rlhf.text.reasoning import CLOSE, OPEN, split_reasoning
 
@@ -44,24 +44,24 @@ class _AnswerCheck(_Builtin):
                 f"{self.name} compares with. Name another with --reward.answer_column."
             )
 
-    def _cases(self, groups: Sequence[Group]) -> list[tuple[list[str], Answer]]:
+    def _cases(self, requests: Sequence[Request]) -> list[tuple[list[str], Answer]]:
         """Returns the right answers and the final answer of each reply."""
         return [
-            (self.column.answers(group.record), final_answer(text))
-            for group in groups
-            for text in group.texts
+            (self.column.answers(request.record), final_answer(text))
+            for request in requests
+            for text in request.texts
         ]
 
 
 class ExactMatch(_AnswerCheck):
     """Gives 1 if the final answer is the column's, but for case, spaces and a full stop."""
 
-    def __call__(self, groups: Sequence[Group], context: CallContext) -> list[bool | None]:
+    def __call__(self, requests: Sequence[Request], context: CallContext) -> list[bool | None]:
         return [
             normalize_answer(given.text) in [normalize_answer(final_answer(x).text) for x in right]
             if right
             else None
-            for right, given in self._cases(groups)
+            for right, given in self._cases(requests)
         ]
 
 
@@ -74,10 +74,10 @@ class MathAnswer(_AnswerCheck):
         super().__init__(name, options, columns)
         self.checker = MathChecker()
 
-    async def __call__(self, groups: Sequence[Group], context: CallContext) -> Any:
+    async def __call__(self, requests: Sequence[Request], context: CallContext) -> Any:
         cases = [
             (list(map(_gold_value, right)), math_value(given))
-            for right, given in self._cases(groups)
+            for right, given in self._cases(requests)
         ]
         verdicts = await self.checker.check_all(cases)
         for verdict in verdicts:
@@ -89,13 +89,13 @@ class MathAnswer(_AnswerCheck):
 class ReasoningFormat(_Builtin):
     """1 for one block of reasoning, which is not empty, and then an answer."""
 
-    def __call__(self, groups: Sequence[Group], context: CallContext) -> list[bool]:
+    def __call__(self, requests: Sequence[Request], context: CallContext) -> list[bool]:
         return [
             text.lstrip().startswith(f"{OPEN}>")
             and text.count(OPEN) == text.count(CLOSE) == 1
             and all(split_reasoning(text))
-            for group in groups
-            for text in group.texts
+            for request in requests
+            for text in request.texts
         ]
 
 
@@ -108,8 +108,8 @@ class LengthBudget(_Builtin):
             raise UserError(f"The reward {name} needs its tokens: --reward.length_budget N.")
         self.budget = options.length_budget
 
-    def __call__(self, groups: Sequence[Group], context: CallContext) -> list[float]:
-        lengths = (len(reply.log_probs) for group in groups for reply in group.replies)
+    def __call__(self, requests: Sequence[Request], context: CallContext) -> list[float]:
+        lengths = (len(reply.log_probs) for request in requests for reply in request.replies)
         return [min(max(1 - length / self.budget, -1), 0) for length in lengths]
 
 

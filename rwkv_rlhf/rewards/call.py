@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from rwkv_rlhf.errors import RewardError, describe_exception
-from rwkv_rlhf.rewards.group import Group
+from rwkv_rlhf.generation import Request
 from rwkv_rlhf.rewards.source import CallContext, RewardSource
 from rwkv_rlhf.rewards.timeout import TimeLimit, TimeLimitExceeded
 from rwkv_rlhf.support import event_loop
@@ -20,13 +20,17 @@ class SourceCall:
     """A plain source runs at once, and an async one starts. Both steps raise RewardError."""
 
     def __init__(
-        self, source: RewardSource, groups: Sequence[Group], context: CallContext, limit: TimeLimit
+        self,
+        source: RewardSource,
+        requests: Sequence[Request],
+        context: CallContext,
+        limit: TimeLimit,
     ) -> None:
         self.source, self.context, self._limit = source, context, limit
-        self._texts = [text for group in groups for text in group.texts]
+        self._texts = [text for request in requests for text in request.texts]
         self._earlier_workers = set(multiprocessing.active_children())
         self._future: Future[Any] | None = None
-        self._result = self._guarded(lambda: source(groups, context))
+        self._result = self._guarded(lambda: source(requests, context))
         if isawaitable(self._result):
             self._future = event_loop.submit(self._result)
 

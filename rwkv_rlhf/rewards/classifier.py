@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import torch
 
 from rwkv_rlhf.errors import UserError, first_line, join_first
-from rwkv_rlhf.rewards.group import Group
+from rwkv_rlhf.generation import Request
+from rwkv_rlhf.generation.replies import as_record
 from rwkv_rlhf.rewards.source import CallContext, RewardSource, folder_name
 from rwkv_rlhf.support.extras import require_extra
 from rwkv_rlhf.text import Message, Text
@@ -51,8 +52,8 @@ class ClassifierReward(RewardSource):
         pad = self.tokenizer.pad_token_id
         self.batch = _BATCH if pad is not None and pad == config.pad_token_id else 1
 
-    def __call__(self, groups: Sequence[Group], context: CallContext) -> list[float]:
-        records = map(Group.as_record, groups)
+    def __call__(self, requests: Sequence[Request], context: CallContext) -> list[float]:
+        records = map(as_record, requests)
         return self.score([(each.prompt, reply) for each in records for reply in each.responses])
 
     @torch.no_grad()

@@ -6,9 +6,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from rwkv_rlhf.data.record import Record
-from rwkv_rlhf.generation import Episode, Reply
+from rwkv_rlhf.generation import Episode, Reply, Request
 from rwkv_rlhf.options.reward_sources import RewardOptions
-from rwkv_rlhf.rewards.group import Group
 from rwkv_rlhf.rewards.source import CallContext, RewardSource
 from rwkv_rlhf.support.imports import import_function, source_digest, wanted_arguments
 from rwkv_rlhf.text.messages import as_messages, messages_and_tools
@@ -33,8 +32,8 @@ class FunctionReward(RewardSource):
         offered += [*_FOR_THE_CALL, *(["environments"] if has_environment else [])]
         self.wanted = wanted_arguments(self.function, offered, f"The reward {spec}")
 
-    def __call__(self, groups: Sequence[Group], context: CallContext) -> Any:
-        rows = [_row(group.record, reply) for group in groups for reply in group.replies]
+    def __call__(self, requests: Sequence[Request], context: CallContext) -> Any:
+        rows = [_row(request.record, reply) for request in requests for reply in request.replies]
         arguments = {
             name: getattr(context, name) if name in _FOR_THE_CALL else [x.get(name) for x in rows]
             for name in self.wanted

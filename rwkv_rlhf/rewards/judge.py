@@ -3,13 +3,15 @@
 import hashlib
 import json
 import re
+import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
 from rwkv_rlhf import console
 from rwkv_rlhf.errors import RewardError, UserError, did_you_mean
+from rwkv_rlhf.generation import Request
+from rwkv_rlhf.generation.replies import as_record
 from rwkv_rlhf.options.reward_sources import RewardOptions
-from rwkv_rlhf.rewards.group import Group
 from rwkv_rlhf.rewards.http_client import HttpClient, RefusedError, read_key
 from rwkv_rlhf.rewards.source import CallContext, RewardSource
 from rwkv_rlhf.support import event_loop
@@ -22,10 +24,11 @@ MAX_REFUSALS_IN_A_ROW = 64
 _IMAGE_SIDE = 1024  # pixels
 _OPENAI = re.compile(r"https://(\w+\.)?api\.openai\.com(:443)?(/|\Z)", re.IGNORECASE)
 _NUMBER = r"\d+(?:[.,]\d+)?"
-# A grade that goes on as a range, a power or a longer number is unclear, and so counts as none.
+# A grade is a number, with any scale. What follows in its sentence must hold no other number, for
+# that could be a range, a power or a scale in words that we do not know.
 _GRADE = re.compile(
-    rf"(?P<points>{_NUMBER})[* ]*+(?:\(?(?:/|out of|of)[* ]*(?P<scale>{_NUMBER})|(?P<percent>%))?+"
-    r"(?!\d|[.,]\d|(?:[-\u2013~/:eE^]|to|or) *\d)"
+    rf"(?P<points>{_NUMBER})(?:[* ,(]*+(?:points?|pts?|stars?)?[* ,(]*+(?:/|out of|of)[* ]*"
+    rf"(?P<scale>{_NUMBER})|[* ]*(?P<percent>%|percent\b))?+(?!\d)(?P<rest>.*?)(?:[.!;] |\Z)"
 )
 _INSTRUCTIONS = """Grade a reply by this rubric:
 
@@ -67,10 +70,12 @@ class JudgeReward(RewardSource):
         self.name, self.client = judge.model, HttpClient(url, "reward.judge.url", key, options)
         self._refusals_in_a_row, self._has_warned = 0, False
 
-    async def __call__(self, groups: Sequence[Group], context: CallContext) -> list[float | None]:
+    async def __call__(
+        self, requests: Sequence[Request], context: CallContext
+    ) -> list[float | None]:
         cases = []
-        for group in groups:
-            record, row = group.as_record(), group.record.columns or {}
+        for request in requests:
+            record, row = as_record(request), request.columns or {}
             shown = {name: row.get(name) for name in self.options.columns}
             shown["prompt"] = as_json(map_images(record.prompt, lambda _: Image("attached")))
             images = [image.as_data_uri(_IMAGE_SIDE) for image in images_in(record.prompt)]
@@ -114,7 +119,8 @@ class JudgeReward(RewardSource):
 
 def read_grade(text: str, max_grade: int) -> float | None:
     """Returns a grade such as `7`, `7,5` or `70/100` as a fraction, or None if it is unclear."""
-    if not (found := _GRADE.match(text)):
+    found = _GRADE.match(unicodedata.normalize("NFKC", text))
+    if not found or re.search(r"\d", found["rest"]):
         return None
     out_of = "100" if found["percent"] else found["scale"] or str(max_grade)
     if any(re.search(r",\d{3}", number) for number in (found["points"], out_of)):

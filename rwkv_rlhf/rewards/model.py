@@ -7,10 +7,11 @@ from torch import Tensor
 
 from rwkv_rlhf import console
 from rwkv_rlhf.data.record import Record
+from rwkv_rlhf.generation import Request
+from rwkv_rlhf.generation.replies import as_record
 from rwkv_rlhf.models.parameters import materialize
 from rwkv_rlhf.models.reward.model import NO_STATISTICS, RewardModel
 from rwkv_rlhf.objectives.preference import reduce_ensemble
-from rwkv_rlhf.rewards.group import Group
 from rwkv_rlhf.rewards.source import CallContext, RewardSource, StepRewards, folder_name
 from rwkv_rlhf.text import Tokenizer
 from rwkv_rlhf.text.steps import find_step_ends, split_steps
@@ -34,11 +35,11 @@ class ModelReward(RewardSource):
             if self.normalize and not model.has_statistics:
                 console.info(f"Warning: {source} {NO_STATISTICS}", "yellow")
 
-    def __call__(self, groups: Sequence[Group], context: CallContext) -> list[float]:
-        records = [group.as_record() for group in groups]
+    def __call__(self, requests: Sequence[Request], context: CallContext) -> list[float]:
+        records = [as_record(request) for request in requests]
         predictions = [model.predict(records) for model in self.models]
         if self.size == 1 and self.models[0].reads_steps and context.tokenizer:
-            context.step_rewards = self._step_rewards(groups, predictions[0], context.tokenizer)
+            context.step_rewards = self._step_rewards(requests, predictions[0], context.tokenizer)
         return reduce_ensemble(self.rewards_from(predictions), self.kind).tolist()
 
     def score_heads(self, records: Sequence[Record], show_progress: bool = False) -> Tensor:
@@ -57,12 +58,12 @@ class ModelReward(RewardSource):
             materialize(model, device, dtype)
 
     def _step_rewards(
-        self, groups: Sequence[Group], predictions: Sequence[Tensor], tokenizer: Tokenizer
+        self, requests: Sequence[Request], predictions: Sequence[Tensor], tokenizer: Tokenizer
     ) -> list[StepRewards]:
         """Each step earns the change that it makes to the score, so the steps add up to that."""
         (model,), rewards = self.models, []
-        replies = [reply for group in groups for reply in group.replies]
-        responses = [response for group in groups for response in group.as_record().responses]
+        replies = [reply for request in requests for reply in request.replies]
+        responses = [response for request in requests for response in as_record(request).responses]
         for reply, response, own in zip(replies, responses, predictions, strict=True):
             scores = model.readout.rewards(own)[:, 0]
             scores = (scores - model.offset) / model.scale if self.normalize else scores

@@ -1,14 +1,15 @@
 """A reward server, called as OpenRLHF calls one: a request for each reply."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from numbers import Real
 from typing import Any
 
 from rwkv_rlhf.errors import RewardError
-from rwkv_rlhf.generation import Episode, Reply
+from rwkv_rlhf.generation import Episode, Reply, Request
+from rwkv_rlhf.generation.replies import as_record
 from rwkv_rlhf.options.reward_sources import RewardOptions
 from rwkv_rlhf.rewards.answers.answer_column import AnswerColumn
-from rwkv_rlhf.rewards.group import Group
 from rwkv_rlhf.rewards.http_client import HttpClient, read_key
 from rwkv_rlhf.rewards.source import CallContext, RewardSource
 from rwkv_rlhf.support import event_loop
@@ -27,15 +28,15 @@ class ServerReward(RewardSource):
         self.name, self.client = url, HttpClient(url, "reward.url", key, options)
         self.answer_column = AnswerColumn(options.answer_column, columns)
 
-    async def __call__(self, groups: Sequence[Group], context: CallContext) -> list[Any]:
-        pairs = [(group, reply) for group in groups for reply in group.replies]
+    async def __call__(self, requests: Sequence[Request], context: CallContext) -> list[Any]:
+        pairs = [(request, reply) for request in requests for reply in request.replies]
         return await event_loop.gather(self._score(*pair, context) for pair in pairs)
 
-    async def _score(self, group: Group, reply: Reply, context: CallContext) -> Any:
+    async def _score(self, request: Request, reply: Reply, context: CallContext) -> Any:
         assert context.tokenizer
-        prompt = reply.prompt_tokens if isinstance(reply, Episode) else group.prompt_tokens
-        label = self.answer_column.cell(group.record)
-        record = group._replace(replies=[reply]).as_record()
+        prompt = reply.prompt_tokens if isinstance(reply, Episode) else request.tokens
+        label = self.answer_column.cell(request.record)
+        record = as_record(replace(request, replies=[reply]))
         # A server opens no path.
         asked = map_images(record.prompt, lambda image: Image(image.as_data_uri()))
         answer = await self.client.post(

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from rwkv_rlhf.data.record import Record
+from rwkv_rlhf.generation import Request
 from rwkv_rlhf.models.parameters import weights_digest
-from rwkv_rlhf.rewards.group import Group
 from rwkv_rlhf.support.imports import import_function, source_digest
 from rwkv_rlhf.text import Tokenizer
 
@@ -56,12 +56,14 @@ class RewardSource(ABC):
     name: str  # as the user gave it
     short_name: str  # for metrics
     models: Sequence[nn.Module] = ()
-    overlaps_generation = False  # whether it can be called for one group, and returns an awaitable
+    overlaps_generation = (
+        False  # whether it can be called for one request, and returns an awaitable
+    )
     reads_reasoning = False  # even with `reward.strip_reasoning`
     timeout: float | None = None  # `reward.timeout`, where it applies
 
     @abstractmethod
-    def __call__(self, groups: Sequence[Group], context: CallContext) -> Any:
+    def __call__(self, requests: Sequence[Request], context: CallContext) -> Any:
         """Should be a number for each reply, or None where it has no opinion; or await those."""
 
     def digest(self) -> str:
@@ -90,8 +92,8 @@ class EnvironmentReward(RewardSource):
     def digest(self) -> str:
         return source_digest(import_function(self._spec))
 
-    def __call__(self, groups: Sequence[Group], context: CallContext) -> list[float | None]:
-        return [getattr(reply, "reward", None) for group in groups for reply in group.replies]
+    def __call__(self, requests: Sequence[Request], context: CallContext) -> list[float | None]:
+        return [getattr(reply, "reward", None) for request in requests for reply in request.replies]
 
 
 def folder_name(source: str) -> str:

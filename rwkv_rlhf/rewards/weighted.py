@@ -6,7 +6,6 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -14,26 +13,16 @@ from torch import Tensor
 
 from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.generation.decoding.requests import Reply, Request, Score
+from rwkv_rlhf.generation.replies import without_reasoning
 from rwkv_rlhf.models.parameters import on_device
 from rwkv_rlhf.options.reward_sources import RewardOptions
 from rwkv_rlhf.rewards.call import SourceCall
 from rwkv_rlhf.rewards.factory import build_sources
-from rwkv_rlhf.rewards.group import Group, without_reasoning
-from rwkv_rlhf.rewards.source import CallContext, StepRewards, TrainerState
+from rwkv_rlhf.rewards.source import CallContext, TrainerState
 from rwkv_rlhf.rewards.timeout import TimeLimit
 from rwkv_rlhf.text import Tokenizer
 from rwkv_rlhf.tools import Toolset
-
-
-@dataclass
-class Scores:
-    """Of replies, in the order of their groups. NaN stands for no opinion."""
-
-    total: Tensor  # [replies]: NaN where no source has one
-    parts: Tensor  # [replies, sources], before their weights
-    metrics: list[tuple[str, float]] = field(default_factory=list)  # from `log_metric`
-    extras: list[dict[str, Any]] = field(default_factory=list)  # for each reply, from `log_extra`
-    step_rewards: list[StepRewards] = field(default_factory=list)  # for each reply, weighted
 
 
 class WeightedReward:
@@ -65,25 +54,33 @@ class WeightedReward:
             name = metric_name(source.short_name)
             self.names.append(f"{name}_{number}" if name in self.names else name)
 
-    def __call__(self, groups: Sequence[Group], tokenizer: Tokenizer | None = None) -> Scores:
-        """`tokenizer` is the policy's, which only a server needs."""
-        return self.score_as_they_come(enumerate(groups), tokenizer)
+    def __call__(self, requests: Sequence[Request], tokenizer: Tokenizer | None = None) -> Tensor:
+        """Scores the replies, and returns their rewards as [replies], with NaN where there is none.
+
+        `tokenizer` is the policy's, which only a reward server needs.
+        """
+        self.score_as_they_come(enumerate(requests), tokenizer)
+        return torch.tensor([score.total for request in requests for score in request.scores])
 
     def score_as_they_come(
         self,
-        numbered_groups: Iterable[tuple[int, Group]],
+        numbered_requests: Iterable[tuple[int, Request]],
         tokenizer: Tokenizer | None,
         trainer_state: TrainerState | None = None,
-    ) -> Scores:
-        """The groups come in any order, and the sources that can start on each at once do so."""
-        groups: dict[int, Group] = {}
-        calls: dict[int, dict[int, SourceCall]] = defaultdict(dict)  # by source, and first group
+    ) -> list[tuple[str, float]]:
+        """Sets each reply's `score`, and returns the metrics that the sources have logged.
 
-        def start(index: int, own: list[Group]) -> SourceCall:
+        Requests may come in any order. A source that can overlap with generation starts on each
+        request as it comes, and the others get all requests at the end, in order of their numbers.
+        """
+        requests: dict[int, Request] = {}
+        calls: dict[int, dict[int, SourceCall]] = defaultdict(dict)  # by source, and first request
+
+        def start(index: int, own: list[Request]) -> SourceCall:
             source = self.sources[index]
             if self.strip_reasoning and not source.reads_reasoning:
                 own = list(map(without_reasoning, own))
-            replies = sum(len(group.replies) for group in own)
+            replies = sum(len(request.replies) for request in own)
             context = CallContext(trainer_state or TrainerState(), tokenizer, replies)
             with (
                 torch.autocast(self._device.type, enabled=False),
@@ -94,16 +91,19 @@ class WeightedReward:
             return call
 
         with ExitStack() as cleanup:
-            for number, group in numbered_groups:
-                groups[number] = group
+            for number, request in numbered_requests:
+                requests[number] = request
                 for index, source in enumerate(self.sources):
                     if source.overlaps_generation:
-                        calls[index][number] = start(index, [group])
+                        calls[index][number] = start(index, [request])
             for index, source in enumerate(self.sources):
-                if groups and not source.overlaps_generation:
-                    calls[index][0] = start(index, [groups[number] for number in sorted(groups)])
+                if requests and not source.overlaps_generation:
+                    calls[index][0] = start(
+                        index, [requests[number] for number in sorted(requests)]
+                    )
             by_source = [sorted(calls[index].items()) for index in range(len(self.sources))]
-            return self._add_up([[call for _, call in own] for own in by_source])
+            replies = [reply for number in sorted(requests) for reply in requests[number].replies]
+            return self._add_up(replies, [[call for _, call in own] for own in by_source])
 
     def identity(self) -> list[Any]:
         """Returns what decides the scores. Models and functions count by content, not by path."""
@@ -128,23 +128,29 @@ class WeightedReward:
         for source in self.sources:
             source.to(torch.device("cpu") if self.offload else device, dtype)
 
-    def _add_up(self, calls_by_source: Sequence[Sequence[SourceCall]]) -> Scores:
+    def _add_up(
+        self, replies: Sequence[Reply], calls_by_source: Sequence[Sequence[SourceCall]]
+    ) -> list[tuple[str, float]]:
         values = [[x for call in calls for x in call.values()] for calls in calls_by_source]
         parts = torch.tensor(values, dtype=torch.float32).T
-        total = (torch.tensor(self.weights) * parts).nansum(1)
-        scores = Scores(total.masked_fill(parts.isnan().all(1), math.nan), parts)
-        scores.extras, scores.step_rewards = [{} for _ in total], [[] for _ in total]
+        totals = (torch.tensor(self.weights) * parts).nansum(1)
+        totals = totals.masked_fill(parts.isnan().all(1), math.nan)
+        scores, metrics = list(map(Score, totals.tolist(), parts.tolist())), []
+        for reply, score in zip(replies, scores, strict=True):
+            reply.score = score
         for weight, calls in zip(self.weights, calls_by_source, strict=True):
             first = 0
             for context in (call.context for call in calls):
-                scores.metrics += [(metric_name(name), value) for name, value in context.metrics]
+                metrics += [(metric_name(name), value) for name, value in context.metrics]
                 for column, cells in context.extras.items():
-                    for extras, cell in zip(scores.extras[first:], cells, strict=False):
-                        extras[column] = json.loads(json.dumps(cell, default=str, skipkeys=True))
-                for index, rewards in enumerate(context.step_rewards, first):
-                    scores.step_rewards[index] += [(at, weight * x) for at, x in rewards]
+                    for score, cell in zip(scores[first:], cells, strict=False):
+                        score.extras[column] = json.loads(
+                            json.dumps(cell, default=str, skipkeys=True)
+                        )
+                for score, rewards in zip(scores[first:], context.step_rewards, strict=False):
+                    score.step_rewards += [(at, weight * x) for at, x in rewards]
                 first += context.num_replies
-        return scores
+        return metrics
 
 
 def metric_name(name: str) -> str:

@@ -15,11 +15,12 @@ from torch import Tensor
 from rwkv_rlhf.data.tokenized.batches import BatchPlan
 from rwkv_rlhf.data.tokenized.examples import Example
 from rwkv_rlhf.distributed.collectives import all_reduce_sum
+from rwkv_rlhf.generation.decoding.requests import Request, total_scores
+from rwkv_rlhf.generation.replies import as_example
 from rwkv_rlhf.models import Backbone
 from rwkv_rlhf.models.log_probs import compute_log_probs, pack_examples
 from rwkv_rlhf.packing import PackedBatch
 from rwkv_rlhf.rl.rollout import Rollout, build_loss_mask, scatter_tokens
-from rwkv_rlhf.rl.sampler import ScoredGroup
 
 
 @dataclass(frozen=True)
@@ -36,17 +37,17 @@ class RolloutCollector:
     device: torch.device
 
     @torch.no_grad()
-    def collect(self, groups: Sequence[ScoredGroup]) -> Rollout:
+    def collect(self, groups: Sequence[Request]) -> Rollout:
         """All ranks must pass the same groups."""
-        examples = [each.group.as_example() for each in groups]
-        replies = [each.group.replies for each in groups]
+        examples = [as_example(each) for each in groups]
+        replies = [each.replies for each in groups]
         loss_mask = build_loss_mask(examples)
         sampled = [value for own in replies for reply in own for value in reply.log_probs]
         return Rollout(
             examples=examples,
             stopped=torch.tensor([[reply.stopped for reply in own] for own in replies]),
             lengths=torch.tensor([[len(reply.token_ids) for reply in own] for own in replies]),
-            scores=torch.stack([each.scores for each in groups]),
+            scores=total_scores(groups),
             loss_mask=loss_mask,
             sampler_log_probs=scatter_tokens(torch.tensor(sampled), loss_mask),
             step_rewards=_scatter_step_rewards(groups, loss_mask),
@@ -81,16 +82,14 @@ class RolloutCollector:
             return compute_log_probs(model, batch, self.temperature).log_probs
 
 
-def _scatter_step_rewards(groups: Sequence[ScoredGroup], loss_mask: Tensor) -> Tensor | None:
-    if not any(rewards for group in groups for rewards in group.step_rewards):
+def _scatter_step_rewards(groups: Sequence[Request], loss_mask: Tensor) -> Tensor | None:
+    if not any(score.step_rewards for group in groups for score in group.scores):
         return None
     table = np.zeros(loss_mask.shape, np.float32)
-    for prompt, scored in enumerate(groups):
-        responses = scored.group.as_example().responses
-        for sample, (reply, response) in enumerate(
-            zip(scored.group.replies, responses, strict=True)
-        ):
-            first = len(response) - len(reply.token_ids)  # an episode may have its own question
-            for index, reward in scored.step_rewards[sample]:
+    for prompt, group in enumerate(groups):
+        for sample, response in enumerate(as_example(group).responses):
+            # An episode's response may begin with its own question.
+            first = len(response) - len(group.replies[sample].token_ids)
+            for index, reward in group.scores[sample].step_rewards:
                 table[prompt, sample, first + index] += reward
     return torch.from_numpy(table).where(loss_mask, 0)

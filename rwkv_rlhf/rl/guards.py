@@ -7,9 +7,9 @@ import torch
 
 from rwkv_rlhf import console
 from rwkv_rlhf.errors import TrainingError
+from rwkv_rlhf.generation.decoding.requests import Request
 from rwkv_rlhf.objectives.grpo import is_flat
 from rwkv_rlhf.rl.rollout import Rollout
-from rwkv_rlhf.rl.sampler import ScoredGroup
 
 _FLAT_ITERATIONS = 3
 
@@ -36,10 +36,10 @@ class CollapseDetector:
         self._has_warned = False
 
     def warn_if_collapsed(
-        self, groups: Sequence[ScoredGroup], rollout: Rollout, iteration: int
+        self, groups: Sequence[Request], rollout: Rollout, iteration: int
     ) -> None:
         """`iteration` counts from 1."""
-        empty = mean(not text.strip() for each in groups for text in each.group.texts)
+        empty = mean(not text.strip() for each in groups for text in each.texts)
         entropy = float(rollout.entropy[rollout.loss_mask].mean())
         self.initial_entropy = self.initial_entropy or entropy
         if not self._has_warned and (empty > 0.5 or entropy < self.initial_entropy / 20):

@@ -6,6 +6,7 @@ Prompts, samples and minibatches follow from the seed and the iteration's number
 needs no random state, and the number of ranks changes nothing but rounding.
 """
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from enum import IntEnum
 from typing import NamedTuple
@@ -19,12 +20,12 @@ from rwkv_rlhf.data.schemas.kinds import PROMPT_ONLY
 from rwkv_rlhf.data.tokenized.batches import MicroBatch
 from rwkv_rlhf.data.tokenized.examples import Example, Truncation
 from rwkv_rlhf.errors import UserError
-from rwkv_rlhf.generation import Request
+from rwkv_rlhf.generation.decoding.requests import Request, sample_seeds
 from rwkv_rlhf.models import Backbone
 from rwkv_rlhf.options.online import OnlineRunOptions
 from rwkv_rlhf.rl.reply_metrics import add_reply_metrics
 from rwkv_rlhf.rl.rollout_engine import RolloutEngine
-from rwkv_rlhf.rl.sampler import Samples, Scorer, sample_groups
+from rwkv_rlhf.rl.sampler import Scorer, sample_replies
 from rwkv_rlhf.runs.history import Metrics
 from rwkv_rlhf.runs.logger import RunFolderLogger
 from rwkv_rlhf.text import ChatFormat
@@ -72,25 +73,31 @@ class OnlineModule(TrainingModule):
         local_prompts = -(-prompts // context.batch_plan.world_size)
         replies = local_prompts * options.algorithm_options.samples
         self.engine = RolloutEngine(backbone, options, self.toolset, context.trainer_setup, replies)
+        self.sampling_seconds: Counter[str] = Counter()  # since this step began to sample
 
     # What a method uses
 
-    def sample_for_training(self, indices: list[int], score: Scorer | None = None) -> Samples:
-        """Replies to those training prompts, whose metrics it adds."""
-        samples = self.sample(indices, (Stream.TRAINING, self.completed_steps), score)
-        add_reply_metrics(samples.groups, "train", self.train_metrics)
-        return samples
+    def sample_for_training(self, indices: list[int], score: Scorer | None = None) -> list[Request]:
+        """Samples this step's replies to those training prompts, and adds their metrics."""
+        self.sampling_seconds.clear()
+        groups = self.sample(indices, (Stream.TRAINING, self.completed_steps), score)
+        add_reply_metrics(groups, "train", self.train_metrics)
+        return groups
 
-    def sample_for_validation(self, indices: list[int], score: Scorer | None = None) -> Samples:
-        """A prompt has the same seed at each validation."""
+    def sample_for_validation(
+        self, indices: list[int], score: Scorer | None = None
+    ) -> list[Request]:
+        """Samples replies to those validation prompts, with the same seeds at each validation."""
         prompts = [self.context.data.val[index] for index in indices]
         seeds = [(self.options.seed, Stream.VALIDATION, index) for index in indices]
-        samples = self._sample(prompts, seeds, score)
-        add_reply_metrics(samples.groups, "val", self.val_metrics)
-        return samples
+        groups = self._sample(prompts, seeds, score)
+        add_reply_metrics(groups, "val", self.val_metrics)
+        return groups
 
-    def sample(self, indices: list[int], seed: Sequence[int], score: Scorer | None) -> Samples:
-        """Replies to those training prompts. `seed` starts with a `Stream`."""
+    def sample(
+        self, indices: list[int], seed: Sequence[int], score: Scorer | None
+    ) -> list[Request]:
+        """Samples replies to those training prompts. `seed` starts with a `Stream`."""
         prompts = [self.context.data.train[index] for index in indices]
         seeds = [(self.options.seed, *seed, place) for place in range(len(prompts))]
         return self._sample(prompts, seeds, score)
@@ -184,11 +191,18 @@ class OnlineModule(TrainingModule):
 
     def _sample(
         self, prompts: Sequence[Example], seeds: Sequence[Sequence[int]], score: Scorer | None
-    ) -> Samples:
+    ) -> list[Request]:
         def generate(requests: Sequence[Request]) -> Iterator[Request]:
             self.weight_updater.release_gathered_weights()
             return self.engine.generate(requests, self.throughput)
 
-        samples, ranks = self.options.algorithm_options.samples, self.trainer.world_size
+        requests, samples = [], self.options.algorithm_options.samples
+        for prompt, seed in zip(prompts, seeds, strict=True):
+            assert prompt.record
+            tokens, text = prompt.prompt[:, 0].tolist(), prompt.record.prompt
+            requests.append(
+                Request(tokens, sample_seeds(seed, samples), text, columns=prompt.record.columns)
+            )
+        rank, ranks = self.global_rank, self.trainer.world_size
         with torch.no_grad():
-            return sample_groups(prompts, seeds, samples, generate, score, self.global_rank, ranks)
+            return sample_replies(requests, generate, score, rank, ranks, self.sampling_seconds)

@@ -8,6 +8,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from functools import cached_property, partial
+from itertools import count
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -15,20 +16,19 @@ import torch
 from torch import Tensor
 
 from rwkv_rlhf.data.tokenized.batches import MicroBatch
+from rwkv_rlhf.generation.decoding.requests import Request
 from rwkv_rlhf.models import Backbone
 from rwkv_rlhf.models.reference_model import as_reference, clone_for_reference
 from rwkv_rlhf.objectives import policy_gradient, ppo
 from rwkv_rlhf.options.online import PolicyGradientRunOptions
 from rwkv_rlhf.packing import PackedBatch
-from rwkv_rlhf.rewards.group import Group
 from rwkv_rlhf.rewards.source import TrainerState
-from rwkv_rlhf.rewards.weighted import Scores, WeightedReward
+from rwkv_rlhf.rewards.weighted import WeightedReward
 from rwkv_rlhf.rl import reply_metrics
 from rwkv_rlhf.rl.collector import RolloutCollector
 from rwkv_rlhf.rl.guards import CollapseDetector, FlatRewardDetector, check_kl
 from rwkv_rlhf.rl.module import Minibatch, OnlineModule, Stream
 from rwkv_rlhf.rl.rollout import Rollout
-from rwkv_rlhf.rl.sampler import Samples, ScoredGroup
 from rwkv_rlhf.runs.history import Metrics
 from rwkv_rlhf.storage.weights import Weights
 from rwkv_rlhf.training.context import RunContext
@@ -101,8 +101,8 @@ class PolicyGradientModule(OnlineModule):
         """The micro-batch's part of the minibatch's loss, as a scalar."""
 
     def choose_groups(
-        self, groups: list[ScoredGroup], sample_more: Callable[[], list[ScoredGroup]]
-    ) -> list[ScoredGroup]:
+        self, groups: list[Request], sample_more: Callable[[], list[Request]]
+    ) -> list[Request]:
         """As many groups to learn from. Each call of `sample_more` gives a batch of new ones."""
         return groups
 
@@ -169,9 +169,9 @@ class PolicyGradientModule(OnlineModule):
                 self._update(rollout, estimates, minibatch)
 
     def validate_batch(self, indices: list[int]) -> None:
-        samples = self.sample_for_validation(indices, self._score)
-        reply_metrics.add_score_metrics(samples, self.reward.names, "val", self.val_metrics)
-        rollout = self.collector.collect(samples.groups)
+        groups = self.sample_for_validation(indices, partial(self._score, "val"))
+        reply_metrics.add_score_metrics(groups, self.reward.names, "val", self.val_metrics)
+        rollout = self.collector.collect(groups)
         reply_metrics.add_rollout_metrics(rollout, "val", self.val_metrics)
         # An adaptive coefficient would make the values of two steps incomparable.
         penalty = self.options.algorithm_options.kl_coef * rollout.kl
@@ -197,8 +197,8 @@ class PolicyGradientModule(OnlineModule):
         self.check_finite()
         if max_kl := self.options.algorithm_options.max_kl:  # no iteration has seen these weights
             step = self.completed_steps
-            samples = self.sample(self.step_indices(step), (Stream.TRAINING, step), None)
-            check_kl(self.collector.collect(samples.groups), max_kl)
+            groups = self.sample(self.step_indices(step), (Stream.TRAINING, step), None)
+            check_kl(self.collector.collect(groups), max_kl)
 
     def last_good_weights(self) -> Weights | None:
         if self._weights_within_max_kl is None:
@@ -226,7 +226,8 @@ class PolicyGradientModule(OnlineModule):
             device=self.device,
         )
 
-    def _score(self, groups: Iterator[tuple[int, Group]]) -> Scores:
+    def _score(self, stage: str | None, groups: Iterator[tuple[int, Request]]) -> None:
+        """Scores the replies. What the sources log is added to the metrics of `stage`, if any."""
         step, total, per_epoch = (
             self.completed_steps,
             self.context.total_steps,
@@ -235,26 +236,26 @@ class PolicyGradientModule(OnlineModule):
         state = TrainerState(
             step, total, step / per_epoch, math.ceil(total / per_epoch), self.global_rank == 0
         )
-        return self.reward.score_as_they_come(groups, self.backbone.chat_format.tokenizer, state)
+        logged = self.reward.score_as_they_come(groups, self.backbone.chat_format.tokenizer, state)
+        means = self.train_metrics if stage == "train" else self.val_metrics
+        for name, value in logged if stage else ():
+            means.add(f"{stage}/logged/{name}", value)
 
-    def _sample_and_choose(self, indices: list[int]) -> list[ScoredGroup]:
-        """The scores that are logged are those of the first draw, which no choice has biased."""
-        draws: list[Samples] = [self.sample_for_training(indices, self._score)]
-        reply_metrics.add_score_metrics(draws[0], self.reward.names, "train", self.train_metrics)
+    def _sample_and_choose(self, indices: list[int]) -> list[Request]:
+        """Only the first draw's scores are logged, since no choice of groups has biased them."""
+        groups = self.sample_for_training(indices, partial(self._score, "train"))
+        reply_metrics.add_score_metrics(groups, self.reward.names, "train", self.train_metrics)
+        draws, size = count(1), len(self.context.data.train)
 
-        def sample_more() -> list[ScoredGroup]:
-            seed, size = (
-                (Stream.REFILL, self.completed_steps, len(draws)),
-                len(self.context.data.train),
-            )
+        def sample_more() -> list[Request]:
+            seed = (Stream.REFILL, self.completed_steps, next(draws))
             rng = np.random.default_rng([self.options.seed, *seed])
             more = rng.choice(size, len(indices), replace=size < len(indices)).tolist()
-            draws.append(self.sample(more, seed, self._score))
-            return draws[-1].groups
+            return self.sample(more, seed, partial(self._score, None))
 
-        groups = self.choose_groups(draws[0].groups, sample_more)
-        self.train_metrics.add("time/sample", sum(draw.generation_seconds for draw in draws))
-        self.train_metrics.add("time/score", sum(draw.scoring_seconds for draw in draws))
+        groups = self.choose_groups(groups, sample_more)
+        for phase, seconds in self.sampling_seconds.items():
+            self.train_metrics.add(f"time/{phase}", seconds)
         return groups
 
     def _penalized_scores(self, rollout: Rollout) -> Tensor:

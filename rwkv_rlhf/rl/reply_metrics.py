@@ -1,22 +1,23 @@
 """What is logged of sampled replies."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from rwkv_rlhf.generation import Episode
+from rwkv_rlhf.generation.decoding.requests import Request, total_scores
 from rwkv_rlhf.rl.rollout import Rollout
-from rwkv_rlhf.rl.sampler import Samples, ScoredGroup
 from rwkv_rlhf.text.messages import content
 from rwkv_rlhf.training.mean_metrics import MeanMetrics
 
 _LOGGED_SAMPLES = 4
 
 
-def add_reply_metrics(groups: Sequence[ScoredGroup], stage: str, means: MeanMetrics) -> None:
+def add_reply_metrics(groups: Sequence[Request], stage: str, means: MeanMetrics) -> None:
     """Lengths, stops and tool calls."""
-    replies = [reply for each in groups for reply in each.group.replies]
+    replies = [reply for each in groups for reply in each.replies]
     episodes = [reply for reply in replies if isinstance(reply, Episode)]
     metrics = {
         "reply_length": [len(reply.log_probs) for reply in replies],
@@ -30,17 +31,15 @@ def add_reply_metrics(groups: Sequence[ScoredGroup], stage: str, means: MeanMetr
 
 
 def add_score_metrics(
-    samples: Samples, source_names: Sequence[str], stage: str, means: MeanMetrics
+    groups: Sequence[Request], source_names: Sequence[str], stage: str, means: MeanMetrics
 ) -> None:
     """Each is a mean over the replies that have a value."""
-    scores = torch.cat([each.scores for each in samples.groups])
-    parts = torch.cat([each.parts for each in samples.groups]).T
+    scores = total_scores(groups).flatten()
+    parts = torch.tensor([score.by_source for each in groups for score in each.scores]).T
     metrics = {"score": scores, "unscored": scores.isnan()}
     metrics |= {f"reward/{name}": part for name, part in zip(source_names, parts, strict=True)}
     for name, values in metrics.items():
         means.add(f"{stage}/{name}", values[~values.isnan()])
-    for name, value in samples.metrics:
-        means.add(f"{stage}/logged/{name}", value)
 
 
 def add_rollout_metrics(rollout: Rollout, stage: str, means: MeanMetrics) -> None:
@@ -52,18 +51,20 @@ def add_rollout_metrics(rollout: Rollout, stage: str, means: MeanMetrics) -> Non
     means.add(f"{stage}/sampler_gap", (rollout.sampler_log_probs - rollout.log_probs)[mask].abs())
 
 
-def first_samples(groups: Sequence[ScoredGroup], rollout: Rollout | None) -> list[dict[str, Any]]:
+def first_samples(groups: Sequence[Request], rollout: Rollout | None) -> list[dict[str, Any]]:
     """Rows of `samples.jsonl`."""
     rows = []
     for index, each in enumerate(groups[:_LOGGED_SAMPLES]):
-        reply = each.group.replies[0]
-        row: dict[str, Any] = {"prompt": content(each.group.record.prompt), "reply": reply.text}
-        if rollout:
-            row["score"] = None if each.scores[0].isnan() else float(each.scores[0])
+        reply = each.replies[0]
+        row: dict[str, Any] = {"prompt": content(each.prompt), "reply": reply.text}
+        if reply.score:
+            row["score"] = None if math.isnan(reply.score.total) else reply.score.total
         if rollout and rollout.ref_log_probs is not None:
             row["kl"] = float(rollout.kl[index, 0])
         row["stopped"] = reply.stopped
         if isinstance(reply, Episode):
             row |= {"prompt": content(reply.prompt), "messages": reply.messages}
-        rows.append(row | ({"extra": each.extras[0]} if each.extras[0] else {}))
+        if reply.score and reply.score.extras:
+            row["extra"] = reply.score.extras
+        rows.append(row)
     return rows

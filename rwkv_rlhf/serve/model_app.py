@@ -5,7 +5,7 @@ from fastapi import APIRouter, FastAPI
 
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.generation import Engine
-from rwkv_rlhf.generation.loading import open_language_model, place_language_model
+from rwkv_rlhf.generation.loading import load_policy
 from rwkv_rlhf.models.device import best_device
 from rwkv_rlhf.models.parameters import materialize
 from rwkv_rlhf.models.reward.model import RewardModel
@@ -34,8 +34,15 @@ def build_model_app(options: ServeOptions, key: str) -> FastAPI:
 def _routes(options: ServeOptions, name: str) -> APIRouter:
     device, trusted = best_device(options.device), options.trust_remote_code
     if not is_reward_model(options.model):
-        policy = open_language_model(options.model, options.tokenizer, options.state, trusted)
-        engine = Engine(place_language_model(policy, device, options.dtype), options.generation)
+        policy = load_policy(
+            options.model,
+            device,
+            options.dtype,
+            tokenizer=options.tokenizer,
+            state=options.state,
+            trust_remote_code=trusted,
+        )
+        engine = Engine(policy, options.generation)
         return chat_routes(GenerationQueue(engine), name, options.max_tokens)
     if options.state or options.tokenizer:
         raise UserError(f"--state and --tokenizer are for a policy, and {name} is a reward model.")

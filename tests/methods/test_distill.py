@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from rwkv_rlhf import RWKV
+from rwkv_rlhf.generation.replies import as_example
 from rwkv_rlhf.models import heads
 from tests.helpers import flags, metrics, run, saved, summary, tiny_rwkv, trained
 
@@ -18,7 +19,7 @@ def distill(ppo, tmp_path):
 def test_the_loss_and_its_gradient_are_the_reverse_kls(distill, monkeypatch):
     monkeypatch.setattr(heads, "_CPU_LOGITS", 5 * 256)
     module = trained("distill", distill | {"trainer.max_steps": 0})
-    examples = [each.group.as_example() for each in module.sample_for_training([0, 1]).groups]
+    examples = [as_example(each) for each in module.sample_for_training([0, 1])]
     found = module._compute_losses(examples, module._split(examples, [0])[0]).sum()
 
     student, teacher, expected = module.model, RWKV.from_pretrained(distill["distill.teacher"]), 0

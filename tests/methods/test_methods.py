@@ -86,9 +86,9 @@ def test_an_ensemble_of_heads_is_stored_levelled_and_can_be_pessimistic(rm):
 
     mean, spread = (f("a", ["b c", "c"], normalize=True) for f in (model.score, model.spread))
     wary = WeightedReward(RewardOptions(model=[str(final)], ensemble="mean_less_spread"), [])
-    assert wary(GROUPS[:1]).total.tolist() == pytest.approx((mean - spread).tolist(), abs=1e-5)
+    assert wary(GROUPS[:1]).tolist() == pytest.approx((mean - spread).tolist(), abs=1e-5)
     least = WeightedReward(RewardOptions(model=[str(final)] * 2, ensemble="min"), [])(GROUPS[:1])
-    assert spread.min() > 0 and (least.total < mean).all()
+    assert spread.min() > 0 and (least < mean).all()
 
 
 def test_each_head_learns_from_its_own_records(rm, tmp_path):

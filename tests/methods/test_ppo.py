@@ -57,7 +57,7 @@ def test_the_critic_starts_as_the_reward_model(ppo, tmp_path):
     model.offset, model.scale = 1.0, 2.0
     model.save_pretrained(tmp_path / "rm")
     module = trained("ppo", ppo | {"reward.model": tmp_path / "rm", "trainer.max_steps": 0})
-    rollout = module.collector.collect(module.sample_for_training([0]).groups)
+    rollout = module.collector.collect(module.sample_for_training([0]))
     (sequence, _) = rollout.examples[0].sequences()
     tokens, kinds = torch.from_numpy(sequence[:-1]).T[:, None]
     before_the_last = rollout.values[0, 0][rollout.loss_mask[0, 0]][-1]
@@ -164,7 +164,7 @@ def test_live_checkpoint_final_and_export_give_the_same_logits(ppo, tmp_path, ve
         ({"ppo.minibatches": 5}, "too few"),
         ({"data.max_length": 12}, "no room"),
         ({"sampling.stop_tokens": [256]}, "below 256"),
-        ({"sampling.temperature": 0}, "above 0"),
+        ({"sampling.temperature": 0}, "greater than 0"),
     ],
 )
 def test_mistakes_are_named_before_anything_is_written(ppo, error_of, change, message):

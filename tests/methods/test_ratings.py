@@ -15,9 +15,8 @@ from rwkv_rlhf.data.schemas.kinds import PREFERENCE, STEPWISE, ratings_kind
 from rwkv_rlhf.generation import Reply
 from rwkv_rlhf.options.reward_sources import RewardOptions
 from rwkv_rlhf.options.run import ReadOptions
-from rwkv_rlhf.rewards.group import Group
 from rwkv_rlhf.rewards.weighted import WeightedReward
-from tests.helpers import flags, record_of, run, summary, write_rows
+from tests.helpers import answered, flags, record_of, run, summary, write_rows
 from tests.serve.helpers import served
 
 
@@ -128,14 +127,12 @@ def test_score_eval_and_serve_give_each_attribute(folder, ratings, rm, capsys):
 def test_rl_takes_any_weighted_sum_and_normalises_it(folder):
     weights, rows = {"size": -0.1, "polite": 3}, rated(12, 1)
     options = RewardOptions(model=[str(folder / "final")], attribute_weights=weights)
-    groups = [Group(Record(row["prompt"], ()), [Reply(row["response"])]) for row in rows]
+    groups = [answered(Record(row["prompt"], ()), [Reply(row["response"])]) for row in rows]
     model = RewardModel.from_pretrained(folder / "final")
     parts = [model.score_attributes(row["prompt"], row["response"]) for row in rows]
     sums = torch.cat([-0.1 * own["size"] + 3 * own["polite"] for own in parts])
     expected = (sums - sums.mean()) / sums.std(correction=0)
-    torch.testing.assert_close(
-        WeightedReward(options, [])(groups).total, expected, atol=1e-4, rtol=0
-    )
+    torch.testing.assert_close(WeightedReward(options, [])(groups), expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "json"])

@@ -76,7 +76,7 @@ def test_an_offloaded_reward_model_is_on_the_device_only_while_it_scores(tmp_pat
         )
         with SimulatedDevice():
             reward.to(DEVICE, torch.float32)
-            found[offload] = reward(GROUPS).total.tolist()
+            found[offload] = reward(GROUPS).tolist()
         assert places and all(places)
         assert {is_on_device(weight) for weight in model.parameters()} == {not offload}
     assert found[True] == found[False]

@@ -6,22 +6,31 @@ from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.generation import Reply
 from rwkv_rlhf.options.reward_sources import RewardOptions
-from rwkv_rlhf.rewards.group import Group
 from rwkv_rlhf.rewards.weighted import WeightedReward
+from tests.helpers import answered
+
+
+def groups_of(cases):
+    return [
+        answered(Record("q", (), columns={"answer": answer}), [Reply(text, [], [0.0] * len(text))])
+        for answer, text, *_ in cases
+    ]
 
 
 def scores_of(name, cases, **options):
-    groups = [
-        Group(Record("q", (), columns={"answer": answer}), [Reply(text, [], [0.0] * len(text))])
-        for answer, text in cases
-    ]
-    return WeightedReward(RewardOptions(function=[name], **options), ["answer"])(groups)
+    return WeightedReward(RewardOptions(function=[name], **options), ["answer"])(groups_of(cases))
 
 
 def check(name, cases, **options):
-    found = scores_of(name, [case[:2] for case in cases], **options)
-    assert found.total.tolist() == pytest.approx([case[2] for case in cases], nan_ok=True)
-    return found
+    """Returns the metrics that the reward has logged."""
+    reward, groups = (
+        WeightedReward(RewardOptions(function=[name], **options), ["answer"]),
+        groups_of(cases),
+    )
+    metrics = reward.score_as_they_come(enumerate(groups), None)
+    found = [group.scores[0].total for group in groups]
+    assert found == pytest.approx([case[2] for case in cases], nan_ok=True)
+    return metrics
 
 
 def test_exact_match():

@@ -40,7 +40,7 @@ def test_async_functions_run_together_on_one_loop_that_lasts():
         return reward(GROUPS)
 
     for scores in (reward(GROUPS), asyncio.run(in_a_notebook())):
-        assert scores.total.tolist() == [2] * 4
+        assert scores.tolist() == [2] * 4
     assert len(loops) == 1 and reward.names == ["meet", "meet_2"]
 
 
@@ -72,9 +72,10 @@ def test_a_function_gets_the_whole_batch_unless_it_may_overlap(overlap, sizes):
         log_extra("id", completion_ids)
         return [each[0] for each in completion_ids]
 
-    scores = reward_of(ids, overlap=overlap).score_as_they_come([*enumerate(GROUPS)][::-1], None)
-    assert seen == sizes and scores.total.tolist() == [1, 2, 3, 0]
-    assert [extra["id"] for extra in scores.extras] == [[1], [2], [3], [0]]
+    reward_of(ids, overlap=overlap).score_as_they_come([*enumerate(GROUPS)][::-1], None)
+    scores = [score for group in GROUPS for score in group.scores]
+    assert seen == sizes and [score.total for score in scores] == [1, 2, 3, 0]
+    assert [score.extras["id"] for score in scores] == [[1], [2], [3], [0]]
 
 
 def test_the_state_the_logs_and_each_sources_mean(options):
@@ -93,7 +94,7 @@ def test_the_state_the_logs_and_each_sources_mean(options):
     assert list(dict.fromkeys(states)) == [(step, 4) for step in range(5)]
     assert vars(TrainerState()).keys() <= vars(transformers.TrainerState()).keys()
     assert metrics(options["output_dir"], "train/logged/step") == [0, 1, 2, 3]
-    assert summary["train/reward/some"] == summary["train/score_2"] == 3
+    assert summary["train/reward/some"] == 3
     assert summary["train/reward/length"] == summary["train/reply_length"]
     assert summary["train/score"] == summary["train/reply_length"] + 1.5
     sample = json.loads((options["output_dir"] / "samples.jsonl").read_text().splitlines()[0])

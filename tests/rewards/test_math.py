@@ -124,7 +124,7 @@ def test_right_answers_in_other_forms_are_paid_and_near_misses_are_not():
                     (gold, mark.format(answer), answer not in wrong)
                     for mark in rng.sample(MARKS, 2)
                 ]
-    scores = scores_of("math", [case[:2] for case in cases]).total.tolist()
+    scores = scores_of("math", [case[:2] for case in cases]).tolist()
     assert [case for case, score in zip(cases, scores, strict=True) if score != case[2]] == []
     assert len(cases) > 700
 
@@ -133,7 +133,7 @@ def test_right_answers_in_other_forms_are_paid_and_near_misses_are_not():
 def test_it_agrees_with_all_of_gsm8ks_flags(fixtures):
     with gzip.open(fixtures / "data/gsm8k/solutions.jsonl.gz") as file:
         rows = list(map(json.loads, file))
-    found = scores_of("math", [(row["answer"], row["completion"]) for row in rows]).total.tolist()
+    found = scores_of("math", [(row["answer"], row["completion"]) for row in rows]).tolist()
     assert len(rows) == 1200
     assert [row for score, row in zip(found, rows, strict=True) if score != row["is_correct"]] == []
 
@@ -163,7 +163,7 @@ def test_unmarked_replies_and_an_answer_that_never_evaluates(monkeypatch):
         (3, "\\boxed{2} or \\boxed{3}", 0),
         ("3, 2", "So $x = \\boxed{2}$ or $x = \\boxed{3}$.", 1),
     ]
-    assert sum(value for _, value in check("math", cases).metrics) == 1  # timeouts
+    assert sum(value for _, value in check("math", cases)) == 1  # timeouts
 
 
 @pytest.mark.parametrize(

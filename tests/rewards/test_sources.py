@@ -8,17 +8,18 @@ from rwkv_rlhf.errors import RewardError, UserError
 from rwkv_rlhf.generation import Reply
 from rwkv_rlhf.options.reward_sources import RewardOptions
 from rwkv_rlhf.rewards.classifier import ClassifierReward
-from rwkv_rlhf.rewards.group import Group
 from rwkv_rlhf.rewards.weighted import WeightedReward
-from tests.helpers import record_of, tiny_reward_model
+from tests.helpers import answered, record_of, tiny_reward_model
 from tests.text.conversations import hugging_face_tokenizer
 
 ASKED = [{"role": "user", "content": "b"}]
 GROUPS = [
-    Group(
+    answered(
         record_of(PROMPT_ONLY, {"prompt": "a", "Truth": 1}), [Reply("b c", [1]), Reply("c", [2])]
     ),
-    Group(record_of(PROMPT_ONLY, {"prompt": ASKED, "Truth": 2}), [Reply("a", [3]), Reply("", [0])]),
+    answered(
+        record_of(PROMPT_ONLY, {"prompt": ASKED, "Truth": 2}), [Reply("a", [3]), Reply("", [0])]
+    ),
 ]
 
 
@@ -71,10 +72,11 @@ def test_a_weighted_sum_in_which_none_is_no_opinion(function, tmp_path):
     some = function("async def f(Truth): return [None, *Truth[1:]]")
     scores = total(model=[str(tmp_path / "rm")], function=[some], weights=[2, -1])(GROUPS)
     own = (torch.cat([model.score("a", ["b c", "c"]), model.score(ASKED, ["a", ""])]) - 1) / 2
-    assert scores.total.tolist() == pytest.approx(
+    assert scores.tolist() == pytest.approx(
         (2 * own - torch.tensor([0, 1, 2, 2])).tolist(), abs=1e-5
     )
-    assert scores.parts[0, 1].isnan() and scores.parts[1:, 1].tolist() == [1, 2, 2]
+    from_function = [score.by_source[1] for group in GROUPS for score in group.scores]
+    assert from_function == pytest.approx([torch.nan, 1, 2, 2], nan_ok=True)
 
 
 @pytest.mark.parametrize("labels", [["LABEL_0"], ["negative", "POSITIVE", "neutral"]])
@@ -82,7 +84,7 @@ def test_a_classifier_in_a_batch_scores_as_it_does_alone(tmp_path, labels):
     model = classifier(tmp_path, labels)
     logits = torch.cat([model(torch.tensor([x])).logits for x in ([2, 3, 4], [2, 4], [3, 2], [3])])
     expected = logits[:, 0] if len(labels) == 1 else logits.double().softmax(1)[:, 1].logit()
-    assert total(model=[str(tmp_path)])(GROUPS).total.tolist() == pytest.approx(
+    assert total(model=[str(tmp_path)])(GROUPS).tolist() == pytest.approx(
         expected.tolist(), abs=1e-4
     )
 
@@ -91,7 +93,7 @@ def test_a_classifier_in_bf16_does_not_round_its_reward(tmp_path):
     classifier(tmp_path, ["x"])
     reward = total(model=[str(tmp_path)])
     reward.to(torch.device("cpu"), torch.bfloat16)
-    scores = torch.tensor(reward(GROUPS).total.tolist())
+    scores = torch.tensor(reward(GROUPS).tolist())
     assert (scores != scores.bfloat16()).all()
 
 

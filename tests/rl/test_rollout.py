@@ -40,7 +40,7 @@ def test_text_that_was_put_in_is_a_hole_and_tokens_keep_their_places():
 
 def test_a_microbatch_of_padding_changes_no_log_probability(ppo, monkeypatch):
     module = trained("ppo", ppo | {"trainer.max_steps": 0})
-    groups = module.sample_for_training([0, 1]).groups
+    groups = module.sample_for_training([0, 1])
     expected = module.collector.collect(groups)
     schedule = type(module.context.batch_plan)
     split = schedule.split_microbatches

@@ -16,11 +16,11 @@ from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.generation import Reply
 from rwkv_rlhf.models import load_backbone_mmap
 from rwkv_rlhf.options.reward_sources import RewardOptions
-from rwkv_rlhf.rewards.group import Group
 from rwkv_rlhf.rewards.weighted import WeightedReward
 from rwkv_rlhf.text import as_prompt
 from tests.helpers import (
     TINY,
+    answered,
     flags,
     metrics,
     run,
@@ -176,6 +176,6 @@ def test_a_reward_model_sees_the_reply_once_or_the_answer_alone(tmp_path, strip,
     reward = WeightedReward(options, [])
     reward.to(torch.device("cpu"), torch.float32)
     record = Record(as_prompt([user("q"), assistant("<think")]), ())
-    found = reward([Group(record, [Reply("<think>t</think>a"), Reply("<think>t")])]).total.tolist()
+    found = reward([answered(record, [Reply("<think>t</think>a"), Reply("<think>t")])]).tolist()
     expected = RewardModel.from_pretrained(tmp_path / "rm").score([user("q")], shown)
     assert found == pytest.approx(expected.tolist(), abs=1e-5)

@@ -7,12 +7,12 @@ import torch
 from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.errors import RewardError, UserError
 from rwkv_rlhf.generation import Engine
+from rwkv_rlhf.generation.replies import as_example, as_record
 from rwkv_rlhf.models import load_backbone_mmap
 from rwkv_rlhf.models.log_probs import compute_log_probs, pack_examples
 from rwkv_rlhf.models.parameters import materialize
-from rwkv_rlhf.rewards.group import Group
 from tests.generation.helpers import engine_of
-from tests.helpers import VERSIONS, tiny_rwkv, tiny_transformer
+from tests.helpers import VERSIONS, answered, tiny_rwkv, tiny_transformer
 from tests.tools.helpers import END, NEXT, call, episodes_of, scripted_episode, toolset_of
 
 UNEVEN = {"stop_tokens": list(range(1, 50)), "temperature": 1.0}
@@ -45,7 +45,7 @@ def test_each_token_is_read_once_and_training_sees_what_was_sampled(version, ste
     put_in = sum(episode.loss_mask.count(False) for episode in episodes)
     assert engine.prefiller.tokens_read == len(episodes[0].prompt_tokens) + put_in
 
-    batch = pack_examples([Group(Record("q", ()), episodes).as_example()], model.device)
+    batch = pack_examples([as_example(answered(Record("q", ()), episodes))], model.device)
     sampled = [value for episode in episodes for value in episode.log_probs]
     assert compute_log_probs(model, batch).log_probs.tolist() == pytest.approx(sampled, abs=1e-4)
 
@@ -148,9 +148,9 @@ def test_episodes_with_questions_of_their_own():
             return f" {next(self.numbers)}"
 
     episodes = episodes_of(Engine(tiny_rwkv()), toolset_of(environment=Random), samples=2, **UNEVEN)
-    group = Group(Record("q", ()), episodes)
-    assert {turns[0].content for turns in group.as_record().responses} == {"q 0", "q 1"}
-    for sequence, episode in zip(group.as_example().sequences(), episodes, strict=True):
+    group = answered(Record("q", ()), episodes)
+    assert {turns[0].content for turns in as_record(group).responses} == {"q 0", "q 1"}
+    for sequence, episode in zip(as_example(group).sequences(), episodes, strict=True):
         assert sequence[:, 0].tolist() == [*episode.prompt_tokens, *episode.token_ids]
         assert sequence[:, 1].sum() == len(episode.log_probs)
 

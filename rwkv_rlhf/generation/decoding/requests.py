@@ -1,11 +1,14 @@
 """What the engine is asked for, and what it gives back."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+import torch
 from torch import Tensor
 
+from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.models import State
 from rwkv_rlhf.packing import Images
 from rwkv_rlhf.text.image_marks import images_by_digest
@@ -29,6 +32,17 @@ class PausedSequence(NamedTuple):
 
 
 @dataclass
+class Score:
+    """What the reward sources gave one reply. NaN means that a source had no opinion."""
+
+    total: float  # the weighted sum, which is NaN only if no source had an opinion
+    by_source: list[float] = field(default_factory=list)  # before the weights
+    extras: dict[str, Any] = field(default_factory=dict)  # what a function passed to `log_extra`
+    # The parts of `total` that single steps have earned, each with the index of its last token.
+    step_rewards: list[tuple[int, float]] = field(default_factory=list)
+
+
+@dataclass
 class Reply:
     """One sampled completion."""
 
@@ -40,18 +54,13 @@ class Reply:
     """Of each token at the temperature (1 if greedy), before top-p, top-k and penalties."""
     finish_reason: Literal["stop", "length"] | None = None
     """None while it is being written."""
+    score: Score | None = field(default=None, repr=False)
+    """The reward, once a reward source or a beam search has scored the reply."""
 
     @property
     def stopped(self) -> bool:
         """Whether it ended by itself."""
         return self.finish_reason == "stop"
-
-
-@dataclass
-class SearchedReply(Reply):
-    """One that a beam search has found."""
-
-    score: float = 0.0  # by the process reward model that guided it
 
 
 @dataclass
@@ -86,23 +95,44 @@ class Episode(Reply):
 class Request:
     """Tokens to read, and a reply to them for each seed. The engine fills in the replies."""
 
-    tokens: Sequence[int]
-    seeds: Sequence[Sequence[int]]
+    tokens: Sequence[int] = ()
+    seeds: Sequence[Sequence[int]] = ()
     prompt: Text = ""  # as text, which says whether a reply is a turn, and how it opens
     after: PausedSequence | None = None  # what the tokens follow
     max_new_tokens: int | None = None  # in place of the options'
     pause: bool = False  # whether to keep each sequence in `paused`
-    columns: Mapping[str, Any] | None = None  # of the prompt's row, for an environment
-    replies: list[Reply] = field(init=False)
+    columns: Mapping[str, Any] | None = None  # the prompt's row, for rewards and environments
+    replies: list[Reply] = field(default_factory=list)
     paused: dict[int, PausedSequence] = field(init=False, default_factory=dict)  # by reply
 
     def __post_init__(self) -> None:
-        self.replies = [Reply() for _ in self.seeds]
+        self.replies = self.replies or [Reply() for _ in self.seeds]
+
+    @property
+    def record(self) -> Record:
+        """The prompt and the columns of its row, without the replies."""
+        return Record(self.prompt, (), columns=self.columns)
+
+    @property
+    def texts(self) -> list[str]:
+        """The text of each reply. For an episode, that is the model's last turn."""
+        return [reply.text for reply in self.replies]
+
+    @property
+    def scores(self) -> list[Score]:
+        """The score of each reply. It is empty until the replies have been scored."""
+        return [reply.score for reply in self.replies if reply.score]
 
     @property
     def images(self) -> Images:
         """Those that the tokens may stand for."""
         return images_by_digest(self.prompt)
+
+
+def total_scores(requests: Sequence[Request]) -> Tensor:
+    """Returns the replies' rewards as [prompts, samples], with NaN where there is none."""
+    totals = [[x.score.total if x.score else math.nan for x in each.replies] for each in requests]
+    return torch.tensor(totals)
 
 
 def sample_seeds(prompt_seed: Sequence[int], samples: int) -> list[tuple[int, ...]]:

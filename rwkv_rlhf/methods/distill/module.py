@@ -10,6 +10,7 @@ from torch import Tensor
 from rwkv_rlhf.data.tokenized.batches import MicroBatch
 from rwkv_rlhf.data.tokenized.examples import Example
 from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.generation.replies import as_example
 from rwkv_rlhf.methods.distill.options import DistillRunOptions
 from rwkv_rlhf.models import Backbone, load_backbone_mmap
 from rwkv_rlhf.models.log_probs import pack_examples, predicting_hidden_states
@@ -46,10 +47,10 @@ class DistillModule(OnlineModule):
         return {"the teacher": weights_digest(self._frozen_models[0])}
 
     def run_step(self, indices: list[int]) -> None:
-        samples = self.sample_for_training(indices)
-        self.train_metrics.add("time/sample", samples.generation_seconds)
-        self.samples_to_log = first_samples(samples.groups, None)
-        examples = [each.group.as_example() for each in samples.groups]
+        groups = self.sample_for_training(indices)
+        self.train_metrics.add("time/sample", self.sampling_seconds["sample"])
+        self.samples_to_log = first_samples(groups, None)
+        examples = list(map(as_example, groups))
 
         def closure(microbatch: MicroBatch, tokens: int) -> Tensor:
             losses = self._compute_losses(examples, microbatch)
@@ -63,7 +64,7 @@ class DistillModule(OnlineModule):
                 self.update_weights([partial(closure, each, tokens) for each in microbatches])
 
     def validate_batch(self, indices: list[int]) -> None:
-        examples = [each.group.as_example() for each in self.sample_for_validation(indices).groups]
+        examples = list(map(as_example, self.sample_for_validation(indices)))
         for microbatch in self._split(examples, range(len(examples))):
             losses = self._compute_losses(examples, microbatch)
             if not microbatch.is_padding:

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
 from rwkv_rlhf import console
 from rwkv_rlhf.data.tokenized.batches import MicroBatch
+from rwkv_rlhf.generation.decoding.requests import Request, total_scores
 from rwkv_rlhf.methods.grpo.options import GRPORunOptions
 from rwkv_rlhf.models import Backbone
 from rwkv_rlhf.models.log_probs import compute_log_probs, pack_examples
@@ -14,7 +14,6 @@ from rwkv_rlhf.objectives import grpo
 from rwkv_rlhf.rl.module import Minibatch
 from rwkv_rlhf.rl.policy_gradient import AdvantageEstimates, PolicyGradientModule, TokenInputs
 from rwkv_rlhf.rl.rollout import Rollout
-from rwkv_rlhf.rl.sampler import ScoredGroup
 from rwkv_rlhf.training.context import RunContext
 
 
@@ -33,17 +32,17 @@ class GRPOModule(PolicyGradientModule):
             )
 
     def choose_groups(
-        self, groups: list[ScoredGroup], sample_more: Callable[[], list[ScoredGroup]]
-    ) -> list[ScoredGroup]:
+        self, groups: list[Request], sample_more: Callable[[], list[Request]]
+    ) -> list[Request]:
         """Dynamic sampling. The flat groups for which it finds no others stay."""
-        is_flat = grpo.is_flat(torch.stack([each.scores for each in groups]))
+        is_flat = grpo.is_flat(total_scores(groups))
         if self.options.grpo.samples > 1:
             self.train_metrics.add("train/flat_groups", is_flat)
         chosen, places, rounds = list(groups), is_flat.nonzero()[:, 0].tolist(), 0
         while places and rounds < self.options.grpo.dynamic_sampling:
             rounds += 1
             for each in sample_more():
-                if places and not grpo.is_flat(each.scores):
+                if places and not grpo.is_flat(total_scores([each])):
                     chosen[places.pop(0)] = each
         if self.options.grpo.dynamic_sampling:
             self.train_metrics.add("train/refill_batches", rounds)

@@ -16,7 +16,7 @@ from pytorch_lightning.profilers import Profiler
 from rwkv_rlhf.errors import UserError, did_you_mean, without_stop_iteration
 from rwkv_rlhf.options.dotted import as_list
 from rwkv_rlhf.options.run import Component, TrainerOptions
-from rwkv_rlhf.redaction import hide_in_source, hide_known
+from rwkv_rlhf.redaction import hide_in_source, hide_known, remember_secrets
 from rwkv_rlhf.support.imports import PythonObject, import_object
 
 _LOGGER_NAMES = {
@@ -130,8 +130,9 @@ def _instantiate(
     spec = {"class_path": spec} if isinstance(spec, str) else spec
     path, arguments = str(spec.get("class_path")), spec.get("init_args") or {}
     found = _find_class(option, short_names.get(path, path), package, short_names)
+    remember_secrets(arguments)  # the object may repeat them in an error at any later time
     parser = ArgumentParser(exit_on_error=False)
-    parser.add_argument("--component", type=base_class)
+    parser.add_subclass_arguments(base_class, "component", fail_untyped=False)
     try:
         named = signature(found).parameters
         folder_name = "offline_directory" if found is loggers.CometLogger else "save_dir"

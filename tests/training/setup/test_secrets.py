@@ -23,6 +23,11 @@ class RemoteLogger(CSVLogger):
         super().__init__(save_dir)
 
 
+class ExpiredLogger(RemoteLogger):
+    def log_hyperparams(self, params):
+        raise RuntimeError(f"401: invalid API key {SECRET}")
+
+
 def logger(**more):
     arguments = {"api_key": SECRET, "uri": f"https://me:{SECRET}@tracker.example"} | more
     return json.dumps({"class_path": f"{__file__}:RemoteLogger", "init_args": arguments})
@@ -71,6 +76,7 @@ def test_generate_stores_none_and_prints_none_that_a_server_repeats(tmp_path, er
     "change",
     [
         {"trainer.logger": logger(fails=True)},
+        {"trainer.logger": logger().replace("RemoteLogger", "ExpiredLogger")},
         {"trainer.logger": json.dumps({"class_path": "csv", "api_key": SECRET})},
         {"trainer.logger": f"[[{{password: {SECRET}}}]]"},
         {"reward.judge.args": f"[{{token: {SECRET}}}]"},
@@ -97,7 +103,27 @@ def test_print_config_shows_none(grpo, capsys):
 
 def test_which_names_are_secrets():
     secret = ["api_key", "apiKey", "key", "hf_token", "PASSWORD", "Authorization", "client_secret"]
-    harmless = ["max_tokens", "eos_token", "monkey", "author", "experiment_key", "project"]
+    secret += ["secretkey", "accesskey", "api_keys", "API_KEY_1", "jwt"]
+    harmless = ["max_tokens", "eos_token", "monkey", "author", "experiment_key", "monitor_key"]
     found = hide_in_options(dict.fromkeys(secret + harmless, "x"), "reward.judge.args")
     assert [name for name, value in found.items() if value == HIDDEN] == secret
     assert hide_in_options({"key": 1.0}, "reward.attribute_weights") == {"key": 1.0}
+
+
+def test_which_values_are_secrets_whatever_their_name():
+    secret = [
+        [f"Authorization: Bearer {SECRET}"],
+        [["Authorization", SECRET]],
+        f"host=db user=me password={SECRET}",
+        f"postgresql://me:a/{SECRET}@localhost/db",
+        f"https://hooks.slack.com/services/T0/B0/{SECRET}",
+    ]
+    for value in secret:
+        assert SECRET not in str(hide_in_options({"given": value}, "trainer.logger"))
+    for value in [
+        "Basic training",
+        "sk-learn-baseline-run-1",
+        "http://localhost:80/a@b",
+        ["a", "b"],
+    ]:
+        assert hide_in_options({"given": value}, "trainer.logger") == {"given": value}
