@@ -4,8 +4,8 @@
                     │                └── rejected
                     └── question B ───── reply
 
-Segments lie level by level: the roots, then their children in the order of their parents, and so
-on. Any segment may be empty.
+Segments are stored level by level: first the roots, then their children in the order of their
+parents, and so on. Any segment may be empty.
 """
 
 from collections.abc import Mapping, Sequence
@@ -23,12 +23,16 @@ from torch import Tensor
 from rwkv_rlhf.support.image_tokens import digests_and_places
 from rwkv_rlhf.support.images import Image
 
-# A fork costs a state, and on a GPU the children wait for their parent.
+# A prefix is shared only if that saves this many tokens: each fork stores a state, and on a GPU
+# the child segments must wait for their parent.
 MIN_TOKENS_SAVED = 16
 
 
 class TokenKind(IntEnum):
-    """`RESPONSE` tokens carry loss. A reward model has an embedding for each kind."""
+    """A token's role in its sequence: prompt, response or padding.
+
+    Only `RESPONSE` tokens count in the loss. A reward model learns an embedding for each kind.
+    """
 
     PROMPT = 0
     RESPONSE = 1
@@ -36,80 +40,88 @@ class TokenKind(IntEnum):
 
 
 Span = NDArray[np.int64]
-"""[length, 2]: each token's id and its `TokenKind`."""
+"""A token sequence of shape [length, 2]. Each row holds a token id and its `TokenKind`."""
 
 Images = Mapping[int, Image]
-"""By digest: those that some placeholder tokens stand for."""
+"""The images that placeholder tokens stand for, keyed by each image's digest."""
 NO_IMAGES: Images = MappingProxyType({})
 
 
 def span(tokens: ArrayLike, kinds: ArrayLike) -> Span:
-    """Pairs token ids with their kinds, or with one kind for all."""
+    """Returns a [length, 2] array of token ids and their kinds.
+
+    `kinds` may be one value for all tokens.
+    """
     return np.stack(np.broadcast_arrays(tokens, kinds), axis=1).astype(np.int64)
 
 
 class Segments(NamedTuple):
-    """The shape of a forest, as the WKV operators take it."""
+    """The start, length and parent of each segment in a packed batch, as WKV kernels read them."""
 
     table: Tensor  # [segments, 3]: start, length, and parent (-1 for a root)
-    # [depth + 1]: where each level starts, and the last ends. It stays on the CPU, for launches.
+    # [depth + 1]: the table row at which each level starts, then the number of rows. It stays on
+    # the CPU, where kernels are launched.
     levels: Tensor
 
     def level_slices(self) -> list[slice]:
-        """The table's rows at each depth, the roots first."""
+        """Returns a slice of the table's rows for each depth of the forest, roots first."""
         return [slice(first, end) for first, end in pairwise(self.levels.tolist())]
 
     def to(self, device: torch.device) -> "Segments":
-        """A copy for that device."""
+        """Returns a copy whose table is on `device`. `levels` stays on the CPU."""
         return Segments(self.table.to(device, non_blocking=True), self.levels)
 
 
 class SlotSegments(Segments):
-    """Of a decoding step: root i is token i. Its state is updated in place, with no gradient.
+    """The segments of one decoding step, in which slot i is a root that holds only token i.
 
-    A root of length 0 is an idle slot, whose state is left as it is and whose output is undefined.
+    Each slot's state is updated in place, without gradients. A root of length 0 is an idle slot:
+    its state is unchanged and its output is undefined.
     """
 
     @property
     def active(self) -> Tensor:
-        """[slots]: whether each reads its token."""
+        """A boolean mask of shape [slots], true for the slots that are not idle."""
         return self.table[:, 1] > 0
 
 
 class BatchImages(NamedTuple):
-    """The images of a batch, each once, and the tokens whose embeddings they replace."""
+    """The distinct images of a batch, and the placeholder tokens whose embeddings they replace."""
 
     images: Sequence[Image]
-    positions: Tensor  # [placeholders], in the batch
-    indices: Tensor  # [placeholders]: which image
-    places: Tensor  # [placeholders]: which of its tokens
+    positions: Tensor  # [placeholders]: each placeholder token's position in the batch
+    indices: Tensor  # [placeholders]: the index of its image in `images`
+    places: Tensor  # [placeholders]: its index among that image's tokens
 
     def to(self, device: torch.device) -> "BatchImages":
-        """The pixels are loaded later."""
+        """Returns a copy whose index tensors are on `device`. No pixels are loaded yet."""
         return BatchImages(self.images, *(x.to(device, non_blocking=True) for x in self[1:]))
 
 
 class PackedBatch(NamedTuple):
-    """In `previous` and `last`, position `len(tokens) + i` is the state that root i starts from."""
+    """A batch of sequences as one flat run of tokens, in which shared prefixes appear once.
+
+    In `previous` and `last`, position `len(tokens) + i` stands for the initial state of root i.
+    """
 
     tokens: Tensor  # [tokens]
     kinds: Tensor  # [tokens]
     previous: Tensor  # [tokens]: the position that each token follows
     last: Tensor  # [segments]: the position that each segment ends on
     leaves: Tensor  # [sequences]: the segment that each sequence ends with
-    # The `RESPONSE` tokens of one sequence after another. A shared one is there for each.
+    # Positions of the `RESPONSE` tokens, by sequence. A shared token is listed for each sequence.
     loss_positions: Tensor
     segments: Segments
     roots: int
-    images: BatchImages | None = None  # at whose positions `tokens` is 0
+    images: BatchImages | None = None  # `tokens` is 0 at the images' positions
 
     @property
     def ends(self) -> Tensor:
-        """[sequences]: the position of each one's last token."""
+        """The position of each sequence's last token, of shape [sequences]."""
         return self.last[self.leaves]
 
     def to(self, device: torch.device) -> "PackedBatch":
-        """A copy on that device. It does not wait for the device."""
+        """Returns a copy of the batch on `device`, using non-blocking transfers."""
         *tensors, segments, roots, images = self
         moved = [tensor.to(device, non_blocking=True) for tensor in tensors]
         return PackedBatch._make([*moved, segments.to(device), roots, images and images.to(device)])
@@ -117,30 +129,35 @@ class PackedBatch(NamedTuple):
 
 @dataclass
 class _Node:
-    """Of a prefix tree: the first `depth` tokens of one of the sequences."""
+    """A prefix tree node, which stands for the first `depth` tokens of `sequences[sequence]`."""
 
     depth: int
     sequence: int
-    children: list["_Node"] = field(default_factory=list)  # none for the sequence's own end
+    children: list["_Node"] = field(default_factory=list)  # empty where the sequence ends
 
 
 def shared_length(first: Span, second: Span) -> int:
-    """How many tokens they have in common at their start, kinds included."""
+    """Returns the length of two sequences' common prefix. Token ids and kinds must both match."""
     length = min(len(first), len(second))
     differs = np.flatnonzero(first[:length] != second[:length])
     return int(differs[0]) // 2 if len(differs) else length
 
 
 def pack(sequences: Sequence[Span], images: Images = NO_IMAGES) -> PackedBatch:
-    """Computes each shared prefix once, unless that would save too little.
+    """Packs sequences into a batch in which each shared prefix is computed only once.
 
-    All roots start from one state. Sequences with states of their own go to `pack_segments`.
+    A prefix is repeated if sharing it would save fewer than `MIN_TOKENS_SAVED` tokens. All roots
+    must start from the same state. Use `pack_segments` for sequences with different initial states.
     """
     return pack_segments(*prefix_forest(sequences), images)
 
 
 def prefix_forest(sequences: Sequence[Span]) -> tuple[list[Span], list[int], list[int]]:
-    """The arguments of `pack_segments`: the segments, their parents, and each sequence's last."""
+    """Splits sequences into a forest of segments that shares their common prefixes.
+
+    Returns the arguments of `pack_segments`: the segments, each segment's parent (-1 for a root),
+    and the index of each sequence's last segment.
+    """
     spans: list[Span] = []
     parents: list[int] = []
     leaves = [0] * len(sequences)
@@ -168,7 +185,11 @@ def pack_segments(
     leaves: Sequence[int] | None = None,
     images: Images = NO_IMAGES,
 ) -> PackedBatch:
-    """A given forest, whose parents never decrease. By default each segment ends a sequence."""
+    """Builds a packed batch from segments that are already arranged as a forest.
+
+    `parents` holds each segment's parent (-1 for a root) and must be non-decreasing. `leaves` holds
+    each sequence's last segment. By default, every segment ends a sequence.
+    """
     lengths = np.array([len(segment) for segment in spans])
     ends = lengths.cumsum()
     starts = ends - lengths
@@ -201,7 +222,10 @@ def pack_segments(
 
 
 def pack_rows(tokens: Tensor) -> PackedBatch:
-    """Packs [batch, time] tokens as one root a row, without leaving their device."""
+    """Packs [batch, time] token ids, with each row as its own root segment.
+
+    The tokens stay on their device.
+    """
     rows, time = tokens.shape
     row = torch.arange(rows, device=tokens.device)
     positions = torch.arange(rows * time, device=tokens.device)
@@ -214,7 +238,10 @@ def pack_rows(tokens: Tensor) -> PackedBatch:
 
 
 def pack_slots(tokens: Tensor, active: Tensor) -> PackedBatch:
-    """A decoding step. `tokens` and `active` are [slots]."""
+    """Packs one decoding step, with one token for each slot.
+
+    `tokens` and the boolean mask `active` have shape [slots].
+    """
     batch = pack_rows(tokens[:, None])
     batch.segments.table[:, 1] = active
     return batch._replace(segments=SlotSegments(*batch.segments))
@@ -230,9 +257,13 @@ def _find_images(tokens: NDArray[np.int64], images: Images) -> BatchImages | Non
 
 
 def _prefix_tree(sequences: Sequence[Span]) -> _Node:
-    """In sorted order, each sequence leaves the tree where it leaves the one before."""
+    """Builds the prefix tree of the sequences, and returns its root.
+
+    The sequences are inserted in sorted order, so each one branches off where it first differs from
+    the previous one.
+    """
     order = sorted(range(len(sequences)), key=lambda index: sequences[index].tobytes())
-    path = [_Node(0, 0, [_Node(len(sequences[order[0]]), order[0])])]  # its inner nodes
+    path = [_Node(0, 0, [_Node(len(sequences[order[0]]), order[0])])]  # inner nodes, root first
     for before, index in pairwise(order):
         depth = shared_length(sequences[before], sequences[index])
         while path[-1].depth > depth:

@@ -1,4 +1,4 @@
-"""The language models: RWKV, and others behind the same interface."""
+"""The language models: RWKV, and Hugging Face transformers behind the same interface."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -16,18 +16,20 @@ __all__ = ["RWKV", "Architecture", "Backbone", "State", "control_tokens_of", "lo
 def load_backbone_mmap(
     source: str | Path, tokenizer: str | None = None, trust_remote_code: bool = False
 ) -> Backbone:
-    """Whatever kind the source holds, as `RWKV.load_mmap` loads it."""
+    """Loads an RWKV or Hugging Face model, with its weights memory-mapped from their file."""
     if not is_transformer(path := locate(source)):
         return RWKV.load_mmap(source, tokenizer)
     if tokenizer:
-        raise UserError(f"{source} is not RWKV, and brings its own tokenizer. Name no other.")
+        raise UserError(
+            f"{source} is not RWKV and has its own tokenizer. Leave the tokenizer unset."
+        )
     return Transformer.load(path, trust_remote_code)
 
 
 def control_tokens_of(
     sources: Sequence[str], trust_remote_code: bool, tokenizer: str | None = None
 ) -> Callable[[], list[str]]:
-    """Returns a function that opens the first of the models, and gives its control tokens."""
+    """Returns a function that loads the first model in `sources` and returns its control tokens."""
 
     def control_tokens() -> list[str]:
         if not sources:

@@ -1,4 +1,7 @@
-"""Adapters train a small change to a frozen model. A saved model has the change merged in."""
+"""LoRA and state tuning: adapters that train a small change to a frozen model.
+
+A saved model has the change merged into its weights.
+"""
 
 import re
 from abc import ABC, abstractmethod
@@ -37,17 +40,20 @@ class Adapter(ABC):
 
     @abstractmethod
     def reference_mode(self) -> AbstractContextManager[None]:
-        """Within it, the model computes what it did before training."""
+        """Returns a context manager in which the model computes what it did before training."""
 
     @abstractmethod
     def merge_weights(self, weights: Weights) -> Weights:
-        """The state dict of a plain model that computes the same."""
+        """Merges the adapter into `weights`, and returns the equivalent plain state dict."""
 
     @abstractmethod
     def _write(self, folder: Path, weights: Weights) -> None: ...
 
     def write(self, folder: Path, weights: Weights, settings: dict[str, Any]) -> None:
-        """Saves the adapter alone, with a reward model's own weights."""
+        """Saves the adapter to `folder`, without the base model's weights.
+
+        A reward model's head and token-kind embeddings are saved with it.
+        """
         folder.mkdir()
         self._write(
             folder, {name.removeprefix("rwkv."): tensor for name, tensor in weights.items()}
@@ -59,7 +65,7 @@ class Adapter(ABC):
 
 
 class StateTuning(Adapter):
-    """Trains the initial state of each layer."""
+    """An adapter that trains only the initial recurrent state of each RWKV layer."""
 
     kind = "state"
 
@@ -92,7 +98,7 @@ class StateTuning(Adapter):
 
 
 class Lora(Adapter):
-    """Through peft, which also reads the saved adapter."""
+    """A LoRA adapter. It is built with peft, and saved in a format that peft can load."""
 
     kind = "lora"
     _FILE, _PREFIX = "adapter_model.safetensors", "base_model.model."
@@ -109,7 +115,8 @@ class Lora(Adapter):
         for target in targets:
             if not any(f".{name}".endswith(f".{target}") for name in linear):
                 raise UserError(
-                    f"adapter.targets has {target}, and there are: {join_first(kinds, 20)}."
+                    f"adapter.targets has {target}, which matches no layer. "
+                    f"Choose from: {join_first(kinds, 20)}."
                 )
         self.config = peft.LoraConfig(r=rank, lora_alpha=alpha, target_modules=[*targets] or kinds)
         with _setting([model], "vision", None):  # its layers may have the same names
@@ -117,19 +124,23 @@ class Lora(Adapter):
         self.layers = {
             name: module for name, module in model.named_modules() if hasattr(module, "lora_A")
         }
-        self._start: list[str] = []  # the adapters that make the starting model
-        for layer in self.layers.values():  # peft took the dtype of the file
+        self._start: list[str] = []  # the peft adapters that are active in reference mode
+        for layer in self.layers.values():  # peft gave them the base weights' dtype
             layer.lora_A.float(), layer.lora_B.float()
 
     @classmethod
     def from_pretrained(cls, model: nn.Module, folder: Path, reference: bool) -> "Lora":
-        """With `reference`, a frozen second copy lets the model run as it started."""
+        """Attaches the LoRA adapter saved in `folder` to `model`, for further training.
+
+        With `reference`, a frozen copy of the adapter is kept, so that `reference_mode` can run the
+        model as it was loaded.
+        """
         about, config = read_adapter_config(folder), read_json(folder / "adapter_config.json")
         lora = cls(model, config["r"], config["lora_alpha"], config["target_modules"])
         if about["base"] != lora.base:
             raise UserError(
-                f"{folder} was trained on another model.base. Name that one; or to go on from "
-                "the merged model, leave adapter.path unset."
+                f"{folder} was trained on another model.base. Set model.base to that model, or "
+                "leave adapter.path unset to continue from the merged model."
             )
         stored = read_weights(folder / cls._FILE)
         lora._start = ["start"] * reference
@@ -153,7 +164,7 @@ class Lora(Adapter):
         return _setting([*self.layers.values()], compat.PEFT_ACTIVE_ADAPTERS, self._start)
 
     def merge_weights(self, weights: Weights) -> Weights:
-        # In fp32: a change far below a weight's own size would round away in bf16.
+        # In fp32: in bf16, a change much smaller than the weight would be lost to rounding.
         merged, scale = {}, self.config.lora_alpha / self.config.r
         for name, tensor in weights.items():
             if name.endswith(".base_layer.weight"):
@@ -174,20 +185,24 @@ class Lora(Adapter):
 
 
 def adapter_folder(source: str) -> Path:
-    """The folder itself, or the one in a model folder."""
+    """Returns the adapter subfolder if `source` is a model folder with one, or else `source`."""
     path = Path(source).expanduser()
     return path / ADAPTER if (path / ADAPTER).is_dir() else path
 
 
 def read_adapter_config(folder: Path) -> dict[str, Any]:
-    """Its `adapter.json`. Raises UserError if the folder is no adapter."""
+    """Reads a LoRA folder's `adapter.json`.
+
+    Raises UserError if the folder holds no LoRA adapter.
+    """
     if not (folder / "adapter.json").is_file():
-        raise UserError(f"{folder} is no adapter. Name one such as runs/sft/final/adapter.")
+        raise UserError(f"{folder} is not an adapter folder, such as runs/sft/final/adapter.")
     about = read_json(folder / "adapter.json")
     check_format(folder, about.get("format_version"), ADAPTER_FORMAT)
     if about["kind"] != Lora.kind:
         raise UserError(
-            "To go on tuning a state, name its final/ as model.base, with no adapter.path."
+            "To continue state tuning, set model.base to the earlier run's final/ folder, and "
+            "leave adapter.path unset."
         )
     return about
 

@@ -7,7 +7,7 @@ from typing import Any, Self
 from rwkv_rlhf.errors import UserError, join_first
 from rwkv_rlhf.storage.weights import Weights
 
-# In this order: the later RWKV-7 variants hold all of its keys too.
+# A key pattern for each version. The order matters, as RWKV-7's variants also have all its keys.
 _MARKS = {
     r"\.qkv\.": "7b",
     r"ffn\.s_emb": "7a",
@@ -29,12 +29,12 @@ class Architecture:
     width: int
     ffn_width: int
     head_size: int | None = None
-    ranks: dict[str, int] = field(default_factory=dict)  # of the low-rank pairs, by their name
+    ranks: dict[str, int] = field(default_factory=dict)  # of the low-rank projections, by name
     tuned_state: bool = False  # whether it starts from a learned state
     revision: int | None = None  # of RWKV-5
     log_bonus: bool = False  # early RWKV-5 holds its bonus as a logarithm, under another name
     head_norm_eps: float = 64e-5
-    family: str = "RWKV"  # any other has version 0
+    family: str = "RWKV"  # any other family has version 0
 
     def __str__(self) -> str:
         version = f"-{self.version}" + ("" if self.revision is None else f".{self.revision}")
@@ -42,7 +42,10 @@ class Architecture:
         return f"{name}, {self.layers} layers of width {self.width}"
 
     def as_stored(self) -> dict[str, Any]:
-        """As model folders and checkpoints hold it. A resume compares these keys: never rename."""
+        """Returns the fields as a dict, as model folders and checkpoints store them.
+
+        Resuming a run compares these keys, so never rename one.
+        """
         return {
             "version": self.version,
             "vocab_size": self.vocab_size,
@@ -60,7 +63,7 @@ class Architecture:
 
     @property
     def heads(self) -> int:
-        """1 where a version has none."""
+        """The number of heads in a layer, or 1 if the architecture has no `head_size`."""
         return self.width // (self.head_size or self.width)
 
     @classmethod
@@ -72,7 +75,7 @@ class Architecture:
         width: int = 128,
         head_size: int = 64,
     ) -> Self:
-        """With the proportions of the released models."""
+        """Returns an architecture for a new model, with the released RWKV models' proportions."""
         if version == 4:
             return cls(version, vocab_size, layers, width, 4 * width)
         if width % head_size:
@@ -93,7 +96,7 @@ class Architecture:
 
     @classmethod
     def infer(cls, weights: Weights) -> Self:
-        """From weights under BlinkDL's names."""
+        """Infers the RWKV version and sizes from a state dict with BlinkDL's parameter names."""
         names = "\n".join(weights)
         version = next((name for mark, name in _MARKS.items() if re.search(mark, names)), None)
         if version is None:

@@ -1,4 +1,4 @@
-"""What the methods know of a language model."""
+"""The interface through which training methods and generation use a language model."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
@@ -23,11 +23,14 @@ from rwkv_rlhf.storage.weights import Weights
 from rwkv_rlhf.text import ChatFormat, ExtendedTokenizer, Tokenizer
 
 State = Any
-"""What a backbone remembers of some texts, a row for each. Its layout is that backbone's own."""
+"""A backbone's recurrent state or key-value cache, with one row for each sequence."""
 
 
 class Backbone(nn.Module, ABC):
-    """A language model that computes a `PackedBatch`, with its chat format."""
+    """The base class of language models that run on a `PackedBatch`.
+
+    It also holds the model's chat format, and any adapter or vision encoder.
+    """
 
     emb: nn.Embedding
     head: LanguageHead
@@ -40,66 +43,75 @@ class Backbone(nn.Module, ABC):
         self.vision: Vision | None = None
         self.adapter: Adapter | None = None
         self.activation_checkpointing = False
-        self.remote_code_files: dict[str, bytes] = {}  # that its folder needs, beside ours
-        # `probe_logits` before this run, thinned out. By them `export` tells what rounding loses.
+        self.remote_code_files: dict[str, bytes] = {}  # custom model code, saved with the model
+        # A sample of `probe_logits` from before training. `export` uses it to measure how much of
+        # the trained change is lost to rounding.
         self.starting_logits: list[float] | None = None
 
     @abstractmethod
     def hidden_states(
         self, batch: PackedBatch, state: State | None = None, extra: Tensor | None = None
     ) -> tuple[Tensor, State]:
-        """Each token's last hidden vector, and each segment's final state.
+        """Returns each token's last-layer hidden state, and each segment's final state.
 
-        `state` has a row for each root. `extra`, [tokens, width], is added to the embeddings.
+        `state` is the initial state, with one row for each root of the batch. `extra`, of shape
+        [tokens, width], is added to the input embeddings.
         """
 
     @abstractmethod
     def prepare_kernel(self, dtype: torch.dtype, device: torch.device) -> str:
-        """Builds what mixes the tokens there, and describes it."""
+        """Builds the WKV or attention kernel for a dtype and device, and describes it in words."""
 
     def embed(self, batch: PackedBatch, extra: Tensor | None) -> Tensor:
-        """[tokens, width]: what the first block reads."""
+        """Returns the input embeddings, [tokens, width], including any images and `extra`."""
         x: Tensor = self.emb(batch.tokens)
         x = self.vision.fill(x, batch.images) if self.vision else x
         return x if extra is None else x + extra.to(x.dtype)
 
     def attach_vision(self, vision: Vision) -> None:
-        """From now on, its prompts may hold images."""
+        """Attaches a vision encoder and projector, so that prompts may contain images."""
         self.vision = vision
         if self.has_tokenizer:
             self.chat_format = self.chat_format
 
     def load_vision(self, path: Path, stored: Weights) -> None:
-        """Whatever of it the model folder holds, whose weights those are."""
+        """Attaches the vision encoder saved in the model folder `path`, if there is one.
+
+        `stored` is the folder's state dict.
+        """
         settings, weights = read_config(path).get("vision"), vision_weights(stored)
         try:
             if settings:
                 self.attach_vision(Vision.from_stored(settings, weights, self.architecture.width))
             elif weights:
-                raise UserError("only a model folder says how to read its vision encoder")
+                raise UserError("it has a vision encoder, which only a model folder can describe")
         except UserError as error:
             raise UserError(f"Cannot load {path}: {str(error).rstrip('.')}.") from error
 
     def transformers_config(self) -> dict[str, Any]:
-        """What another library needs in `config.json` to read our model folder."""
+        """Returns the `config.json` entries that transformers needs to load the saved model."""
         return {}
 
     def autocast_weight_names(self) -> set[str]:
-        """The parameters that autocast casts in every pass."""
+        """Returns the names of the parameters that are cast to half precision under autocast."""
         layers = (name for name, module in self.named_modules() if isinstance(module, nn.Linear))
         return {f"{layer}.{kind}" for layer in layers for kind in ("weight", "bias")}
 
     def compile_blocks(self) -> None:
-        """With `torch.compile`, for batches of any size."""
+        """Compiles the model's blocks in place with `torch.compile`, for batches of any size."""
         BlockCompiler().compile(self.blocks)
 
     @beartype
     def save_pretrained(self, folder: str | Path) -> None:
-        """Writes a model folder. It may replace an earlier one, but nothing else."""
+        """Saves the model to `folder`, replacing an earlier model there but never other files."""
         self.write(Path(folder), self.state_dict())
 
     def write(self, folder: Path, weights: Weights, **config: object) -> None:
-        """`weights` are this model's, or those of one that holds it."""
+        """Saves a model folder with the given weights, merging in any adapter.
+
+        `weights` is the state dict of this model, or of a reward model that wraps it. `config` adds
+        entries to `config.json`.
+        """
         merged = self.merge_weights(weights)
         with writing_model(folder, merged, self.model_files(merged, **config)) as staged:
             if self.adapter:
@@ -107,7 +119,7 @@ class Backbone(nn.Module, ABC):
                 self.adapter.write(staged / ADAPTER, weights, chat_format | config)
 
     def model_files(self, weight_names: Iterable[str], **config: object) -> dict[str, bytes]:
-        """The files of a model folder with those weights, all but the weights themselves."""
+        """Returns the contents of every file of a model folder except the weights, by file name."""
         tuned_state = any("time_state" in name for name in weight_names)
         architecture = replace(self.architecture, tuned_state=tuned_state).as_stored()
         config = self.transformers_config() | {"architecture": architecture} | config
@@ -116,15 +128,22 @@ class Backbone(nn.Module, ABC):
         return model_files(self._chat_format, config) | self.remote_code_files
 
     def merge_weights(self, weights: Weights) -> Weights:
-        """With any adapter merged in."""
+        """Returns `weights` with the adapter merged in, or unchanged if there is no adapter."""
         return self.adapter.merge_weights(weights) if self.adapter else weights
 
     def load_tuned_state(self, source: str | Path) -> None:
-        """Takes its initial state from a file that holds only that, as state tuning writes it."""
+        """Loads the model's initial recurrent state from a file that state tuning wrote.
+
+        Only RWKV supports this, and other backbones raise UserError.
+        """
         raise UserError(f"{source} is a state for RWKV, and the model is {self.architecture}.")
 
     def add_tokens(self, texts: Sequence[str]) -> None:
-        """New tokens start as the mean of the old, so they take almost no probability."""
+        """Adds tokens to the tokenizer, the embeddings and the language head.
+
+        Each new row starts as the mean of the existing rows, so a new token gets almost no
+        probability.
+        """
         old = self.chat_format.tokenizer
         new = ExtendedTokenizer(old, texts)
         size = max(new.size, self.architecture.vocab_size)  # spare rows are used first
@@ -137,7 +156,10 @@ class Backbone(nn.Module, ABC):
         self.use_tokenizer(new)
 
     def use_tokenizer(self, tokenizer: Tokenizer) -> None:
-        """Keeps the template. Raises UserError if the tokenizer is larger than the model."""
+        """Replaces the tokenizer, and keeps the chat template.
+
+        Raises UserError if the tokenizer has more tokens than the model's vocabulary.
+        """
         if tokenizer.size > self.architecture.vocab_size:
             raise UserError(
                 f"The tokenizer ({tokenizer.name}) has {tokenizer.size:,} tokens, and the model "
@@ -151,17 +173,20 @@ class Backbone(nn.Module, ABC):
 
     @property
     def device(self) -> torch.device:
-        """Of the weights."""
+        """The device that holds the model's weights."""
         return self.emb.weight.device
 
     @property
     def has_tokenizer(self) -> bool:
-        """False for bare weights whose vocabulary does not tell which tokenizer they need."""
+        """Whether the model has a tokenizer.
+
+        It has none if its weights came without one, and the vocabulary size does not identify one.
+        """
         return self._chat_format is not None
 
     @property
     def chat_format(self) -> ChatFormat:
-        """The tokenizer and the template. Raises if the model has no tokenizer."""
+        """The model's tokenizer and chat template. Raises UserError if it has no tokenizer."""
         if self._chat_format is None:
             raise UserError(
                 f"The model came with no tokenizer, and its {self.architecture.vocab_size:,} "
@@ -179,13 +204,13 @@ class Backbone(nn.Module, ABC):
 
     @beartype
     def forward(self, tokens: Tensor) -> Tensor:
-        """[batch, time] -> [batch, time, vocab]"""
+        """Returns logits of shape [batch, time, vocab] for token ids of shape [batch, time]."""
         self.check_tokens(tokens)
         logits: Tensor = self.head(self.hidden_states(pack_rows(tokens))[0])
         return logits.view(*tokens.shape, -1)
 
     def check_tokens(self, tokens: Tensor) -> None:
-        """Raises UserError unless they are [batch, time] ids within the vocabulary."""
+        """Raises UserError unless `tokens` holds [batch, time] ids within the vocabulary."""
         if tokens.ndim != 2 or not tokens.numel() or tokens.is_floating_point():
             raise UserError(
                 f"Expected token ids of shape [batch, time], and got {tokens.dtype} of shape "

@@ -1,4 +1,4 @@
-"""Compiles blocks with `torch.compile`, and goes on in eager mode where that fails."""
+"""Compiles a model's blocks with `torch.compile`, and falls back to eager mode on failure."""
 
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -13,13 +13,19 @@ from rwkv_rlhf.errors import first_line
 
 
 class BlockCompiler:
-    """Blocks of one kind share their graphs, and a graph serves batches of any size."""
+    """Compiles a model's blocks with `torch.compile`, and falls back to eager mode on failure.
+
+    Blocks of the same class share their graphs, and each graph handles batches of any size.
+    """
 
     def __init__(self) -> None:
         self.has_failed = False
 
     def compile(self, blocks: Iterable[nn.Module]) -> None:
-        """In place. Only `forward`, so that hooks such as FSDP2's stay outside the graph."""
+        """Replaces each block's `forward` with a compiled version.
+
+        Only `forward` is compiled, so that hooks such as FSDP2's stay outside the graph.
+        """
         for block in blocks:
             compiled = torch.compile(type(block).forward, dynamic=True)
             block.forward = partial(self._call, compiled, block)

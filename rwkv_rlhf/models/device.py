@@ -1,4 +1,4 @@
-"""Where a model runs outside training."""
+"""Chooses the device on which a model runs outside training."""
 
 import torch
 
@@ -6,7 +6,10 @@ from rwkv_rlhf.errors import UserError, first_line
 
 
 def best_device(name: str) -> torch.device:
-    """The named device, checked; for `auto`, a GPU if there is one."""
+    """Returns the named device, or raises UserError if it cannot be used.
+
+    `auto` means CUDA if it is available, and otherwise the CPU.
+    """
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     try:

@@ -1,4 +1,4 @@
-"""The backbone that the model options describe."""
+"""Builds the backbone, adapter and chat format that a run's options describe."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -15,7 +15,10 @@ SIZES = ("version", "layers", "width", "head_size")
 
 
 def build_backbone(options: ModelOptions) -> Backbone:
-    """A base's weights stay mapped from their file."""
+    """Loads `model.base`, or creates a new RWKV model, and applies the other model options.
+
+    Loaded weights stay memory-mapped from their file.
+    """
     given = {name: size for name in SIZES if (size := getattr(options, name)) is not None}
     if options.base is None:
         tokenizer = load_tokenizer(options.tokenizer or WorldTokenizer.name)
@@ -28,7 +31,7 @@ def build_backbone(options: ModelOptions) -> Backbone:
     if options.state:
         if options.base is None:
             raise UserError(
-                "model.state goes on top of the model it was tuned for. Name that in model.base."
+                "model.state needs the model that the state was tuned for. Name it in model.base."
             )
         rwkv.load_tuned_state(options.state)
     for name, size in given.items():
@@ -73,7 +76,10 @@ def _same_path(value: object) -> Path:
 
 
 def set_trainable(model: Backbone, options: ModelOptions) -> None:
-    """Of a model with a vision encoder, as `model.trainable` says."""
+    """Freezes the parts of a vision-language model that `model.trainable` leaves out.
+
+    A model without a vision encoder is unchanged.
+    """
     if vision := model.vision:
         trainable = options.trainable or ("all" if vision.source == SCRATCH else "language_model")
         if trainable == "projector":
@@ -82,7 +88,10 @@ def set_trainable(model: Backbone, options: ModelOptions) -> None:
 
 
 def attach_adapter(rwkv: Backbone, options: AdapterOptions, as_reference: bool = False) -> None:
-    """With `as_reference`, the model will also serve as its own reference model."""
+    """Attaches the LoRA or state-tuning adapter that the options ask for, if any.
+
+    Set `as_reference` if the model will also serve as its own reference model.
+    """
     if options.path:
         folder = adapter_folder(options.path)
         rwkv.adapter = Lora.from_pretrained(rwkv, folder, as_reference)
@@ -94,7 +103,10 @@ def attach_adapter(rwkv: Backbone, options: AdapterOptions, as_reference: bool =
 
 
 def load_chat_format(options: ModelOptions) -> ChatFormat:
-    """Without building a model from scratch."""
+    """Returns the chat format of the model that the options describe.
+
+    Without `model.base`, no language model is built.
+    """
     if options.base:
         return build_backbone(options).chat_format
     tokenizer = load_tokenizer(options.tokenizer or WorldTokenizer.name)
@@ -107,7 +119,10 @@ def load_chat_format(options: ModelOptions) -> ChatFormat:
 
 
 def assume_chat_if_world(model: Backbone, source: str) -> None:
-    """World and G1 models were trained on chats, though their files store no template."""
+    """Sets the `chat` template on a language model that has the World tokenizer and no template.
+
+    RWKV's World and G1 models were trained on chats, but their files store no template.
+    """
     if not model.has_tokenizer or model.chat_format.template:
         return
     if model.chat_format.tokenizer.name == WorldTokenizer.name and not is_reward_model(source):

@@ -1,4 +1,4 @@
-"""What reads the backbone's hidden vectors."""
+"""The output layers that turn hidden states into logits, log-probabilities or scalar scores."""
 
 import math
 from collections.abc import Callable
@@ -9,36 +9,44 @@ from torch import Tensor, nn
 
 from rwkv_rlhf.kernels.cpu.linear import linear
 
-# Logits that exist at a time. A processor is fastest within its cache, and a GPU on large blocks.
+# The number of logits in one chunk. A CPU is fastest within its cache, and a GPU on large chunks.
 _CPU_LOGITS, _GPU_LOGITS = 2**23, 2**26
 
 RowLoss = Callable[[Tensor, slice], Tensor]
-"""From the logits of some rows, and which they are, to a loss for each."""
+"""Maps a chunk of logits, and the slice of rows that the chunk covers, to a loss for each row."""
 
 
 class ScalarHead(nn.Linear):
-    """[rows, width] -> [rows, heads], always in fp32: half precision would tie close rewards."""
+    """A linear head that maps hidden states to one or more scalars, such as rewards or values.
+
+    It always computes in fp32, because half precision would round close rewards to the same number.
+    """
 
     def __init__(self, width: int, heads: int = 1) -> None:
         super().__init__(width, heads, bias=False)
         nn.init.normal_(self.weight, std=1 / math.sqrt(width + 1))
 
     def forward(self, hidden: Tensor) -> Tensor:
-        """[..., width] -> [..., outputs], in fp32 under any precision."""
+        """Maps [..., width] to [..., heads], in fp32 even under autocast."""
         return (hidden.float()[..., None, :] * self.weight.float()).sum(-1)
 
 
 class LanguageHead(nn.Linear):
-    """Gives logits; or, a few rows at a time, only the log-probabilities of given tokens."""
+    """The output layer over the vocabulary.
+
+    It returns logits, or computes log-probabilities or losses in chunks without holding all logits
+    in memory.
+    """
 
     def forward(
         self, hidden: Tensor, targets: Tensor | RowLoss | None = None, entropy: bool = False
     ) -> Any:
-        """[rows, width] -> logits, [rows, vocab].
+        """Maps hidden states, [rows, width], to logits, [rows, vocab], or to values for `targets`.
 
-        With `targets`, it returns their log-probabilities and each row's entropy (zero unless
-        asked for), both [rows] in fp32, and the logits never exist whole. With a function in
-        their place, it returns that function's losses, [rows], in the same way.
+        If `targets` holds token ids, returns their log-probabilities and each row's entropy, both
+        [rows] in fp32. The entropy is zero unless `entropy` is true. If `targets` is a loss
+        function, returns its losses, [rows]. In both cases only one chunk of logits is in memory at
+        a time.
         """
         if targets is None:
             return linear(hidden, self.weight)
@@ -52,7 +60,7 @@ class LanguageHead(nn.Linear):
 
 
 class _LogProbs(NamedTuple):
-    """Gives each row's log-probability of its target, and its entropy."""
+    """Reduces a chunk of logits to each row's target log-probability and entropy."""
 
     targets: Tensor
     with_entropy: bool
@@ -65,7 +73,10 @@ class _LogProbs(NamedTuple):
         return chosen, -log_probs.exp().mul_(log_probs).sum(-1)
 
     def gradient(self, logits: Tensor, rows: slice, outputs: Any, d_outputs: Any) -> Tensor:
-        """It is written by hand, since autograd would keep several more copies of the logits."""
+        """Returns the gradient with respect to a chunk of logits.
+
+        It is derived by hand, since autograd would keep several more copies of the logits.
+        """
         (_, entropy), (d_chosen, d_entropy) = outputs, d_outputs
         d_chosen = (torch.zeros_like(entropy) if d_chosen is None else d_chosen)[rows, None]
         if d_entropy is None:
@@ -78,7 +89,7 @@ class _LogProbs(NamedTuple):
 
 
 class _AnyLoss(NamedTuple):
-    """Gives any function of the logits, which autograd differentiates."""
+    """Reduces a chunk of logits with an arbitrary loss function, which autograd differentiates."""
 
     loss: RowLoss
 
@@ -92,7 +103,7 @@ class _AnyLoss(NamedTuple):
 
 
 class _InChunks(torch.autograd.Function):
-    """Computes the logits of a few rows at a time, and again in the backward pass."""
+    """Computes and reduces logits chunk by chunk, and recomputes them in the backward pass."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, reduction: _LogProbs | _AnyLoss) -> Any:
@@ -118,7 +129,7 @@ class _InChunks(torch.autograd.Function):
 
 
 def rows_per_chunk(vocab_size: int, on_cpu: bool) -> int:
-    """How many tokens' logits exist at a time."""
+    """Returns the number of tokens whose logits the language head computes at a time."""
     return max((_CPU_LOGITS if on_cpu else _GPU_LOGITS) // vocab_size, 1)
 
 

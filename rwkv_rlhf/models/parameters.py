@@ -1,4 +1,8 @@
-"""Where weights live. Until `materialize`, they may be views of a file or of another model."""
+"""Helpers that copy, share and move a model's weights.
+
+Until `materialize` is called, weights may be views of a memory-mapped file or of another model's
+weights.
+"""
 
 import copy
 import hashlib
@@ -15,7 +19,10 @@ Model = TypeVar("Model", bound=nn.Module)
 def materialize(
     model: Model, device: torch.device | None = None, dtype: torch.dtype = torch.float32
 ) -> Model:
-    """Gives each parameter memory of its own."""
+    """Copies each parameter into its own memory, with the given device and dtype.
+
+    The model is changed in place and returned.
+    """
     for parameter in model.parameters():
         parameter.data = parameter.data.to(
             device or parameter.device, dtype, copy=True, memory_format=torch.contiguous_format
@@ -27,7 +34,10 @@ def materialize(
 
 @contextmanager
 def on_device(models: Iterable[nn.Module], device: torch.device) -> Iterator[None]:
-    """Within it, frozen models compute from a copy there. Nothing needs to be copied back."""
+    """Temporarily gives frozen models a copy of their weights on `device`.
+
+    On exit the original tensors are restored, so nothing is copied back.
+    """
     tensors = [tensor for model in models for tensor in (*model.parameters(), *model.buffers())]
     originals = [tensor.data for tensor in tensors]
     try:
@@ -40,7 +50,7 @@ def on_device(models: Iterable[nn.Module], device: torch.device) -> Iterator[Non
 
 
 def clone_sharing_weights(model: Model) -> Model:
-    """A copy that shares the weights until either is materialized."""
+    """Returns a copy of the model that shares its weights, until either model is materialized."""
     shared = {
         id(parameter): nn.Parameter(parameter.data, parameter.requires_grad)
         for parameter in model.parameters()
@@ -49,13 +59,17 @@ def clone_sharing_weights(model: Model) -> Model:
 
 
 def clone_without_weights(model: Model) -> Model:
-    """A copy whose parameters are empty, to be given their data later."""
+    """Returns a copy of the model with empty, frozen parameters, to be filled in later."""
     empty = {id(parameter): nn.Parameter(torch.empty(0), False) for parameter in model.parameters()}
     return copy.deepcopy(model, empty)
 
 
 def layer_units(module: nn.Module) -> list[nn.Module]:
-    """Each block, and each layer outside the blocks. Only its own `forward` reads its weights."""
+    """Splits a model into modules that can be sharded or cast one at a time.
+
+    These are the blocks, and each layer outside the blocks. A unit's weights are read only by its
+    own `forward`.
+    """
     if isinstance(module, nn.ModuleList):
         return list(module)
     if getattr(module, "is_layer_unit", False):
@@ -65,7 +79,10 @@ def layer_units(module: nn.Module) -> list[nn.Module]:
 
 
 def weights_digest(model: nn.Module) -> str:
-    """Tells models apart by a sample of each tensor, so that a large file is not read whole."""
+    """Returns a short hash that identifies a model's weights.
+
+    It hashes only a sample of each tensor, so that a large file is not read in full.
+    """
     digest = hashlib.sha256()
     for name, tensor in sorted(model.state_dict().items()):
         flat = tensor.flatten()

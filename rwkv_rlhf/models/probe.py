@@ -1,4 +1,4 @@
-"""A model's outputs on a fixed input, by which to measure what saving or rounding loses."""
+"""Runs a model on a fixed text, to measure how much saving or rounding changes its outputs."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,13 +11,13 @@ from rwkv_rlhf.models.base import Backbone
 from rwkv_rlhf.models.parameters import layer_units
 from rwkv_rlhf.packing import pack_rows
 
-# Model folders store logits for it, so it can never change. It is nobody's data.
+# Model folders store logits for this text, so it must never change. It holds no user data.
 _TEXT = "User: What is 12 + 30, and why?\n\nAssistant: It is 42, because"
 _POSITIONS, _STORED_LOGITS = 8, 256
 
 
 def probe_logits(model: Backbone) -> Tensor:
-    """[positions, vocabulary]: at the end of a fixed text."""
+    """Returns the model's logits for the last tokens of a fixed text, as [positions, vocab]."""
     tokenizer = model.chat_format.tokenizer
     tokens = torch.tensor([[tokenizer.eos_token_id, *tokenizer.encode(_TEXT)]], device=model.device)
     logits: Tensor = model.head(model.hidden_states(pack_rows(tokens))[0][-_POSITIONS:])
@@ -25,7 +25,7 @@ def probe_logits(model: Backbone) -> Tensor:
 
 
 def thin_out(logits: Tensor) -> Tensor:
-    """Few enough of the probe's logits for a `config.json`, from all over them."""
+    """Returns an evenly spaced sample of the logits, small enough to store in `config.json`."""
     flat = logits.flatten()
     return flat[:: len(flat) // _STORED_LOGITS + 1]
 
@@ -34,7 +34,7 @@ def thin_out(logits: Tensor) -> Tensor:
 def computing_in_fp32(model: nn.Module, rounded_to: torch.dtype = torch.float32) -> Iterator[None]:
     """Runs a model of any dtype in fp32, with its weights first rounded to `rounded_to`.
 
-    Each layer is converted only while it runs, so a mapped model still takes little memory.
+    Each layer is converted only while it runs, so a memory-mapped model needs little memory.
     """
 
     def convert(parameters: list[nn.Parameter], undo: ExitStack) -> None:

@@ -1,4 +1,4 @@
-"""The reference model: the policy as a run began."""
+"""The reference model, which is the policy as it was at the start of a run."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -8,12 +8,19 @@ from rwkv_rlhf.models.parameters import clone_sharing_weights
 
 
 def clone_for_reference(policy: Backbone) -> Backbone | None:
-    """None with an adapter, as the policy with that turned off will do."""
+    """Returns a frozen copy of the policy, to serve as the reference model.
+
+    Returns None if the policy has an adapter, because the policy in the adapter's reference mode
+    serves instead.
+    """
     return None if policy.adapter else clone_sharing_weights(policy).requires_grad_(False)
 
 
 @contextmanager
 def as_reference(policy: Backbone, clone: Backbone | None) -> Iterator[Backbone]:
-    """The model to call, given what `clone_for_reference` returned."""
+    """Yields the reference model: `clone`, or else the policy in its adapter's reference mode.
+
+    `clone` is the result of `clone_for_reference`.
+    """
     with policy.adapter.reference_mode() if policy.adapter else nullcontext():
         yield clone or policy

@@ -124,9 +124,9 @@ def test_what_cannot_see_says_so(tmp_path):
         RWKV.from_pretrained(tmp_path / "bare.pth")
     tiny_transformer(tmp_path / "text")
     for source, size, tokens, message in [
-        (tmp_path / "text", None, None, "no vision transformer"),
+        (tmp_path / "text", None, None, "not a vision transformer"),
         ("scratch", 20, None, "multiple of 8"),
-        ("scratch", 32, 8, "a square of at most 16"),
+        ("scratch", 32, 8, "a square number, and at most 16"),
     ]:
         with pytest.raises(UserError, match=message):
             Vision.new(str(source), size, tokens, 16)

@@ -77,7 +77,7 @@ def test_a_state_file_goes_on_top_of_its_base(tmp_path, version):
 
     with pytest.raises(UserError, match=r"only a tuned state.*--model\.state"):
         RWKV.from_pretrained(file)
-    with pytest.raises(UserError, match=r"is no state for .*missing keys: blocks\.2"):
+    with pytest.raises(UserError, match=r"is not a state for .*missing keys: blocks\.2"):
         RWKV.from_pretrained(saved(tiny_rwkv(version, layers=3), tmp_path / "deep.pth"), state=file)
 
 

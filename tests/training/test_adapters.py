@@ -105,8 +105,8 @@ def test_mistakes(sft, tmp_path, error_of):
     first = tmp_path / "first/final"
     mistakes = {
         "another model.base": {"model.base": first, "adapter.path": first},
-        "is no adapter": {"adapter.path": tmp_path},
-        "there are: att.key": LORA | {"adapter.targets": "q_proj"},
+        "is not an adapter": {"adapter.path": tmp_path},
+        "Choose from: att.key": LORA | {"adapter.targets": "q_proj"},
         "needs a trained model": LORA | {"model.base": None},
         "special_tokens": LORA | {"model.special_tokens": "<x>"},
         "RWKV-5 or later": {

@@ -1,4 +1,7 @@
-"""Attention on a packed batch: a segment sees its ancestors' keys, which are computed once."""
+"""Attention on a packed batch.
+
+Each segment attends to itself and to its ancestors, whose keys and values are computed only once.
+"""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -12,21 +15,24 @@ from rwkv_rlhf.packing import PackedBatch
 
 
 class Cache(NamedTuple):
-    """Rows that were forked share their keys: each is a list of places in one pool."""
+    """A key-value cache in which sequences with a common prefix share that prefix's entries.
+
+    Each layer has one pool of keys and values, and each sequence is a row of indices into the pool.
+    """
 
     pools: dict[int, tuple[Tensor, Tensor]]  # each layer's keys and values, [pool, heads, size]
-    places: Tensor  # [rows, longest], on the host
-    lengths: Tensor  # [rows], on the host
+    places: Tensor  # [rows, longest]: each sequence's indices into the pool, on the CPU
+    lengths: Tensor  # [rows]: each sequence's number of tokens, on the CPU
 
 
 def empty_cache(rows: int) -> Cache:
-    """Of texts with no tokens."""
+    """Returns a key-value cache for `rows` sequences that have no tokens yet."""
     lengths = torch.zeros(rows, dtype=torch.int64, device="cpu")
     return Cache({}, lengths.new_zeros(rows, 0), lengths)
 
 
 def select_rows(cache: Cache, rows: Sequence[int]) -> Cache:
-    """A copy that holds only the keys which those rows see."""
+    """Returns a cache of the given rows, holding only the keys and values that they use."""
     lengths = cache.lengths[list(rows)]
     places = cache.places[list(rows), : int(lengths.max())]
     seen = torch.arange(places.shape[1]) < lengths[:, None]
@@ -37,7 +43,10 @@ def select_rows(cache: Cache, rows: Sequence[int]) -> Cache:
 
 
 def concat_caches(caches: Sequence[Cache]) -> Cache:
-    """Their rows in order. One that is given several times brings its keys once."""
+    """Concatenates the rows of several caches, in order.
+
+    If the same cache is given several times, its keys and values are stored only once.
+    """
     caches = [cache for cache in caches if cache.pools]
     distinct = {id(cache): cache.pools for cache in caches}
     sizes = (len(next(iter(pools.values()))[0]) for pools in distinct.values())
@@ -56,9 +65,10 @@ def _cat_padded(tables: Sequence[Tensor]) -> Tensor:
 
 
 class AttentionLayout:
-    """Who sees whom in one forward pass. Each layer adds its keys and values to `cache`.
+    """Records which keys each token of a packed batch attends to in one forward pass.
 
-    It is worked out on the host, so that a pass waits for the device once, and no layer does.
+    It is computed on the CPU before the pass, so the device is synchronised once and not in each
+    layer. When gradients are off, each layer adds its keys and values to `cache`.
     """
 
     def __init__(self, batch: PackedBatch, before: Cache | None) -> None:
@@ -98,7 +108,10 @@ class AttentionLayout:
 def packed_attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: None, **options: Any
 ) -> tuple[Tensor, None]:
-    """For transformers' registry: [1, heads, tokens, size] -> [1, tokens, heads, size]."""
+    """Computes causal attention on a packed batch, as a transformers attention function.
+
+    The inputs have shape [1, heads, tokens, size], and the output [1, tokens, heads, size].
+    """
     attention_layout: AttentionLayout = options["attention_layout"]
     query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
     if past := attention_layout.before.pools.get(module.layer_idx):

@@ -1,4 +1,4 @@
-"""A Hugging Face causal model behind the backbone's interface, under its own parameter names."""
+"""Wraps a Hugging Face causal language model as a `Backbone`, keeping its parameter names."""
 
 from pathlib import Path
 from typing import Any
@@ -25,13 +25,16 @@ _ATTENTION = "rwkv_rlhf_packed"
 
 
 def is_transformer(path: Path) -> bool:
-    """Whether it is the folder of a Hugging Face model that is not RWKV."""
+    """Returns whether `path` is the folder of a Hugging Face model other than RWKV."""
     config = read_json(path / "config.json") if (path / "config.json").is_file() else {}
     return "rwkv" not in str(config.get("model_type", "rwkv")).lower()
 
 
 class Transformer(Backbone):
-    """A head that was tied to the embeddings becomes a matrix of its own."""
+    """A Hugging Face causal language model that runs on packed batches.
+
+    Dropout is turned off, and a language head that was tied to the embeddings is untied.
+    """
 
     def __init__(self, causal: Any) -> None:
         config, (vocab_size, width) = causal.config, causal.get_output_embeddings().weight.shape
@@ -56,7 +59,11 @@ class Transformer(Backbone):
 
     @classmethod
     def load(cls, path: Path, trust_remote_code: bool) -> "Transformer":
-        """Raises UserError for a model that a packed batch would compute differently."""
+        """Loads a Hugging Face model folder, with its tokenizer and chat template.
+
+        Raises UserError if the model's outputs on a packed batch would differ from its usual
+        outputs.
+        """
         causal = _causal_model(path, trust_remote_code)
         if any("dynamic" in str(getattr(module, "rope_type", "")) for module in causal.modules()):
             raise UserError("Dynamic RoPE is not supported: a score would depend on its batch.")
@@ -109,7 +116,7 @@ class Transformer(Backbone):
         if self.activation_checkpointing and not body.is_gradient_checkpointing:
             body.gradient_checkpointing_enable({"use_reentrant": False})
         x = self.embed(batch, extra)
-        for rotary in self._rotary_embeddings:  # or it would copy them to the device in every pass
+        for rotary in self._rotary_embeddings:  # avoids a copy to the device in every pass
             rotary.inv_freq = rotary.inv_freq.to(x.device)
         found = body(
             inputs_embeds=x[None],
@@ -165,7 +172,7 @@ def _causal_model(path: Path, trust_remote_code: bool) -> Any:
         for name, buffer in empty.named_buffers():
             if name not in stored_names:
                 model.get_buffer(name).data = buffer
-    except Exception as error:  # its errors are of many kinds
+    except Exception as error:  # transformers raises many kinds of error
         if "trust_remote_code" in str(error):
             raise UserError(
                 f"{path} needs to run code of its own. If you trust it, set trust_remote_code."

@@ -1,4 +1,4 @@
-"""Reads padded rows and their masks, as `RewardModel` takes them."""
+"""Converts the padded token rows and masks that `RewardModel` accepts into sequences."""
 
 from collections.abc import Sequence
 
@@ -16,7 +16,11 @@ def spans_from_masks(
     prompt_lengths: Tensor | Sequence[int] | None,
     keep_padding: bool,
 ) -> list[Span]:
-    """[batch, time] rows and their masks, as `RewardModel.forward` takes them, to a span each."""
+    """Converts padded [batch, time] token ids and their masks into one `Span` for each row.
+
+    The masks mean the same as in `RewardModel.forward`. Padding tokens are dropped unless
+    `keep_padding` is true.
+    """
     if x.ndim != 2 or not x.numel() or x.is_floating_point():
         raise UserError(f"x must be token ids, [batch, time], and is {x.dtype} {list(x.shape)}.")
     if prompt_mask is not None and prompt_lengths is not None:
@@ -27,7 +31,7 @@ def spans_from_masks(
 
     if mask is not None and not _holds_only(mask, 0, 1):
         raise UserError(
-            "mask holds 1 for real tokens and 0 for padding. An additive one will not do."
+            "mask must be 1 for real tokens and 0 for padding. An additive mask is not supported."
         )
     if prompt_mask is not None and not _holds_only(prompt_mask, *TokenKind):
         raise UserError("An integer prompt_mask holds 0 (prompt), 1 (response) or 2 (padding).")

@@ -16,12 +16,11 @@ from torch.nn import functional as F
 
 from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.data.tokenized.examples import encode
-from rwkv_rlhf.distributed import compat
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.models import Backbone, State, load_backbone_mmap
 from rwkv_rlhf.models.heads import ScalarHead
 from rwkv_rlhf.models.parameters import materialize
-from rwkv_rlhf.models.reward import own_trainer
+from rwkv_rlhf.models.reward import loading, own_trainer
 from rwkv_rlhf.models.reward.inputs import (
     Messages,
     Responses,
@@ -33,20 +32,10 @@ from rwkv_rlhf.models.reward.inputs import (
 from rwkv_rlhf.models.reward.masks import spans_from_masks
 from rwkv_rlhf.models.reward.readouts import RatingReadout, Readout, StepReadout, read_readout
 from rwkv_rlhf.models.reward.scoring import check_scorable_length, read_hidden_states
-from rwkv_rlhf.models.rwkv.weight_names import (
-    REWARD_KEYS,
-    backbone_weights,
-    count_reward_heads,
-    match_weights,
-    reward_weights,
-    vision_weights,
-)
-from rwkv_rlhf.objectives.preference import loss_function, pairwise_accuracy
 from rwkv_rlhf.packing import NO_IMAGES, Images, PackedBatch, Span, pack
 from rwkv_rlhf.storage.lightning_checkpoint import embed_model_files
 from rwkv_rlhf.storage.locate import locate
-from rwkv_rlhf.storage.model_folder import read_config
-from rwkv_rlhf.storage.weights import Weights, read_weights
+from rwkv_rlhf.storage.weights import Weights
 
 NO_STATISTICS = (
     "stores no mean and standard deviation, so its scores are not normalised. To measure them: "
@@ -55,23 +44,23 @@ NO_STATISTICS = (
 
 
 class RewardBatch(NamedTuple):
-    """A batch, and the positions at which to read the reward of all that came before."""
+    """A packed batch, and the token positions at which the reward model reads a reward."""
 
     batch: PackedBatch
     positions: Tensor
-    per_head: bool = False  # the head's own outputs, and not the reward
+    per_head: bool = False  # whether to return the head's raw outputs instead of rewards
 
 
 class Trace(NamedTuple):
-    """The score of each prefix of a response."""
+    """The reward of each prefix of a response, as `RewardModel.trace` returns it."""
 
     tokens: list[str]  # of the response, as text; the end token is empty
-    scores: Tensor  # after each of them
-    start: float  # after the prompt alone
+    scores: Tensor  # the reward after each token
+    start: float  # the reward after the prompt alone
 
 
 class RewardModel(LightningModule):
-    """Scores a response to a prompt.
+    """A language model with a scalar head, which scores a response to a prompt.
 
     `args` is a `RewardConfig`, or any namespace with some of its fields or of RWKV-LM's
     `warmup_steps`, `grad_cp` and `ctx_len`. The backbone's language head is kept but frozen: a
@@ -86,7 +75,7 @@ class RewardModel(LightningModule):
         rwkv.activation_checkpointing |= bool(given.get("grad_cp"))
         self.rwkv, self.readout = rwkv, _readout or Readout()
         self.offset, self.scale = 0.0, 1.0  # the mean and std of held-out rewards
-        self.head_offsets = [0.0] * self.args.heads  # the loss leaves each head's level free
+        self.head_offsets = [0.0] * self.args.heads  # subtracted, as the loss fixes no mean
 
         width, like = rwkv.architecture.width, rwkv.emb.weight
         self.prompt_embed = nn.Parameter(like.new_zeros(width))
@@ -104,11 +93,11 @@ class RewardModel(LightningModule):
         prompt_mask: Tensor | None = None,
         prompt_lengths: Tensor | Sequence[int] | None = None,
     ) -> Tensor:
-        """[batch, time] -> [batch]
+        """Returns a reward for each row of token ids, mapping [batch, time] to [batch].
 
         `mask` is true for real tokens. An integer `prompt_mask` is 0 for the prompt, 1 for the
         response and 2 for padding; a boolean one is true for the prompt. `prompt_lengths` counts
-        real tokens. With neither, all is response.
+        each prompt's real tokens. With neither argument, every token is part of the response.
         """
         if isinstance(x, Tensor):
             x = self.pack([[row] for row in self._spans(x, mask, prompt_mask, prompt_lengths)])
@@ -120,7 +109,7 @@ class RewardModel(LightningModule):
         )
 
     def hidden_states(self, batch: PackedBatch, state: State | None = None) -> tuple[Tensor, State]:
-        """The backbone's, with each token's kind embedded too."""
+        """Runs the backbone, adding each token's prompt, response or padding embedding."""
         kinds = torch.stack([self.prompt_embed, self.response_embed, self.padding_embed])
         return self.rwkv.hidden_states(batch, state, F.embedding(batch.kinds, kinds))
 
@@ -128,9 +117,9 @@ class RewardModel(LightningModule):
     def train_forward(
         self, x_p: Tensor, x_a: Tensor, m_p: Tensor | None, m_a: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        """Rewards of the preferred and the alternate rows. m_p and m_a are their `prompt_mask`s.
+        """Returns the rewards of the preferred rows `x_p` and of the alternate rows `x_a`.
 
-        What the two sides of a pair share at their start is computed once.
+        `m_p` and `m_a` are their `prompt_mask`s. A pair's shared prefix is computed only once.
         """
         if len(x_p) != len(x_a):
             raise UserError(f"There are {len(x_p)} preferred rows and {len(x_a)} alternate ones.")
@@ -146,15 +135,16 @@ class RewardModel(LightningModule):
         *,
         normalize: bool = False,
     ) -> Tensor:
-        """A reward for each response. From preferences, the difference of two is their log-odds.
+        """Returns a reward for each response to the prompt, as a tensor of shape [responses].
 
+        For a model trained on preferences, r(A) - r(B) is the log-odds that A is preferred to B.
         With `normalize`, the rewards have mean 0 and standard deviation 1 on the validation data.
         """
         return self.score_heads(as_records(prompt, responses), normalize).mean(-1)
 
     @beartype
     def score_attributes(self, prompt: str | Messages, responses: Responses) -> dict[str, Tensor]:
-        """By attribute, each response's expected rating. For thumbs, that is a probability."""
+        """Returns each response's expected rating by attribute (a probability, if binary)."""
         if not isinstance(self.readout, RatingReadout):
             raise UserError(f"This model learned from {self.readout.objective}, not from ratings.")
         details = self.readout.details(self.predict(as_records(prompt, responses)))
@@ -162,7 +152,10 @@ class RewardModel(LightningModule):
 
     @beartype
     def score_steps(self, prompt: str | Messages, steps: str | Sequence[str]) -> Tensor:
-        """The probability that each step is correct. One text is split at the model's separator."""
+        """Returns the probability that each step is correct.
+
+        If `steps` is one string, it is split at the model's step separator.
+        """
         if not self.reads_steps:
             raise UserError(f"This model learned from {self.readout.objective}, not from steps.")
         if isinstance(steps, str):
@@ -174,7 +167,7 @@ class RewardModel(LightningModule):
     def spread(
         self, prompt: str | Messages, responses: Responses, *, normalize: bool = False
     ) -> Tensor:
-        """The standard deviation among the heads for each response, in the units of `score`."""
+        """Returns the std of the ensemble's rewards for each response, in the units of `score`."""
         if self.args.heads == 1:
             raise UserError("A spread needs an ensemble. Train with rm.heads above 1.")
         return self.score_heads(as_records(prompt, responses), normalize).std(-1, correction=0)
@@ -184,7 +177,7 @@ class RewardModel(LightningModule):
     def trace(
         self, prompt: str | Messages, response: str | Messages, *, normalize: bool = False
     ) -> Trace:
-        """The score of each prefix of the response, computed together. The last is `score`'s."""
+        """Scores every prefix of the response in one pass. The last score equals `score`'s."""
         if self.args.padding == "embed":
             raise UserError(
                 "This model was trained to score after its padding, so it has no trace."
@@ -202,7 +195,7 @@ class RewardModel(LightningModule):
 
     @beartype
     def as_reward_function(self, *, normalize: bool = False) -> Callable[..., list[float]]:
-        """For trainers that call `f(prompts=, completions=, **columns)`, such as TRL's."""
+        """Returns a reward function `f(prompts=, completions=, **columns)`, as TRL calls it."""
 
         def reward_model(
             prompts: Sequence[Any], completions: Sequence[Any], **_: Any
@@ -214,18 +207,22 @@ class RewardModel(LightningModule):
         return reward_model
 
     def score_records(self, records: Sequence[Record], normalize: bool = False) -> list[Tensor]:
-        """[responses] for each record."""
+        """Returns a tensor for each record, which holds the rewards of that record's responses."""
         rewards = self.score_heads(records, normalize).mean(-1)
         return list(rewards.split([len(record.responses) for record in records]))
 
     def score_heads(
         self, records: Sequence[Record], normalize: bool = False, show_progress: bool = False
     ) -> Tensor:
-        """[responses, heads], with the heads brought to one level."""
+        """Returns each head's reward minus that head's offset, as [responses, heads]."""
         return self.rewards_from(self.predict(records, show_progress), normalize)
 
     def predict(self, records: Sequence[Record], show_progress: bool = False) -> list[Tensor]:
-        """[1, heads], [1, attributes] or [steps, 1] for each response, on the CPU."""
+        """Returns the readout's predictions for each response of the records, on the CPU.
+
+        Each is [1, heads] for preferences, [1, attributes] for ratings, or [steps, 1] for step
+        labels.
+        """
         for record in records:
             check_scorable_length(record)
         groups = (record_sequences(x, self.rwkv.chat_format, self.args) for x in records)
@@ -235,7 +232,7 @@ class RewardModel(LightningModule):
     def predict_sequences(
         self, groups: Iterable[Sequence[Span]], images: Images, show_progress: bool = False
     ) -> list[Tensor]:
-        """As `predict`, of what `record_sequences` gave."""
+        """Returns the readout's predictions for each sequence in groups of tokenized sequences."""
         counts, at_steps = list[int](), self.reads_steps
 
         def counted(group: Sequence[Span]) -> Sequence[Span]:
@@ -254,7 +251,7 @@ class RewardModel(LightningModule):
         return list(self.readout.predict(torch.cat(outputs)).split(counts)) if outputs else []
 
     def rewards_from(self, predictions: Sequence[Tensor], normalize: bool = False) -> Tensor:
-        """[responses, heads]"""
+        """Converts the results of `predict` into rewards, of shape [responses, heads]."""
         last = (self.readout.rewards(own)[-1:] for own in predictions)
         rewards = torch.cat([torch.empty(0, self.args.heads), *last])
         rewards = rewards - torch.tensor(self.head_offsets)
@@ -268,34 +265,34 @@ class RewardModel(LightningModule):
 
     @property
     def has_statistics(self) -> bool:
-        """Whether it stores the mean and standard deviation of its rewards."""
+        """Whether the model stores the mean and standard deviation of its rewards."""
         return (self.offset, self.scale) != (0.0, 1.0)
 
     @property
     def reads_steps(self) -> bool:
-        """Whether it is a process reward model."""
+        """Whether this is a process reward model, which scores each step of a response."""
         return isinstance(self.readout, StepReadout)
 
     @property
     def gives_log_odds(self) -> bool:
-        """Whether the difference of two scores is that, as it is for a model of preferences."""
+        """Whether the difference of two scores is a log-odds, as after training on preferences."""
         return type(self.readout) is Readout
 
     def pack(self, groups: Sequence[Sequence[Span]], images: Images = NO_IMAGES) -> RewardBatch:
-        """A batch whose rewards come in the order of the sequences."""
+        """Packs groups of sequences into a batch that gives one reward per sequence, in order."""
         batch = pack([sequence for group in groups for sequence in group], images)
         return RewardBatch(batch := batch.to(self.rwkv.device), batch.ends)
 
     def training_step(self, batch: Sequence[Tensor], batch_idx: int = 0) -> Tensor:
-        """For your own Trainer. A batch is `(x_p, x_a, m_p, m_a)`."""
-        return self._logged_loss("train", batch)
+        """Returns the pairwise loss of a batch `(x_p, x_a, m_p, m_a)`, for your own Trainer."""
+        return own_trainer.logged_loss(self, self.args, "train", *self.train_forward(*batch))
 
     def validation_step(self, batch: Sequence[Tensor], batch_idx: int = 0) -> Tensor:
-        """For your own Trainer. Logs `val/loss` and `val/accuracy`."""
-        return self._logged_loss("val", batch)
+        """Logs `val/loss` and `val/accuracy` for a batch of pairs, for your own Trainer."""
+        return own_trainer.logged_loss(self, self.args, "val", *self.train_forward(*batch))
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
-        """For your own Trainer: AdamW and its schedule, from `args`."""
+        """Returns AdamW and its schedule as `args` describes them, for your own Trainer."""
         return own_trainer.configure_optimizers(self, self.args)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -308,9 +305,9 @@ class RewardModel(LightningModule):
     def load_from_checkpoint(  # type: ignore[override]
         cls, checkpoint_path: str | Path, map_location: Any = None, *others: Any, **keywords: Any
     ) -> "RewardModel":
-        """Loads what your own Trainer saved. `args=` replaces the settings stored there.
+        """Loads a checkpoint that your own Trainer saved. `args=` replaces its stored settings.
 
-        With `args=` and `rwkv=` both, it is Lightning's own method.
+        If both `args=` and `rwkv=` are given, Lightning's own method does the loading.
         """
         if "rwkv" in keywords:
             return super().load_from_checkpoint(checkpoint_path, map_location, *others, **keywords)
@@ -333,15 +330,10 @@ class RewardModel(LightningModule):
         trust_remote_code: bool = False,
         args: object = None,
     ) -> "RewardModel":
-        """As `RWKV.load_mmap`."""
+        """Loads a reward model whose backbone's weights stay memory-mapped from their file."""
         path = locate(source)
-        stored = read_config(path).get("reward", {})
-        readout = read_readout(stored)
-        args = args or stored.get("config", {}) | {
-            "padding": stored.get("padding", "skip"),
-            "max_length": stored.get("max_length"),
-            "heads": (count_reward_heads(path) or 1) if type(readout) is Readout else 1,
-        }
+        readout = read_readout(loading.read_settings(path))
+        args = args or loading.read_args(path, readout)
         model = cls(args, load_backbone_mmap(path, tokenizer, trust_remote_code), _readout=readout)
         if not model.load_head(path):
             raise UserError(f"{source} is a language model. Train a reward model from it first.")
@@ -349,37 +341,25 @@ class RewardModel(LightningModule):
 
     @beartype
     def load(self, path: str | Path) -> None:
-        """Reads a whole state dict into this model."""
-        weights = read_weights(locate(path))
-        inner = backbone_weights(weights) | vision_weights(weights)
-        backbone = {f"rwkv.{name}": tensor for name, tensor in inner.items()}
-        try:
-            self.load_state_dict(match_weights(backbone | reward_weights(weights), self))
-        except UserError as error:
-            raise UserError(f"Cannot load {path}: {error}") from error
+        """Loads the backbone's and the reward head's weights from `path` into this model."""
+        loading.load_all_weights(self, path)
 
     def load_head(self, path: Path) -> bool:
-        """Reads all but the backbone. False if `path` holds a language model alone."""
-        own = reward_weights(read_weights(path))
-        if not own:
+        """Loads the head, token-kind embeddings and statistics. Returns False if there are none."""
+        if not loading.load_head_weights(self, path):
             return False
-        try:
-            for name, tensor in match_weights(own, self, only=REWARD_KEYS).items():
-                self.get_parameter(name).data = tensor.float().clone()
-        except UserError as error:
-            raise UserError(f"Cannot load {path}: {error}") from error
-        stored = read_config(path).get("reward", {})
+        stored = loading.read_settings(path)
         self.offset, self.scale = stored.get("offset", 0.0), stored.get("scale", 1.0)
         self.head_offsets = stored.get("head_offsets", self.head_offsets)
         return True
 
     @beartype
     def save_pretrained(self, folder: str | Path) -> None:
-        """Writes a model folder. It may replace an earlier one, but nothing else."""
+        """Saves the model to `folder`, replacing an earlier model there but never other files."""
         self.write(Path(folder), self.state_dict())
 
     def write(self, folder: Path, weights: Weights) -> None:
-        """As `save_pretrained`, with weights that were gathered from shards."""
+        """Saves a model folder from the given state dict, such as one gathered from shards."""
         self.rwkv.write(folder, weights, reward=self._stored_settings())
 
     def _stored_settings(self) -> dict[str, Any]:
@@ -405,16 +385,3 @@ class RewardModel(LightningModule):
         rows = spans_from_masks(x, mask, prompt_mask, prompt_lengths, keep_padding)
         self.rwkv.check_tokens(torch.from_numpy(np.concatenate(rows)[None, :, 0]))
         return rows
-
-    def _logged_loss(self, stage: str, batch: Sequence[Tensor]) -> Tensor:
-        preferred, alternate = self.train_forward(*batch)
-        loss = loss_function(preferred, alternate, self.args.margin, self.args.centering)
-        if compat.attached_trainer(self):
-            metrics = {
-                f"{stage}/loss": loss,
-                f"{stage}/accuracy": pairwise_accuracy(preferred, alternate).mean(),
-            }
-            self.log_dict(
-                metrics, prog_bar=True, batch_size=len(preferred), sync_dist=stage == "val"
-            )
-        return loss

@@ -1,4 +1,8 @@
-"""Turns the settings that research code passes to `RewardModel` into a config and an optimizer."""
+"""Supports training a `RewardModel` with the user's own Lightning Trainer.
+
+It turns the model's `args` into a config, an optimizer and a schedule, and computes the logged
+loss.
+"""
 
 import math
 import warnings
@@ -8,9 +12,12 @@ from typing import Any
 
 from pytorch_lightning import LightningModule
 from pytorch_lightning.utilities.types import OptimizerLRScheduler
+from torch import Tensor
 from torch.optim.lr_scheduler import LambdaLR
 
+from rwkv_rlhf.distributed import compat
 from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.objectives.preference import loss_function, pairwise_accuracy
 from rwkv_rlhf.optim import lr_factor
 from rwkv_rlhf.optim.lightning import build_optimizer_for
 from rwkv_rlhf.options.reward import RewardConfig
@@ -18,7 +25,11 @@ from rwkv_rlhf.options.run import OptimOptions
 
 
 def as_reward_config(given: Mapping[str, Any]) -> RewardConfig:
-    """Takes its fields, and RWKV-LM's `warmup_steps` and `ctx_len`. Other names are not ours."""
+    """Builds a `RewardConfig` from the user's settings.
+
+    It reads the config's own fields, and RWKV-LM's `warmup_steps` and `ctx_len`. Other names are
+    ignored.
+    """
     settings = {
         field.name: given[field.name] for field in fields(RewardConfig) if field.name in given
     }
@@ -40,7 +51,7 @@ def as_reward_config(given: Mapping[str, Any]) -> RewardConfig:
 
 
 def configure_optimizers(module: LightningModule, config: RewardConfig) -> OptimizerLRScheduler:
-    """AdamW and its schedule, under a user's own Trainer."""
+    """Returns AdamW and any learning-rate schedule, for the user's own Lightning Trainer."""
     total = math.inf
     decays = config.lr_final not in (None, config.lr_init) and config.lr_init > 0
     needs_length = config.schedule != "constant" or 0 < config.warmup < 1
@@ -71,6 +82,20 @@ def configure_optimizers(module: LightningModule, config: RewardConfig) -> Optim
     steps = 0 if total == math.inf else int(total)
     schedule = LambdaLR(optimizer, lambda step: lr_factor(step, steps, options))
     return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+
+
+def logged_loss(
+    module: LightningModule, config: RewardConfig, stage: str, preferred: Tensor, alternate: Tensor
+) -> Tensor:
+    """Returns the pairwise loss of the rewards, and logs loss and accuracy if a Trainer is set."""
+    loss = loss_function(preferred, alternate, config.margin, config.centering)
+    if compat.attached_trainer(module):
+        metrics = {
+            f"{stage}/loss": loss,
+            f"{stage}/accuracy": pairwise_accuracy(preferred, alternate).mean(),
+        }
+        module.log_dict(metrics, prog_bar=True, batch_size=len(preferred), sync_dist=stage == "val")
+    return loss
 
 
 def _warn(message: str) -> None:

@@ -1,6 +1,6 @@
-"""What the outputs of a reward model's head mean, for each kind of feedback that it learns from.
+"""Readouts, which interpret a reward head's outputs for preferences, ratings or step labels.
 
-outputs -> predictions -> rewards
+A readout turns the head's raw outputs into predictions, and the predictions into rewards.
 """
 
 import math
@@ -19,39 +19,52 @@ from rwkv_rlhf.options.reward import StepAggregation
 
 @dataclass(frozen=True)
 class Readout:
-    """Of preferences: each output is the reward by one member of an ensemble."""
+    """Interprets the head of a reward model that was trained on preferences.
+
+    Each output is the reward given by one member of an ensemble. Subclasses handle ratings and step
+    labels.
+    """
 
     objective: ClassVar[str] = "preferences"
 
     @property
     def meaning(self) -> str:
-        """Equal for heads that can go on from each other."""
+        """A description of what the head predicts.
+
+        Training can continue from a saved head only if the two descriptions are equal.
+        """
         return self.objective
 
     def count_outputs(self, heads: int) -> int:
-        """Of the head."""
+        """Returns the number of outputs that the reward head needs, given the ensemble's size."""
         return heads
 
     def predict(self, outputs: Tensor) -> Tensor:
-        """[positions, outputs] -> the same shape."""
+        """Converts the head's raw outputs, [positions, outputs], into predictions of that shape."""
         return outputs
 
     def rewards(self, predictions: Tensor) -> Tensor:
-        """[positions, outputs] -> [positions, members]: of a response that ends at each."""
+        """Converts predictions, [positions, outputs], into rewards, [positions, members].
+
+        Each row is the reward of a response that ends at that position.
+        """
         return predictions
 
     def details(self, predictions: Sequence[Tensor]) -> dict[str, Any]:
-        """What the JSON output adds to those responses' scores."""
+        """Returns extra fields for the JSON output of scoring, from each response's predictions."""
         return {}
 
     def as_stored(self) -> dict[str, Any]:
-        """As a model folder holds it. The fields' names are the keys, so never rename one."""
+        """Returns the readout as a dict for `config.json`.
+
+        The keys are the field names, so never rename a field.
+        """
         return {"objective": self.objective, **asdict(self)}
 
 
 @dataclass(frozen=True)
 class Attribute:
-    """One thing that is rated. Its statistics are those of the training data."""
+    """A rated quality, such as helpfulness, with its mean and std in the training data."""
 
     name: str
     mean: float
@@ -62,17 +75,21 @@ class Attribute:
 
 @dataclass(frozen=True)
 class RatingReadout(Readout):
-    """A prediction is the expected rating on its own scale, and the reward their weighted sum."""
+    """Interprets the head of a reward model that was trained on ratings.
+
+    Each prediction is one attribute's expected rating, on that attribute's own scale. The reward is
+    their weighted sum.
+    """
 
     objective: ClassVar[str] = "ratings"
     attributes: tuple[Attribute, ...]
-    # Of the predictions on the validation data, so that any weighted sum can be normalised.
+    # Statistics of the predictions on the validation data, for normalising any weighted sum.
     means: Sequence[float] = ()
     covariance: Sequence[Sequence[float]] = ()
 
     @property
     def names(self) -> list[str]:
-        """Of the attributes."""
+        """The names of the rated attributes."""
         return [attribute.name for attribute in self.attributes]
 
     @property
@@ -81,7 +98,7 @@ class RatingReadout(Readout):
         return f"ratings of {', '.join(names)}"
 
     def column(self, name: str, like: Tensor) -> Tensor:
-        """[attributes]: that field of each, on the device of `like`."""
+        """Returns the field `name` of each attribute, as [attributes] on the device of `like`."""
         values = torch.tensor([getattr(attribute, name) for attribute in self.attributes])
         return values.to(like.device, non_blocking=True)
 
@@ -100,7 +117,11 @@ class RatingReadout(Readout):
         return {"attributes": dict(zip(self.names, columns, strict=True))}
 
     def with_weights(self, weights: Mapping[str, float], option: str) -> "RatingReadout":
-        """An attribute that they leave out counts for nothing. `option` is named in errors."""
+        """Returns a copy whose reward weights the attributes by `weights`.
+
+        An attribute that is not listed gets weight 0. `option` is the option name that error
+        messages show.
+        """
         for name in weights.keys() - self.names:
             raise UserError(
                 f"{option} names {name}, and the attributes are: {', '.join(self.names)}."
@@ -112,7 +133,7 @@ class RatingReadout(Readout):
         return replace(self, attributes=tuple(attributes))
 
     def normalization(self) -> tuple[float, float]:
-        """The reward's mean and standard deviation on the validation data, or else 0 and 1."""
+        """Returns the reward's mean and std on the validation data, or (0, 1) if unmeasured."""
         if not self.means:
             return 0.0, 1.0
         weights = np.array([attribute.weight for attribute in self.attributes])
@@ -120,14 +141,18 @@ class RatingReadout(Readout):
         return float(weights @ self.means), math.sqrt(max(variance, 0)) or 1.0
 
     def formula(self) -> str:
-        """Of the reward, for a message."""
+        """Returns the reward's formula as text, such as `1 * helpfulness - 0.5 * verbosity`."""
         terms = (f"{x.weight:g} * {x.name}" for x in self.attributes if x.weight)
         return " + ".join(terms).replace("+ -", "- ")
 
 
 @dataclass(frozen=True)
 class StepReadout(Readout):
-    """A prediction is the probability that a step is correct. Positions are of one response."""
+    """Interprets the head of a process reward model.
+
+    Each prediction is the probability that a step is correct. The positions passed to `rewards`
+    must be the steps of a single response.
+    """
 
     objective: ClassVar[str] = "steps"
     aggregation: StepAggregation
@@ -143,7 +168,10 @@ class StepReadout(Readout):
 
 
 def read_readout(stored: Mapping[str, Any]) -> Readout:
-    """From a model folder's reward settings. Release 1 knew only preferences."""
+    """Builds the readout that a model folder's reward settings describe.
+
+    Settings with no `objective` mean preferences.
+    """
     match stored.get("objective", Readout.objective):
         case Readout.objective:
             return Readout()

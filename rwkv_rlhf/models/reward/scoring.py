@@ -1,4 +1,4 @@
-"""Reads any number of long texts in the memory of one batch."""
+"""Runs a reward model over any number of long texts, within the memory of one batch."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
@@ -19,7 +19,10 @@ Network = Callable[[PackedBatch, State | None], tuple[Tensor, State]]
 
 
 def check_scorable_length(record: Record) -> None:
-    """Raises UserError for a text that is far past any model's use, and would take hours."""
+    """Raises UserError if the prompt plus the longest response exceeds `MAX_CHARACTERS`.
+
+    Such a text is far too long for any model, and would take hours to score.
+    """
     longest = max((len(content(response)) for response in record.responses), default=0)
     if (length := len(content(record.prompt)) + longest) > MAX_CHARACTERS:
         raise UserError(
@@ -36,10 +39,11 @@ def read_hidden_states(
     at_steps: bool = False,
     show_progress: bool = False,
 ) -> Iterator[Tensor]:
-    """The last hidden vector of each sequence, in order, some at a time.
+    """Yields the hidden state at each sequence's last token, in order, a few sequences at a time.
 
-    `at_steps`, it is those of all tokens that carry loss.
-    Small groups share a batch. A large one is read piece by piece, and its state is carried along.
+    With `at_steps`, it yields the hidden states of all `RESPONSE` tokens instead. Small groups of
+    sequences share a batch. A group that exceeds one batch is run in chunks, with the model's state
+    carried from each chunk to the next.
     """
 
     def run(batch: PackedBatch, state: State | None) -> tuple[Tensor, State]:

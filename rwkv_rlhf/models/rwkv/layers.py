@@ -1,4 +1,4 @@
-"""What the versions share: the block around the two mixers, token shift, and small layers."""
+"""Layers and initialisers that all RWKV versions share, including the residual block."""
 
 from typing import Any, NamedTuple
 
@@ -12,7 +12,11 @@ from rwkv_rlhf.packing import PackedBatch
 
 
 class LayerState(NamedTuple):
-    """A row for each root on the way in, and for each segment on the way out."""
+    """One RWKV block's recurrent state: the WKV state, and the last input to each mixer.
+
+    As an input it has one row for each root of the batch, and as an output one row for each
+    segment.
+    """
 
     att_shift: Tensor
     wkv: Tensor
@@ -20,19 +24,19 @@ class LayerState(NamedTuple):
 
 
 class Depth(NamedTuple):
-    """Where a layer lies. Initial values depend on it."""
+    """A layer's index and the total number of layers, on which its initial weights depend."""
 
     layer: int
     layers: int
 
     @property
     def rising(self) -> float:
-        """From 0 in the first layer to 1 in the last."""
+        """The layer's relative depth, which rises from 0 in the first layer to 1 in the last."""
         return self.layer / max(self.layers - 1, 1)
 
     @property
     def falling(self) -> float:
-        """From 1 in the first layer to almost 0 in the last."""
+        """1 - layer / layers, which falls from 1 in the first layer to almost 0 in the last."""
         return 1 - self.layer / self.layers
 
     @property
@@ -42,18 +46,21 @@ class Depth(NamedTuple):
 
 
 class MatrixMixer(nn.Module):
-    """A time mixer whose state is a matrix for each head, and may start from a learned one."""
+    """The base of time-mixing layers whose state is a matrix for each head (RWKV-5 and later).
+
+    The initial state may be learned.
+    """
 
     def __init__(self, heads: int, size: int, tuned_state: bool) -> None:
         super().__init__()
         self.head_shape = (heads, size)
-        # Value by key, as BlinkDL's files have it. State tuning learns a change to it.
+        # [heads, value, key], as in BlinkDL's files. State tuning learns a change to it.
         self.time_state = nn.Parameter(torch.zeros(heads, size, size)) if tuned_state else None
         self.time_state_change: nn.Parameter | None = None
         self.changed = True
 
     def initial_state(self, state: Tensor, fresh: bool) -> Tensor:
-        """Adds any tuned state, where a text starts afresh."""
+        """Returns `state` plus any learned initial state if `fresh`, which marks a text's start."""
         for learned in (self.time_state, self.time_state_change if self.changed else None):
             if fresh and learned is not None:
                 state = state + learned.mT
@@ -61,7 +68,7 @@ class MatrixMixer(nn.Module):
 
 
 class Block(nn.Module):
-    """Time mixing and then channel mixing, each on a residual branch."""
+    """An RWKV block: time mixing and then channel mixing, each on a residual branch."""
 
     def __init__(self, width: int, att: nn.Module, ffn: nn.Module, first: bool) -> None:
         super().__init__()
@@ -72,9 +79,10 @@ class Block(nn.Module):
     def forward(
         self, x: Tensor, v_first: Tensor | None, batch: PackedBatch, state: LayerState, fresh: bool
     ) -> tuple[Tensor, Tensor | None, LayerState]:
-        """x: [tokens, width]. RWKV-7 hands its first layer's values on in `v_first`.
+        """Runs the block on `x`, [tokens, width], and returns its output, `v_first` and the state.
 
-        A `fresh` state has read nothing yet.
+        `v_first` passes RWKV-7's first-layer values to later layers. `fresh` is true if `state` has
+        not seen any tokens yet.
         """
         x = self.ln0(x)
         now = self.ln1(x)
@@ -87,9 +95,9 @@ class Block(nn.Module):
 
 
 class BranchNorm(nn.LayerNorm):
-    """Opens a residual branch. Under autocast, all that follows is in half precision.
+    """The LayerNorm at the start of a residual branch. Under autocast it returns half precision.
 
-    Only the residual stream needs fp32, in which the branch would move twice the bytes.
+    Only the residual stream needs fp32. A branch in fp32 would move twice as many bytes.
     """
 
     def forward(self, x: Tensor) -> Tensor:
@@ -102,18 +110,21 @@ class BranchNorm(nn.LayerNorm):
 
 
 def mix(start: Tensor, end: Tensor, *weights: Tensor) -> list[Tensor]:
-    """`torch.lerp` by each weight, in `start`'s dtype. A weight has a value for each channel."""
+    """Returns `torch.lerp(start, end, weight)` for each per-channel weight, in `start`'s dtype."""
     change = end - start
     return [start.addcmul(change, weight[0].to(start.dtype)) for weight in weights]
 
 
 def head_dot(a: Tensor, b: Tensor) -> Tensor:
-    """[tokens, heads, size] twice -> [tokens, heads, 1], in `a`'s dtype even under autocast."""
+    """Computes each head's dot product of two [tokens, heads, size] tensors.
+
+    The result is [tokens, heads, 1], in `a`'s dtype even under autocast.
+    """
     return (a * b.to(a.dtype)).sum(-1, keepdim=True, dtype=a.dtype)
 
 
 def squared_relu(x: Tensor) -> Tensor:
-    """relu(x) squared, which keeps less for the backward pass."""
+    """Computes relu(x) ** 2, saving fewer tensors for the backward pass than autograd would."""
     if torch.compiler.is_compiling():  # torch 2.11 would compile the function's gradient to zero
         return x.relu().square()
     y: Tensor = _SquaredReLU.apply(x)
@@ -121,7 +132,10 @@ def squared_relu(x: Tensor) -> Tensor:
 
 
 class _SquaredReLU(torch.autograd.Function):
-    """Works in place, where autograd's own would allocate the block's widest tensor six times."""
+    """Computes relu(x) ** 2 and its gradient with in-place operations.
+
+    Plain autograd would allocate the block's widest tensor six times.
+    """
 
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
@@ -135,7 +149,7 @@ class _SquaredReLU(torch.autograd.Function):
 
 
 class HeadNorm(nn.Module):
-    """A group norm with one group a head."""
+    """A group norm with one group for each head."""
 
     def __init__(self, width: int, scale: float, eps: float) -> None:
         super().__init__()
@@ -144,29 +158,32 @@ class HeadNorm(nn.Module):
         self.bias = nn.Parameter(torch.zeros(width))
 
     def forward(self, x: Tensor) -> Tensor:
-        """[tokens, heads, head size], in which shape Inductor fuses it with what follows."""
+        """Normalises `x`, of shape [tokens, heads, head size], within each head.
+
+        The result keeps that shape, which lets Inductor fuse the norm with the operations after it.
+        """
         with torch.autocast(x.device.type, enabled=False):  # on a GPU it would return fp32
             normed = F.layer_norm(x, x.shape[-1:], eps=self.eps)
         return torch.addcmul(per_channel(self.bias, x), normed, per_channel(self.weight, x))
 
 
 def per_channel(parameter: Tensor, x: Tensor) -> Tensor:
-    """The parameter in the shape of one token of `x`, and in its dtype."""
+    """Returns the parameter reshaped to `x.shape[1:]` and cast to `x`'s dtype."""
     return parameter.view(x.shape[1:]).to(x.dtype)
 
 
 def ramp(width: int) -> Tensor:
-    """From 0 to almost 1 across the channels."""
+    """Returns `arange(width) / width`, which rises from 0 to almost 1 across the channels."""
     return torch.arange(width, device="cpu") / width
 
 
 def vector(values: Tensor) -> nn.Parameter:
-    """A parameter with a value for each channel, in the shape that BlinkDL's files give it."""
+    """Wraps per-channel values as a parameter of shape [1, 1, width], as in BlinkDL's files."""
     return nn.Parameter(values.reshape(1, 1, -1).to(torch.get_default_device()))
 
 
 def orthogonal(rows: int, columns: int, gain: float) -> nn.Parameter:
-    """An orthogonal matrix; zeros at a gain of 0."""
+    """Returns a parameter with orthogonal initialisation, or all zeros if `gain` is 0."""
     matrix = torch.zeros(rows, columns)
     return nn.Parameter(
         nn.init.orthogonal_(matrix, gain) if gain and not matrix.is_meta else matrix
@@ -174,14 +191,14 @@ def orthogonal(rows: int, columns: int, gain: float) -> nn.Parameter:
 
 
 class Linear(nn.Linear):
-    """It has no bias, and decodes faster on a CPU."""
+    """A linear layer without bias, which uses a faster kernel when decoding on a CPU."""
 
     def forward(self, x: Tensor) -> Tensor:
         return cpu_linear.linear(x, self.weight)
 
 
 def linear(inputs: int, outputs: int, gain: float) -> nn.Linear:
-    """With no bias, and `orthogonal` weights."""
+    """Returns a linear layer with no bias and orthogonal weights, which are zero if `gain` is 0."""
     layer = Linear(inputs, outputs, bias=False, device="meta")
     layer.weight = orthogonal(outputs, inputs, gain)
     return layer

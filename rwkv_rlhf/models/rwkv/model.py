@@ -1,4 +1,4 @@
-"""One RWKV model for every version."""
+"""The RWKV language model, as one class for versions 4 to 7."""
 
 import math
 import re
@@ -25,7 +25,7 @@ from rwkv_rlhf.storage.model_folder import load_tokenizer, read_chat_format, rea
 from rwkv_rlhf.storage.weights import Weights, read_weights
 
 _VERSIONS = {4: v4, 5: v5, 6: v6, 7: v7}
-# The residual stream's own, and those that enter an exponent or the state.
+# Weights that stay in fp32: those of the residual stream, of an exponent, or of the state.
 _READ_IN_FP32 = re.compile(r"^emb\.|^vision\.|ln0\.|^ln_out\.|time_decay$|time_first|time_state")
 
 State = list[LayerState]
@@ -63,8 +63,8 @@ class RWKV(Backbone):
         """Loads a file, a folder, a hub id, or a hub id and file, in fp32 on the CPU.
 
         The version and sizes are inferred. So is the tokenizer, unless you name one: world,
-        bytes, or the path or hub id of a `tokenizer.json`. `state` is a file with only a tuned
-        initial state, to put on top.
+        bytes, or the path or hub id of a `tokenizer.json`. `state` names a file from state tuning,
+        which sets the model's initial recurrent state.
         """
         model = cls.load_mmap(source, tokenizer)
         if state:
@@ -73,7 +73,10 @@ class RWKV(Backbone):
 
     @classmethod
     def load_mmap(cls, source: str | Path, tokenizer: str | None = None) -> "RWKV":
-        """The weights stay in their file, in its dtype, and take no memory until copied."""
+        """Loads an RWKV model with its weights memory-mapped from their file.
+
+        The weights keep the file's dtype, and take no memory until they are copied.
+        """
         path = locate(source)
         stored = read_weights(path)
         weights = backbone_weights(stored)
@@ -117,7 +120,7 @@ class RWKV(Backbone):
                 {name.removeprefix("model."): state for name, state in stored.items()}, self, names
             )
         except UserError as error:
-            raise UserError(f"{source} is no state for {shape}: {error}") from error
+            raise UserError(f"{source} is not a state for {shape}: {error}") from error
         self.load_state_dict(states, strict=False, assign=True)
         self.architecture = replace(shape, tuned_state=True)
 
@@ -128,7 +131,7 @@ class RWKV(Backbone):
         v_first, finals = None, []
         for block, initial in zip(self.blocks, state or self._empty(batch.roots, x), strict=True):
             if self.activation_checkpointing and torch.is_grad_enabled():
-                # The reentrant kind loses gradients, in silence, when the embedding is frozen.
+                # Reentrant checkpointing silently loses gradients when the embedding is frozen.
                 x, v_first, final = checkpoint(
                     block, x, v_first, batch, initial, not state, use_reentrant=False
                 )
@@ -138,7 +141,11 @@ class RWKV(Backbone):
         return self.ln_out(x), finals
 
     def unread_weights(self, dtype: torch.dtype) -> Weights:
-        """RWKV-7's first layer has no use for these, but other tools expect them."""
+        """Returns zero tensors for `v0`, `v1` and `v2` of RWKV-7's first layer.
+
+        The model never uses them, but other tools expect them in an exported file. Other versions
+        return nothing.
+        """
         if self.architecture.version != 7:
             return {}
         width, rank = self.architecture.width, self.architecture.ranks.get("v", 32)
@@ -157,7 +164,7 @@ class RWKV(Backbone):
         shape = self.architecture
         if shape.head_size:
             wkv = torch.zeros(shape.heads, shape.head_size, shape.head_size, device=like.device)
-        else:  # a mean of zero that has no weight
+        else:  # RWKV-4: a running mean of 0, with a log-weight of nearly -inf
             wkv = torch.zeros(2, shape.width, device=like.device)
             wkv[1] = -1e30
         shift = like.new_zeros(roots, shape.width)

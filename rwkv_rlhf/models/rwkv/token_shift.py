@@ -9,7 +9,11 @@ from rwkv_rlhf.packing import PackedBatch, SlotSegments
 
 
 def token_shift(x: Tensor, initial: Tensor, batch: PackedBatch) -> tuple[Tensor, Tensor]:
-    """[tokens, width], [roots, width] -> each token's predecessor, and each segment's last one."""
+    """Returns each token's previous row of `x`, and each segment's last row.
+
+    `x` is [tokens, width]. `initial`, [roots, width], comes before the first token of each root,
+    and is updated in place in a decoding step.
+    """
     if isinstance(batch.segments, SlotSegments):
         before = initial.clone()
         return before, initial.copy_(torch.where(batch.segments.active[:, None], x, before))
@@ -20,10 +24,11 @@ def token_shift(x: Tensor, initial: Tensor, batch: PackedBatch) -> tuple[Tensor,
 
 
 class _TokenShift(torch.autograd.Function):
-    """Autograd's own backward pass would scatter every token, which no compiler can fuse.
+    """Token shift with a custom backward pass.
 
-    A compiler fuses a `where` into its neighbours. Eager mode is faster if it shifts all rows at
-    once, and then corrects those at the ends of segments.
+    Autograd's backward pass would scatter every token, which no compiler can fuse. Under
+    `torch.compile` this uses `where`, which does fuse. In eager mode it is faster to shift all rows
+    at once, and then correct the rows at segment boundaries.
     """
 
     @staticmethod

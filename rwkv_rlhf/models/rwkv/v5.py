@@ -1,6 +1,7 @@
 """The mixers of RWKV-5 (Peng et al., 2024), with BlinkDL's names and initial values.
 
-5.0 has one decay and one bonus for a head, 5.1 adds a gate, and 5.2 has them for each channel.
+RWKV-5.0 has one decay and one bonus for each head. RWKV-5.1 adds a gate, and RWKV-5.2 has a decay
+and a bonus for each channel.
 """
 
 import torch
@@ -26,7 +27,7 @@ __all__ = ["ChannelMix", "GatedMixer", "TimeMix"]
 
 
 class GatedMixer(MatrixMixer):
-    """What RWKV-5 and RWKV-6 do with their mixed inputs."""
+    """The time mixing that RWKV-5 and RWKV-6 share: projections, WKV, head norm and gate."""
 
     def __init__(self, shape: Architecture, depth: Depth) -> None:
         width = shape.width
@@ -39,7 +40,7 @@ class GatedMixer(MatrixMixer):
         self.ln_x = HeadNorm(width, depth.norm_scale, shape.head_norm_eps)
 
     def first_decay_and_bonus(self, depth: Depth) -> tuple[Tensor, Tensor]:
-        """Each [heads, size]."""
+        """Returns initial values for the decay and the current-token bonus, each [heads, size]."""
         channel = torch.arange(self.head_shape[0] * self.head_shape[1], device="cpu")
         across = channel / channel[-1]
         decay = -6 + 5 * across ** (0.7 + 1.3 * depth.rising)
@@ -49,7 +50,11 @@ class GatedMixer(MatrixMixer):
     def attend(
         self, mixed: list[Tensor], decay: Tensor, bonus: Tensor, state: Tensor, segments: Segments
     ) -> tuple[Tensor, Tensor, None]:
-        """`mixed` is the input of k, v, r and any gate. The decay is e^-e^decay."""
+        """Runs the projections, the WKV recurrence and the gate, and returns the output and state.
+
+        `mixed` holds the token-shifted inputs of the key, value, receptance and any gate. At each
+        token, the state is multiplied by exp(-exp(decay)).
+        """
         layers = (self.key, self.value, self.receptance)
         k, v, r = (
             layer(x).unflatten(1, self.head_shape) for layer, x in zip(layers, mixed, strict=False)

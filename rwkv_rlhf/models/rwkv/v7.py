@@ -93,19 +93,26 @@ class TimeMix(MatrixMixer):
 
 
 def log_decay(logits: Tensor, w0: Tensor) -> Tensor:
-    """[tokens, width]: the operator's w, in fp32."""
+    """Computes the WKV operator's log-decay w = -exp(-0.5) * sigmoid(logits + w0).
+
+    The result is [tokens, width], in fp32.
+    """
     return -math.exp(-0.5) * (logits + per_channel(w0, logits)).float().sigmoid_()
 
 
 def value_residual(v: Tensor, v_first: Tensor, logits: Tensor, v0: Tensor) -> Tensor:
-    """Mixes the first layer's values into a later one's. Each is [tokens, width]."""
+    """Interpolates a layer's values towards the first layer's, by sigmoid(logits + v0).
+
+    `v`, `v_first` and `logits` are [tokens, width].
+    """
     return v.addcmul(v_first - v, (logits + per_channel(v0, v)).sigmoid_())
 
 
 def wkv7_keys(k: Tensor, logits: Tensor, a0: Tensor, k_k: Tensor, k_a: Tensor) -> list[Tensor]:
-    """The operator's k, a and b, from the key and the logits of the in-context learning rate.
+    """Computes the WKV-7 operator's inputs k, a and b from the key.
 
-    Each is [tokens, heads, head size].
+    `logits` are those of the in-context learning rate. The key, the logits and the results are
+    [tokens, heads, head size].
     """
     a0, k_k, k_a = (per_channel(parameter, k) for parameter in (a0, k_k, k_a))
     rate = (logits + a0).sigmoid_()
@@ -114,7 +121,10 @@ def wkv7_keys(k: Tensor, logits: Tensor, a0: Tensor, k_k: Tensor, k_a: Tensor) -
 
 
 def gated_output(y: Tensor, r: Tensor, k: Tensor, v: Tensor, gate: Tensor, r_k: Tensor) -> Tensor:
-    """Adds the current token's bonus, and applies the gate. Each is [tokens, heads, head size]."""
+    """Adds the current token's bonus to the WKV output `y`, and multiplies by the gate.
+
+    All tensors but the parameter `r_k` are [tokens, heads, head size].
+    """
     return (y + head_dot(r * k, r_k) * v) * gate
 
 

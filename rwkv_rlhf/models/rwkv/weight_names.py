@@ -1,4 +1,7 @@
-"""Other tools' names for BlinkDL's parameters, and the check of weights against a model."""
+"""Converts RWKV parameter names between BlinkDL's, transformers' and fla's layouts.
+
+It also checks a state dict against a model.
+"""
 
 import re
 from collections.abc import Container
@@ -12,7 +15,7 @@ from rwkv_rlhf.storage.weights import Weights, read_weights
 
 Layout = Literal["blinkdl", "transformers", "fla"]
 
-# BlinkDL's name for a run of a key's parts, and the layout's.
+# For each layout, maps dot-separated parts of BlinkDL's keys to that layout's names.
 _NAMES: dict[Layout, dict[str, str]] = {
     "transformers": {
         "emb": "embeddings",
@@ -52,12 +55,15 @@ VISION = "vision."  # the prefix of the image encoder's and the projector's keys
 
 
 def is_fla(weights: Weights) -> bool:
-    """Whether they are in flash-linear-attention's layout."""
+    """Returns whether the state dict uses flash-linear-attention's parameter names."""
     return any("_lora.lora." in name for name in weights)
 
 
 def backbone_weights(weights: Weights) -> Weights:
-    """The language model's tensors under BlinkDL's names, from a reward model's too."""
+    """Extracts the language model's tensors from a state dict, renamed to BlinkDL's names.
+
+    The state dict may be in any supported layout, and may be a reward model's.
+    """
     fla, renamed = is_fla(weights), Weights()
     for name, tensor in weights.items():
         if (name := _PREFIXES.sub("", name)).startswith(VISION):
@@ -74,25 +80,28 @@ def backbone_weights(weights: Weights) -> Weights:
 
 
 def vision_weights(weights: Weights) -> Weights:
-    """The tensors of any image encoder and projector, from a reward model's too."""
+    """Extracts any image encoder's and projector's tensors from a state dict.
+
+    The state dict may be a language model's or a reward model's.
+    """
     named = {_PREFIXES.sub("", name): tensor for name, tensor in weights.items()}
     return {name: tensor for name, tensor in named.items() if name.startswith(VISION)}
 
 
 def reward_weights(weights: Weights) -> Weights:
-    """A reward model's own tensors, without its backbone's."""
+    """Extracts the reward head and the token-kind embeddings from a state dict."""
     named = {name.removeprefix("_forward_module."): tensor for name, tensor in weights.items()}
     return {name: named[name] for name in REWARD_KEYS if name in named}
 
 
 def count_reward_heads(path: Path) -> int:
-    """0 for a language model."""
+    """Returns the number of outputs of the reward head saved at `path`, or 0 if it has none."""
     weight = reward_weights(read_weights(path)).get("pred_reward.weight")
     return 0 if weight is None else weight.numel() // weight.shape[-1]
 
 
 def to_layout(weights: Weights, layout: Layout) -> Weights:
-    """From BlinkDL's."""
+    """Converts a state dict from BlinkDL's names and shapes to those of `layout`."""
 
     def converted(name: str, x: Tensor) -> tuple[str, Tensor]:
         if layout == "fla" and _LOW_RANK.search(name):
@@ -115,7 +124,11 @@ def _swapped(name: str, old: str, new: str) -> str:
 def match_weights(
     weights: Weights, model: nn.Module, only: Container[str] | None = None
 ) -> Weights:
-    """The weights in the model's shapes. Every key must be known, and none missing."""
+    """Checks a state dict against the model, and returns it reshaped to the model's shapes.
+
+    Raises UserError for missing or unknown keys, wrong shapes, or tensors that are not floating
+    point. `only` limits the expected keys.
+    """
     shapes = {
         name: tensor.shape
         for name, tensor in model.state_dict().items()

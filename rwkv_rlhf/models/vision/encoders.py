@@ -1,4 +1,4 @@
-"""The encoders: a small one of our own, and Hugging Face's vision transformers.
+"""Image encoders: a small convolutional network, and Hugging Face's vision transformers.
 
 Each maps pixels, [images, 3, size, size], to a grid of features, [images, width, rows, columns].
 """
@@ -17,11 +17,15 @@ from rwkv_rlhf.storage.weights import Weights
 from rwkv_rlhf.support.extras import require_extra
 from rwkv_rlhf.support.json_files import read_json
 
-_NEVER_READ = ("pooler", "head")  # they sum the image up, and only its patches are used
+_NEVER_READ = ("pooler", "head")  # these pool the image, and only patch features are used
 
 
 class SmallEncoder(nn.Module):
-    """Three convolutions that each halve the image, and an embedding for each position."""
+    """A small image encoder that is trained from scratch.
+
+    It has three convolutions that each halve the resolution, and a learned embedding for each
+    position.
+    """
 
     patch_size, width, config = 8, 128, None
 
@@ -39,17 +43,20 @@ class SmallEncoder(nn.Module):
 
 
 class PretrainedEncoder(nn.Module):
-    """The last layer's patches, without any class or register token. It has no dropout."""
+    """Wraps a Hugging Face vision transformer, and returns its last layer's patch features.
+
+    Class and register tokens are dropped. It always stays in eval mode, so it has no dropout.
+    """
 
     def __init__(self, source: Path | Weights, config: Mapping[str, Any] | None = None) -> None:
-        """From a Hugging Face folder; or from weights and the config that were stored with them."""
+        """Loads the encoder from a Hugging Face folder, or from a state dict and its `config`."""
         super().__init__()
         self.model = _load_vision_model(source, config).eval()
         self.config = self.model.config.to_dict()
         self.config.pop("_name_or_path", None)
         self.patch_size, self.width = self.config.get("patch_size"), self.config.get("hidden_size")
         if not isinstance(self.patch_size, int) or not self.width:
-            raise UserError("it is no vision transformer, such as SigLIP, CLIP, DINOv2 or ViT")
+            raise UserError("it is not a vision transformer, such as SigLIP, CLIP, DINOv2 or ViT")
 
     def train(self, mode: bool = True) -> "PretrainedEncoder":
         return self
@@ -64,7 +71,7 @@ class PretrainedEncoder(nn.Module):
 
 
 def read_preprocessing(folder: Path, config: Mapping[str, Any]) -> Preprocessing:
-    """The size and the normalisation that a Hugging Face encoder was trained with."""
+    """Reads the image size and normalisation that a Hugging Face encoder was trained with."""
     if not (file := folder / "preprocessor_config.json").is_file():
         raise UserError(f"it has no {file.name}")
     given = read_json(file)
@@ -97,7 +104,7 @@ def _load_vision_model(source: Path | Weights, stored: Mapping[str, Any] | None)
             dtype=torch.float32,
             output_loading_info=True,
         )
-    except Exception as error:  # its errors are of many kinds
+    except Exception as error:  # transformers raises many kinds of error
         raise UserError(first_line(error)) from error
     finally:
         transformers.logging.set_verbosity(verbosity)

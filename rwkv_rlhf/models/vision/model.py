@@ -26,7 +26,11 @@ _IMAGES_AT_A_TIME = 32
 
 
 class Vision(nn.Module):
-    """The grid of patches is average-pooled to `tokens`, and the projector is LLaVA's MLP."""
+    """An image encoder and a projector, which turn each image into `tokens` input embeddings.
+
+    The grid of patch features is average-pooled to `tokens` cells. The projector is an MLP, as in
+    LLaVA.
+    """
 
     is_layer_unit = True  # an encoder's modules read each other's weights
 
@@ -47,7 +51,8 @@ class Vision(nn.Module):
             patches, MAX_IMAGE_TOKENS
         ):
             raise UserError(
-                f"model.image_tokens must be a square of at most {min(patches, MAX_IMAGE_TOKENS)}"
+                f"model.image_tokens must be a square number, and at most "
+                f"{min(patches, MAX_IMAGE_TOKENS)}"
             )
         self.encoder = encoder
         self.projector = nn.Sequential(
@@ -59,7 +64,11 @@ class Vision(nn.Module):
 
     @classmethod
     def new(cls, source: str, image_size: int | None, tokens: int | None, width: int) -> "Vision":
-        """With a projector that has yet to be trained."""
+        """Builds a vision module with a new, untrained projector.
+
+        `source` is `scratch` for a small untrained encoder, or the path or hub id of a pretrained
+        one.
+        """
         try:
             if source == SCRATCH:
                 size = image_size or _SCRATCH_IMAGE_SIZE
@@ -78,7 +87,11 @@ class Vision(nn.Module):
 
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any], weights: Weights, width: int) -> "Vision":
-        """`stored` is `as_stored`, and the weights are those under `vision.`. Raises UserError."""
+        """Rebuilds a saved vision module, or raises UserError if the weights do not fit.
+
+        `stored` is the result of `as_stored`, and `weights` holds the tensors whose names start
+        with `vision.`.
+        """
         own = {name.removeprefix(VISION): tensor for name, tensor in weights.items()}
         size, pretrained = stored["image_size"], None
         if stored["encoder"]:
@@ -98,14 +111,14 @@ class Vision(nn.Module):
         return vision
 
     def as_stored(self) -> dict[str, Any]:
-        """As a model folder holds it. Never rename a key."""
+        """Returns the vision settings as a dict for `config.json`. Never rename a key."""
         own = {"source": self.source, "tokens": self.tokens, "encoder": self.encoder.config}
         return own | asdict(self.preprocessing)
 
     def forward(self, pixels: Tensor) -> Tensor:
-        """[images, 3, size, size] -> [images, tokens, width]"""
+        """Maps pixels, [images, 3, size, size], to embeddings, [images, tokens, width]."""
         pixels = pixels.to(self.projector[1].weight.dtype)  # type: ignore[arg-type]
-        # In parts only where that saves memory: sharded weights are gathered for each call.
+        # Split the batch only if that saves memory. Sharded weights are gathered for each call.
         is_whole = torch.is_grad_enabled() or any(map(is_sharded, self.encoder.parameters()))
         parts = [pixels] if is_whole else pixels.split(_IMAGES_AT_A_TIME)
         grid = torch.cat([self.encoder(part) for part in parts])
@@ -117,10 +130,10 @@ class Vision(nn.Module):
         return embeddings
 
     def fill(self, embeddings: Tensor, shown: BatchImages | None) -> Tensor:
-        """[tokens, width], with those of the images put in.
+        """Returns `embeddings`, [tokens, width], with image features at the placeholder tokens.
 
-        A batch with none may still encode a blank one, and use nothing of it: all ranks must
-        gather the same weights, and reduce the same gradients.
+        A batch without images may still encode a blank image and discard the result, because all
+        ranks must gather the same weights and reduce the same gradients.
         """
         if shown:
             pixels = self.preprocessing.load(shown.images, embeddings.device)
@@ -135,7 +148,10 @@ class Vision(nn.Module):
         return embeddings.index_copy(0, shown.positions, rows.to(embeddings.dtype))
 
     def set_trainable(self, trains_encoder: bool) -> None:
-        """Weights that no output depends on stay frozen, as DDP would wait for their gradients."""
+        """Makes the projector trainable, and the encoder too if `trains_encoder` is true.
+
+        Weights that no output depends on stay frozen, since DDP would wait for their gradients.
+        """
         self.requires_grad_(True)
         if trains_encoder and isinstance(self.encoder, PretrainedEncoder):
             weights = list(self.encoder.parameters())

@@ -1,4 +1,4 @@
-"""Images as an encoder's input. Threads load them, and a bounded cache holds those that are due."""
+"""Loads images as pixel tensors for an encoder, using background threads and a bounded cache."""
 
 import os
 import threading
@@ -18,18 +18,22 @@ MAX_CACHED_BYTES = 2**28
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """The whole image is resized to a square, so nothing is cropped. The fields are stored."""
+    """The image size and the normalisation that an encoder expects.
+
+    The whole image is resized to a square, so nothing is cropped. The fields are saved in
+    `config.json`.
+    """
 
     image_size: int
     mean: tuple[float, ...] = (0.5, 0.5, 0.5)
     std: tuple[float, ...] = (0.5, 0.5, 0.5)
 
     def prefetch(self, images: Iterable[Image]) -> list["Future[Tensor]"]:
-        """Starts to load them: each as [size, size, 3], in bytes."""
+        """Starts loading images in the background, and returns futures of [size, size, 3] uint8."""
         return [_loader().submit(image, self.image_size) for image in images]
 
     def load(self, images: Iterable[Image], device: torch.device) -> Tensor:
-        """[images, 3, size, size]"""
+        """Returns the resized and normalised images on `device`, as [images, 3, size, size]."""
         stacked = torch.stack([future.result() for future in self.prefetch(images)])
         mean, std = torch.tensor([self.mean, self.std]).to(device, non_blocking=True)
         pixels: Tensor = (stacked.to(device, non_blocking=True) / 255 - mean) / std
@@ -37,7 +41,7 @@ class Preprocessing:
 
 
 class _Loader:
-    """The least recently used go first."""
+    """Loads and resizes images in a thread pool, with a least-recently-used cache."""
 
     def __init__(self) -> None:
         self._threads, self._lock = ThreadPoolExecutor(4, "images"), threading.Lock()
@@ -59,7 +63,7 @@ class _Loader:
 
 
 _loader = cache(_Loader)
-if hasattr(os, "register_at_fork"):  # a child has none of the threads
+if hasattr(os, "register_at_fork"):  # a forked process does not inherit the threads
     os.register_at_fork(after_in_child=_loader.cache_clear)
 
 
