@@ -1,1 +1,1 @@
-"""Collectives, sharding and strategies."""
+"""Multi-process training: collective operations, weight sharding and Lightning strategies."""

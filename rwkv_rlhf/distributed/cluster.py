@@ -1,4 +1,4 @@
-"""How many processes there are, and that none outlives the first."""
+"""Works out the number of processes in a run, and makes sure that none outlives rank 0."""
 
 import os
 import sys
@@ -17,7 +17,10 @@ _PARENT = "RWKV_RLHF_FIRST_RANK"
 
 
 def choose_cluster_environment() -> ClusterEnvironment | None:
-    """That of the launcher. Within a SLURM job, Lightning would always take SLURM's."""
+    """Returns the Lightning cluster environment for the launcher in use, or None for the default.
+
+    Left to itself inside a SLURM job, Lightning would always choose SLURM's, even without srun.
+    """
     if _started_by_torchrun():
         return TorchElasticEnvironment()
     if _started_by_srun():
@@ -26,7 +29,10 @@ def choose_cluster_environment() -> ClusterEnvironment | None:
 
 
 def devices_and_nodes(options: TrainerOptions) -> tuple[int | list[int] | str, int]:
-    """Devices on each node, and nodes. torchrun and srun have already decided both."""
+    """Returns the devices on each node and the number of nodes, for Lightning's Trainer.
+
+    Under torchrun or srun the launcher decides both, and options that disagree raise UserError.
+    """
     variables = os.environ
     if _started_by_torchrun():
         ranks, per_node = int(variables["WORLD_SIZE"]), int(variables["LOCAL_WORLD_SIZE"])
@@ -46,7 +52,11 @@ def devices_and_nodes(options: TrainerOptions) -> tuple[int | list[int] | str, i
 
 
 def exit_with_rank_zero(nodes: int) -> None:
-    """Lightning's launcher ends the run when a child dies. This ends the children when it does."""
+    """Makes the worker processes that Lightning launches exit when their parent, rank 0, dies.
+
+    Lightning itself only handles the reverse, ending the run when a worker dies. On a single Linux
+    node this also makes gloo default to the loopback interface.
+    """
     if nodes == 1 and sys.platform == "linux" and "WORLD_SIZE" not in os.environ:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     if os.environ.get("LOCAL_RANK", "0") == "0":

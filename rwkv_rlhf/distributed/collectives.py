@@ -1,4 +1,7 @@
-"""What the ranks tell each other. Every rank must make the same calls, in the same order."""
+"""Collective operations that also work in a single process.
+
+Every rank must make the same calls, in the same order.
+"""
 
 from typing import Any, TypeVar
 
@@ -10,7 +13,7 @@ T = TypeVar("T")
 
 
 def all_gather_object(value: T) -> list[T]:
-    """Each rank's value, in rank order."""
+    """Returns a list of every rank's `value`, in rank order."""
     if not dist.is_initialized():
         return [value]
     values: list[Any] = [None] * dist.get_world_size()
@@ -19,12 +22,12 @@ def all_gather_object(value: T) -> list[T]:
 
 
 def all_reduce_sum(values: Tensor) -> Tensor:
-    """Sums over the ranks, in place."""
+    """Sums `values` over all ranks, in place, and returns the tensor."""
     if dist.is_initialized():
         dist.all_reduce(values)
     return values
 
 
 def any_rank(flag: bool, device: torch.device) -> bool:
-    """Whether the flag is true on at least one rank."""
+    """Returns whether `flag` is true on at least one rank."""
     return bool(all_reduce_sum(torch.tensor(int(flag), device=device)))

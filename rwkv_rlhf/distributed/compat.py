@@ -1,6 +1,7 @@
-"""Where other libraries' private API is used: here, and in `sharding.py` and `zero.py` beside it.
+"""Wrappers around the private APIs of torch, Lightning, DeepSpeed and other libraries.
 
-After an upgrade of one of them, look here first.
+Only this module, `sharding.py` and `zero.py` use private APIs. After upgrading one of those
+libraries, look here first.
 """
 
 import threading
@@ -20,13 +21,16 @@ _DEEPSPEED_OPS = ("cpu_adam", "fused_adam", "cpu_adagrad", "cpu_lion", "fused_li
 
 
 def attached_trainer(module: "LightningModule") -> "Trainer | None":
-    """`module.trainer`, which raises where this returns None."""
+    """Returns the module's Trainer, or None if it has none (where `module.trainer` would raise)."""
     return module._trainer
 
 
 @contextmanager
 def no_copy_to_host_at_teardown(module: "LightningModule") -> Iterator[None]:
-    """Lightning ends by moving the model and the optimizer to the CPU, where they may not fit."""
+    """Stops Lightning from moving the model and optimizer to the CPU when training ends.
+
+    They may not fit in the CPU's memory.
+    """
     from pytorch_lightning.strategies import strategy
 
     move_optimizers = vars(strategy)["_optimizers_to_device"]
@@ -47,18 +51,25 @@ def no_copy_to_host_at_teardown(module: "LightningModule") -> Iterator[None]:
 
 
 def set_max_steps(trainer: "Trainer", steps: int) -> None:
-    """The run's length follows from the world size, which only a finished Trainer knows."""
+    """Sets `max_steps` on a Trainer that has already been built.
+
+    The run's length depends on the world size, which is known only once the Trainer exists.
+    """
     trainer.fit_loop.epoch_loop.max_steps = steps
 
 
 def set_global_step(trainer: "Trainer", step: int) -> None:
-    """Lightning would count optimizer updates, of which a step may have several, or none."""
+    """Sets `trainer.global_step`.
+
+    Lightning would count optimizer updates instead, but one training step may make several updates,
+    or none.
+    """
     progress = trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.total
     progress.ready = progress.completed = step
 
 
 def restore_progress(trainer: "Trainer", step: int, epoch: int) -> None:
-    """Sets Lightning's counters as they were after that many steps and whole epochs."""
+    """Sets Lightning's progress counters to `step` completed steps and `epoch` completed epochs."""
     set_global_step(trainer, step)
     epochs, batches = trainer.fit_loop.epoch_progress, trainer.fit_loop.epoch_loop
     batches._batches_that_stepped = step
@@ -72,22 +83,28 @@ def restore_progress(trainer: "Trainer", step: int, epoch: int) -> None:
 
 
 def step_in_progress(trainer: "Trainer") -> int:
-    """Counted from 1. It holds from before a step's first hook until after its validation."""
+    """Returns the number of the current training step, counted from 1.
+
+    The number stays the same from before the step's first hook until after its validation.
+    """
     return trainer.fit_loop.epoch_loop._batches_that_stepped + 1
 
 
 def set_log_interval(trainer: "Trainer", steps: int) -> None:
-    """Lightning reads it anew at each step."""
+    """Changes the Trainer's `log_every_n_steps`, which takes effect at once, even during a run."""
     trainer.log_every_n_steps = steps  # type: ignore[attr-defined]
 
 
 def clear_logged_metrics(trainer: "Trainer", hook: str) -> None:
-    """Or Lightning would repeat to the loggers what an earlier step logged from that hook."""
+    """Clears the metrics logged from a hook, so that Lightning does not log stale values again."""
     trainer.fit_loop.epoch_loop._results.reset(fx=hook)
 
 
 class SingleProcessWithoutLauncher:
-    """For a distributed strategy. With a launcher, Lightning would refuse it in a notebook."""
+    """A mixin that makes a distributed strategy skip its launcher when there is only one process.
+
+    Lightning would refuse to run a strategy with a launcher in a notebook.
+    """
 
     def _configure_launcher(self: Any) -> None:
         if self.num_processes * self.num_nodes > 1:
@@ -95,23 +112,32 @@ class SingleProcessWithoutLauncher:
 
 
 def disable_deepspeed_shared_memory_op() -> None:
-    """It takes over a minute to build, and gloo does its job."""
+    """Stops DeepSpeed from building its shared-memory communication op for CPUs.
+
+    The op takes over a minute to build, and gloo does the same job.
+    """
     import deepspeed
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
 
 def skip_deepspeed_steps_that_overflow(engine: Any) -> None:
-    """In any precision, and however many: the caller counts them, and saves before it stops."""
+    """Makes DeepSpeed skip every update with non-finite gradients, in any precision.
+
+    DeepSpeed then never raises for repeated overflows. The caller counts the skipped updates, and
+    saves before it stops the run.
+    """
     engine.optimizer.check_grad_overflow = True  # in fp32 it is off, and has no setting
     engine.optimizer.loss_scaler.raise_error_at_min_scale = False
 
 
 @contextmanager
 def extension_build_lock(builds: bool = True) -> Iterator[None]:
-    """A killed build of a DeepSpeed op leaves torch's lock file, which blocks the next for ever.
+    """Serialises builds of DeepSpeed's ops, and removes lock files left by killed builds.
 
-    Builds take turns here by a lock that dies with its process, so any of torch's is stale.
+    A killed build leaves torch's lock file behind, which would block the next build forever. This
+    lock is released when its process dies, so any torch lock file found while holding it is stale.
+    Does nothing if `builds` is false.
     """
     if not builds:
         yield
@@ -127,9 +153,11 @@ def extension_build_lock(builds: bool = True) -> Iterator[None]:
 
 
 def restore_cpu_adam_betas(optimizer: Any) -> None:
-    """CPUAdam keeps the powers of its betas in C++, as running products that no checkpoint holds.
+    """Restores DeepSpeed CPUAdam's bias correction after loading a checkpoint.
 
-    Stepping a scrap tensor as often gives them the very same rounding.
+    CPUAdam keeps the powers of its betas in C++, as running products that no checkpoint holds.
+    Replaying the same number of steps on a dummy tensor reproduces them with identical rounding.
+    Other optimizers are left unchanged.
     """
     if not hasattr(optimizer, "ds_opt_adam"):
         return
@@ -141,13 +169,20 @@ def restore_cpu_adam_betas(optimizer: Any) -> None:
 
 
 def call_before_threads_are_joined(function: Callable[[], None]) -> None:
-    """At the interpreter's exit. `atexit` would come after that, and so never if a thread hangs."""
+    """Registers `function` to run at interpreter exit, before Python waits for other threads.
+
+    An `atexit` handler runs after that wait, so it would never run if a thread hangs.
+    """
     threading._register_atexit(function)  # type: ignore[attr-defined]
 
 
 @contextmanager
 def dynamic_compile_settings() -> Iterator[None]:
-    """For `torch.compile` to make one graph for all sizes, and to fail in the forward pass."""
+    """Configures `torch.compile` to build one graph for all input sizes.
+
+    The backward graph is compiled at once too, so that any compile error is raised in the forward
+    pass.
+    """
     from torch._dynamo import config as dynamo
     from torch._functorch import config as functorch
     from torch.fx.experimental import _config as shapes
@@ -159,24 +194,24 @@ def dynamic_compile_settings() -> Iterator[None]:
         # A block's floats are constants. Dynamo would find that out only by tracing it twice.
         dynamo.patch(specialize_float=True),
         functorch.patch(force_non_lazy_backward_lowering=True),
-        # Or sizes that are equal, or 1, by chance would be taken to be so always.
+        # Otherwise the graph would specialise on sizes that happen to be equal, or to be 1.
         shapes.patch(use_duck_shape=False, backed_size_oblivious=True),  # type: ignore[attr-defined]
     ):
         yield
 
 
 def compile_error_class() -> type[Exception]:
-    """The base of the errors of `torch.compile` itself."""
+    """Returns the base class of the errors that `torch.compile` itself raises."""
     from torch._dynamo.exc import TorchDynamoException
 
     return TorchDynamoException
 
 
 def set_attention_implementation(config: Any, name: str) -> None:
-    """Of a transformers model that has been built from that config."""
+    """Switches the attention function of a transformers model already built from `config`."""
     config._attn_implementation = name
 
 
 def dataset_digest(dataset: Any) -> str:
-    """Changes when the content of a `datasets.Dataset` does."""
+    """Returns a `datasets.Dataset`'s fingerprint, which changes when its content does."""
     return str(dataset._fingerprint)

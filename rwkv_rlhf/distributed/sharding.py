@@ -1,4 +1,4 @@
-"""A parameter is whole on every rank, or sharded by ZeRO-3 or FSDP2. This hides which."""
+"""Accesses parameters in the same way, whether replicated or sharded by ZeRO-3 or FSDP2."""
 
 from typing import Any
 
@@ -8,22 +8,25 @@ from torch import distributed as dist
 
 
 def is_sharded(x: Tensor) -> bool:
-    """By ZeRO-3 or by FSDP2."""
+    """Returns whether the tensor is sharded across ranks by ZeRO-3 or FSDP2."""
     return hasattr(x, "ds_id") or is_dtensor(x)
 
 
 def is_dtensor(x: object) -> bool:
-    """Whether it is one of FSDP2's DTensors."""
+    """Returns whether `x` is a DTensor, the type of FSDP2's sharded parameters."""
     return hasattr(x, "to_local")
 
 
 def full_shape(parameter: Tensor) -> torch.Size:
-    """Also of a parameter that ZeRO-3 has emptied."""
+    """Returns a parameter's unsharded shape, even if ZeRO-3 has partitioned it."""
     return getattr(parameter, "ds_shape", parameter.shape)  # ZeRO-3 empties the parameter
 
 
 def local_shard(parameter: Any) -> Tensor:
-    """This rank's part. Writing to it changes the parameter, unseen by autograd."""
+    """Returns this rank's shard of a parameter, or all of it if it is not sharded.
+
+    Writing to the result changes the parameter, without autograd noticing.
+    """
     if hasattr(parameter, "ds_id"):
         parameter = parameter.ds_tensor
     part: Tensor = parameter.detach().to_local() if is_dtensor(parameter) else parameter
@@ -31,19 +34,25 @@ def local_shard(parameter: Any) -> Tensor:
 
 
 def matching_shards(parameter: Tensor, full: Tensor) -> tuple[Tensor, Tensor]:
-    """This rank's part of the parameter, and the same part of a tensor of its whole shape."""
+    """Returns this rank's shard of `parameter`, and the corresponding slice of `full`.
+
+    `full` is a tensor with the parameter's unsharded shape, such as its gradient.
+    """
     part = local_shard(parameter)
     if hasattr(parameter, "ds_id"):  # equal flat slices, of which the last are padded
         own = full.flatten()[dist.get_rank() * len(part) :][: len(part)]
         return part[: len(own)], own.to(part.device)
-    if is_dtensor(parameter):  # equal runs of rows
+    if is_dtensor(parameter):  # equal blocks of rows
         rows = -(-len(full) // dist.get_world_size())
         return part, full[dist.get_rank() * rows :][:rows]
     return part, full
 
 
 def full_tensor(x: Any) -> Tensor:
-    """The whole of a tensor that may be sharded. All ranks must ask together."""
+    """Gathers a possibly sharded tensor, and returns it whole.
+
+    All ranks must call this together.
+    """
     if hasattr(x, "ds_id"):
         from deepspeed import zero
 
@@ -56,9 +65,10 @@ def full_tensor(x: Any) -> Tensor:
 def full_state_dict(
     model: nn.Module, include_frozen: bool = True, from_master_weights: bool = False
 ) -> dict[str, Tensor]:
-    """The state dict on rank 0's CPU. Other ranks get nothing.
+    """Gathers the model's state dict onto rank 0's CPU, and returns an empty dict on other ranks.
 
-    What lies whole on the CPU already is not copied.
+    Unsharded tensors that are already on the CPU are not copied. With `from_master_weights`,
+    DeepSpeed's fp32 copies are used where they exist.
     """
     is_rank_zero = not dist.is_initialized() or dist.get_rank() == 0
     weights = {}
@@ -72,7 +82,10 @@ def full_state_dict(
 
 
 def _master_weight(parameter: Tensor) -> Tensor | None:
-    """DeepSpeed's fp32 copy of a half-precision parameter, which has the small updates too."""
+    """Returns DeepSpeed's fp32 master copy of a half-precision parameter, or None if it has none.
+
+    The master copy keeps the small updates that half precision rounds away.
+    """
     has_master = hasattr(parameter, "_hp_mapping") or hasattr(parameter, "_z3_optimizer")
     if not (has_master and parameter.requires_grad) or parameter.dtype == torch.float32:
         return None

@@ -1,4 +1,4 @@
-"""The Lightning strategy that the options name."""
+"""Builds the Lightning strategy that `trainer.strategy` names."""
 
 from pytorch_lightning.strategies import DDPStrategy, Strategy, StrategyRegistry
 
@@ -9,23 +9,30 @@ from rwkv_rlhf.options.run import TrainerOptions
 
 
 class UnwrappedDDPStrategy(SingleProcessWithoutLauncher, DDPStrategy):
-    """Starts the ranks, and leaves the gradients to an optimizer that runs in the backward pass."""
+    """Starts the ranks as DDP does, but does not wrap the model in `DistributedDataParallel`.
+
+    Reducing gradients is left to an optimizer that runs in the backward pass, such as LOMO.
+    """
 
     def configure_ddp(self) -> None:
         pass
 
     def model_to_device(self) -> None:
-        """`place_models` has done that."""
+        """Does nothing, because `place_models` has already moved the model to its device."""
 
 
 class FSDP2Strategy(UnwrappedDDPStrategy):
-    """Starts the ranks. `place_models` shards the weights."""
+    """The strategy for FSDP2. It only starts the ranks, and `place_models` shards the weights."""
 
 
 def build_strategy(
     options: TrainerOptions, precision: str, fused_backward: bool, on_cpu: bool
 ) -> Strategy | str:
-    """`fused_backward` says that the optimizer updates during the backward pass."""
+    """Returns the Lightning strategy, or its name, that `trainer.strategy` asks for.
+
+    `fused_backward` is true if the optimizer updates weights during the backward pass, as LOMO
+    does.
+    """
     name = options.strategy
     zero_names = [known for known in StrategyRegistry if known.startswith("deepspeed")]
     if name in zero_names or name.endswith(".json"):
@@ -38,7 +45,7 @@ def build_strategy(
         return deepspeed_strategy(name, precision, max_grad_norm, fused_backward, on_cpu)
     if name not in (names := ["auto", "ddp", "fsdp", *zero_names]):
         raise UserError(
-            f"trainer.strategy must be DeepSpeed's JSON file or one of {', '.join(names)}."
+            f"trainer.strategy must be a DeepSpeed JSON file or one of {', '.join(names)}."
             f"{did_you_mean(name, names)}"
         )
     return FSDP2Strategy() if name == "fsdp" else name

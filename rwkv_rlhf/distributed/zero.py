@@ -1,4 +1,4 @@
-"""Lightning's DeepSpeed strategy, and its config."""
+"""Builds Lightning's DeepSpeed strategy, and builds and validates its config."""
 
 import logging
 import os
@@ -20,7 +20,7 @@ from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.support.json_files import read_json
 
 _BUCKET = 25_000_000  # elements; Lightning's default sets 800 MB aside
-# What a user's config may not decide, and the option that does.
+# Keys that a user's DeepSpeed config may not set, and the option to use instead of each.
 _SET_BY_OPTIONS = {
     "optimizer": "optim.name",
     "scheduler": "optim.schedule",
@@ -31,17 +31,17 @@ _SET_BY_OPTIONS = {
 
 
 class PortableDeepSpeedStrategy(SingleProcessWithoutLauncher, DeepSpeedStrategy):
-    """Also runs on a CPU, which DeepSpeed supports and Lightning refuses."""
+    """A DeepSpeed strategy that also runs on CPUs, which Lightning's own strategy refuses."""
 
     config: dict[str, Any]
 
     @property
     def stage(self) -> int:
-        """ZeRO's."""
+        """The ZeRO stage in the config, or 0 if it has none."""
         return int(self.config.get("zero_optimization", {}).get("stage", 0))
 
     def offloads(self, what: str) -> bool:
-        """Whether `optimizer` or `param` is kept off the device."""
+        """Returns whether ZeRO offloads `what`, which is "optimizer" or "param", from the GPU."""
         section = self.config.get("zero_optimization", {}).get(f"offload_{what}") or {}
         return bool(section.get("device", "none") != "none")
 
@@ -62,7 +62,10 @@ class PortableDeepSpeedStrategy(SingleProcessWithoutLauncher, DeepSpeedStrategy)
 
 
 class FusedDeepSpeedStrategy(PortableDeepSpeedStrategy):
-    """ZeRO-3 gathers the weights, and knows nothing of the optimizer."""
+    """The ZeRO-3 strategy for optimizers that update in the backward pass, such as LOMO.
+
+    DeepSpeed only shards and gathers the weights, and is not given the optimizer.
+    """
 
     def _initialize_deepspeed_train(self, model: nn.Module) -> None:
         import deepspeed
@@ -76,7 +79,12 @@ class FusedDeepSpeedStrategy(PortableDeepSpeedStrategy):
 def deepspeed_strategy(
     name: str, precision: str, clip: float, fused: bool, on_cpu: bool
 ) -> PortableDeepSpeedStrategy:
-    """`name` is one of Lightning's, or the path of a config."""
+    """Builds and validates a DeepSpeed strategy.
+
+    `name` is a Lightning strategy name such as `deepspeed_stage_2`, or the path of a JSON config.
+    `clip` is the maximum gradient norm, and `fused` is true if the optimizer updates during the
+    backward pass.
+    """
     if find_spec("deepspeed") is None:
         raise UserError(f"{name} needs DeepSpeed, which runs on Linux: pip install deepspeed")
     if on_cpu:
@@ -111,7 +119,7 @@ def deepspeed_strategy(
 
 
 def precision_in_config(name: str) -> str | None:
-    """The `trainer.precision` that a DeepSpeed config calls for, if it leaves no choice."""
+    """Returns the `trainer.precision` that a DeepSpeed config file requires, or else None."""
     config = _without_auto(read_json(Path(name).expanduser()))
     bf16, fp16 = (config.get(key, {}).get("enabled") for key in ("bf16", "fp16"))
     if bf16 or fp16:
@@ -132,7 +140,10 @@ def _users_config(path: Path, precision: str) -> dict[str, Any]:
 
 
 def _without_auto(config: dict[str, Any]) -> dict[str, Any]:
-    """Configs written for transformers leave values to the trainer in this way."""
+    """Returns the config without its "auto" values.
+
+    Configs written for transformers use "auto" to leave a value to the trainer.
+    """
     return {
         key: _without_auto(value) if isinstance(value, dict) else value
         for key, value in config.items()

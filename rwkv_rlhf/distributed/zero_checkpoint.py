@@ -16,12 +16,15 @@ from rwkv_rlhf.errors import UserError, first_line, unsafe_global
 
 
 def is_zero_checkpoint(path: Path) -> bool:
-    """Whether it is such a folder."""
+    """Returns whether `path` is a sharded DeepSpeed checkpoint folder."""
     return (path / "latest").is_file() and any(path.glob("*/*model_states.pt"))
 
 
 def read_zero_checkpoint(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """The fp32 master weights, and all else that Lightning stored. It runs no code from there."""
+    """Returns a DeepSpeed checkpoint's fp32 weights, and everything else that Lightning stored.
+
+    The files are loaded with `weights_only`, so no code in them is run.
+    """
     if find_spec("deepspeed") is None:
         raise UserError(f"{path} is a DeepSpeed checkpoint. To read it: pip install deepspeed")
     from deepspeed.runtime.fp16 import loss_scaler
@@ -55,7 +58,11 @@ def read_zero_checkpoint(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]
 
 
 def _enum_member(enum: type[Enum], name: str) -> Enum:
-    """Early releases of Python 3.11 pickle one as `getattr`, which could reach any code."""
+    """Looks up an enum member, as a safe stand-in for `getattr` when unpickling.
+
+    Early Python 3.11 versions pickle enum members as calls to `getattr`, which could reach any
+    code.
+    """
     if not (isinstance(enum, type) and issubclass(enum, Enum)):
         raise TypeError(f"it asks for the attribute {name!r}, which could run code")
     return enum[name]
@@ -63,7 +70,10 @@ def _enum_member(enum: type[Enum], name: str) -> Enum:
 
 @contextmanager
 def _forcing_weights_only() -> Iterator[None]:
-    """DeepSpeed asks `torch.load` to run any code, and only this variable overrules it."""
+    """Forces `weights_only=True` in every `torch.load` within the context.
+
+    DeepSpeed passes `weights_only=False`, and only an environment variable can override that.
+    """
     name, before = "TORCH_FORCE_WEIGHTS_ONLY_LOAD", os.environ.get("TORCH_FORCE_WEIGHTS_ONLY_LOAD")
     os.environ[name] = "1"
     try:

@@ -7,10 +7,11 @@ from torch import Tensor
 
 
 def generalized_jsd(student_logits: Tensor, teacher_logits: Tensor, beta: float) -> Tensor:
-    """[tokens, vocab] twice -> [tokens], in nats.
+    """Computes the generalised Jensen-Shannon divergence between student and teacher, in nats.
 
-    At 1 it is KL(student ‖ teacher), at 0 KL(teacher ‖ student), and between them the
-    Jensen-Shannon divergence in which the teacher has the weight `beta`.
+    Both logits are [tokens, vocab], and the result is [tokens]. `beta` = 1 gives KL(student ‖
+    teacher), and `beta` = 0 gives KL(teacher ‖ student). In between, `beta` is the teacher's weight
+    in the mixture.
     """
     student, teacher = (
         x.log_softmax(-1, dtype=torch.float32) for x in (student_logits, teacher_logits)

@@ -1,4 +1,4 @@
-"""Losses that learn a policy from preferences directly. Each is a function of two rewards."""
+"""The DPO, IPO, SimPO and ORPO losses, which train a policy directly on preference pairs."""
 
 import torch
 from torch import Tensor
@@ -6,10 +6,14 @@ from torch.nn import functional as F
 
 
 def implicit_reward(kind: str, log_prob: Tensor, reference: Tensor, length: Tensor) -> Tensor:
-    """For each response, from the sums of its tokens' log-probabilities; before `beta`."""
+    """Computes each response's implicit reward under DPO, IPO, SimPO or ORPO, before `beta`.
+
+    `log_prob` and `reference` are the policy's and the reference model's log-probabilities, summed
+    over the response's `length` tokens.
+    """
     if kind == "dpo":  # Rafailov et al., 2023
         return log_prob - reference
-    if kind == "ipo":  # Azar et al., 2023, for each token, as its authors ran it
+    if kind == "ipo":  # Azar et al., 2023, averaged over tokens, as its authors ran it
         return (log_prob - reference) / length
     mean = log_prob / length
     if kind == "simpo":  # Meng et al., 2024
@@ -21,7 +25,11 @@ def implicit_reward(kind: str, log_prob: Tensor, reference: Tensor, length: Tens
 def preference_loss(
     kind: str, difference: Tensor, chosen_loss: Tensor, beta: float, margin: Tensor | float = 0.0
 ) -> Tensor:
-    """`difference` is the chosen reward less the rejected; `chosen_loss` its mean SFT loss."""
+    """Computes the DPO, IPO, SimPO or ORPO loss of each pair.
+
+    `difference` is the implicit reward of chosen - rejected. `chosen_loss` is the chosen response's
+    mean SFT loss, which only ORPO uses.
+    """
     if kind == "ipo":
         return (difference - (0.5 + margin) / beta).square()
     if kind == "orpo":

@@ -5,9 +5,10 @@ from torch import Tensor
 
 
 def kto_loss(log_ratio: Tensor, is_good: Tensor, kl: Tensor | float, beta: float) -> Tensor:
-    """[replies] twice -> [replies]: a good reply should gain more than `kl`, and a bad one less.
+    """Computes the KTO loss of each reply. All tensors but the scalar `kl` have shape [replies].
 
-    `log_ratio` is of the policy's probability of the reply to the reference model's.
+    `log_ratio` is log(policy probability / reference probability) of the reply. The loss pushes it
+    above `kl` for a good reply, and below `kl` for a bad one.
     """
     gain = beta * (log_ratio - kl)
     return torch.where(is_good, -gain, gain).sigmoid()

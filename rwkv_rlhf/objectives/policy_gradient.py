@@ -1,4 +1,4 @@
-"""The variants of the policy's loss, from DAPO, Dr. GRPO, GSPO and CISPO."""
+"""Variants of the policy-gradient loss, from DAPO, Dr. GRPO, GSPO and CISPO."""
 
 import torch
 from torch import Tensor
@@ -15,7 +15,12 @@ def token_losses(
     reply_lengths: Tensor,
     options: PolicyGradientOptions,
 ) -> ClippedLoss:
-    """The policy's loss that the options choose. The lengths are [replies], the rest [tokens]."""
+    """Computes each token's policy loss, in the variant that the options choose.
+
+    `log_probs`, `old` and `sampler` are log-probabilities under the current policy, the policy
+    before this step's updates, and the sampler. `reply_lengths` is [replies], and the other tensors
+    are [tokens].
+    """
     if options.importance_sampling_level == "sequence":
         ratio = sequence_ratio(log_probs - old, reply_lengths)
     else:
@@ -31,26 +36,38 @@ def token_losses(
 
 
 def sequence_ratio(log_ratio: Tensor, lengths: Tensor) -> Tensor:
-    """[tokens], [replies] -> [tokens]: for each, the geometric mean of its reply's ratios."""
+    """Computes GSPO's importance ratio, the geometric mean of a reply's token ratios.
+
+    `log_ratio` is [tokens] and `lengths` is [replies]. The result, [tokens], repeats each reply's
+    ratio for its tokens.
+    """
     reply = torch.repeat_interleave(lengths, output_size=len(log_ratio))
     sums = log_ratio.new_zeros(len(lengths)).index_add(0, reply, log_ratio)
     return (sums / lengths.clamp(min=1)).exp().index_select(0, reply)
 
 
 def cispo_loss(log_probs: Tensor, ratio: Tensor, advantages: Tensor, cap: float) -> ClippedLoss:
-    """[tokens]: REINFORCE, weighed by the capped ratio. So no token loses its gradient."""
+    """Computes CISPO's loss for each token: -min(ratio, cap) * advantage * log_prob.
+
+    The ratio is detached, so unlike under PPO's clipping, no token loses its gradient.
+    """
     return ClippedLoss(-ratio.detach().clamp(max=cap) * advantages * log_probs, ratio > cap)
 
 
 def sampler_weights(old: Tensor, sampler: Tensor, cap: float) -> Tensor:
-    """[tokens]: truncated importance weights, from the trainer's and the sampler's log-probs."""
+    """Computes each token's truncated importance weight, min(exp(old - sampler), cap).
+
+    It corrects for the mismatch between the trainer's log-probabilities, `old`, and the sampler's.
+    """
     return (old - sampler).exp().clamp(max=cap)
 
 
 def loss_weights(mask: Tensor, normalization: LossNormalization, max_length: int) -> Tensor:
-    """[..., time] -> the same: what each token's loss counts in the loss of all these replies.
+    """Returns each token's weight in the batch's loss, in the shape of `mask`, [..., time].
 
-    They are fixed before the replies are split, so micro-batches and ranks change nothing.
+    `token` averages over all tokens, and `sequence` averages within each reply and then over
+    replies. Otherwise the sum is divided by replies * max_length. The weights are computed before
+    the batch is split, so the loss does not depend on micro-batches or ranks.
     """
     replies = mask[..., 0].numel()
     if normalization == "token":
@@ -61,5 +78,8 @@ def loss_weights(mask: Tensor, normalization: LossNormalization, max_length: int
 
 
 def overlong_penalty(lengths: Tensor, max_length: int, buffer: float) -> Tensor:
-    """DAPO's: 0 until the last `buffer` tokens, over which it rises to 1."""
+    """Computes DAPO's length penalty for each reply.
+
+    It is 0 up to max_length - buffer tokens, and rises linearly to 1 at `max_length`.
+    """
     return ((lengths - (max_length - buffer)) / buffer).clamp(0, 1)

@@ -1,4 +1,4 @@
-"""Learning rewards from comparisons."""
+"""Losses and metrics for training reward models on comparisons between responses."""
 
 import math
 
@@ -17,9 +17,10 @@ def bradley_terry_loss(
     centering: float = 0.0,
     probability: Tensor | float = 1.0,
 ) -> Tensor:
-    """[pairs], [pairs] -> [pairs]: the Bradley-Terry loss, in fp32.
+    """Computes the Bradley-Terry loss of each pair of rewards, in fp32, of shape [pairs].
 
-    `probability` is that of the preferred side really winning: a half is a tie.
+    `probability` is a soft label: the probability that the preferred side is really better, with
+    0.5 for a tie. `centering` adds centering * (preferred + alternate)^2.
     """
     preferred, alternate = preferred.float(), alternate.float()
     difference = preferred - alternate - margin
@@ -28,26 +29,36 @@ def bradley_terry_loss(
 
 
 def plackett_luce_loss(rewards: Tensor) -> Tensor:
-    """[responses, ...], best first -> [...]: the mean loss of picking each among those left."""
+    """Computes the Plackett-Luce loss of a ranking: [responses, ...] -> [...].
+
+    `rewards` is ordered best first. The loss is the mean cross-entropy of choosing each response
+    from among itself and those ranked below it.
+    """
     left = rewards.float().flip(0).logcumsumexp(0).flip(0)
     return (left - rewards)[:-1].mean(0)
 
 
 def correlation(x: Tensor, y: Tensor) -> Tensor:
-    """Pearson's, and 0 where either is constant."""
+    """Computes the Pearson correlation of `x` and `y`, or 0 if either is constant."""
     x, y = x - x.mean(), y - y.mean()
     return (x * y).sum() * torch.rsqrt(x.square().sum() * y.square().sum() + 1e-12)
 
 
 def reduce_ensemble(members: Tensor, kind: str) -> Tensor:
-    """[..., members] -> [...]: an ensemble's min, mean_less_spread or mean."""
+    """Combines an ensemble's rewards into one: [..., members] -> [...].
+
+    `kind` is `min`, `mean`, or `mean_less_spread`, which is mean - std.
+    """
     if kind == "min":
         return members.amin(-1)
     return members.mean(-1) - (kind == "mean_less_spread") * members.std(-1, correction=0)
 
 
 def best_of_n_weights(pool: int, n: int) -> Tensor:
-    """[pool]: the chance of each rank, from the worst, to be the best of n drawn from the pool."""
+    """Returns each sample's probability of being the best of `n` drawn without replacement.
+
+    The result has shape [pool], with the samples sorted from worst to best.
+    """
     return torch.tensor([math.comb(i, n - 1) / math.comb(pool, n) for i in range(pool)])
 
 
@@ -58,10 +69,10 @@ def loss_function(
     margin: Tensor | float | int = 0.0,
     centering: float | int = 0.0,
 ) -> Tensor:
-    """The mean of -log sigmoid(preferred - alternate - margin) over the pairs.
+    """Returns the mean of -log sigmoid(preferred - alternate - margin) over pairs of rewards.
 
-    The loss alone leaves the level of the rewards free. `centering` weighs the square of each
-    pair's sum, which holds it near zero.
+    This loss does not change if a constant is added to all rewards. `centering` adds centering *
+    (preferred + alternate)^2, which keeps the rewards near zero.
     """
     if preferred.shape != alternate.shape or not preferred.numel():
         raise UserError(
@@ -76,14 +87,16 @@ def loss_function(
 
 
 def pairwise_accuracy(preferred: Tensor, alternate: Tensor) -> Tensor:
-    """[pairs]: 1 where the preferred side scores higher, 0 where lower, and a half for a tie."""
+    """Returns 1 for each pair whose preferred side scores higher, 0 if lower, and 0.5 for a tie."""
     return ((preferred > alternate).float() + (preferred >= alternate).float()) / 2
 
 
 def disagreement(first: Tensor, second: Tensor) -> Tensor:
-    """[pairs, members] twice -> [pairs]: the entropy of the mean vote, less the mean entropy.
+    """Measures how much an ensemble's members disagree about which response of a pair is better.
 
-    It is 0 where all members are equally unsure, and ln 2 where half are sure of each side.
+    Both rewards are [pairs, members], and the result is [pairs]. With p = sigmoid(first - second),
+    it is entropy(mean p) - mean entropy(p). It is 0 if all members give the same p, and ln 2 if
+    half are certain of each side.
     """
 
     def entropy(chance: Tensor) -> Tensor:

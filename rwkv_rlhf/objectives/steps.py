@@ -1,4 +1,4 @@
-"""From the probability that each step is correct to a verdict on the response."""
+"""Aggregates a process reward model's step probabilities, and measures how it finds errors."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,11 @@ from rwkv_rlhf.options.reward import StepAggregation
 
 
 def aggregate_steps(probabilities: Tensor, aggregation: StepAggregation) -> Tensor:
-    """[steps] -> [steps]: the score of the response as far as each."""
+    """Returns the response's score up to and including each step, of shape [steps].
+
+    The score is the running min, product or mean of the probabilities, or the latest step's own
+    probability.
+    """
     if aggregation == "min":
         return probabilities.cummin(0).values
     if aggregation == "product":
@@ -20,11 +24,15 @@ def aggregate_steps(probabilities: Tensor, aggregation: StepAggregation) -> Tens
 
 
 def first_error(is_correct: Sequence[bool]) -> int:
-    """Its index from 0, or -1 if every step is correct."""
+    """Returns the index (from 0) of the first incorrect step, or -1 if every step is correct."""
     return next((index for index, correct in enumerate(is_correct) if not correct), -1)
 
 
 def first_error_f1(errors_found: float, clean_accepted: float) -> float:
-    """ProcessBench's: the harmonic mean of the accuracies on flawed and on clean solutions."""
+    """Computes ProcessBench's F1, the harmonic mean of two accuracies.
+
+    `errors_found` is the accuracy on solutions with an error, and `clean_accepted` the accuracy on
+    correct solutions.
+    """
     total = errors_found + clean_accepted
     return 2 * errors_found * clean_accepted / total if total else 0.0

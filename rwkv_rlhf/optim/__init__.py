@@ -1,4 +1,4 @@
-"""Optimizers, their groups, and learning-rate schedules."""
+"""Optimizers, their parameter groups, and learning-rate schedules."""
 
 from rwkv_rlhf.optim.factory import (
     FUSED_BACKWARD_OPTIMIZERS,

@@ -1,4 +1,4 @@
-"""The optimizer that the options name, and its parameter groups."""
+"""Builds the optimizer that `optim.name` names, and its parameter groups."""
 
 import inspect
 import re
@@ -19,7 +19,7 @@ from rwkv_rlhf.optim.schedule import peak_lr
 from rwkv_rlhf.options.run import OptimOptions
 from rwkv_rlhf.support.imports import import_object
 
-FUSED_BACKWARD_OPTIMIZERS = {"lomo": Lomo, "adalomo": AdaLomo}  # with the backward pass
+FUSED_BACKWARD_OPTIMIZERS = {"lomo": Lomo, "adalomo": AdaLomo}  # update during backward
 _NAMED: dict[str, type[Optimizer]] = {
     "adamw": torch.optim.AdamW,
     "sgd": torch.optim.SGD,
@@ -32,7 +32,10 @@ _PILE_STAGE_2 = {**_MULTIPLIERS, "time_mix": 5, "time_decay": 5, "time_first": 5
 def parameter_groups(
     named: Iterable[tuple[str, nn.Parameter]], options: OptimOptions
 ) -> list[dict[str, Any]]:
-    """One group for each rate multiplier and weight decay. A critic has groups of its own."""
+    """Groups the trainable parameters by learning-rate multiplier and weight decay.
+
+    Only weight matrices get weight decay. A critic's parameters go in separate groups.
+    """
     multipliers = _PILE_STAGE_2 if options.my_pile_stage == 2 else _MULTIPLIERS
     groups: dict[tuple[bool, float, float], list[nn.Parameter]] = {}
     for name, parameter in named:
@@ -51,13 +54,13 @@ def parameter_groups(
 
 
 def optimizer_class(name: str) -> type[Optimizer]:
-    """For a short name or a class path. Raises UserError."""
+    """Returns the optimizer class for a short name or a class path, or raises UserError."""
     try:
         found = _NAMED.get(name) or import_object(name)
     except UserError as error:
         raise UserError(
             f"optim.name takes {', '.join(_NAMED)} or a class path such as torch.optim.Adafactor, "
-            f"and {name} is none: {first_line(error)}.{did_you_mean(name, _NAMED)}"
+            f"but not {name}: {first_line(error)}.{did_you_mean(name, _NAMED)}"
         ) from error
     if not (isinstance(found, type) and issubclass(found, Optimizer)):
         raise UserError(f"optim.name must be a torch.optim.Optimizer, and {name} is not.")
@@ -71,7 +74,11 @@ def build_optimizer(
     zero: dict[str, Any] | None = None,
     fused: bool = True,
 ) -> Optimizer:
-    """`zero` is DeepSpeed's `zero_optimization` section, or None without DeepSpeed."""
+    """Builds the optimizer that the options describe, over the trainable parameters in `named`.
+
+    `zero` is DeepSpeed's `zero_optimization` section, or None without DeepSpeed. `fused` allows
+    torch's fused AdamW.
+    """
     kind: Any = optimizer_class(options.name)
     arguments: dict[str, Any] = {"lr": peak_lr(options)}
     if {"betas", "eps"} <= inspect.signature(kind).parameters.keys():
@@ -89,9 +96,9 @@ def build_optimizer(
             optimizer: Optimizer = kind(groups, **arguments | options.args)
     except (TypeError, ValueError) as error:
         raise UserError(
-            f"{options.name} refused: {first_line(error)}. Check optim.args."
+            f"{options.name} rejected its arguments: {first_line(error)}. Check optim.args."
         ) from error
-    except Exception as error:  # DeepSpeed's errors about CUDA are nothing narrower
+    except Exception as error:  # DeepSpeed's CUDA errors have no narrower base class
         if kind.__name__ == "FusedAdam":
             warnings.warn(
                 f"DeepSpeed's FusedAdam could not be built ({first_line(error)[:200]}). "

@@ -1,4 +1,4 @@
-"""The optimizer that suits a LightningModule's Trainer."""
+"""Builds an optimizer that is compatible with a LightningModule's Trainer."""
 
 from pytorch_lightning import LightningModule
 from pytorch_lightning.strategies import DeepSpeedStrategy
@@ -10,7 +10,11 @@ from rwkv_rlhf.options.run import OptimOptions
 
 
 def build_optimizer_for(module: LightningModule, options: OptimOptions) -> Optimizer:
-    """Over the module's trainable parameters. The module need not have a Trainer."""
+    """Builds an optimizer for the module's trainable parameters.
+
+    If the module has a Trainer, the implementation is chosen to suit its strategy and gradient
+    clipping.
+    """
     trainer = attached_trainer(module)
     if trainer is None:
         return build_optimizer(module.named_parameters(), options, module.device)

@@ -1,8 +1,8 @@
 """LOMO (Lv et al., 2023) and AdaLomo (Lv et al., 2024): updates that need one gradient at a time.
 
 `apply` updates one parameter, so it can run inside the backward pass. The parameter may be sharded,
-and the statistics are small enough for every rank to hold. Beyond the papers, weight decay is
-decoupled, and a parameter with one long axis counts as a vector whatever its shape.
+and the statistics are small enough for every rank to hold. Unlike in the papers, weight decay is
+decoupled, and a parameter with only one axis longer than 1 is treated as a vector.
 """
 
 import math
@@ -19,13 +19,16 @@ from rwkv_rlhf.distributed.sharding import is_sharded, matching_shards
 
 
 class Lomo(Optimizer):
-    """Plain gradient descent."""
+    """LOMO: plain SGD that updates one parameter at a time, so gradients need not be stored."""
 
     def __init__(self, params: Iterable[Any], lr: float, **defaults: float) -> None:
         super().__init__(params, {"lr": lr, "weight_decay": 0.0, **defaults})
 
     def apply(self, parameter: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
-        """`gradient` is whole, in fp32, and may be overwritten."""
+        """Updates one parameter in place, with the settings of its parameter `group`.
+
+        `gradient` must be unsharded and in fp32, and may be overwritten.
+        """
         part, step = matching_shards(parameter, self._direction(parameter, gradient, group))
         if group["weight_decay"]:
             step.add_(part, alpha=group["weight_decay"])
@@ -35,7 +38,10 @@ class Lomo(Optimizer):
         return gradient
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """torch's would round the statistics to the parameters' dtype."""
+        """Loads the optimizer's statistics, keeping their dtype.
+
+        torch's own method would round them to the parameters' dtype.
+        """
         parameters = [parameter for group in self.param_groups for parameter in group["params"]]
         for index, state in state_dict["state"].items():
             device = parameters[index].device
@@ -47,7 +53,11 @@ class Lomo(Optimizer):
 
 
 class AdaLomo(Lomo):
-    """Divides by a factored second moment, and scales each update to its parameter's size."""
+    """AdaLomo: LOMO with an adaptive step size, as in Adafactor.
+
+    It divides the gradient by the root of a factored second moment, and scales each update by the
+    parameter's RMS.
+    """
 
     def __init__(
         self, params: Iterable[Any], lr: float, decay: float = 0.8, least_size: float = 1e-3

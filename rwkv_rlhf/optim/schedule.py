@@ -6,13 +6,13 @@ from rwkv_rlhf.options.run import OptimOptions
 
 
 def peak_lr(options: OptimOptions) -> float:
-    """Of resolved options."""
+    """Returns the peak learning rate, `optim.lr`, which the run must already have resolved."""
     assert options.lr is not None, "a run resolves the learning rate before it starts"
     return options.lr
 
 
 def lr_factor(step: int, total: int, options: OptimOptions) -> float:
-    """The fraction of the peak learning rate for update `step` of `total`, counted from 0."""
+    """Returns the fraction of the peak learning rate at `step` (from 0) of `total` updates."""
     warmup = int(options.warmup) if options.warmup >= 1 else round(options.warmup * total)
     if step < warmup:
         return (step + 1) / warmup
