@@ -1,4 +1,4 @@
-// What the kernels share. Built with -DHEAD_SIZE=n and -DSCALAR=float, __nv_bfloat16 or __half.
+// Shared kernel code. Built with -DHEAD_SIZE=n and -DSCALAR=float, __nv_bfloat16 or __half.
 #pragma once
 
 #include <cstdint>
@@ -21,14 +21,14 @@ struct Segment {
 // One block is one head of one segment, and has a thread for each of the head's channels.
 struct Batch {
   int64_t depth;
-  const int64_t* levels;  // on the host: where each level starts, and the last ends
+  const int64_t* levels;  // on the host: each level's first segment, then the segment count
   int64_t heads;
   const Segment* segments;
   int64_t device;
   cudaStream_t stream;
 };
 
-// What this thread works on. All offsets are 64-bit.
+// The segment, head and channel that this thread works on. All offsets are 64-bit.
 struct Place {
   int64_t index, head, width;
   Segment segment;
@@ -69,7 +69,7 @@ class Launcher {
     status_ = cudaGetLastError();
   }
 
-  // On the segments of one level, or of all.
+  // `level` launches a kernel on the segments of one level, and `all` on every segment.
   template <class... Arguments>
   void level(int64_t level, Arguments... arguments) {
     over(batch_.levels[level], batch_.levels[level + 1], arguments...);

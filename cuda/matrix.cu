@@ -1,12 +1,12 @@
-// WKV-6 and WKV-7, chosen by -DVERSION. A head's state S is key by value:
+// WKV-6 and WKV-7, chosen by -DVERSION. A head's state S is [key, value]:
 //
 //     7:    u = a·S        S' = diag(e^w) S + b u + k v        y = r·S'
 //     6:    y = r·S        S' = diag(e^w) S + k v
 //
-// So 6 is 7 without b and r, with its r in the place of a, and u as its output.
+// So WKV-6 is WKV-7 without b and r: WKV-6's r takes the place of a, and u is the output.
 //
 // A thread keeps one column of S in registers when it sums over keys, and one row when it sums over
-// values. So no sum crosses threads, and they meet only to bring tokens into shared memory.
+// values. So no sum crosses threads, which synchronise only to load tokens into shared memory.
 //
 // The backward pass stores no state and never divides by the decay. With G the gradient of S, it
 // sweeps the tokens four times:
@@ -18,7 +18,7 @@
 // token only by terms that are known, so it is carried along.
 #include "common.cuh"
 
-// Outside the nameless namespace, or nvcc would not export the functions that take them.
+// Outside the anonymous namespace, or nvcc would not export the functions that take them.
 struct Inputs {
   const Scalar* r;
   const float* w;
@@ -50,7 +50,7 @@ struct alignas(16) TokenAndGradients : Token {
 constexpr int kTile = kSize <= 64 ? 8 : kSize <= 128 ? 4 : 2;  // tokens in shared memory
 constexpr int64_t kFloats = kSize * kSize;                     // in one head's state
 
-// Four chains of additions keep the pipeline full, where one would wait on itself.
+// Four independent accumulators keep the pipeline full, where a single one would stall.
 struct Sum {
   float part[4] = {};
   __device__ __forceinline__ void add(int i, float x, float y) { part[i % 4] += x * y; }
@@ -195,7 +195,7 @@ __global__ void __launch_bounds__(kSize)
     const float decay = token.decay[own], k = token.k[own];
     const float d_a = s.dot(token.d_u), d_w = product - token.a[own] * d_a;
     (kErases ? out.a : out.r)[at] = d_a;
-    out.w[at] = decay == 0 ? 0 : d_w;  // or rounding noise would meet an enormous w
+    out.w[at] = decay == 0 ? 0 : d_w;  // or a huge w would amplify rounding noise
     product = d_w + token.written[own];
 #pragma unroll
     for (int j = 0; j < kSize; ++j) s.x[j] = decay * s.x[j] + k * token.v[j];
@@ -219,7 +219,7 @@ extern "C" const char* wkv_forward(const Batch* batch, const Inputs* in, const f
   return launch.error();
 }
 
-// Adds the children's part to their parents' rows of d_final.
+// Computes the gradients. It modifies d_final, adding each child's gradient to its parent's row.
 extern "C" const char* wkv_backward(const Batch* batch, const Inputs* in, const float* initial,
                                     float* final, const Scalar* d_y, float* d_final, float* d_entry,
                                     const Gradients* out, const Scratch* scratch) {

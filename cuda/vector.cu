@@ -2,7 +2,7 @@
 // Channels are independent, so a thread keeps one in registers and needs no other thread.
 #include "common.cuh"
 
-// Outside the nameless namespace, or nvcc would not export the functions that take them.
+// Outside the anonymous namespace, or nvcc would not export the functions that take them.
 struct Inputs {
   const float *w, *u;
   const Scalar *k, *v;
@@ -13,8 +13,8 @@ struct Gradients {
   Scalar *k, *v;
 };
 
-// What one token did: how far its value lay from the mean, and the share that it got in the
-// output and in the next state.
+// What the backward pass needs of one token: its value - the running mean, and the token's share
+// of the output and of the next state.
 struct Trace {
   float gap, output_share, state_share;
 };

@@ -1,12 +1,12 @@
 """WKV-7 on tensor cores, in Triton. One program is one head of one segment.
 
-A head's state S is key by value. For each token:
+A head's state S is [key, value]. For each token (b', k', B' and K' are transposes):
 
     u = a S        S' = diag(e^w) S + b'u + k'v        y = r S'
 
 Tokens go in chunks of 16. With g the running sum of w in a chunk, r and a are multiplied by the
 decay so far, and k and b divided by it. A token decays by e^-1 at most, so that is safe.
-Seen so, the state only gains outer products, and a chunk is a few matrix products:
+In this form the state only gains outer products, and a chunk is a few matrix products:
 
     U = (I - AB)^-1 (A S + AK V)        Y = R S + RB U + RK V        S' = e^g (S + B'U + K'V)
 
@@ -23,7 +23,7 @@ CHUNK = tl.constexpr(16)
 
 @triton.jit
 def dot(x, y, PRECISION: tl.constexpr):
-    """Of fp32 matrices, summed in fp32. `PRECISION` is bf16, tf32 or tf32x3."""
+    """Multiplies two fp32 matrices in `PRECISION` (bf16, tf32 or tf32x3), accumulating in fp32."""
     if PRECISION == "bf16":
         product = tl.dot(x.to(tl.bfloat16), y.to(tl.bfloat16))
     else:
@@ -45,7 +45,11 @@ def up_to_diagonal(x):
 
 @triton.jit
 def inverse_of_identity_less(lower, PRECISION: tl.constexpr):
-    """Joins diagonal blocks in pairs. A series of powers would cancel badly on repeated keys."""
+    """Computes (I - lower)^-1 for a strictly lower triangular [CHUNK, CHUNK] matrix.
+
+    It merges the inverses of diagonal blocks in pairs. A power series would suffer from
+    cancellation on repeated keys.
+    """
     FINER: tl.constexpr = "tf32" if PRECISION == "bf16" else PRECISION
     i, j = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
     inverse = tl.where(i == j, 1.0, tl.where((i ^ j) == 1, lower, 0.0))
@@ -57,7 +61,10 @@ def inverse_of_identity_less(lower, PRECISION: tl.constexpr):
 
 @triton.jit
 def load(tokens, offsets, mask):
-    """Past a segment's end it gives zeros, which leave the state as it is."""
+    """Loads a chunk in fp32.
+
+    Positions past the segment's end are 0, which keeps the state as is.
+    """
     return tl.load(tokens + offsets, mask, 0.0).to(tl.float32)
 
 
@@ -75,7 +82,10 @@ def chunk_offsets(first_token, head, heads, SIZE: tl.constexpr):
 
 @triton.jit
 def this_program(table, first_segment, heads):
-    """Its segment and head; the segment's start and length; and its first row of chunk states."""
+    """Returns the segment and head that this Triton program works on.
+
+    They are followed by the segment's start, its length, and its first row in the chunk states.
+    """
     program = tl.program_id(0).to(tl.int64)
     segment = first_segment + program // heads
     start, length = tl.load(table + 3 * segment), tl.load(table + 3 * segment + 1)
@@ -87,9 +97,10 @@ def forward(
     table, first_segment, heads, R, W, K, V, A, B, entry_states, Y, final_states, chunk_states,
     SIZE: tl.constexpr, PRECISION: tl.constexpr, FOR_BACKWARD: tl.constexpr,
 ):  # fmt: skip
-    """Writes Y and `final_states`; or for the backward pass, only `chunk_states`.
+    """Runs WKV-7 on one head of one segment, and writes Y and `final_states`.
 
-    `entry_states` has a row for each segment of this launch.
+    With `FOR_BACKWARD`, it writes only `chunk_states`, the state at the start of each chunk.
+    `entry_states` holds the initial state of each segment of this launch.
     """
     segment, head, start, length, first_chunk = this_program(table, first_segment, heads)
     state = tl.load(entry_states + state_offsets(segment - first_segment, head, heads, SIZE))
@@ -126,7 +137,11 @@ def backward(
     table, first_segment, heads, R, W, K, V, A, B, chunk_states, D_Y, d_states,
     D_R, D_W, D_K, D_V, D_A, D_B, SIZE: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
-    """Turns a segment's row of `d_states` from its final state's gradient into its first's."""
+    """Computes the inputs' gradients for one head of one segment.
+
+    The segment's row of `d_states` holds the gradient of its final state on entry, and of its
+    initial state on exit.
+    """
     segment, head, start, length, first_chunk = this_program(table, first_segment, heads)
     d_state = tl.load(d_states + state_offsets(segment, head, heads, SIZE))
     chunk = (length + CHUNK - 1) // CHUNK
@@ -175,7 +190,7 @@ def backward(
         tl.store(D_R + at, d_r * tl.exp(g), real)
         tl.store(D_A + at, d_a * tl.exp(g - w), real)
 
-        # A token's w is in g from there on, but for its own a.
+        # A token's w enters g at that token and all later ones, but does not scale its own a.
         d_g += d_r * r + d_a * a
         d_w = (d_whole_decay + tl.sum(d_g, 0))[None, :] - tl.cumsum(d_g, 0) + d_g - d_a * a
         tl.store(D_W + at, d_w, real)
@@ -184,7 +199,10 @@ def backward(
 
 @triton.jit(do_not_specialize=["first_segment", "end"])
 def add_to_parents(table, first_segment, end, heads, d_states, SIZE: tl.constexpr):
-    """Adds the rows of a segment's children, which lie before `end`, to its own, in their order."""
+    """Adds the `d_states` rows of a segment's children to the segment's own row, in order.
+
+    Only segments with an index below `end` are searched for children.
+    """
     segment, head, _, _, _ = this_program(table, first_segment, heads)
     child, high = segment, segment * 0 + end
     while child < high:  # the parents never decrease
@@ -200,7 +218,10 @@ def add_to_parents(table, first_segment, end, heads, d_states, SIZE: tl.constexp
 
 @triton.jit
 def step(table, heads, R, W, K, V, A, B, states, Y, SIZE: tl.constexpr):
-    """One token of each slot, in place. Memory bounds it, so it is all in fp32."""
+    """Runs one decoding step for each active slot, updating its state in place.
+
+    The kernel is memory-bound, so it computes everything in fp32.
+    """
     slot, head, _, length, _ = this_program(table, 0, heads)
     if length > 0:
         at = (slot * heads + head) * SIZE + tl.arange(0, SIZE)

@@ -1,4 +1,4 @@
-"""The WKV operators on a packed batch. `reference.py` defines what they compute."""
+"""RWKV's WKV operators on a packed batch. `recurrences.py` defines what they compute."""
 
 from rwkv_rlhf.kernels.ops import wkv4, wkv6, wkv7
 from rwkv_rlhf.kernels.registry import choose_backend, force_backend

@@ -29,16 +29,16 @@ class Compiler(NamedTuple):
     """A compiler's command, with its flags."""
 
     command: tuple[str, ...]
-    # Arguments that make it print all that a build depends on, beside the command and the source.
+    # Arguments that make the compiler print what else a build depends on, for the cache key.
     identify: tuple[str, ...] = ("-dM", "-E", "-x", "c++", os.devnull)  # version and processor
 
     def using(self, *flags: str) -> "Compiler":
-        """A copy with more flags."""
+        """Returns a copy of the compiler with `flags` added to its command."""
         return self._replace(command=(*self.command, *flags))
 
 
 def cpu_compiler() -> Compiler:
-    """Compiles C++ for this processor."""
+    """Returns the C++ compiler, with flags that target this machine's CPU and enable OpenMP."""
     found = next(filter(shutil.which, ("c++", "g++", "clang++")), "c++")
     native = "-march=native" if platform.machine() in ("x86_64", "AMD64") else "-mcpu=native"
     flags = ["-std=c++17", "-O3", native, "-ffp-contract=fast", "-fopenmp", "-fPIC"]
@@ -46,10 +46,10 @@ def cpu_compiler() -> Compiler:
 
 
 def cuda_compiler(major: int, minor: int) -> Compiler:
-    """Compiles CUDA for a GPU of that compute capability."""
+    """Returns nvcc, with flags that target GPUs of compute capability `major`.`minor`."""
     homes = [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH")]
     places = [*(f"{home}/bin/nvcc" for home in homes if home), "nvcc", "/usr/local/cuda/bin/nvcc"]
-    # The extra `cuda` goes before an nvcc that happens to be there.
+    # Prefer the nvcc from the package's `cuda` extra to one on the PATH.
     places[-2:-2] = map(
         str, sorted(Path(sysconfig.get_path("purelib")).glob("nvidia/cu*/bin/nvcc"))
     )
@@ -62,13 +62,16 @@ def cuda_compiler(major: int, minor: int) -> Compiler:
 
 
 def version(compiler: Compiler) -> str:
-    """The compiler's own line about its version."""
+    """Returns the line of the compiler's `--version` output that names its version."""
     lines = _run([*compiler.command, "--version"]).splitlines()
     return next((line for line in lines if "release" in line), lines[0])
 
 
 def load(source: Path, compiler: Compiler) -> ctypes.CDLL:
-    """The source as a shared library, from the cache or built now. Raises BuildError."""
+    """Loads a source file as a shared library, compiling it unless it is cached.
+
+    Raises BuildError if the build fails.
+    """
     name = f"{source.stem}-{_fingerprint(source, compiler)}.so"
     cache = _cache()
     if cache:
@@ -83,7 +86,10 @@ def load(source: Path, compiler: Compiler) -> ctypes.CDLL:
 
 
 def _cache() -> Path | None:
-    """None where the home folder is read-only: each process then builds for itself."""
+    """Returns the folder of cached kernels, or None if it is not writable.
+
+    Without a cache, each process builds its own kernels.
+    """
     root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     folder = root / "rwkv_rlhf" / "kernels"
     with suppress(OSError):

@@ -20,11 +20,14 @@ Result = TypeVar("Result")
 
 
 class MismatchError(BuildError):
-    """It was built, but does not compute what it should."""
+    """A kernel was compiled, but fails to run or gives results that differ from the reference."""
 
 
 def describe_failure(name: str, error: BuildError, advice: str) -> str:
-    """Why a kernel cannot be used, and what to do. `advice` says how to get it built."""
+    """Returns a message that says why a kernel cannot be used, and what to do about it.
+
+    `advice` says how to get the kernel built.
+    """
     if isinstance(error, MismatchError):
         return f"{name} failed its check: {error}. Please report this, with `rwkv-rlhf doctor`."
     return f"{name} could not be built ({error}). To get it, {advice}."
@@ -32,12 +35,15 @@ def describe_failure(name: str, error: BuildError, advice: str) -> str:
 
 @cache
 def warn_once(message: str) -> None:
-    """Many shapes and dtypes can meet the same failure."""
+    """Issues each distinct warning once, as many shapes and dtypes can fail in the same way."""
     warnings.warn(message, stacklevel=2)
 
 
 def in_new_thread(function: Callable[..., Result], *arguments: object) -> Result:
-    """There autograd is on and autocast off, whatever the caller is in the middle of."""
+    """Calls `function` in a new thread, and returns its result.
+
+    In a new thread autograd is on and autocast is off, whatever the caller's settings are.
+    """
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(function, *arguments).result()
 
@@ -45,7 +51,11 @@ def in_new_thread(function: Callable[..., Result], *arguments: object) -> Result
 def check(
     backend: Backend, version: int, size: int, dtype: torch.dtype, device: torch.device
 ) -> float:
-    """The largest error in any value or gradient, as a fraction of that tensor's largest entry."""
+    """Compares a backend's outputs and gradients with the reference on a small batch.
+
+    Returns the largest error, relative to its tensor's largest entry. Raises BuildError if the
+    kernel cannot be built, and MismatchError if it fails to run or the error exceeds its tolerance.
+    """
     try:
         error = in_new_thread(_error, backend, version, size, dtype, device)
     except BuildError:
@@ -60,7 +70,10 @@ def check(
 
 
 def largest_error(found: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
-    """In any tensor, as a fraction of its largest expected entry. NaN if there is one."""
+    """Returns the largest max|found - expected| / max|expected| over pairs of tensors.
+
+    The result is NaN if any tensor holds a NaN.
+    """
     errors = [
         (a.cpu() - b).abs().max() / b.abs().max() for a, b in zip(found, expected, strict=True)
     ]
@@ -70,7 +83,7 @@ def largest_error(found: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
 def random_inputs(
     version: int, tokens: int, roots: int, heads: int, size: int, rng: torch.Generator | None = None
 ) -> list[Tensor]:
-    """In the ranges that a model gives them, and then the state."""
+    """Returns random inputs for a WKV operator, in realistic ranges, followed by a random state."""
 
     def normal(*shape: int) -> Tensor:
         return torch.randn(shape, generator=rng, dtype=torch.float32, device="cpu")
@@ -89,7 +102,7 @@ def random_inputs(
 def _error(
     backend: Backend, version: int, size: int, dtype: torch.dtype, device: torch.device
 ) -> float:
-    # Three levels, with segments of several chunks, of part of one, and of nothing.
+    # Three levels, with segments that span several chunks, fill part of one, or are empty.
     spans = [span([0] * length, 0) for length in (35, 0, 18, 0, 1, 5)]
     batch, rng = pack_segments(spans, [-1, -1, 0, 0, 1, 2]), torch.Generator()
     # Three heads, so that RWKV-4's width has the same head size.
@@ -115,7 +128,10 @@ def _error(
 
 
 def _decoding_step(backend: Backend, call: Call) -> list[Tensor]:
-    """On two slots, of which the second is idle: the first one's output, and both states."""
+    """Runs a decoding step on one active and one idle slot.
+
+    Returns the active slot's output, and the states of both slots.
+    """
     slots = torch.arange(2, device=call.state.device)
     inputs = [tensor[:2] if tensor.ndim > 1 else tensor for tensor in call.inputs]
     step = Call(call.version, inputs, call.state.clone(), pack_slots(slots, slots == 0).segments)

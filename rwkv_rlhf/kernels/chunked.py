@@ -1,7 +1,7 @@
-"""The operators in plain PyTorch, for any device.
+"""The WKV operators in plain PyTorch, for any device.
 
-Segments are cut into chunks. What a chunk does to a state is worked out for all chunks at once,
-so only the hand-over from one chunk to the next is a loop.
+Segments are cut into chunks. Each chunk's effect on the state is computed for all chunks in
+parallel, so only passing the state from one chunk to the next needs a loop.
 """
 
 from collections.abc import Callable, Sequence
@@ -21,9 +21,9 @@ _NO_WEIGHT = -1e30
 
 
 class _Chunks:
-    """Lays segments out as [chunks, size]: every segment's first chunk, then every second one.
+    """Lays segments out as [chunks, size]: all first chunks, then all second chunks, and so on.
 
-    Longer segments come first, so those that are still running are always a prefix.
+    Longer segments come first, so the segments that have not ended are always a prefix.
     """
 
     def __init__(self, segments: Tensor) -> None:
@@ -39,7 +39,7 @@ class _Chunks:
         self.positions = torch.where(self.real, starts[segment, None] + within, 0)
 
     def gather(self, x: Tensor, fill: float = 0.0) -> Tensor:
-        """[tokens, ...] -> [chunks, size, ...]"""
+        """Rearranges [tokens, ...] into [chunks, size, ...], padding short chunks with `fill`."""
         real = self.real.view(*self.real.shape, *[1] * (x.ndim - 1))
         return torch.where(real, x[self.positions], fill)
 
@@ -49,7 +49,10 @@ class _Chunks:
     def scan(
         self, advance: Callable[..., Tensor], state: Tensor, *effects: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """The state at the start of each chunk, and at the end of each segment."""
+        """Carries the state through each segment's chunks, calling `advance` for each chunk.
+
+        Returns the state at the start of each chunk, and at the end of each segment.
+        """
         state, entries, ended = state[self.order], [], []
         for effect in zip(*(tensor.split(self.counts) for tensor in effects), strict=True):
             running = len(effect[0])
@@ -60,7 +63,10 @@ class _Chunks:
 
 
 def _merge(old: Tensor, decay: Tensor, new: Tensor) -> Tensor:
-    """Joins two weighted means, each [..., 2, width] with the logarithm of its weight."""
+    """Combines two weighted means, after adding `decay` to the old one's log-weight.
+
+    Each is [..., 2, width], and holds the mean and the logarithm of its weight.
+    """
     (old_mean, old_weight), (new_mean, new_weight) = old.unbind(-2), new.unbind(-2)
     old_weight = old_weight + decay
     mean = torch.lerp(old_mean, new_mean, torch.sigmoid(new_weight - old_weight))
@@ -71,7 +77,7 @@ def _wkv4(chunks: _Chunks, inputs: Sequence[Tensor], state: Tensor) -> tuple[Ten
     w, u, k, v = inputs
     k, v, w = chunks.gather(k, _NO_WEIGHT), chunks.gather(v), w * chunks.real[..., None]
     first, *later = torch.stack([v, k], dim=-2).unbind(1)
-    alone = [first]  # each chunk's states, had it started from nothing
+    alone = [first]  # each chunk's states, as if it had started from an empty state
     for decay, token in zip(w.unbind(1)[1:], later, strict=True):
         alone.append(_merge(alone[-1], decay, token))
 
@@ -83,10 +89,13 @@ def _wkv4(chunks: _Chunks, inputs: Sequence[Tensor], state: Tensor) -> tuple[Ten
 
 
 def _wkv6(chunks: _Chunks, inputs: Sequence[Tensor], state: Tensor) -> tuple[Tensor, Tensor]:
-    """The decay may be zero, so nothing is divided by it, and no running sums are subtracted."""
+    """Computes WKV-6 in chunks.
+
+    The decay may be zero, so nothing is divided by it, and no cumulative sums are subtracted.
+    """
     r, w, k, v = (rearrange(chunks.gather(tensor), "c t h n -> c h t n") for tensor in inputs)
     within, decayed = torch.zeros_like(v), k
-    for gap in range(1, chunks.size):  # each token reads the one that lies so far before it
+    for gap in range(1, chunks.size):  # each token reads the token `gap` positions earlier
         scores = (r[:, :, gap:] * decayed[:, :, :-1]).sum(-1, keepdim=True)
         within = within + F.pad(scores * v[:, :, :-gap], (0, 0, gap, 0))
         decayed = decayed[:, :, :-1] * w[:, :, gap:].exp()
@@ -102,7 +111,7 @@ def _wkv7(chunks: _Chunks, inputs: Sequence[Tensor], state: Tensor) -> tuple[Ten
     # Measured against the chunk's start, the state no longer decays: it only gains outer products.
     decay = w.cumsum(-2)
     r, a, k, b = r * decay.exp(), a * (decay - w).exp(), k * (-decay).exp(), b * (-decay).exp()
-    # Each token's a·S depends on those before it. Solved, it is `read @ entry + own`.
+    # Each token's a·S depends on earlier tokens' a·S. The solution is `read @ entry + own`.
     solve = partial(
         torch.linalg.solve_triangular, -(a @ b.mT).tril(-1), upper=False, unitriangular=True
     )
@@ -118,7 +127,7 @@ def _wkv7(chunks: _Chunks, inputs: Sequence[Tensor], state: Tensor) -> tuple[Ten
 
 
 class Chunked(Backend):
-    """The fallback, in PyTorch alone."""
+    """The fallback WKV backend, written in plain PyTorch, which runs on any device."""
 
     description = "the PyTorch fallback"
 
@@ -126,7 +135,7 @@ class Chunked(Backend):
         return True
 
     def prepare(self, version: int, size: int, dtype: torch.dtype, device: torch.device) -> None:
-        """It needs nothing."""
+        """Does nothing, because this backend has nothing to compile."""
 
     def forward(self, call: Call) -> tuple[Tensor, Tensor]:
         operator = {4: _wkv4, 6: _wkv6, 7: _wkv7}[call.version]

@@ -16,11 +16,11 @@ from rwkv_rlhf.support.extras import install_command
 
 _SCALARS = {torch.float32: "float", torch.bfloat16: "__nv_bfloat16", torch.float16: "__half"}
 _TOO_NEW = re.compile(b"driver version is insufficient|unsupported toolchain")
-_IN_FP32 = {4: (0, 1), 6: (1,), 7: (1,)}  # the exponents, which rounding would harm most
+_IN_FP32 = {4: (0, 1), 6: (1,), 7: (1,)}  # inputs that are exponents, which rounding harms most
 
 
 class Cuda(Backend):
-    """The CUDA kernels."""
+    """The WKV backend for NVIDIA GPUs whose CUDA kernels are compiled with nvcc on first use."""
 
     description = "the CUDA kernel"
     advice = (
@@ -36,17 +36,17 @@ class Cuda(Backend):
         return device.type == "cuda"
 
     def compiler(self, device: torch.device) -> build.Compiler:
-        """nvcc, for that GPU's architecture."""
+        """Returns the nvcc command that targets the device's GPU architecture."""
         if torch.version.hip:
             raise build.BuildError("it is written for NVIDIA GPUs")
         return build.cuda_compiler(*torch.cuda.get_device_capability(device))
 
     def using(self, device: torch.device) -> AbstractContextManager[Any]:
-        """A context in which that GPU is the current one."""
+        """Returns a context manager that makes `device` the current CUDA device."""
         return torch.cuda.device(device)
 
     def stream(self, device: torch.device) -> int:
-        """The handle of torch's current stream there."""
+        """Returns the handle of torch's current CUDA stream on `device`."""
         return int(torch.cuda.current_stream(device).cuda_stream)
 
     def prepare(

@@ -1,4 +1,4 @@
-"""Registers the operators with `torch.library`.
+"""The WKV operators that models call, registered with `torch.library`.
 
 Inputs may be fp32, bf16 or fp16; states and all sums are fp32. Only the inputs and the final
 states are kept for the backward pass.
@@ -24,7 +24,10 @@ def wkv4(
     segments: Segments,
     backend: str = "auto",
 ) -> tuple[Tensor, Tensor]:
-    """`reference.wkv4`, for w <= 0."""
+    """Runs RWKV-4's WKV recurrence, and returns each token's output and each segment's state.
+
+    The log-decay `w` must be <= 0. `recurrences.wkv4` gives the formula and the shapes.
+    """
     return _apply(4, [w, u, k, v], state, segments, backend)
 
 
@@ -37,7 +40,11 @@ def wkv6(
     segments: Segments,
     backend: str = "auto",
 ) -> tuple[Tensor, Tensor]:
-    """`reference.wkv6`, for w <= 0. The decay may reach zero."""
+    """Runs RWKV-5 and 6's recurrence, and returns each token's output and each segment's state.
+
+    The log-decay `w` must be <= 0, and the decay may reach zero. `recurrences.wkv6` gives the
+    formula and the shapes.
+    """
     return _apply(6, [r, w, k, v], state, segments, backend)
 
 
@@ -52,7 +59,10 @@ def wkv7(
     segments: Segments,
     backend: str = "auto",
 ) -> tuple[Tensor, Tensor]:
-    """`reference.wkv7`, for w between -1 and 0."""
+    """Runs RWKV-7's WKV recurrence, and returns each token's output and each segment's state.
+
+    The log-decay `w` must be in [-1, 0]. `recurrences.wkv7` gives the formula and the shapes.
+    """
     return _apply(7, [r, w, k, v, a, b], state, segments, backend)
 
 
@@ -72,7 +82,7 @@ def _backend(name: str, call: Call) -> Backend:
 
 
 def _check(version: int, inputs: Sequence[Tensor], state: Tensor, segments: Segments) -> None:
-    """The kernels trust these shapes."""
+    """Validates the arguments' shapes and devices, which the kernels themselves do not check."""
     row, shapes = inputs[-1].shape, [tensor.shape for tensor in (*inputs, state)]
     if version == 4:
         expected = [row[1:], row[1:], row, row, (len(state), 2, row[-1])]

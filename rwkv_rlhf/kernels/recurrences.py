@@ -1,4 +1,4 @@
-"""The operators as their papers write them, token by token. Every backend is tested against this.
+"""The reference WKV operators, token by token as in the papers. Backends must match them.
 
 All take the state that each root starts from and the segments of a `PackedBatch`, and
 return each token's output and each segment's final state. `w` is the logarithm of the decay.
@@ -17,10 +17,12 @@ Step = Callable[[int, Tensor], tuple[Tensor, Tensor]]
 def wkv4(
     w: Tensor, u: Tensor, k: Tensor, v: Tensor, state: Tensor, segments: Segments
 ) -> tuple[Tensor, Tensor]:
-    """w, u: [width]; k, v: [tokens, width]; state: [roots, 2, width].
+    """Computes WKV-4 token by token, as the reference for the kernels.
 
-    The paper's state is a numerator and a denominator. Ours is their ratio and the denominator's
-    logarithm, which cannot overflow and, unlike a running maximum, has a smooth gradient.
+    w and u are [width], k and v are [tokens, width], and the state is [roots, 2, width]. The
+    paper's state is a numerator and a denominator. This state holds their ratio and the
+    denominator's logarithm, which cannot overflow and, unlike a running maximum, has a smooth
+    gradient.
     """
 
     def step(t: int, state: Tensor) -> tuple[Tensor, Tensor]:
@@ -37,7 +39,11 @@ def wkv4(
 def wkv6(
     r: Tensor, w: Tensor, k: Tensor, v: Tensor, state: Tensor, segments: Segments
 ) -> tuple[Tensor, Tensor]:
-    """For RWKV-5 too, in the shapes of `wkv7`. The caller adds the current token's bonus."""
+    """Computes the WKV of RWKV-5 and 6 token by token: y = r S, then S = diag(e^w) S + k^T v.
+
+    r, w, k and v are [tokens, heads, size], and the state S is [roots, heads, key, value]. The
+    caller adds the current token's bonus.
+    """
 
     def step(t: int, state: Tensor) -> tuple[Tensor, Tensor]:
         y = torch.einsum("hk,hkv->hv", r[t], state)
@@ -56,7 +62,10 @@ def wkv7(
     state: Tensor,
     segments: Segments,
 ) -> tuple[Tensor, Tensor]:
-    """r, w, k, v, a, b: [tokens, heads, size]; state: [roots, heads, key, value]."""
+    """Computes WKV-7 token by token: S = (diag(e^w) + b^T a) S + k^T v, then y = r S.
+
+    r, w, k, v, a and b are [tokens, heads, size], and the state S is [roots, heads, key, value].
+    """
 
     def step(t: int, state: Tensor) -> tuple[Tensor, Tensor]:
         transition = w[t].exp().diag_embed() + _outer(b[t], a[t])

@@ -1,4 +1,4 @@
-"""Chooses the backend that runs an operator: the first that serves it and matches the reference."""
+"""Chooses a WKV backend: the first that supports the operator and matches the reference."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,7 +14,7 @@ from rwkv_rlhf.kernels.cpu import Cpu
 from rwkv_rlhf.kernels.cuda import Cuda
 from rwkv_rlhf.kernels.triton import Triton
 
-# In the order in which they are tried. The last serves everything, and is not checked.
+# In the order in which they are tried. The last supports everything, and is not checked.
 BACKENDS: dict[str, Backend] = {
     "triton": Triton(),
     "cuda": Cuda(),
@@ -28,7 +28,10 @@ _chosen: dict[tuple[object, ...], Backend] = {}
 
 @contextmanager
 def force_backend(name: str) -> Iterator[None]:
-    """Within it, only that backend is tried, in the whole process. `auto` tries all."""
+    """Restricts the whole process to the named WKV backend within the context.
+
+    `auto` allows all.
+    """
     global _forced
     before, _forced = _forced, name
     try:
@@ -40,7 +43,11 @@ def force_backend(name: str) -> Iterator[None]:
 def choose_backend(
     version: int, channels: int, dtype: torch.dtype, device: torch.device
 ) -> Backend:
-    """For a state whose last axis has `channels` entries. Warns once of each that fails."""
+    """Returns the first WKV backend that supports the arguments and passes its check.
+
+    `channels` is the size of the state's last axis. The choice is cached, and a backend that fails
+    causes one warning.
+    """
     key = (version, head_size(version, channels), dtype, device)
     if (_forced, key) not in _chosen:
         _chosen[_forced, key] = _first_that_works(*key)
@@ -50,7 +57,7 @@ def choose_backend(
 def find_problem(
     backend: Backend, version: int, size: int, dtype: torch.dtype, device: torch.device
 ) -> str | None:
-    """Builds and checks a backend. If that fails, says why and what to do."""
+    """Builds and checks a backend. Returns None if it works, or else the cause and a remedy."""
     name = backend.description[0].upper() + backend.description[1:]
     try:
         check(backend, version, size, dtype, device)
@@ -63,11 +70,11 @@ def _first_that_works(version: int, size: int, dtype: torch.dtype, device: torch
     fallback = BACKENDS["chunked"]
     if _forced != "auto":
         backend = BACKENDS[_forced]
-        problem: str | None = f"It does not serve WKV-{version} with heads of {size} on {device}."
+        problem: str | None = f"It cannot run WKV-{version} with heads of {size} on {device}."
         if backend.supports(version, size, device):
             problem = find_problem(backend, version, size, dtype, device)
         if problem:
-            raise UserError(f"model.kernel is {_forced}. {problem} Or set it to auto.")
+            raise UserError(f"model.kernel is {_forced}. {problem} Or set model.kernel to auto.")
         return backend
     problems: list[str] = []
     for backend in BACKENDS.values():

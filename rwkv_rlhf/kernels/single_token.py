@@ -1,4 +1,4 @@
-"""A decoding step in plain PyTorch, for any device. Every shape is fixed, and nothing waits."""
+"""One WKV decoding step in plain PyTorch, with fixed shapes and no device synchronisation."""
 
 from collections.abc import Callable
 
@@ -9,7 +9,10 @@ from rwkv_rlhf.kernels.backend import Call
 
 
 def step(call: Call) -> Tensor:
-    """As `Backend.step`."""
+    """Runs one decoding step, and returns each slot's output.
+
+    The states of active slots are updated in place in `call.state`.
+    """
     y, state = _STEPS[call.version](call.state, *(tensor.float() for tensor in call.inputs))
     active = call.segments.table[:, 1].view(-1, *[1] * (state.ndim - 1)) > 0
     call.state.copy_(torch.where(active, state, call.state))

@@ -16,12 +16,12 @@ from rwkv_rlhf.support import bundled
 
 WARPS = 8  # with 4, the backward pass spills registers
 _CHUNK = 16
-# Of a tensor's largest entry. Tensor cores round what they multiply, and the scalar kernels do not.
+# Relative to a tensor's largest entry. Unlike the scalar kernels, tensor cores round their inputs.
 _TOLERANCES = {"bf16": 4e-2, "tf32": 5e-3, "tf32x3": 1e-4}
 
 
 class Triton(Backend):
-    """WKV-7 in chunks of matrix products."""
+    """The WKV-7 backend that computes chunks of tokens as matrix products on tensor cores."""
 
     description = "the Triton kernel"
     advice = "install a C compiler, such as gcc, and a CUDA build of torch, which brings Triton"
@@ -39,7 +39,7 @@ class Triton(Backend):
 
     @cached_property
     def kernels(self) -> Any:
-        """The module with the kernels. Each is compiled at its first launch."""
+        """The module that holds the Triton kernels. Each kernel is compiled at its first launch."""
         spec = spec_from_file_location("rwkv_rlhf_wkv7", bundled.folder("cuda") / "wkv7_triton.py")
         assert spec and spec.loader
         try:
@@ -49,7 +49,7 @@ class Triton(Backend):
         return module
 
     def using(self, device: torch.device) -> AbstractContextManager[Any]:
-        """A context in which that GPU is the current one."""
+        """Returns a context manager that makes `device` the current CUDA device."""
         return torch.cuda.device(device)
 
     def forward(self, call: Call) -> tuple[Tensor, Tensor]:
@@ -111,7 +111,11 @@ class Triton(Backend):
 
 
 def precision(dtype: torch.dtype) -> str:
-    """Of the products. TF32 has fp16's digits and, unlike it, the range of an inverse decay."""
+    """Returns the precision of the Triton kernel's matrix products: bf16, tf32 or tf32x3.
+
+    fp16 inputs use TF32, which has as many digits as fp16, and also enough range for an inverse
+    decay.
+    """
     if dtype == torch.bfloat16:
         return "bf16"
     allows_tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
@@ -128,7 +132,10 @@ def _grid(call: Call, rows: slice) -> tuple[int]:
 
 
 def _entry_states(call: Call, final: Tensor) -> Iterator[tuple[slice, Tensor]]:
-    """Each level, and the states that it starts from, once the level above has written its own."""
+    """Yields each level of segments, with the states that its segments start from.
+
+    These are read from `final`, so the caller must finish each level before it takes the next.
+    """
     for level in call.segments.level_slices():
         parents = call.segments.table[level, 2]
         yield level, final.index_select(0, parents) if level.start else call.state

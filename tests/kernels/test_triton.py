@@ -104,7 +104,7 @@ def test_a_backend_that_fails_disables_only_itself(interpreter, candidates):
 
 
 def test_an_option_forces_a_backend(sft, capsys, error_of):
-    assert "does not serve WKV-7 with heads of 8 on cpu" in error_of(
+    assert "cannot run WKV-7 with heads of 8 on cpu" in error_of(
         "sft", *flags(sft | {"model.kernel": "triton"})
     )
     run("sft", sft | {"model.kernel": "chunked", "trainer.max_steps": 1})

@@ -15,7 +15,7 @@ _FLOATS = [torch.float32] * 6
 
 
 class Cpu(Backend):
-    """The C++ kernels."""
+    """The WKV backend for CPUs, whose C++ kernels are compiled on first use."""
 
     description = "the native CPU kernel"
     advice = "install a C++ compiler with OpenMP, such as g++, or name one in CXX"
@@ -41,14 +41,14 @@ class Cpu(Backend):
 
     def step(self, call: Call) -> Tensor:
         call = call.in_dtypes(_FLOATS)
-        y = torch.zeros_like(call.values)  # junk in an idle slot might be slow to compute with
+        y = torch.zeros_like(call.values)  # garbage in an idle slot could slow later arithmetic
         _run("forward", call, y, call.state)  # a job has read its part before it writes it
         return y
 
 
 @cache
 def library(version: int, size: int) -> ctypes.CDLL:
-    """The C++ kernel of that version and head size."""
+    """Loads the C++ kernel for a WKV version and head size, compiling it if necessary."""
     name, flags = source_and_flags(version, size)
     return build.load(Path(__file__).with_name(f"{name}.cpp"), build.cpu_compiler().using(*flags))
 

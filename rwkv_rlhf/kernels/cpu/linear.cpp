@@ -1,6 +1,6 @@
 // y = x W^T for few rows of x, as in a decoding step. BLAS would first repack W, which takes as
-// long as the product. Here W is read once, where it lies, and a vector runs across rows of x.
-// Both sides of W are multiples of kLanes.
+// long as the product. Here W is read once, in place, and each SIMD vector spans rows of x.
+// Both dimensions of W must be multiples of kLanes.
 #include <vector>
 
 #include "simd.h"
@@ -34,7 +34,7 @@ void multiply(const Square* x, const float* w, int64_t inputs, Square* y) {
     Vec sums[kTile][kGroups] = {};
 #pragma GCC unroll 2
     for (int64_t k = 0; k < inputs; ++k) {
-      // The next tile comes from memory meanwhile, a cache line of 16 floats at a time.
+      // Prefetch the next tile, one cache line of 16 floats at a time.
       if (k % (16 / kTile) == 0) __builtin_prefetch(w + kTile * (inputs + k), 0, 2);
       for (int i = 0; i < kTile; ++i)
         for (int g = 0; g < kGroups; ++g) sums[i][g] += w[i * inputs + k] * columns[g * inputs + k];

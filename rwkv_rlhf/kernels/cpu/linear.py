@@ -1,4 +1,4 @@
-"""Binds the C++ matrix product for few rows, which is most of a decoding step on a CPU."""
+"""A C++ matrix product for inputs with few rows, which dominates a decoding step on a CPU."""
 
 import ctypes
 import warnings
@@ -20,14 +20,17 @@ _ROWS, _MIN_WEIGHT_BYTES, _MAX_INPUT_BYTES = range(4, 129), 2**20, 2**20
 
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
-    """As `F.linear`, which it calls wherever the kernel does not serve or would not be faster."""
+    """Computes `F.linear(x, weight)`, using the C++ kernel where it applies and is faster."""
     y: Tensor = (_linear if _suits_kernel(x, weight) and library() else F.linear)(x, weight)
     return y
 
 
 @cache
 def library() -> ctypes.CDLL | None:
-    """None on a processor that it is not tuned for; and, with a warning, if it is faulty."""
+    """Loads the C++ matrix product, or returns None on a CPU without AVX2 or AVX-512.
+
+    It also returns None, with a warning, if the kernel fails to build or gives wrong results.
+    """
     if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
         return None
     compiler = build.cpu_compiler().using(f"-DHEAD_SIZE={_LANES}")
@@ -42,7 +45,10 @@ def library() -> ctypes.CDLL | None:
 
 
 def _check(kernel: ctypes.CDLL) -> None:
-    """On small integers, whose sums are exact, and on rows enough for each of its tile shapes."""
+    """Raises MismatchError unless the kernel's products equal torch's exactly.
+
+    The inputs are small integers, whose sums are exact, and the row counts cover every tile shape.
+    """
     rng = torch.Generator()
     for rows in (4, 17, 81):
         x, weight = (torch.randint(9, (n, 48), generator=rng, device="cpu") for n in (rows, 32))

@@ -1,11 +1,11 @@
-// WKV-6 and WKV-7, chosen by -DVERSION. A head's state S is key by value, vectorised over values:
+// WKV-6 and WKV-7, chosen by -DVERSION. A head's state S is [key, value], vectorised over values:
 //
 //     7:    S' = diag(e^w) S + b (a·S) + k v        y = r·S'
 //     6:    S' = diag(e^w) S + k v                  y = r·S
 //
-// So 6 is 7 without b and r, with its r in the place of a, and a·S as its output.
+// So WKV-6 is WKV-7 without b and r: WKV-6's r takes the place of a, and a·S is the output.
 //
-// The forward pass saves nothing. The backward pass runs the recurrence again to mark the state
+// The forward pass saves nothing. The backward pass runs the recurrence again to store the state
 // every kChunk tokens, and once more within each chunk, so it never divides by the decay.
 #include <cstring>
 #include <initializer_list>
@@ -23,7 +23,7 @@ struct alignas(64) State {
   Vec rows[kSize][kVecs];
 };
 
-// A head's rows lie too far apart for the hardware to foresee, whether they are read or written.
+// A head's rows are too far apart for the hardware prefetcher, for both reads and writes.
 void prefetch(std::initializer_list<const float*> arrays, int64_t at) {
   for (const float* array : arrays)
     if (array) prefetch_row(array + at);
@@ -45,8 +45,8 @@ Struct named(Float* const* x) {
   else return {nullptr, x[1], x[2], x[3], x[0], nullptr};
 }
 
-// Takes `from` over the tokens at offsets at, at + stride, ... Token t leaves its state in
-// to(t), which may be the state that it read, and calls visit(t, a·S, y).
+// Advances the state `from` over the tokens at offsets at, at + stride, ... Token t stores its
+// state in to(t), which may be the state that it read, and calls visit(t, a·S, y).
 template <class To, class Visit>
 void advance(const Inputs& in, int64_t at, int64_t stride, int64_t length, const State* from,
              To to, Visit visit) {
@@ -78,7 +78,7 @@ void advance(const Inputs& in, int64_t at, int64_t stride, int64_t length, const
   }
 }
 
-// One token backwards: turns `d` from the gradient of `after` into that of `before`.
+// Backpropagates through one token: turns `d` from the gradient of `after` into that of `before`.
 void retreat(const Inputs& in, const Gradients& out, int64_t at, const Row& d_y, const Row& read,
              const State& before, const State& after, State& d) {
   const Row decay = in.decay(at), v = load(in.v + at);

@@ -13,7 +13,8 @@ struct Segment {
   int64_t start, length, parent;
 };
 
-// Gradients fade over a long segment, and many processors are slow on denormal numbers.
+// Flushes denormal numbers to zero while in scope. Gradients decay over a long segment, and many
+// processors are slow on denormals.
 struct FlushDenormals {
 #ifdef __SSE__
   const unsigned saved = _mm_getcsr();
@@ -31,7 +32,7 @@ struct Packed {
     return s < roots ? initial + s * state_size : final + segments[s].parent * state_size;
   }
 
-  // Where each level starts, and the last ends. The parents never decrease.
+  // Returns each level's first segment, then the segment count. Parent indices never decrease.
   std::vector<int64_t> levels() const {
     std::vector<int64_t> starts{0};
     for (int64_t s = roots; s < count; ++s)
@@ -40,7 +41,7 @@ struct Packed {
     return starts;
   }
 
-  // Parents, then the children that start from them.
+  // Runs the jobs level by level, so that parents finish before their children start.
   template <class Job>
   void forward(Job job) const {
     const auto starts = levels();
@@ -49,7 +50,7 @@ struct Packed {
   }
 
   // A job turns its segment's row of d_state from the gradient of the final state into that of
-  // the entry state. Children go first, and hand theirs to their parent in a fixed order.
+  // the entry state. Children go first, and are added to their parent's row in a fixed order.
   template <class Job>
   void backward(float* d_state, Job job) const {
     const auto starts = levels();

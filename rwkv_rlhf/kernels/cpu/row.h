@@ -1,4 +1,4 @@
-// One value for each channel of a head, with the arithmetic of a tensor.
+// A Row holds one value for each channel of a head, and supports element-wise arithmetic.
 #pragma once
 
 #include <functional>
@@ -27,7 +27,7 @@ inline void prefetch_row(const float* floats) {
 inline Vec part(const Row& row, int j) { return row.part[j]; }
 inline Vec part(float scalar, int) { return splat(scalar); }
 
-// Applies a function of vectors to rows, and to scalars that stand for rows.
+// Applies a function of vectors element-wise to rows. Scalar operands are broadcast.
 template <class Function, class... Operands>
 Row map(Function function, const Operands&... operands) {
   Row row;

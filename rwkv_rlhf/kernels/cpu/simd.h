@@ -26,7 +26,7 @@ inline const Vec* vecs(const float* floats) { return reinterpret_cast<const Vec*
 
 inline Vec splat(float x) { return x - Vec{}; }
 
-// e^x for x <= 0, within fp32 rounding: 2^n times a Taylor series on what remains. Keeps NaN.
+// e^x for x <= 0, within fp32 rounding: 2^n times a Taylor series of the remainder. Keeps NaN.
 inline Vec exp_negative(Vec x) {
   constexpr float kRound = 12582912.f;  // 1.5 * 2^23: adding it leaves an integer in the low bits
   const Vec shifted = x * 1.44269504f + kRound;

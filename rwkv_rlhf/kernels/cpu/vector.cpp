@@ -8,8 +8,8 @@
 
 namespace {
 
-// What one token did: how far its value lay from the mean, and the share that it got in the
-// output and in the next state.
+// What the backward pass needs of one token: its value - the running mean, and the token's share
+// of the output and of the next state.
 struct Trace {
   Vec gap, output_share, state_share;
 };
@@ -38,7 +38,7 @@ struct Head {
   const float *w, *u, *k, *v;
   int64_t width, channel;
 
-  // Calls visit(t, j, mean before, trace) for each token and vector, and leaves the final means.
+  // Calls visit(t, j, mean before, trace) for each token and vector, and updates `means`.
   template <class Visit>
   void run(Segment segment, const float* entry, Mean* means, Visit visit) const {
     for (int j = 0; j < kVecs; ++j)
