@@ -17,7 +17,8 @@ _REPLY_TAGS = {"<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_t
 # Any start or end tokens, which plain text may have too, and then the first mark of a template:
 # ChatML, Llama, Mistral, Gemma, GLM, DeepSeek, Command R, Nemotron, EXAONE and others.
 _TEMPLATE_START = re.compile(
-    r"(?:[\s\ufeff]|</?s>|(?i:<[be]os(?:_token)?>)|<\|\w*end_?of_?text\|>)*+"
+    r"(?:[\s\ufeff]|</?s>|(?i:<[be]os(?:_token)?>)|<\|\w*end_?of_?text\|>)*"
+    r"(?!<\|\w*end_?of_?text\|>)"
     r"(<[|\uff5c][^<>\s]+>|\[\|\w+\|\]|\[INST\]|<<SYS>>|\[SYSTEM_PROMPT\]|\[gMASK\]|<start_of_turn>"
     r"|<(?:extra_id|SPECIAL)_\d+>(?=System|User))"
 )
