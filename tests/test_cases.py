@@ -109,5 +109,6 @@ def test_scores_and_counts(cases, tmp_path, capsys):
     chats = json.loads((cases / "score_whole_conversation.json").read_text())["responses"]
     apart = model.score(chats[0][:1], [chat[1]["content"] for chat in chats])
     assert model.score("", chats).tolist() == apart.tolist()
-    run("eval", {"model": tmp_path / "rm", "data": cases / "one_against_many.jsonl", "json": True})
+    options = {"model": tmp_path / "rm", "json": True, "report": tmp_path / "eval.html"}
+    run("eval", options | {"data": cases / "one_against_many.jsonl"})
     assert json.loads(capsys.readouterr().out)["records"] == 8

@@ -2,12 +2,12 @@
 
 import io
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from contextlib import redirect_stderr, redirect_stdout
 from enum import Enum
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -37,7 +37,8 @@ def read_zero_checkpoint(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]
     known += [loss_scaler.LossScaleConfig, loss_scaler.LossScaleProfile]
     try:
         with (
-            _forcing_weights_only(),
+            # DeepSpeed passes `weights_only=False`, which only this variable can override.
+            mock.patch.dict(os.environ, TORCH_FORCE_WEIGHTS_ONLY_LOAD="1"),
             torch.serialization.safe_globals(known),
             redirect_stdout(io.StringIO()),
             redirect_stderr(io.StringIO()),
@@ -66,17 +67,3 @@ def _enum_member(enum: type[Enum], name: str) -> Enum:
     if not (isinstance(enum, type) and issubclass(enum, Enum)):
         raise TypeError(f"it asks for the attribute {name!r}, which could run code")
     return enum[name]
-
-
-@contextmanager
-def _forcing_weights_only() -> Iterator[None]:
-    """Forces `weights_only=True` in every `torch.load` within the context.
-
-    DeepSpeed passes `weights_only=False`, and only an environment variable can override that.
-    """
-    name, before = "TORCH_FORCE_WEIGHTS_ONLY_LOAD", os.environ.get("TORCH_FORCE_WEIGHTS_ONLY_LOAD")
-    os.environ[name] = "1"
-    try:
-        yield
-    finally:
-        os.environ[name] = before or "0"

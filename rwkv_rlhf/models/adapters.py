@@ -143,7 +143,7 @@ class Lora(Adapter):
                 "leave adapter.path unset to continue from the merged model."
             )
         stored = read_weights(folder / cls._FILE)
-        lora._start = ["start"] * reference
+        lora._start = ["start"] if reference else []
         for name, layer in lora.layers.items():
             for part, modules in (("lora_A", layer.lora_A), ("lora_B", layer.lora_B)):
                 try:

@@ -44,7 +44,8 @@ def parameter_groups(
         leaf = name.rpartition(".")[2]
         scale = multipliers.get(re.sub("^time_mix.*", "time_mix", leaf), 1)
         is_large_matrix = leaf == "weight" and sum(size > 1 for size in full_shape(parameter)) >= 2
-        scale, decay = scale if options.layerwise_lr else 1, options.weight_decay * is_large_matrix
+        scale = scale if options.layerwise_lr else 1
+        decay = options.weight_decay if is_large_matrix else 0.0
         groups.setdefault((name.startswith("critic."), scale, decay), []).append(parameter)
     return [
         {"params": members, "lr": peak_lr(options) * scale, "weight_decay": decay}

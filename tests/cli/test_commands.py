@@ -66,7 +66,7 @@ def test_the_demo_files_are_what_the_rule_makes():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["mr"], "no command"),
+        (["mr"], "not a command"),
         (["rm", "--optim.lrr", "1"], "Did you mean optim.lr?"),
         (["rm", "--batch_size", "1"], "Did you mean data.batch_size?"),
         (["rm", "--learning_rate", "1"], "Did you mean optim.lr? That is what TRL calls"),
@@ -194,3 +194,17 @@ def test_doctor(capsys):
     assert all(
         taken.endswith(" ms") for name, taken in report["timings"].items() if " on cpu" in name
     )
+
+
+def test_help_shows_the_main_options_first_and_no_type_annotations(capsys):
+    with pytest.raises(SystemExit):
+        main(["rm", "--help"])
+    shown = capsys.readouterr().out
+    assert shown.index("--model.base") < shown.index("--data.train") < shown.index("--optim.betas")
+    assert not any(noise in shown for noise in ("type:", "Optional[", "Union[", "<class"))
+
+
+def test_a_stored_config_that_names_fsdp2_is_migrated(tmp_path, error_of):
+    (path := tmp_path / "config.yaml").write_text("format_version: 1\ntrainer: {strategy: fsdp2}")
+    assert parse("ppo", PPORunOptions, ["--config", str(path)]).trainer.strategy == "fsdp"
+    assert "fsdp" in error_of("rm", "--trainer.strategy=fsdp2").replace("fsdp2", "")

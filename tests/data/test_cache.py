@@ -72,3 +72,13 @@ def test_ranks_share_it_and_damage_is_mended(options):
     (entry,) = entries(options)
     (entry / "tokens.bin").write_bytes(b"cut")
     assert first == second == digest(options) and len(load(options).train[-1].responses) == 3
+
+
+def test_a_change_to_code_in_a_subfolder_invalidates_the_cache(options, tmp_path, monkeypatch):
+    package = tmp_path / "package"
+    (source := package / "text/templates/renderer.py").parent.mkdir(parents=True)
+    monkeypatch.setattr(cache, "__file__", str(package / "data/tokenized/cache.py"))
+    for code, count in (("a = 1", 1), ("a = 1", 1), ("a = 2", 2)):
+        source.write_text(code)
+        load(options)
+        assert len(entries(options)) == count

@@ -94,7 +94,7 @@ class RatingReadout(Readout):
 
     @property
     def meaning(self) -> str:
-        names = (x.name + " (binary)" * x.is_binary for x in self.attributes)
+        names = (f"{x.name} (binary)" if x.is_binary else x.name for x in self.attributes)
         return f"ratings of {', '.join(names)}"
 
     def column(self, name: str, like: Tensor) -> Tensor:
