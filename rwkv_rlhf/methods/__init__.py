@@ -12,7 +12,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Method:
-    """A package with `options.py` and `module.py`. By name, so that `--help` imports no torch."""
+    """A training method, which is a package with an `options.py` and a `module.py`.
+
+    Its classes are imported by name on first use, so that `--help` does not import torch.
+    """
 
     package: str
     options_class_name: str

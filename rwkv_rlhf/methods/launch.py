@@ -1,4 +1,4 @@
-"""The one path from what a user gives to a training run, for the commands and for `train()`."""
+"""Parses a method's options and starts its run, for both the command line and `train()`."""
 
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -16,10 +16,12 @@ if TYPE_CHECKING:
 
 
 def find_method(name: str) -> Method:
-    """From the registry. Raises UserError if it is not there."""
+    """Returns the training method with this name, or raises UserError if there is none."""
     if name not in METHODS:
         known = ", ".join(METHODS)
-        raise UserError(f"{name} is no method.{did_you_mean(name, METHODS)} There are: {known}.")
+        raise UserError(
+            f"{name} is not a method.{did_you_mean(name, METHODS)} The methods are: {known}."
+        )
     return METHODS[name]
 
 
@@ -29,12 +31,14 @@ def parse_run_options(
     overrides: Mapping[str, Any] | None = None,
     also_given: Sequence[str] = (),
 ) -> RunOptions:
-    """On a resume, the stored run's options take the place of the defaults.
+    """Parses command-line arguments into the options of a training run.
 
-    `overrides` are by dotted name. `also_given` names options that the caller will set itself.
+    When resuming, the stored run's options replace the defaults. `overrides` maps dotted option
+    names to values. `also_given` names options that the caller will set itself, so they are not
+    inherited from the stored run.
     """
     options_class = find_method(method_name).options_class
-    # What is printed must have the preset's values too, so that comes last.
+    # --print_config must show the preset's values, so it is left out of the first parse.
     quiet = [argument for argument in arguments if not argument.startswith("--print_config")]
     options = parse(method_name, options_class, quiet, overrides=overrides)
     preset = options.preset_values()
@@ -48,7 +52,7 @@ def parse_run_options(
             inherited = inherited_options(config, options_class, given)
             resumed = parse(method_name, options_class, arguments, preset | inherited, overrides)
             if kept := _differences(resumed, {x: get_option(options, x) for x in inherited}):
-                console.info(f"Kept from {config}: {kept}.")
+                console.info(f"Options kept from {config}: {kept}.")
             options = resumed
     if own := _differences(options, preset):
         console.info(f"In place of the preset's values: {own}.")
@@ -56,7 +60,7 @@ def parse_run_options(
 
 
 def _differences(options: RunOptions, others: Mapping[str, Any]) -> str:
-    """Those of the options that do not have these values, for a message."""
+    """Formats, for a message, the options whose values differ from those in `others`."""
     values = {name: get_option(options, name) for name in others}
     return join_first(
         [f"{x} {hide_in_options(value, x)}" for x, value in values.items() if value != others[x]],
@@ -66,7 +70,7 @@ def _differences(options: RunOptions, others: Mapping[str, Any]) -> str:
 
 
 def run_method(method_name: str, options: RunOptions) -> "Run":
-    """Trains. Only here are torch and Lightning imported."""
+    """Runs a training method. Torch and Lightning are not imported until this is called."""
     from rwkv_rlhf.training.run import run_training
 
     return run_training(method_name, find_method(method_name).module_class, options)

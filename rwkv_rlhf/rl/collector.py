@@ -1,6 +1,6 @@
-"""Makes a `Rollout` of scored replies, by computing their log-probabilities and values.
+"""Builds a `Rollout` from scored replies, by computing their log-probabilities and values.
 
-Each rank does its part of the work, and all end with the whole.
+Each rank computes a share of the replies, and every rank receives the whole result.
 """
 
 from collections import defaultdict
@@ -25,12 +25,12 @@ from rwkv_rlhf.rl.rollout import Rollout, build_loss_mask, scatter_tokens
 
 @dataclass(frozen=True)
 class RolloutCollector:
-    """Of one run."""
+    """Computes the policy's, reference model's and critic's outputs for sampled replies."""
 
     policy: Backbone
     temperature: float
-    reference: Callable[[], AbstractContextManager[Backbone]] | None  # gives the reference model
-    # From a batch and the policy's hidden states, as `TokenLogProbs` has them.
+    reference: Callable[[], AbstractContextManager[Backbone]] | None  # yields the reference model
+    # Computes the critic's values from a batch and the policy's `TokenLogProbs.hidden_states`.
     compute_values: Callable[[PackedBatch, Tensor], Tensor | None]
     batch_plan: BatchPlan
     rank: int
@@ -38,7 +38,7 @@ class RolloutCollector:
 
     @torch.no_grad()
     def collect(self, groups: Sequence[Request]) -> Rollout:
-        """All ranks must pass the same groups."""
+        """Builds a `Rollout` from groups of replies. All ranks must pass the same groups."""
         examples = [as_example(each) for each in groups]
         replies = [each.replies for each in groups]
         loss_mask = build_loss_mask(examples)
@@ -55,7 +55,11 @@ class RolloutCollector:
         )
 
     def _compute_per_token(self, examples: list[Example], loss_mask: Tensor) -> dict[str, Tensor]:
-        """The sampler's log-probabilities round differently, so the ratio would not start at 1."""
+        """Computes log-probabilities, entropies and values, each as [prompts, samples, time].
+
+        The sampler's log-probabilities are not reused: they are rounded differently, so the
+        probability ratio would not start at 1.
+        """
         tables: dict[str, Tensor] = defaultdict(lambda: torch.zeros(loss_mask.shape))
         tokens = [example.num_tokens for example in examples]
         for microbatch in self.batch_plan.split_microbatches(range(len(tokens)), tokens, self.rank):

@@ -1,4 +1,4 @@
-"""Notices a policy, or a reward, that is going wrong."""
+"""Detects failing RL runs: a KL that is too high, a collapsed policy, or a constant reward."""
 
 from collections.abc import Sequence
 from statistics import mean
@@ -23,13 +23,14 @@ def check_kl(rollout: Rollout, max_kl: float | None) -> None:
         raise TrainingError(
             f"A reply's KL from the reference model is {kl:.3g} nats, and max_kl is {max_kl:g}. "
             "Raise kl_coef or lower optim.lr. But the KL is a sum over a reply's "
-            f"{rollout.loss_mask.sum(-1).float().mean():.0f} tokens, so a sound run of long "
-            "replies can pass it too: if the samples look sound, raise max_kl or set it to null."
+            f"{rollout.loss_mask.sum(-1).float().mean():.0f} tokens, so a healthy run "
+            "with long replies can exceed it too: if the samples look good, raise max_kl "
+            "or set it to null."
         )
 
 
 class CollapseDetector:
-    """Warns once, when most replies are empty or the entropy is a twentieth of the first."""
+    """Warns once if most replies are empty, or the entropy falls below 1/20 of its first value."""
 
     def __init__(self) -> None:
         self.initial_entropy: float | None = None
@@ -38,7 +39,7 @@ class CollapseDetector:
     def warn_if_collapsed(
         self, groups: Sequence[Request], rollout: Rollout, iteration: int
     ) -> None:
-        """`iteration` counts from 1."""
+        """Warns if the replies suggest that the policy has collapsed. `iteration` counts from 1."""
         empty = mean(not text.strip() for each in groups for text in each.texts)
         entropy = float(rollout.entropy[rollout.loss_mask].mean())
         self.initial_entropy = self.initial_entropy or entropy
@@ -54,14 +55,18 @@ class CollapseDetector:
 
 
 class FlatRewardDetector:
-    """Warns once, when for some iterations in a row no reply has scored above another."""
+    """Warns once if, for several iterations in a row, all replies to each prompt score the same."""
 
     def __init__(self, total_steps: int) -> None:
         self._patience, self._in_a_row = min(_FLAT_ITERATIONS, total_steps), 0
         self._has_warned = False
 
     def warn_if_flat(self, scores: torch.Tensor) -> None:
-        """[prompts, samples]. With one sample, the prompts are compared with each other."""
+        """Records an iteration's scores, and warns if they have been tied for too many iterations.
+
+        `scores` is [prompts, samples]. With one sample per prompt, the prompts are compared with
+        each other.
+        """
         compared = scores if scores.shape[1] > 1 else scores.T
         self._in_a_row = self._in_a_row + 1 if is_flat(compared).all() else 0
         if self._has_warned or self._in_a_row < self._patience or scores.numel() == 1:

@@ -1,4 +1,4 @@
-"""What the methods that learn from their own replies share. One step is one iteration:
+"""The base class of the methods that train on their own samples. One step is one iteration:
 
     sample replies -> several optimizer updates
 
@@ -35,7 +35,7 @@ from rwkv_rlhf.training.module import TrainingModule
 
 
 class Stream(IntEnum):
-    """Keeps a run's uses of chance apart."""
+    """Labels that go into seeds, so that each use of randomness in a run is independent."""
 
     TRAINING = 0
     VALIDATION = 1
@@ -44,16 +44,17 @@ class Stream(IntEnum):
 
 
 class Minibatch(NamedTuple):
-    """All ranks' prompts for one optimizer update, as indices into the iteration's."""
+    """The prompts of one optimizer update on all ranks, as indices into the iteration's prompts."""
 
     prompt_indices: list[int]
-    epoch: int  # of updates on this iteration's replies
+    epoch: int  # which pass over this iteration's replies it belongs to
 
 
 class OnlineModule(TrainingModule):
-    """It samples, with any tools, and validates before the first step too.
+    """The base class of the methods that sample replies from the policy and train on them.
 
-    `summary_labels` name metrics without `train/` or `val/`.
+    It samples with any configured tools, and also validates once before the first step. The keys of
+    `summary_labels` are metric names without `train/` or `val/`.
     """
 
     options: OnlineRunOptions
@@ -75,10 +76,10 @@ class OnlineModule(TrainingModule):
         self.engine = RolloutEngine(backbone, options, self.toolset, context.trainer_setup, replies)
         self.sampling_seconds: Counter[str] = Counter()  # since this step began to sample
 
-    # What a method uses
+    # Helpers for subclasses
 
     def sample_for_training(self, indices: list[int], score: Scorer | None = None) -> list[Request]:
-        """Samples this step's replies to those training prompts, and adds their metrics."""
+        """Samples this step's replies to the given training prompts, and records their metrics."""
         self.sampling_seconds.clear()
         groups = self.sample(indices, (Stream.TRAINING, self.completed_steps), score)
         add_reply_metrics(groups, "train", self.train_metrics)
@@ -87,7 +88,7 @@ class OnlineModule(TrainingModule):
     def sample_for_validation(
         self, indices: list[int], score: Scorer | None = None
     ) -> list[Request]:
-        """Samples replies to those validation prompts, with the same seeds at each validation."""
+        """Samples replies to the given validation prompts, with the same seeds every time."""
         prompts = [self.context.data.val[index] for index in indices]
         seeds = [(self.options.seed, Stream.VALIDATION, index) for index in indices]
         groups = self._sample(prompts, seeds, score)
@@ -97,13 +98,13 @@ class OnlineModule(TrainingModule):
     def sample(
         self, indices: list[int], seed: Sequence[int], score: Scorer | None
     ) -> list[Request]:
-        """Samples replies to those training prompts. `seed` starts with a `Stream`."""
+        """Samples replies to the given training prompts. `seed` must start with a `Stream`."""
         prompts = [self.context.data.train[index] for index in indices]
         seeds = [(self.options.seed, *seed, place) for place in range(len(prompts))]
         return self._sample(prompts, seeds, score)
 
     def minibatches(self, prompts: int) -> Iterator[Minibatch]:
-        """Of all epochs of this iteration."""
+        """Shuffles the iteration's prompts for each epoch, and yields them in minibatches."""
         for epoch in range(self.options.algorithm_options.epochs):
             seed = [self.options.seed, Stream.MINIBATCHES, self.completed_steps, epoch]
             order = np.random.default_rng(seed).permutation(prompts)
@@ -111,7 +112,7 @@ class OnlineModule(TrainingModule):
                 yield Minibatch(part.tolist(), epoch)
 
     def add_microbatch_metrics(self, microbatch: MicroBatch, **metrics: Tensor) -> None:
-        """They are logged as `train/NAME`, each the mean of its elements."""
+        """Adds each tensor to the running mean `train/NAME`, unless the micro-batch is padding."""
         if not microbatch.is_padding:
             for name, values in metrics.items():
                 self.train_metrics.add(f"train/{name}", values)
@@ -150,7 +151,7 @@ class OnlineModule(TrainingModule):
         for name, label in labels.items():
             logged = [row for row in history if f"{stage}/{name}" in row]
             if logged:
-                # A run of release 1, or one with no history, has no value from its start.
+                # A resumed run's history may lack the value from its start.
                 is_start = logged[0]["step"] == (0 if stage == "val" else 1)
                 first, last = (row[f"{stage}/{name}"] for row in (logged[0], logged[-1]))
                 rows.append((label, first if is_start else "", last))
@@ -175,7 +176,11 @@ class OnlineModule(TrainingModule):
             self._validate_at_start()
 
     def _validate_at_start(self) -> None:
-        """Not in Lightning's loop, as no callback should take the untrained model for the best."""
+        """Validates the untrained model, and logs the metrics as step 0.
+
+        This runs outside Lightning's loop, so that no callback takes the untrained model for the
+        best one.
+        """
         with torch.no_grad(), self.trainer.precision_plugin.val_step_context():
             for indices in self.context.batch_plan.sequential_batches(len(self.context.data.val)):
                 self.validate_batch(indices)

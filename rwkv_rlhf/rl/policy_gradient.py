@@ -1,4 +1,4 @@
-"""What the methods that learn from a reward share:
+"""The base class of PPO and GRPO, which learn from a reward. Each iteration runs:
 
 sample and score -> a `Rollout` -> advantages -> the policy's loss
 """
@@ -34,24 +34,27 @@ from rwkv_rlhf.storage.weights import Weights
 from rwkv_rlhf.training.context import RunContext
 from rwkv_rlhf.training.module import MonitoredMetric
 
-_REWARD_SECONDS_AFTER_SIGNAL = 10  # SLURM kills a job 30 seconds after it
+_REWARD_SECONDS_AFTER_SIGNAL = 10  # SLURM kills a job 30 seconds after SIGTERM
 
 
 class AdvantageEstimates(NamedTuple):
-    """Each is [prompts, samples, time]."""
+    """Per-token advantages and optional returns, each of shape [prompts, samples, time]."""
 
     advantages: Tensor
     returns: Tensor | None = None  # the targets of a critic
 
 
 class TokenInputs(NamedTuple):
-    """What the rollout knows of a micro-batch's sampled tokens, on the device. Each is [tokens]."""
+    """The rollout's values for a micro-batch's sampled tokens, as inputs to the loss.
+
+    The tensors are on the device, and all but `reply_lengths` have shape [tokens].
+    """
 
     old_log_probs: Tensor
     sampler_log_probs: Tensor
     advantages: Tensor
-    loss_weights: Tensor  # by `loss_normalization`: a sum with them is the minibatch's loss
-    mean_weights: Tensor  # a sum with them is the mean over the minibatch's tokens
+    loss_weights: Tensor  # sum(losses * these) is the minibatch's loss, by `loss_normalization`
+    mean_weights: Tensor  # sum(x * these) is the mean of x over the minibatch's tokens
     ref_log_probs: Tensor | None
     old_values: Tensor | None
     returns: Tensor | None
@@ -59,7 +62,10 @@ class TokenInputs(NamedTuple):
 
 
 class PolicyGradientModule(OnlineModule):
-    """A method says how scores become advantages, and how those become a loss."""
+    """The base class of PPO and GRPO, which samples and scores replies and updates the policy.
+
+    A subclass defines how scores become advantages, and how advantages become a loss.
+    """
 
     options: PolicyGradientRunOptions
     monitor = MonitoredMetric("val/objective", "max")
@@ -67,10 +73,10 @@ class PolicyGradientModule(OnlineModule):
     summary_labels: ClassVar[Mapping[str, str]] = {
         "score": "Score",
         "objective": "Score after the penalties",
-        "kl": "KL from the start, nats a reply",
+        "kl": "KL from start, nats per reply",
         "reply_length": "Reply length, tokens",
         "stop_rate": "Fraction of replies that stop",
-        "tool_calls": "Tool calls a reply",
+        "tool_calls": "Tool calls per reply",
         "tool_errors": "Calls that fail",
     }
     custom_loss_arguments = ("log_probs", "old_log_probs", "ref_log_probs", "advantages")
@@ -88,36 +94,45 @@ class PolicyGradientModule(OnlineModule):
         self._flat_reward_detector = FlatRewardDetector(context.total_steps)
         self._weights_within_max_kl: Weights | None = None
 
-    # What a method defines
+    # Hooks that subclasses implement
 
     @abstractmethod
     def compute_advantages(self, rollout: Rollout, scores: Tensor) -> AdvantageEstimates:
-        """`scores`, [prompts, samples], are the rollout's less the penalties for length."""
+        """Computes per-token advantages, and returns if there is a critic, for a rollout.
+
+        `scores` is [prompts, samples], and holds the rollout's scores minus the length penalties.
+        """
 
     @abstractmethod
     def compute_loss(
         self, rollout: Rollout, inputs: TokenInputs, minibatch: Minibatch, microbatch: MicroBatch
     ) -> Tensor:
-        """The micro-batch's part of the minibatch's loss, as a scalar."""
+        """Returns the micro-batch's share of the minibatch's loss, as a scalar."""
 
     def choose_groups(
         self, groups: list[Request], sample_more: Callable[[], list[Request]]
     ) -> list[Request]:
-        """As many groups to learn from. Each call of `sample_more` gives a batch of new ones."""
+        """Returns the groups of replies to train on, which must be as many as in `groups`.
+
+        An override can replace groups: each call of `sample_more` samples and scores a new batch.
+        """
         return groups
 
     def compute_values(self, batch: PackedBatch, hidden_states: Tensor) -> Tensor | None:
-        """[reply tokens]: a critic's value of the state before each. None without a critic."""
+        """Returns the critic's value before each reply token, [tokens], or None with no critic."""
         return None
 
     def example_token_counts(self, rollout: Rollout, minibatch: Minibatch) -> list[int]:
-        """How many tokens each of the minibatch's prompts brings to its micro-batch."""
+        """Returns the number of tokens that each prompt and its replies add to a micro-batch."""
         return [rollout.examples[index].num_tokens for index in minibatch.prompt_indices]
 
-    # What a method uses
+    # Helpers for subclasses
 
     def compute_policy_loss(self, log_probs: Tensor, inputs: TokenInputs) -> ppo.ClippedLoss:
-        """For each token, by the options or the custom loss."""
+        """Returns each token's policy loss, and whether its probability ratio was clipped.
+
+        The user's custom loss, if there is one, replaces the built-in loss.
+        """
         losses, clipped = policy_gradient.token_losses(
             log_probs,
             inputs.old_log_probs,
@@ -137,7 +152,10 @@ class PolicyGradientModule(OnlineModule):
         return ppo.ClippedLoss(losses, clipped)
 
     def reduce_losses(self, losses: Tensor, entropy: Tensor, inputs: TokenInputs) -> Tensor:
-        """[tokens] twice -> the micro-batch's part of the loss, with any entropy bonus."""
+        """Reduces per-token losses to the micro-batch's share of the loss, as a scalar.
+
+        Any entropy bonus is subtracted. `losses` and `entropy` have shape [tokens].
+        """
         loss = (losses * inputs.loss_weights).sum()
         if coefficient := self.options.algorithm_options.entropy_coef:
             loss = loss - coefficient * (entropy * inputs.mean_weights).sum()
@@ -149,7 +167,7 @@ class PolicyGradientModule(OnlineModule):
         self.reward.to(self.device, self.context.trainer_setup.weight_dtype)
 
     def on_stop_signal(self) -> None:
-        # The signal may have killed a function's workers too, for which it would wait for ever.
+        # The signal may also have killed a reward function's workers, so do not wait for ever.
         self.reward.shorten_timeouts(_REWARD_SECONDS_AFTER_SIGNAL)
 
     def run_step(self, indices: list[int]) -> None:
@@ -195,7 +213,7 @@ class PolicyGradientModule(OnlineModule):
 
     def check_final_model(self) -> None:
         self.check_finite()
-        if max_kl := self.options.algorithm_options.max_kl:  # no iteration has seen these weights
+        if max_kl := self.options.algorithm_options.max_kl:  # the last update is still unchecked
             step = self.completed_steps
             groups = self.sample(self.step_indices(step), (Stream.TRAINING, step), None)
             check_kl(self.collector.collect(groups), max_kl)
@@ -214,7 +232,7 @@ class PolicyGradientModule(OnlineModule):
 
     @cached_property
     def collector(self) -> RolloutCollector:
-        """Once the ranks have met."""
+        """The run's `RolloutCollector`. Use it only after the process group is initialised."""
         reference = partial(as_reference, self.backbone, self.reference)
         return RolloutCollector(
             policy=self.backbone,
@@ -227,7 +245,10 @@ class PolicyGradientModule(OnlineModule):
         )
 
     def _score(self, stage: str | None, groups: Iterator[tuple[int, Request]]) -> None:
-        """Scores the replies. What the sources log is added to the metrics of `stage`, if any."""
+        """Scores the replies, and adds what the reward sources log to the metrics of `stage`.
+
+        If `stage` is None, those values are dropped.
+        """
         step, total, per_epoch = (
             self.completed_steps,
             self.context.total_steps,
@@ -242,7 +263,10 @@ class PolicyGradientModule(OnlineModule):
             means.add(f"{stage}/logged/{name}", value)
 
     def _sample_and_choose(self, indices: list[int]) -> list[Request]:
-        """Only the first draw's scores are logged, since no choice of groups has biased them."""
+        """Samples and scores replies, and returns the groups that `choose_groups` selects.
+
+        Only the first batch's scores are logged, since the selection would bias the mean.
+        """
         groups = self.sample_for_training(indices, partial(self._score, "train"))
         reply_metrics.add_score_metrics(groups, self.reward.names, "train", self.train_metrics)
         draws, size = count(1), len(self.context.data.train)

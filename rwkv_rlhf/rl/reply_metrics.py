@@ -1,4 +1,4 @@
-"""What is logged of sampled replies."""
+"""Computes the metrics and the sample rows that are logged for sampled replies."""
 
 import math
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ _LOGGED_SAMPLES = 4
 
 
 def add_reply_metrics(groups: Sequence[Request], stage: str, means: MeanMetrics) -> None:
-    """Lengths, stops and tool calls."""
+    """Adds the replies' lengths, stop rate, turns and tool calls to `means`, as `STAGE/NAME`."""
     replies = [reply for each in groups for reply in each.replies]
     episodes = [reply for reply in replies if isinstance(reply, Episode)]
     metrics = {
@@ -33,7 +33,10 @@ def add_reply_metrics(groups: Sequence[Request], stage: str, means: MeanMetrics)
 def add_score_metrics(
     groups: Sequence[Request], source_names: Sequence[str], stage: str, means: MeanMetrics
 ) -> None:
-    """Each is a mean over the replies that have a value."""
+    """Adds the total score, each source's reward and the unscored fraction to `means`.
+
+    A reply whose reward is NaN is left out of that reward's mean.
+    """
     scores = total_scores(groups).flatten()
     parts = torch.tensor([score.by_source for each in groups for score in each.scores]).T
     metrics = {"score": scores, "unscored": scores.isnan()}
@@ -43,7 +46,7 @@ def add_score_metrics(
 
 
 def add_rollout_metrics(rollout: Rollout, stage: str, means: MeanMetrics) -> None:
-    """Those that need the trainer's log-probabilities."""
+    """Adds the KL, the entropy and the sampler-trainer log-probability gap to `means`."""
     mask = rollout.loss_mask
     if rollout.ref_log_probs is not None:
         means.add(f"{stage}/kl", rollout.kl)
@@ -52,7 +55,7 @@ def add_rollout_metrics(rollout: Rollout, stage: str, means: MeanMetrics) -> Non
 
 
 def first_samples(groups: Sequence[Request], rollout: Rollout | None) -> list[dict[str, Any]]:
-    """Rows of `samples.jsonl`."""
+    """Returns rows for `samples.jsonl`: the first reply to each of the first few prompts."""
     rows = []
     for index, each in enumerate(groups[:_LOGGED_SAMPLES]):
         reply = each.replies[0]

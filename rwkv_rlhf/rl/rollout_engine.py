@@ -1,7 +1,8 @@
-"""The generation engine of a run, on a copy of the weights that is made for decoding.
+"""Generates a training run's replies from a copy of the policy's weights.
 
-A step of decoding reads every weight for a few tokens. So gathering or casting them each time
-would cost far more than the step, and a copy does that once for a rollout.
+A decoding step reads every weight to produce only a few tokens, so gathering shards or casting
+dtypes at each step would cost far more than the step itself. A copy pays that cost once per
+rollout.
 """
 
 from collections.abc import Iterator, Sequence
@@ -24,7 +25,10 @@ _COPY_FRACTION = 0.25  # of a GPU's memory
 
 
 class RolloutEngine:
-    """Build it before the policy is sharded, compiled or hooked. All ranks call it together."""
+    """Generates replies during training, from a gathered and cast copy of the policy if it fits.
+
+    Build it before the policy is sharded, compiled or given hooks. All ranks must call it together.
+    """
 
     def __init__(
         self,
@@ -44,7 +48,10 @@ class RolloutEngine:
         self._engine: Engine | None = None
 
     def generate(self, requests: Sequence[Request], meter: ThroughputMeter) -> Iterator[Request]:
-        """Each as soon as it has its replies. It must be taken to its end."""
+        """Generates replies with the current weights, and yields each request as it finishes.
+
+        The caller must exhaust the iterator.
+        """
         if self._engine is None:
             self._engine = self._build_engine()
         elif self._engine.model is self._copy:
@@ -54,12 +61,12 @@ class RolloutEngine:
         for done in run_requests(engine, requests, self.sampling, chat_format, self.toolset, limit):
             yield from done
         engine.clear_cache()  # the weights will change
-        if engine.model is not self.policy:  # whose hooks would have counted
+        if engine.model is not self.policy:  # the policy's own hooks count its tokens
             decoded = sum(len(reply.log_probs) for request in requests for reply in request.replies)
             meter.count_generation(engine.prefiller.tokens_read - read_before, decoded)
 
     def count_bytes(self) -> int:
-        """What it keeps on the device: the slots' states, and any copy."""
+        """Returns the device memory that the decoding states and any copy of the weights take."""
         shape = self.policy.architecture
         slots = count_slots(self.options, shape, self.device, self.max_replies)
         return slots * state_bytes(shape) + (self._copy_bytes() if self._wants_copy() else 0)
@@ -77,7 +84,11 @@ class RolloutEngine:
         return Engine(model, self.options, autocast, self.max_replies)
 
     def _refresh(self, include_frozen: bool) -> None:
-        """The buffers stay where they are, as a CUDA graph holds their addresses."""
+        """Updates the decoding copy from the policy's current weights.
+
+        After the first call the tensors are updated in place, because CUDA graphs hold their
+        addresses.
+        """
         for name, own in self._copy.named_parameters():
             source = self.policy.get_parameter(name)
             dtype = self._dtype(name) if self._copies_weights else source.dtype

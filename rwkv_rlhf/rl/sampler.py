@@ -1,4 +1,4 @@
-"""Generates and scores a group of replies to each prompt. The ranks share the prompts."""
+"""Generates and scores a group of replies to each prompt. The ranks split the prompts."""
 
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
@@ -42,10 +42,10 @@ def sample_replies(
         if score:
             score(finished)
         deque(finished, maxlen=0)
-    except RewardError as error:  # the other ranks must hear of it, or they would wait
+    except RewardError as error:  # tell the other ranks, or they would wait for ever
         local = str(error)
         with suppress(RewardError):
-            deque(finished, maxlen=0)  # with sharded weights, they need this rank to keep pace
+            deque(finished, maxlen=0)  # sharded weights need every rank to keep decoding
     by_rank: list[Any] = all_gather_object(local)
     for problem in by_rank:
         if isinstance(problem, str):

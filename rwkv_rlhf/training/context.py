@@ -18,10 +18,10 @@ class RunContext:
     options: RunOptions
     data: DatasetSplits
     batch_plan: BatchPlan
-    total_steps: int  # for a run that a callback has stopped already, those that it took
+    total_steps: int  # `planned_steps`, or fewer if a callback had stopped the resumed run
     planned_steps: int
     trainer_setup: TrainerSetup
-    base_digest: str  # of the starting weights, before any adapter
+    base_digest: str  # a hash of the starting weights, before any adapter is attached
 
     @property
     def device(self) -> torch.device:
@@ -42,7 +42,7 @@ class RunContext:
         return max(round(interval * self.steps_per_epoch), 1)
 
     def is_logging_step(self, step: int) -> bool:
-        """Tells whether the training metrics are logged after that many steps."""
+        """Returns whether the training metrics are logged once `step` steps are complete."""
         intervals = (self.options.trainer.log_every_n_steps, self.steps_between_validations)
         is_last = step >= self.total_steps or self.trainer_setup.trainer.should_stop
         return step == 1 or is_last or any(step % interval == 0 for interval in intervals)

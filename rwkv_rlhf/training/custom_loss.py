@@ -1,4 +1,4 @@
-"""A user's function in place of a method's objective."""
+"""Wraps a user's loss function, which replaces a method's built-in loss."""
 
 from collections.abc import Sequence
 
@@ -9,14 +9,21 @@ from rwkv_rlhf.support.imports import import_function, wanted_arguments
 
 
 class CustomLoss:
-    """It is given those of the method's tensors that it names, and all if it takes `**kwargs`."""
+    """Calls a user's loss function, and checks its result.
+
+    The function receives the method's tensors that its parameters name, or all of them if it takes
+    `**kwargs`.
+    """
 
     def __init__(self, spec: str, offered: Sequence[str]) -> None:
         self.name, self.function = spec, import_function(spec)
         self.argument_names = wanted_arguments(self.function, offered, f"The loss {spec}")
 
     def __call__(self, **inputs: Tensor) -> Tensor:
-        """The inputs share one shape, and the function sees them flat. Returns that shape."""
+        """Returns the user's unreduced losses, in the shape that all the inputs share.
+
+        The user's function receives the inputs flattened to one dimension.
+        """
         first = next(iter(inputs.values()))
         try:
             losses = self.function(**{name: inputs[name].flatten() for name in self.argument_names})

@@ -1,4 +1,4 @@
-"""Hands a module to Lightning's Trainer, with the run's callbacks and loggers around it."""
+"""Runs Lightning's `Trainer.fit` on a module, with the run's callbacks and loggers."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, replace
@@ -58,7 +58,7 @@ def fit(
             saved = logger.folder.checkpoint(module.completed_steps).path
             raise Interrupted(
                 f"Stopped at step {module.completed_steps}, and saved {saved}. "
-                "To go on, run the same command with --resume auto.",
+                "To resume, run the same command with --resume auto.",
                 checkpointing.stop_signal,
             ) from None
         if not (isinstance(error, TrainingError) or is_unknown_monitor_error(error)):
@@ -67,7 +67,7 @@ def fit(
             f"Stopped after step {module.completed_steps}. {error}{checkpointing.recovery_hint}"
         ) from error
     except SystemExit as error:
-        if isinstance(error.__context__, KeyboardInterrupt):  # Lightning's answer to Ctrl-C
+        if isinstance(error.__context__, KeyboardInterrupt):  # Lightning exits on Ctrl-C
             raise KeyboardInterrupt from None
         raise
 
@@ -84,7 +84,10 @@ def _configure_loop(trainer: Trainer, context: RunContext, step: int) -> None:
 
 
 class _StartupCallback(Callback):
-    """What must wait until the ranks have met, and come before the first step."""
+    """Does the setup that needs the process group, before the first step.
+
+    It places the models, loads any checkpoint and prepares the run folder.
+    """
 
     def __init__(self, logger: RunFolderLogger, takeover: TakeoverPlan) -> None:
         self.logger, self.takeover = logger, takeover
@@ -112,7 +115,7 @@ class _StartupCallback(Callback):
         trainer.strategy.barrier()  # every rank has checked the folder as it was
         if trainer.is_global_zero:
             config = hide_in_options(asdict(module.options))
-            if self._token_budget:  # a resume keeps it
+            if self._token_budget:  # stored, so that a resumed run uses the same budget
                 config["data"]["max_tokens"] = self._token_budget
             self.takeover.carry_out(yaml.safe_dump(config, sort_keys=False))
             self.logger.start_writing()

@@ -12,26 +12,32 @@ from rwkv_rlhf.runs.history import Metrics
 
 
 class MeanMetrics:
-    """Named means over all that the ranks add between two calls of `compute_and_reset`."""
+    """Accumulates named metrics, and averages them over steps and ranks."""
 
     def __init__(self) -> None:
         self._sums_and_counts: dict[str, tuple[Tensor | float, int]] = {}
 
     def add(self, name: str, values: Tensor | float) -> None:
-        """Each element counts once. A tensor stays on its device until the mean is computed."""
+        """Adds values to the mean called `name`, with equal weight for each element.
+
+        Tensors stay on their device until the mean is computed.
+        """
         total, count = self._sums_and_counts.get(name, (0.0, 0))
         values = torch.as_tensor(values).detach().float()
         self._sums_and_counts[name] = (total + values.sum(), count + values.numel())
 
     @contextmanager
     def time(self, name: str) -> Iterator[None]:
-        """Adds the seconds that the block takes."""
+        """Times the `with` block, and adds its seconds to the mean called `name`."""
         start = time.perf_counter()
         yield
         self.add(name, time.perf_counter() - start)
 
     def compute_and_reset(self) -> Metrics:
-        """The same on every rank. All must call it together."""
+        """Returns each metric's mean over all ranks, and resets.
+
+        All ranks must call it together.
+        """
         local = {
             name: (float(total), count)
             for name, (total, count) in self._sums_and_counts.items()

@@ -1,7 +1,8 @@
 """The LightningModule that every method builds on.
 
-One of Lightning's batches is one whole step, with all its micro-batches and optimizer updates. So
-a checkpoint always lies between two steps, and `completed_steps` alone says where to go on.
+One Lightning batch is one whole step, with all its micro-batches and optimizer updates. A
+checkpoint therefore always lies between two steps, and `completed_steps` alone says where to
+resume.
 """
 
 import math
@@ -43,7 +44,7 @@ from rwkv_rlhf.training.throughput import ThroughputMeter
 from rwkv_rlhf.training.updaters import LossClosure, WeightUpdater, build_weight_updater
 
 _MAX_CONSECUTIVE_SKIPS = 5
-_MAX_CONSECUTIVE_SKIPS_IN_FP16 = 25  # it must find its loss scale first
+_MAX_CONSECUTIVE_SKIPS_IN_FP16 = 25  # the loss scaler skips updates while it calibrates
 
 
 class MonitoredMetric(NamedTuple):
@@ -54,32 +55,32 @@ class MonitoredMetric(NamedTuple):
 
 
 class TrainingModule(LightningModule, ABC):
-    """A method says what a step does and how it is validated. By default it trains a policy."""
+    """The base class of all training methods. Subclasses define `run_step` and `validate_batch`."""
 
     dataset_kind: ClassVar[DatasetKind]
     monitor: ClassVar[MonitoredMetric]
     progress_bar_metrics: ClassVar[Sequence[str]]
     summary_labels: ClassVar[Mapping[str, str]]  # the metrics in the closing table
     custom_loss_arguments: ClassVar[Sequence[str]] = ()  # what the option `loss` may ask for
-    trains_policy: ClassVar[bool] = True  # and so cannot start from a reward model
+    trains_policy: ClassVar[bool] = True  # if true, the base cannot be a reward model
 
     def __init__(self, context: RunContext, backbone: Backbone) -> None:
         super().__init__()
         self.automatic_optimization = False
         self.context = context
         self.options: RunOptions = context.options
-        self.model: Backbone | RewardModel = backbone  # what goes to final/
+        self.model: Backbone | RewardModel = backbone  # the model that is saved to final/
         spec = self.options.loss
         self.custom_loss = CustomLoss(spec, self.custom_loss_arguments) if spec else None
         self.train_metrics, self.val_metrics = MeanMetrics(), MeanMetrics()
         self.completed_steps = self.skipped_updates = self.consecutive_skipped_updates = 0
         self.throughput = ThroughputMeter()
-        self.validated_metrics: Metrics = {}  # empty once the weights have changed since
-        self.samples_to_log: list[dict[str, Any]] = []  # of the last step, for samples.jsonl
+        self.validated_metrics: Metrics = {}  # the last validation; cleared by the next step
+        self.samples_to_log: list[dict[str, Any]] = []  # the last step's, for samples.jsonl
         self._start_time = time.perf_counter()
         self._last_logged_step = -1
 
-    # What a method defines
+    # Hooks that subclasses override
 
     @classmethod
     def specialize(cls, options: Any) -> tuple[type["TrainingModule"], dict[str, Any]]:
@@ -88,63 +89,75 @@ class TrainingModule(LightningModule, ABC):
 
     @classmethod
     def dataset_kind_for(cls, options: Any) -> DatasetKind:
-        """For a method whose options say what it reads."""
+        """Returns the kind of dataset that the method reads with these options."""
         return cls.dataset_kind
 
     @classmethod
     def truncation(cls, options: Any) -> Truncation:
-        """How a record is cut to length."""
+        """Returns the rule for truncating records that are too long."""
         return Truncation(options.data.max_length, keep_eos=False)
 
     @classmethod
     def prepare_chat_format(cls, options: Any, chat_format: ChatFormat) -> ChatFormat:
-        """Before the data is tokenised."""
+        """Returns the chat format with which to tokenise the data, adjusted for the method."""
         return chat_format
 
     @abstractmethod
     def run_step(self, indices: list[int]) -> None:
-        """Trains on those examples, which are all ranks', by calling `update_weights`."""
+        """Trains one step by calling `update_weights`. `indices` is the batch of all ranks."""
 
     @abstractmethod
     def validate_batch(self, indices: list[int]) -> None:
-        """Adds to `val_metrics` for those validation examples, which are all ranks'."""
+        """Adds one validation batch to `val_metrics`. `indices` is the batch of all ranks."""
 
     def step_indices(self, step: int) -> list[int]:
-        """The training examples of that step."""
+        """Returns the indices of the training examples that all ranks together use in `step`."""
         return self.context.batch_plan.step_indices(step, len(self.context.data.train))
 
     def compute_val_metrics(self) -> Metrics:
-        """Ends a validation."""
+        """Returns the metrics of the validation that has just ended, and resets `val_metrics`."""
         return self.val_metrics.compute_and_reset()
 
     def max_example_tokens(self, example: Example) -> int:
-        """The most tokens that the example can bring to a micro-batch."""
+        """Returns the most tokens that the example can add to a micro-batch."""
         return example.num_tokens
 
     def place_frozen_models(self) -> None:
-        """Moves to the device any models that no strategy sees, as they are not submodules."""
+        """Moves frozen models to the device.
+
+        The strategy skips them, as they are not submodules.
+        """
 
     def generation_bytes(self) -> int:
-        """What generation keeps on the device, also while the model trains."""
+        """Returns the device memory that generation holds, even during training updates."""
         return 0
 
     def prepare_reference(self) -> None:
-        """Called with the untrained model on its device, before any checkpoint is loaded."""
+        """Precomputes the reference model's outputs, if the method needs them.
+
+        It is called while the untrained model is on its device, before any checkpoint is loaded.
+        """
 
     def group_peak_lr(self, group: Mapping[str, Any]) -> float:
-        """Of an optimizer's parameter group, before its multiplier."""
+        """Returns an optimizer parameter group's peak learning rate, before its `lr_scale`."""
         return peak_lr(self.options.optim)
 
     def fixed_on_resume(self) -> dict[str, Any]:
-        """The method's settings that a resumed run may not change. The keys are stored."""
+        """Returns the method's settings that a resumed run may not change.
+
+        Checkpoints store the keys, so they must not be renamed.
+        """
         return {}
 
     def monitor_settings(self) -> list[Any]:
-        """Returns all that decides the monitored metric besides the weights and the data."""
+        """Returns the settings that affect the monitored metric, besides weights and data."""
         return []
 
     def training_state(self) -> dict[str, Any]:
-        """What a checkpoint holds beside the tensors, as JSON. The keys are stored."""
+        """Returns the non-tensor state for a checkpoint, as JSON values.
+
+        Checkpoints store the keys, so they must not be renamed.
+        """
         return {
             "done": self.completed_steps,
             "skipped": self.skipped_updates,
@@ -152,31 +165,37 @@ class TrainingModule(LightningModule, ABC):
         }
 
     def load_training_state(self, state: Mapping[str, Any]) -> None:
-        """Raises KeyError for a key that is missing."""
+        """Restores what `training_state` returned. Raises KeyError if a key is missing."""
         self.completed_steps = state["done"]
         self.skipped_updates = state["skipped"]
         self.consecutive_skipped_updates = state["skipped_in_a_row"]
 
     def probe_outputs(self, model: Any) -> Tensor:
-        """A model's outputs on a fixed input, by which to compare two."""
+        """Returns a model's outputs on a fixed input, for comparing models and finding NaNs."""
         return probe_logits(model)
 
     def on_stop_signal(self) -> None:
-        """Called from the signal's handler. The run will save and stop once this step has ended."""
+        """Reacts to SIGTERM or SIGINT, from within the signal handler.
+
+        The run saves and stops once the current step has ended.
+        """
 
     def finish_training(self) -> None:
         """Runs on all ranks after the last step, without gradients, before the model is saved."""
 
     def check_final_model(self) -> None:
-        """Raises TrainingError unless the model is fit to be saved as the result."""
+        """Raises TrainingError if the trained model is too broken to be saved as `final/`."""
         self.check_finite()
 
     def last_good_weights(self) -> Weights | None:
-        """After a failure, the newest weights that are known to be sound, as `gather_weights`."""
+        """Returns the newest weights that are known to be valid after a failure, or None.
+
+        Like `gather_weights`, it returns the tensors on rank 0 only.
+        """
         return self.gather_weights() if self._has_finite_outputs() else None
 
     def summary_table(self, history: Sequence[Metrics]) -> list[Sequence[object]]:
-        """The header and rows to print at the end, from all logged rows."""
+        """Returns the header and rows of the closing summary, from the run's logged metrics."""
         last = {name: value for row in history for name, value in row.items()}
         rows = [(label, last[name]) for name, label in self.summary_labels.items() if name in last]
         return [("Result", "Value"), *rows]
@@ -185,7 +204,7 @@ class TrainingModule(LightningModule, ABC):
         """Returns what the user must know before trusting the result, from the logged rows."""
         return []
 
-    # What a method uses
+    # Helpers for subclasses
 
     @property
     def device(self) -> torch.device:
@@ -193,29 +212,33 @@ class TrainingModule(LightningModule, ABC):
 
     @property
     def backbone(self) -> Backbone:
-        """The language model within `model`."""
+        """The language model that is being trained, without any reward head."""
         return next(module for module in self.model.modules() if isinstance(module, Backbone))
 
     @property
     def backbones(self) -> list[Backbone]:
-        """That one, and those of any reference model and critic."""
+        """All language models in this module: the trained one, and any reference or critic."""
         return [module for module in self.modules() if isinstance(module, Backbone)]
 
     @cached_property
     def weight_updater(self) -> WeightUpdater:
-        """Once the strategy has set the model up."""
+        """The run's `WeightUpdater`. Use it only after the strategy has set up the model."""
         return build_weight_updater(self.trainer, self.options.trainer.gradient_clip_val or 0.0)
 
     def to_device(self, values: Tensor | Sequence[Any]) -> Tensor:
-        """In fp32. Unlike `torch.tensor(..., device=)`, it does not wait for the device."""
+        """Copies values to the device as an fp32 tensor, without synchronising with the device."""
         return torch.as_tensor(values, dtype=torch.float32).to(self.device, non_blocking=True)
 
     def split_microbatches(self, indices: Sequence[int], tokens: Sequence[int]) -> list[MicroBatch]:
-        """This rank's micro-batches of those examples, which have those counts of tokens."""
+        """Returns this rank's micro-batches of the examples. `tokens` holds their token counts."""
         return self.context.batch_plan.split_microbatches(indices, tokens, self.global_rank)
 
     def update_weights(self, closures: Sequence[LossClosure]) -> None:
-        """One optimizer update, with a closure for each micro-batch. Skipped if not finite."""
+        """Makes one optimizer update, from one loss closure for each micro-batch.
+
+        The update is skipped if the gradient is not finite, and too many skips in a row raise
+        TrainingError.
+        """
         grad_norm = self.weight_updater.update(closures)
         self.train_metrics.add("train/lr", peak_lr(self.options.optim) * self._lr_factor())
         if math.isfinite(grad_norm):
@@ -233,26 +256,32 @@ class TrainingModule(LightningModule, ABC):
             )
 
     def gather_weights(self) -> Weights:
-        """`model`'s state dict, from any fp32 master weights, on rank 0's CPU and no other."""
+        """Gathers `model`'s full state dict on rank 0's CPU, from any fp32 master weights.
+
+        All ranks must call it together, and only rank 0 receives the tensors.
+        """
         self.weight_updater.release_gathered_weights()
         return full_state_dict(self.model, from_master_weights=True)
 
     def gather_trainable_weights(self) -> Weights:
-        """As the model computes with them, which is cheap enough for every step."""
+        """Gathers only the trainable weights on rank 0's CPU.
+
+        It skips any fp32 master weights, which makes it cheap enough to call at every step.
+        """
         self.weight_updater.release_gathered_weights()
         return full_state_dict(self.model, include_frozen=False)
 
     def check_finite(self) -> None:
-        """Raises TrainingError on all ranks if the weights are ruined."""
+        """Raises TrainingError on all ranks if the model's outputs contain NaN or infinity."""
         if not self._has_finite_outputs():
             raise TrainingError("The weights are not finite. Lower optim.lr.")
 
     def start_clock(self, elapsed_seconds: float) -> None:
-        """A resumed run's metric `seconds` goes on from where it was."""
+        """Starts the `seconds` metric at `elapsed_seconds`, so that a resumed run continues it."""
         self._start_time = time.perf_counter() - elapsed_seconds
 
     def estimate_memory(self) -> MemoryEstimate:
-        """Estimates what one rank needs. It must be called before the weights are sharded."""
+        """Estimates one rank's device memory. Call it before the weights are sharded."""
         head = self.backbone.head if self.trains_policy else None
         return estimate_memory(self.context, self, head, self.generation_bytes())
 
@@ -267,7 +296,10 @@ class TrainingModule(LightningModule, ABC):
         return build_optimizer_for(self, self.options.optim)
 
     def train_dataloader(self) -> DataLoader[Any]:
-        """The rest of this epoch. With no step left, one empty batch leads to a validation."""
+        """Returns a loader of the example indices for each remaining step of this epoch.
+
+        If no step is left, it yields one empty batch, so that Lightning still validates.
+        """
         start, per_epoch = self.completed_steps, self.context.steps_per_epoch
         steps = range(start, min((start // per_epoch + 1) * per_epoch, self.context.total_steps))
         if not steps:
@@ -282,13 +314,14 @@ class TrainingModule(LightningModule, ABC):
         self._set_learning_rates()
 
     def on_before_batch_transfer(self, batch: Tensor, dataloader_idx: int) -> Tensor:
-        # A step's first hook. Lightning alone would flush no first step, and no validated one.
+        # This is a step's first hook. Lightning's own interval would skip the logs of the first
+        # step and of validated steps.
         due = self.context.is_logging_step(self.completed_steps + 1)
         compat.set_log_interval(self.trainer, 1 if due else self.options.trainer.log_every_n_steps)
         return batch
 
     def training_step(self, batch: Tensor) -> None:
-        """`batch` holds the indices of all ranks' examples."""
+        """Runs one whole step. `batch` holds the example indices of all ranks."""
         if len(batch):
             self._prefetch_images(self.completed_steps)
             with self.throughput.measure():
@@ -297,7 +330,7 @@ class TrainingModule(LightningModule, ABC):
             compat.set_global_step(self.trainer, self.completed_steps)
             self._set_learning_rates()
         if self.completed_steps >= self.context.total_steps:
-            self.trainer.should_stop = True  # which has Lightning validate once more
+            self.trainer.should_stop = True  # this makes Lightning validate once more
         compat.clear_logged_metrics(self.trainer, "training_step")
         self._log_train_metrics_if_due()
 
@@ -312,7 +345,7 @@ class TrainingModule(LightningModule, ABC):
         self._log_metrics(self.validated_metrics)
 
     def _prefetch_images(self, step: int) -> None:
-        """This rank's, of that step and then of the next."""
+        """Starts loading the images that this rank needs for `step` and the step after it."""
         if not (vision := self.backbone.vision):
             return
         for indices in map(self.step_indices, range(step, min(step + 2, self.context.total_steps))):
@@ -325,7 +358,7 @@ class TrainingModule(LightningModule, ABC):
         return lr_factor(self.completed_steps, self.context.total_steps, self.options.optim)
 
     def _set_learning_rates(self) -> None:
-        """For the coming step, so that callbacks see them before it starts."""
+        """Sets the next step's learning rates now, so that callbacks see them before it starts."""
         for group in self.weight_updater.optimizer.param_groups:
             group["lr"] = self.group_peak_lr(group) * self._lr_factor() * group["lr_scale"]
 
@@ -361,5 +394,5 @@ def _index_loader(items: Any, to_indices: Any) -> DataLoader[Any]:
     def collate(item: Any) -> Tensor:
         return torch.tensor(to_indices(item), dtype=torch.int64)
 
-    # With a generator of its own, it leaves the global random state alone.
+    # A separate generator keeps the loader from advancing the global random state.
     return DataLoader(items, batch_size=None, collate_fn=collate, generator=torch.Generator())

@@ -1,4 +1,4 @@
-"""The step of the methods that learn from a fixed data set."""
+"""The base class of the methods that learn from a fixed dataset: SFT, DPO, KTO and `rm`."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -12,23 +12,27 @@ from rwkv_rlhf.training.module import TrainingModule
 
 
 class OfflineModule(TrainingModule):
-    """A step is one optimizer update. The loss is a mean over all micro-batches and ranks."""
+    """The base class of the methods that learn from a fixed dataset.
+
+    Each step is one optimizer update, and its loss is a mean over all micro-batches and ranks.
+    """
 
     @abstractmethod
     def compute_loss(
         self, examples: Sequence[Example], indices: Sequence[int]
     ) -> dict[str, Tensor]:
-        """`loss` and any other metrics, unreduced: an element for each term of their mean.
+        """Returns the unreduced `loss` and any other metrics for a micro-batch, by name.
 
-        `indices` are the examples' places in the training or the validation data.
+        Each tensor has one element for each term of its mean, such as a token or an example.
+        `indices` are the examples' positions in the training or validation data.
         """
 
     def count_loss_terms(self, example: Example) -> int:
-        """How many elements the example adds to `loss`."""
+        """Returns how many elements the example adds to the unreduced loss."""
         return 1
 
     def microbatches_of(self, split: Sequence[Example], indices: Sequence[int]) -> list[MicroBatch]:
-        """This rank's micro-batches of those examples of the training or validation data."""
+        """Returns this rank's micro-batches of the examples at `indices` in `split`."""
         tokens = [self.max_example_tokens(split[index]) for index in indices]
         return self.split_microbatches(indices, tokens)
 
@@ -48,7 +52,7 @@ class OfflineModule(TrainingModule):
         self.validate_on(self.context.data.val, indices)
 
     def validate_on(self, split: Sequence[Example], indices: list[int]) -> None:
-        """Adds to `val_metrics` for those examples of the training or validation data."""
+        """Evaluates the examples at `indices` in `split`, and adds the results to `val_metrics`."""
         for microbatch in self.microbatches_of(split, indices):
             self._losses("val", split, microbatch)
 

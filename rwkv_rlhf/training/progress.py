@@ -12,7 +12,7 @@ from rwkv_rlhf.training.context import RunContext
 
 
 class StepProgressBar(ProgressBar):
-    """Counts the steps of the whole run, where Lightning's bars count those of an epoch."""
+    """A progress bar over the whole run's steps, unlike Lightning's, which cover one epoch."""
 
     def __init__(self, context: RunContext, metric_names: Sequence[str]) -> None:
         super().__init__()

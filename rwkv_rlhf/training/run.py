@@ -1,6 +1,7 @@
-"""One training run, from its options to its closing summary. The same for every method.
+"""Runs one training run of any method, from its options to its closing summary.
 
-All that can be checked is checked before `fit`, and the run folder is only locked until then.
+Everything that can be checked is checked before `fit`. Until then, the run folder is locked but
+otherwise left unchanged.
 """
 
 from collections.abc import Sequence
@@ -36,7 +37,7 @@ from rwkv_rlhf.training.setup.trainer import quiet_libraries
 
 @dataclass(frozen=True)
 class Run:
-    """A run that has ended well."""
+    """The result of a training run that finished successfully."""
 
     final: Path
     """The trained model's folder."""
@@ -46,13 +47,17 @@ class Run:
 
 @quiet_libraries()
 def run_training(method_name: str, module_class: type[TrainingModule], options: RunOptions) -> Run:
-    """Raises UserError for bad input, TrainingError if it fails, and Interrupted on a signal."""
+    """Trains with the given method and options, and returns the finished `Run`.
+
+    It raises UserError for bad input, TrainingError if training fails, and Interrupted on a stop
+    signal.
+    """
     check_options(options)
     folder = RunFolder.from_options(options, method_name)
     with lock_run_folder(folder), force_backend(options.model.kernel):
         takeover = plan_takeover(folder, options, local_input_paths(options))
         if options.resume and not takeover.resume_from:
-            console.info(f"{folder.path} has no checkpoint yet, so this run starts anew.")
+            console.info(f"{folder.path} has no checkpoint yet, so this run starts from step 0.")
         callbacks = components.build_callbacks(options.trainer)
         loggers = components.build_loggers(options.trainer, folder.logs)
         module_class, context, backbone = resolve_run(method_name, module_class, options, takeover)
@@ -81,7 +86,7 @@ def _train(
             ) from None
         if earlier_run := RunFolder.containing(resume_from.path):
             logger.load_history(earlier_run, module.completed_steps)
-        console.info(f"Going on from {resume_from.path}.")
+        console.info(f"Resuming from {resume_from.path}.")
     estimate = module.estimate_memory()
     print_startup_report(context, module, module.backbone, estimate, module.max_example_tokens)
 
@@ -105,7 +110,11 @@ def _check_token_budget(module: TrainingModule) -> None:
 
 
 def _print_summary(module: TrainingModule, logger: RunFolderLogger, since: int) -> None:
-    """Rows from before step `since` were measured otherwise, and so are not compared."""
+    """Prints the closing table, any warnings and the model's location, on rank 0.
+
+    Metrics from before step `since` are left out, because they were measured on other validation
+    data or with another objective.
+    """
     if not console.is_rank_zero():
         return
     folder, step = logger.folder, module.completed_steps
@@ -113,7 +122,8 @@ def _print_summary(module: TrainingModule, logger: RunFolderLogger, since: int) 
         console.info(f"A callback stopped the run at step {step} of {planned}.")
     if module.skipped_updates:
         console.info(
-            f"{module.skipped_updates} updates were skipped: they were not finite.", "yellow"
+            f"{module.skipped_updates} updates were skipped: their gradients were not finite.",
+            "yellow",
         )
     if (best := folder.best_checkpoint(since)) and best.path != folder.checkpoint(step).path:
         console.info(f"{module.monitor.name} was best at {best.path}, which loads as a model too.")

@@ -1,4 +1,4 @@
-"""Tokens a second, and model FLOPs utilization against the device's measured matmul rate."""
+"""Measures tokens per second, and model FLOPs utilization against the measured matmul rate."""
 
 import time
 from collections.abc import Iterable, Iterator
@@ -16,7 +16,10 @@ from rwkv_rlhf.training.setup.trainer import TrainerSetup
 
 
 class ThroughputMeter:
-    """Counts what the language models compute within steps. Recomputation is not counted."""
+    """Counts the tokens, FLOPs and seconds of training steps.
+
+    Activation recomputation is not counted.
+    """
 
     def __init__(self) -> None:
         self.trained_tokens, self.flops, self.seconds = 0, 0, 0.0
@@ -24,7 +27,10 @@ class ThroughputMeter:
         self._block_flops = self._head_flops = 0  # of one token's forward pass
 
     def watch(self, trained: Backbone, models: Iterable[Backbone]) -> None:
-        """Before any weights are sharded. `trained` is the one whose tokens count."""
+        """Registers hooks that count the FLOPs of `models` and the tokens of `trained`.
+
+        Call it before any weights are sharded.
+        """
         trained.emb.register_forward_pre_hook(self._count_tokens)
         self._block_flops, self._head_flops = (
             _row_flops(x)[0] for x in (trained.blocks, trained.head)
@@ -35,20 +41,29 @@ class ThroughputMeter:
                 entry.register_forward_pre_hook(partial(self._count_flops, *_row_flops(layers)))
 
     def count_generation(self, prefilled: int, decoded: int) -> None:
-        """Tokens that no hook sees, as a copy of the trained model computed them."""
+        """Adds the FLOPs of tokens that a copy of the model prefilled and decoded.
+
+        The copy has no hooks, so they would otherwise go uncounted.
+        """
         if self._in_step:
             self.flops += (prefilled + decoded) * self._block_flops + decoded * self._head_flops
 
     @contextmanager
     def measure(self) -> Iterator[None]:
-        """Around a step, which ends by waiting for the gradient's norm."""
+        """Times one training step, and counts tokens and FLOPs while it runs.
+
+        No synchronisation is needed, because a step ends by reading the gradient's norm.
+        """
         start, self._in_step = time.perf_counter(), True
         yield
         self._in_step = False
         self.seconds += time.perf_counter() - start
 
     def compute_and_reset(self, setup: TrainerSetup) -> Metrics:
-        """Over all ranks, which must call it together. Empty if there was no step."""
+        """Returns tokens per second and FLOPs utilization over all ranks, and resets the counts.
+
+        All ranks must call it together. The result is empty if no step has run since the last call.
+        """
         if not self.seconds:
             return {}
         device, tf32 = setup.trainer.strategy.root_device, torch.backends.cuda.matmul.allow_tf32
@@ -72,7 +87,10 @@ class ThroughputMeter:
 
 
 def _row_flops(layers: nn.Module) -> tuple[int, int]:
-    """Of the forward and the backward pass. A frozen weight needs no gradient of its own."""
+    """Returns the layers' FLOPs per token, for the forward pass and for the backward pass.
+
+    Frozen weights cost less in the backward pass, as they need no gradient.
+    """
     total = sum(weight.numel() for weight in layers.parameters())
     trainable = sum(weight.numel() for weight in layers.parameters() if weight.requires_grad)
     return 2 * total, 2 * (total + trainable)
@@ -80,17 +98,20 @@ def _row_flops(layers: nn.Module) -> tuple[int, int]:
 
 @cache
 def matmul_rate(device: torch.device, dtype: torch.dtype, tf32: bool) -> float:
-    """The FLOP/s of the best square product, up to one that takes 10 ms. `tf32` keys the cache."""
+    """Measures the device's peak FLOP/s, on ever larger square products until one takes 10 ms.
+
+    `tf32` only serves as part of the cache key.
+    """
     rate = 0.0
     for size in (128, 256, 512, 1024, 2048, 4096, 8192):
-        # Zeros would draw less power, and so run faster. Random numbers would move the seed.
+        # Zeros would draw less power, and so run faster. Random ones would advance the RNG.
         matrix = torch.arange(size, device=device).sin()
         matrix = (matrix[:, None] * 1000 * matrix).sin_().to(dtype)
         seconds = []
         for _ in range(3):
             start = time.perf_counter()
             with torch.autocast(device.type, enabled=False):
-                (matrix @ matrix.T)[0, 0].item()  # which waits
+                (matrix @ matrix.T)[0, 0].item()  # `item` waits for the device
             seconds.append(time.perf_counter() - start)
         rate = max(rate, 2 * size**3 / min(seconds))
         if min(seconds) > 0.01:

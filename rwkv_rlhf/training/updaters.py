@@ -1,4 +1,4 @@
-"""How losses become one optimizer update under each strategy, and how its state is stored."""
+"""Turns losses into an optimizer update under each strategy, and saves the optimizer state."""
 
 import math
 from abc import ABC, abstractmethod
@@ -20,11 +20,11 @@ from rwkv_rlhf.errors import UserError, join_first
 from rwkv_rlhf.optim.lomo import Lomo
 
 LossClosure = Callable[[], Tensor]
-"""Runs a micro-batch, and returns its part of the loss. The parts of all ranks add up to it."""
+"""Runs a micro-batch, and returns its share of the loss. The shares are summed over all ranks."""
 
 
 class WeightUpdater(ABC):
-    """Backward passes, clipping and the optimizer's step."""
+    """The base class that runs the backward passes, clips gradients and steps the optimizer."""
 
     def __init__(self, trainer: Trainer, max_grad_norm: float) -> None:
         self.trainer, self.max_grad_norm = trainer, max_grad_norm
@@ -40,18 +40,21 @@ class WeightUpdater(ABC):
 
     @abstractmethod
     def update(self, closures: Sequence[LossClosure]) -> float:
-        """Makes one update, and returns the gradient's norm before clipping.
+        """Makes one optimizer update, and returns the gradient's norm before clipping.
 
-        If that is not finite, every rank has skipped the update.
+        If the norm is not finite, every rank has skipped the update.
         """
 
     def release_gathered_weights(self) -> None:
-        """Has ZeRO-3 let go of the weights that it holds whole, or has fetched ahead."""
+        """Frees the full weights that ZeRO-3 has gathered or prefetched, if there are any."""
         zero_optimizer = getattr(self.trainer.strategy.model, "optimizer", None)
         getattr(zero_optimizer, "empty_partition_cache", lambda: None)()
 
     def save_state(self, folder: Path) -> None:
-        """The trainable weights and the optimizer. A resume reads frozen weights from the base."""
+        """Saves the trainable weights, the optimizer state and the gradient scaler to `folder`.
+
+        Frozen weights are left out, since a resume reads them from the base model.
+        """
         if self._shard_rank() != self.trainer.global_rank:
             return
         optimizer = self.optimizer.state_dict()
@@ -76,7 +79,7 @@ class WeightUpdater(ABC):
             torch.save(stored, file)
 
     def load_state(self, folder: Path) -> None:
-        """Reads what `save_state` wrote."""
+        """Restores the trainable weights and the optimizer state that `save_state` wrote."""
         stored = torch.load(folder / f"rank-{self._shard_rank()}.pt", "cpu", weights_only=True)
         if unmatched := sorted(stored["weights"].keys() ^ self.trainable.keys()):
             raise UserError(f"{folder} does not fit this run's weights: {join_first(unmatched)}.")
@@ -97,7 +100,7 @@ class WeightUpdater(ABC):
         self.grad_scaler.load_state_dict(stored["scaler"])
 
     def _shard_rank(self) -> int:
-        """The rank whose file holds this rank's state."""
+        """Returns the rank whose file holds this rank's state: itself if sharded, else rank 0."""
         return self.trainer.global_rank if any(map(is_sharded, self.trainable.values())) else 0
 
     def _forward_backward(
@@ -105,8 +108,8 @@ class WeightUpdater(ABC):
     ) -> None:
         with self.profiler.profile("forward"):
             loss = closure()
-        # Strategies average over the ranks. And a loss that is not finite must spoil the gradient,
-        # since that is how the other ranks learn of it.
+        # Strategies average over the ranks, so scale by their number to get a sum. `0 * loss` turns
+        # a non-finite loss into a NaN gradient, which is how the other ranks learn of it.
         loss = loss * (self.trainer.world_size + 0 * loss.detach())
         with torch.autocast(loss.device.type, enabled=False):
             (backward or self.trainer.lightning_module.manual_backward)(loss)
@@ -119,7 +122,7 @@ class WeightUpdater(ABC):
 
 
 class TorchUpdater(WeightUpdater):
-    """For one device, DDP and FSDP2."""
+    """Updates the weights with a PyTorch optimizer, on one device or under DDP or FSDP2."""
 
     def update(self, closures: Sequence[LossClosure]) -> float:
         no_sync = getattr(self.trainer.strategy, "block_backward_sync", nullcontext)
@@ -142,7 +145,7 @@ class TorchUpdater(WeightUpdater):
 
 
 class DeepSpeedUpdater(WeightUpdater):
-    """DeepSpeed clips by itself, as its config says."""
+    """Updates the weights through the DeepSpeed engine, which clips as its own config says."""
 
     def update(self, closures: Sequence[LossClosure]) -> float:
         engine: Any = self.trainer.strategy.model
@@ -170,10 +173,11 @@ class DeepSpeedUpdater(WeightUpdater):
 
 
 class FusedBackwardUpdater(WeightUpdater):
-    """For LOMO: updates each parameter as its gradient arrives, and lets the gradient go.
+    """Updates each parameter as soon as its gradient is ready, and frees the gradient (LOMO).
 
-    The norm is known only when all have arrived, so clipping takes a first backward pass for it.
-    Without that, a gradient that is not finite can only hold back its own parameter.
+    The total norm is known only after the whole backward pass, so clipping needs an extra forward
+    and backward pass first. Without clipping, a gradient that is not finite skips the update of its
+    own parameter only.
     """
 
     optimizer: Lomo
@@ -212,7 +216,10 @@ class FusedBackwardUpdater(WeightUpdater):
 
 
 def build_weight_updater(trainer: Trainer, max_grad_norm: float) -> WeightUpdater:
-    """The one for the module's strategy and optimizer. A `max_grad_norm` of 0 clips nothing."""
+    """Returns the updater for the Trainer's strategy and optimizer.
+
+    A `max_grad_norm` of 0 disables gradient clipping.
+    """
     if isinstance(trainer.optimizers[0], Lomo):
         return FusedBackwardUpdater(trainer, max_grad_norm)
     if isinstance(trainer.strategy, DeepSpeedStrategy):

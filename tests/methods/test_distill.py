@@ -55,5 +55,5 @@ def test_two_ranks_equal_one(distill, two_ranks, equal_and_resumable, strategy):
 def test_mistakes(distill, tmp_path, error_of):
     assert "--distill.teacher" in error_of("distill", *flags(distill | {"distill.teacher": None}))
     other = {"distill.teacher": saved(tiny_rwkv(vocab_size=100), tmp_path / "other.pth")}
-    assert "another vocabulary" in error_of("distill", *flags(distill | other))
+    assert "different vocabulary" in error_of("distill", *flags(distill | other))
     assert not distill["output_dir"].exists()

@@ -140,7 +140,7 @@ def test_what_needs_another_kind_of_model_says_so(folder, ppo, error_of):
     final = folder / "final"
     assert "each step's score" in error_of("score", f"--model={final}", "--response=a", "--explain")
     options = ppo | {"reward.model": final}
-    assert "not on steps" in error_of("ppo", *flags(options | {"ppo.critic": "reward"}))
+    assert "not a process" in error_of("ppo", *flags(options | {"ppo.critic": "reward"}))
     assert "from ratings" in error_of(
         "ppo", *flags(options | {"reward.attribute_weights": {"a": 1}})
     )

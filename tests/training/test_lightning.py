@@ -181,7 +181,7 @@ def stopping(**arguments):
         ({"trainer.callbacks": "torch.nn.Identity"}, "subclass of Callback"),
         ({"trainer.callbacks": '{"class_path": "Timer", "interval": "step"}'}, "init_args"),
         ({"trainer.callbacks": stopping(monitor="val/loss", patiense=1)}, "patiense"),
-        ({"trainer.callbacks": stopping(monitor="val_loss")}, "here that is val/loss"),
+        ({"trainer.callbacks": stopping(monitor="val_loss")}, "is named val/loss"),
         (
             {
                 "trainer.callbacks": stopping(monitor="val/loss"),

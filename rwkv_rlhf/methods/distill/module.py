@@ -1,4 +1,4 @@
-"""The student samples, and at each token learns the teacher's whole distribution."""
+"""On-policy distillation: the student learns the teacher's distribution on its own samples."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -24,20 +24,24 @@ from rwkv_rlhf.training.module import MonitoredMetric
 
 
 class DistillModule(OnlineModule):
-    """The teacher is whole on every device, as a reward model is."""
+    """Trains a student to match a teacher's next-token distribution on replies that it samples.
+
+    The loss is the generalised Jensen-Shannon divergence. The teacher is never sharded: every
+    device holds a full copy.
+    """
 
     options: DistillRunOptions
     monitor = MonitoredMetric("val/loss", "min")
     progress_bar_metrics = ("train/loss", "train/reply_length", "val/loss")
     summary_labels: ClassVar[Mapping[str, str]] = {
-        "loss": "Divergence from the teacher, nats a token",
+        "loss": "Divergence from the teacher, nats per token",
         "reply_length": "Reply length, tokens",
         "stop_rate": "Fraction of replies that stop",
     }
 
     def __init__(self, context: RunContext, backbone: Backbone) -> None:
         super().__init__(context, backbone)
-        # In a tuple it is no submodule, which a strategy would shard.
+        # The tuple keeps the teacher from becoming a submodule, which the strategy would shard.
         self._frozen_models = (_load_teacher(self.options, backbone),)
 
     def place_frozen_models(self) -> None:
@@ -74,7 +78,10 @@ class DistillModule(OnlineModule):
         return self.split_microbatches(members, [examples[index].num_tokens for index in members])
 
     def _compute_losses(self, examples: Sequence[Example], microbatch: MicroBatch) -> Tensor:
-        """[sampled tokens]. Neither model's logits exist whole."""
+        """Returns the student's divergence from the teacher at each sampled token, as [tokens].
+
+        The logits are computed in chunks, so neither model's full logits are held in memory.
+        """
         batch = pack_examples([examples[index] for index in microbatch.indices], self.device)
         (teacher,), temperature = self._frozen_models, self.options.sampling.temperature
         with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
@@ -101,13 +108,13 @@ def _load_teacher(options: DistillRunOptions, student: Backbone) -> Backbone:
         is_same = sizes[0] == sizes[1]
     if not is_same or sizes[0] < sizes[1]:
         raise UserError(
-            f"The teacher {source} has another vocabulary than the student ({sizes[0]:,} and "
-            f"{sizes[1]:,} tokens), so their distributions cannot be compared. Name one with the "
-            "same tokenizer; or write its replies with `generate`, and learn them with `sft`."
+            f"The teacher {source} has a different vocabulary from the student ({sizes[0]:,} and "
+            f"{sizes[1]:,} tokens), so their distributions cannot be compared. Use a teacher with "
+            "the same tokenizer, or write its replies with `generate` and train on them with `sft`."
         )
     if student.vision and student.vision.tokens != (teacher.vision and teacher.vision.tokens):
         raise UserError(
             f"The student reads an image as {student.vision.tokens} tokens, and the teacher "
-            f"{source} does not. Name one with the same model.image_tokens."
+            f"{source} does not. Use a teacher with the same model.image_tokens."
         )
     return teacher.eval().requires_grad_(False)

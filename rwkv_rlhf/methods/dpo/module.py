@@ -1,4 +1,4 @@
-"""DPO and its kin. The reference model is the policy before its first step, so it needs no copy."""
+"""Trains a policy on preference pairs with DPO, IPO, SimPO or ORPO."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -27,7 +27,11 @@ from rwkv_rlhf.training.offline import OfflineModule
 
 
 class DPOModule(OfflineModule):
-    """The reference model's log-probabilities are computed once, and cached beside the data."""
+    """Trains a policy on preference pairs with the DPO, IPO, SimPO or ORPO loss.
+
+    The reference model is the policy before its first step. Its log-probabilities are computed once
+    and cached beside the tokenised data, so no copy of the model is needed.
+    """
 
     options: DPORunOptions
     model: Backbone
@@ -50,7 +54,7 @@ class DPOModule(OfflineModule):
 
     def __init__(self, context: RunContext, backbone: Backbone) -> None:
         super().__init__(context, backbone)
-        self.ref_log_probs: dict[str, Tensor] = {}  # of each split: [examples, most responses]
+        self.ref_log_probs: dict[str, Tensor] = {}  # by split: [examples, max responses]
         self._ref_fingerprint = weights_digest(backbone)
 
     def prepare_reference(self) -> None:
@@ -132,7 +136,11 @@ class DPOModule(OfflineModule):
 
 
 def _ref_cache_file(context: RunContext, model_fingerprint: str) -> Path:
-    """Named for all that decides the log-probabilities, down to their rounding."""
+    """Returns the path of the cache file for the reference model's log-probabilities.
+
+    The name is a hash of everything that affects them, including settings that only affect
+    rounding.
+    """
     data, setup = context.data, context.trainer_setup
     inputs = [model_fingerprint, data.digest, data.val_digest, context.batch_plan]
     arithmetic = [

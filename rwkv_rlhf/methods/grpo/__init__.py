@@ -1,1 +1,1 @@
-"""GRPO and its kin: RLOO, DAPO, Dr. GRPO, GSPO, CISPO and REINFORCE++."""
+"""GRPO and its variants: RLOO, DAPO, Dr. GRPO, GSPO, CISPO and REINFORCE++."""

@@ -18,7 +18,10 @@ from rwkv_rlhf.training.context import RunContext
 
 
 class GRPOModule(PolicyGradientModule):
-    """A reply's baseline is the other replies."""
+    """Trains a policy with GRPO or another policy-gradient method that needs no critic.
+
+    The baseline for a reply's advantage comes from the rewards of the other sampled replies.
+    """
 
     options: GRPORunOptions
 
@@ -27,14 +30,18 @@ class GRPOModule(PolicyGradientModule):
         options = self.options.grpo
         if options.clip_high and options.epochs * options.minibatches == 1:
             console.info(
-                "With one update for each rollout, the ratio stays 1 and no clip acts. For more, "
-                "raise grpo.minibatches."
+                "With one update for each rollout, the probability ratio stays 1, so clipping has "
+                "no effect. For more updates, raise grpo.minibatches."
             )
 
     def choose_groups(
         self, groups: list[Request], sample_more: Callable[[], list[Request]]
     ) -> list[Request]:
-        """Dynamic sampling. The flat groups for which it finds no others stay."""
+        """Replaces groups whose replies all have the same reward (DAPO's dynamic sampling).
+
+        It samples up to `grpo.dynamic_sampling` extra batches, and keeps any such group for which
+        it finds no replacement.
+        """
         is_flat = grpo.is_flat(total_scores(groups))
         if self.options.grpo.samples > 1:
             self.train_metrics.add("train/flat_groups", is_flat)
@@ -69,7 +76,7 @@ class GRPOModule(PolicyGradientModule):
         batch = pack_examples([rollout.examples[x] for x in microbatch.indices], self.device)
         current = compute_log_probs(self.model, batch, temperature, options.entropy_coef > 0)
         losses, clipped = self.compute_policy_loss(current.log_probs, inputs)
-        # The other methods have the KL in the reward, and a custom loss brings its own.
+        # The other methods have the KL in the reward, and a custom loss adds its own KL term.
         if options.method == "grpo" and options.kl_coef and not self.custom_loss:
             assert inputs.ref_log_probs is not None
             kl = grpo.kl_penalty(current.log_probs, inputs.old_log_probs, inputs.ref_log_probs)

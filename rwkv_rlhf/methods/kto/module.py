@@ -1,4 +1,4 @@
-"""KTO. Its baseline, the KL, is estimated over the whole step before any micro-batch trains."""
+"""Trains a policy with KTO, on replies that are each labelled good or bad."""
 
 from collections.abc import Mapping, Sequence
 from typing import ClassVar
@@ -22,7 +22,12 @@ from rwkv_rlhf.training.offline import OfflineModule
 
 
 class KTOModule(OfflineModule):
-    """The KL is the mean log-ratio of each prompt with the replies of the record before it."""
+    """Trains a policy with KTO, on replies that are each labelled good or bad.
+
+    KTO's baseline is an estimate of the KL from the reference model: the mean log-ratio when each
+    prompt is paired with the replies of the previous record. It is estimated over the whole step
+    before any micro-batch is trained on.
+    """
 
     options: KTORunOptions
     model: Backbone
@@ -31,7 +36,7 @@ class KTOModule(OfflineModule):
     progress_bar_metrics = ("train/loss", "train/kl", "val/loss")
     summary_labels: ClassVar[Mapping[str, str]] = {
         "val/desirable_reward": "Implicit reward of good held-out replies",
-        "val/undesirable_reward": "Implicit reward of bad ones",
+        "val/undesirable_reward": "Implicit reward of bad held-out replies",
         "val/loss": "Validation loss",
         "train/loss": "Training loss",
     }
@@ -43,8 +48,8 @@ class KTOModule(OfflineModule):
             raise UserError("KTO needs at least 2 records in a step. Raise data.batch_size.")
         _report_balance(context.data.train, self.options.kto)
         self.reference = clone_for_reference(backbone)
-        self._kl = 0.0  # of the step, or the validation batch, that is under way
-        self._ref_log_probs: dict[int, Tensor] = {}  # of its examples, by index
+        self._kl = 0.0  # the KL estimate for the current step or validation batch
+        self._ref_log_probs: dict[int, Tensor] = {}  # for the same examples, by index
 
     def count_loss_terms(self, example: Example) -> int:
         return len(example.responses)
@@ -75,7 +80,7 @@ class KTOModule(OfflineModule):
             losses = kto_loss(log_probs - reference, is_good, self._kl, options.beta)
         weights = torch.where(is_good, options.desirable_weight, options.undesirable_weight)
         rewards = options.beta * (log_probs - reference)
-        # By lists of indices, as a mask would wait for the device.
+        # Index with lists, because a boolean mask would synchronise with the device.
         good, bad = ([at for at, x in enumerate(labels) if x == wanted] for wanted in (True, False))
         return {
             "loss": weights * losses,
@@ -85,7 +90,11 @@ class KTOModule(OfflineModule):
 
     @torch.no_grad()
     def _estimate_kl(self, split: Sequence[Example], indices: list[int]) -> None:
-        """Also the reference model's log-probabilities, which fork from the same prompts."""
+        """Estimates the batch's KL baseline from mismatched prompts and replies, into `_kl`.
+
+        It also stores the reference log-probabilities of the real replies, because they share their
+        prompts, and so a forward pass, with the mismatched ones.
+        """
         own = [split[index] for index in indices]
         mismatched = [
             own[at - 1]._replace(prompt=example.prompt, images=images_of([own[at - 1], example]))
@@ -112,19 +121,24 @@ class KTOModule(OfflineModule):
 
 
 def _report_balance(examples: Sequence[Example], options: KTOOptions) -> None:
-    """The paper has the weighted good replies at 1 to 4/3 times the bad."""
+    """Prints the counts of good and bad labels, and warns if they are out of balance.
+
+    The KTO paper recommends a weighted ratio of good to bad replies between 1 and 4/3.
+    """
     labels = [label for example in examples for label in example.labels]
     good, bad = sum(labels), len(labels) - sum(labels)
     console.info(f"Labels: {good:,} good and {bad:,} bad.")
     if not (good and bad):
-        console.info("Warning: all are alike. Check the column, and --data.labels.", "yellow")
+        console.info(
+            "Warning: all labels are equal. Check the label column and --data.labels.", "yellow"
+        )
     elif (
         not 0.9 * (weighted := bad * options.undesirable_weight)
         <= good * options.desirable_weight
         <= 1.5 * weighted
     ):
         console.info(
-            f"Warning: they are out of balance. --kto.desirable_weight {weighted / good:.3g} would "
-            "even them out.",
+            f"Warning: the labels are out of balance. --kto.desirable_weight {weighted / good:.3g} "
+            "would even them out.",
             "yellow",
         )

@@ -1,4 +1,4 @@
-"""PPO's critic: a copy of the reward model where that can read the policy's tokens, or a head."""
+"""Builds PPO's critic, as a copy of the reward model or as a value head on the policy."""
 
 from dataclasses import replace
 
@@ -19,7 +19,11 @@ from rwkv_rlhf.rewards.weighted import WeightedReward
 def build_critic(
     options: PPORunOptions, reward: WeightedReward, policy: Backbone
 ) -> RewardModel | ScalarHead:
-    """A copy predicts in the units of the weighted reward. A head starts at zero."""
+    """Returns PPO's critic: a copy of a reward model, or a new value head on the policy.
+
+    A reward model is copied only if it can read the policy's tokens, and the copy is rescaled to
+    predict in the units of the weighted reward. A new head is initialised to zero.
+    """
     for weight, source in zip(reward.weights, reward.sources, strict=True):
         if options.ppo.critic == "head" or not weight or not isinstance(source, ModelReward):
             continue
@@ -35,9 +39,9 @@ def build_critic(
             return critic
     if options.ppo.critic == "reward":
         raise UserError(
-            "ppo.critic is reward, which needs one of our reward models with the policy's "
-            "tokenizer, trained without padding and not on steps. Name one, or set "
-            "ppo.critic to head."
+            "ppo.critic is reward, which needs an rwkv_rlhf reward model that has the policy's "
+            "tokenizer, was trained without padding and is not a process reward model. Name one "
+            "in reward.model, or set ppo.critic to head."
         )
     console.info("The critic is a new head on the policy.")
     value_head = ScalarHead(policy.architecture.width)

@@ -1,5 +1,8 @@
-"""PPO. It departs from the paper as is usual for language models: the KL from the reference model
-is charged as a reward at each token, and the critic's loss is clipped like the policy's."""
+"""Trains a policy and a critic with PPO.
+
+It departs from the paper as is usual for language models: the KL from the reference model is
+subtracted from the reward at each token, and the value loss is clipped like the policy loss.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -28,7 +31,7 @@ from rwkv_rlhf.training.context import RunContext
 
 
 class PPOModule(PolicyGradientModule):
-    """The policy and the critic share one optimizer, and one backward pass."""
+    """Trains a policy and a critic with PPO. They share one optimizer and one backward pass."""
 
     options: PPORunOptions
 
@@ -76,7 +79,7 @@ class PPOModule(PolicyGradientModule):
         options, prompts = self.options.ppo, microbatch.indices
         assert inputs.old_values is not None and inputs.returns is not None
 
-        # SFT examples ride in the same batch, after the replies, at a temperature of 1.
+        # SFT examples are packed into the same batch, after the replies, with temperature 1.
         examples = [rollout.examples[index] for index in prompts]
         sft_examples = self._sft_examples_for(prompts, minibatch.epoch)
         old_log_probs = inputs.old_log_probs
@@ -128,7 +131,8 @@ class PPOModule(PolicyGradientModule):
             return policy_lr
         if self.options.ppo.critic_lr is not None:
             return self.options.ppo.critic_lr
-        if isinstance(self.critic, ScalarHead):  # at a pretrained policy's rate it would stay at 0
+        # A zero-initialised head would barely move at a pretrained policy's learning rate.
+        if isinstance(self.critic, ScalarHead):
             return max(policy_lr, 0.1 / self.backbone.architecture.width)
         return policy_lr
 
@@ -151,7 +155,7 @@ class PPOModule(PolicyGradientModule):
             self.kl_coef = state["kl_coef"]
 
     def _sft_examples_for(self, prompts: list[int], epoch: int) -> list[Example]:
-        """The one that goes with each of those prompts."""
+        """Returns one SFT example for each prompt index, or none if `ppo.sft_data` is unset."""
         if not self.sft_examples:
             return []
         turn = self.completed_steps * self.options.ppo.epochs + epoch

@@ -1,4 +1,4 @@
-"""What training a reward model is, whatever it learns from."""
+"""The base class for training a reward model on preferences, ratings or step labels."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -24,10 +24,11 @@ _RECORDS_FOR_STATISTICS = 1000
 
 
 class RewardModuleBase(OfflineModule):
-    """Each validation also measures the mean and standard deviation that normalise the rewards.
+    """The base class of the modules that train a reward model.
 
-    A run without validation measures them on training data, at its end.
-    For that, `compute_loss` gives `reward` and `squared_reward` in validation.
+    Each validation also measures the mean and standard deviation that normalise the rewards, so in
+    validation `compute_loss` must return `reward` and `squared_reward`. A run without validation
+    data measures them on training data, after its last step.
     """
 
     model: RewardModel
@@ -37,12 +38,13 @@ class RewardModuleBase(OfflineModule):
     def __init__(self, context: RunContext, backbone: Backbone) -> None:
         super().__init__(context, backbone)
         self.model = build_reward_model(self.options, backbone, self.build_readout())
-        if context.total_steps and not context.data.val:  # the base's would no longer be true
+        # Training invalidates the base model's normalisation, and no validation will update it.
+        if context.total_steps and not context.data.val:
             self.model.offset, self.model.scale = 0.0, 1.0
             self.model.head_offsets = [0.0] * self.model.args.heads
 
     def build_readout(self) -> Readout:
-        """What the head's outputs mean."""
+        """Returns the `Readout`, which converts the reward head's raw outputs into rewards."""
         return Readout()
 
     @classmethod
@@ -93,7 +95,7 @@ class RewardModuleBase(OfflineModule):
         self.model.offset, self.model.scale, *self.model.head_offsets = state["normalisation"]
 
     def probe_outputs(self, model: RewardModel) -> Tensor:
-        first = self.context.data.train[0]  # made short, as it also runs on a CPU
+        first = self.context.data.train[0]  # shortened, since the probe also runs on a CPU
         prompt, *responses = (
             tokens[tokens[:, 0] >= 0] for tokens in (first.prompt, *first.responses)
         )
@@ -102,7 +104,10 @@ class RewardModuleBase(OfflineModule):
 
 
 def head_outputs(model: RewardModel, examples: Sequence[Example]) -> Tensor:
-    """[responses, outputs]; or of a process reward model, [steps, 1]."""
+    """Runs the reward model on the examples, and returns its head's raw outputs.
+
+    The shape is [responses, outputs], or [steps, 1] for a process reward model.
+    """
     groups = [example_sequences(example, model.args) for example in examples]
     batch, ends, _ = model.pack(groups, images_of(examples))
     positions = batch.loss_positions if model.reads_steps else ends

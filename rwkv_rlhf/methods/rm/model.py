@@ -1,4 +1,4 @@
-"""The reward model with which a run starts: a new head, or one that goes on from a stored one."""
+"""Builds the reward model that a run starts from, with a new head or a stored one."""
 
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ from rwkv_rlhf.support.json_files import read_json
 
 
 class StoredHead(NamedTuple):
-    """A reward head in the adapter or the base."""
+    """A trained reward head that is stored with the run's adapter or base model."""
 
     path: Path
     outputs: int
@@ -26,7 +26,7 @@ class StoredHead(NamedTuple):
 
 
 def find_stored_head(options: RewardRunOptions) -> StoredHead | None:
-    """An adapter's comes before the base's."""
+    """Returns the reward head stored in `adapter.path`, else the one in `model.base`, or None."""
     adapter = adapter_folder(options.adapter.path) if options.adapter.path else None
     if adapter and (adapter / HEADS).exists():
         path, settings = adapter / HEADS, read_json(adapter / "adapter.json").get("reward", {})
@@ -41,7 +41,10 @@ def find_stored_head(options: RewardRunOptions) -> StoredHead | None:
 def build_reward_model(
     options: RewardRunOptions, backbone: Backbone, readout: Readout
 ) -> RewardModel:
-    """Padding and the number of heads are those of `model.base`, unless the options say."""
+    """Builds a reward model on the backbone, loading a stored head if a compatible one exists.
+
+    The padding mode and the number of heads default to those of `model.base`.
+    """
     learns_preferences = type(readout) is Readout
     stored = _base_settings(options) if learns_preferences else {}
     padding = options.rm.padding or stored.get("padding", "skip")
@@ -53,10 +56,10 @@ def build_reward_model(
         )
     head = find_stored_head(options)
     if head and head.readout.meaning != readout.meaning:
-        console.info(f"The reward head is new, as the stored one is of {head.readout.meaning}.")
+        console.info(f"The reward head is new, as the stored one predicts {head.readout.meaning}.")
         head = None
     elif options.model.base:
-        console.info("The reward head " + ("goes on from the stored one." if head else "is new."))
+        console.info("The reward head " + ("starts from the stored one." if head else "is new."))
     stored_heads = head.outputs if head and learns_preferences else None
     if head and stored_heads and options.rm.heads not in (None, stored_heads):
         raise UserError(f"{head.path} has {stored_heads} reward head(s). Leave rm.heads unset.")

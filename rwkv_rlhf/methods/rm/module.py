@@ -1,4 +1,4 @@
-"""Chooses the objective of a reward model's run."""
+"""Chooses whether a reward model is trained on preferences, ratings or step labels."""
 
 from typing import Any
 
@@ -21,7 +21,11 @@ _OBJECTIVES: dict[str, tuple[type[RewardModuleBase], str]] = {
 
 
 class RewardModelingModule(RewardModuleBase):
-    """It is never built: `specialize` names the module of the objective."""
+    """The entry point of the `rm` method, which is never instantiated.
+
+    Its `specialize` returns the module class for `rm.objective`, or for the objective that the data
+    suggests.
+    """
 
     dataset_kind = PREFERENCE
 
@@ -29,7 +33,7 @@ class RewardModelingModule(RewardModuleBase):
     def specialize(cls, options: RewardRunOptions) -> tuple[type[TrainingModule], dict[str, Any]]:
         rm, data = options.rm, options.data
         if not data.train:
-            return PreferenceModule, {}  # which says that the data is missing
+            return PreferenceModule, {}  # loading will report the missing data
         attributes = rm.attributes
         objective: str = rm.objective or ("ratings" if attributes else "")
         if not objective:
@@ -42,7 +46,7 @@ class RewardModelingModule(RewardModuleBase):
         weights = rm.attribute_weights
         if objective == "ratings" and not attributes:
             attributes = list(detect_attributes(find_sources(data.train), data))
-            if len(attributes) > 1 and not weights:  # some, such as verbosity, are no merit
+            if len(attributes) > 1 and not weights:  # some, like verbosity, are not quality
                 weights = {attributes[0]: 1.0}
         chosen = {"objective": objective, "attributes": attributes, "attribute_weights": weights}
         return _OBJECTIVES[objective][0], {f"rm.{name}": value for name, value in chosen.items()}

@@ -20,7 +20,10 @@ from rwkv_rlhf.training.module import MonitoredMetric
 
 
 class PreferenceModule(RewardModuleBase):
-    """Each head of an ensemble learns from its own half of the records."""
+    """Trains a reward model to score chosen responses above rejected ones.
+
+    With several heads (an ensemble), each head trains on its own random half of the records.
+    """
 
     dataset_kind = PREFERENCE
     monitor = MonitoredMetric("val/accuracy", "max")
@@ -81,7 +84,7 @@ class PreferenceModule(RewardModuleBase):
         return [header, rows[0], ("Its 95% interval", interval), baseline, *rows[1:]]
 
     def _pair_losses(self, head_rewards: Tensor, pairs: Pairs) -> Tensor:
-        """[responses, heads] -> [pairs, heads]"""
+        """Computes the loss of each pair and head, [pairs, heads], from [responses, heads]."""
         chosen, rejected = head_rewards[pairs.chosen], head_rewards[pairs.rejected]
         margin = pairs.margin[:, None].expand_as(chosen)
         if not (custom_loss := self.custom_loss):
@@ -104,6 +107,6 @@ class PreferenceModule(RewardModuleBase):
 
 
 def _bootstrap_weights(example: Example, heads: int) -> list[int]:
-    """Each head's weight for the example: 0 or 2, and the same in every epoch."""
+    """Returns each head's loss weight for the example: 0 or 2, the same in every epoch."""
     seed = zlib.crc32(b"".join(part.tobytes() for part in (example.prompt, *example.responses)))
     return (2 * np.random.default_rng(seed).integers(2, size=heads)).tolist()  # type: ignore[no-any-return]

@@ -1,4 +1,4 @@
-"""Trains a reward model on ratings: regression for each attribute, or a classifier for thumbs."""
+"""Trains a reward model on ratings, by regression or, for 0/1 ratings, by classification."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -27,7 +27,11 @@ from rwkv_rlhf.training.module import MonitoredMetric
 
 
 class RatingModule(RewardModuleBase):
-    """Each rating that is given weighs the same, once its attribute is standardised."""
+    """Trains a reward model to predict a rating for each attribute, such as helpfulness.
+
+    Numeric ratings are standardised for each attribute, and every rating that is present has equal
+    weight in the loss.
+    """
 
     monitor = MonitoredMetric("val/loss", "min")
     progress_bar_metrics = ("train/loss", "val/loss")
@@ -36,7 +40,7 @@ class RatingModule(RewardModuleBase):
 
     def __init__(self, context: RunContext, backbone: Backbone) -> None:
         super().__init__(context, backbone)
-        self.model.offset, self.model.scale = self.readout.normalization()  # of these weights
+        self.model.offset, self.model.scale = self.readout.normalization()  # for this weighting
 
     @classmethod
     def dataset_kind_for(cls, options: RewardRunOptions) -> DatasetKind:
@@ -44,7 +48,7 @@ class RatingModule(RewardModuleBase):
 
     @property
     def readout(self) -> RatingReadout:
-        """The model's."""
+        """The reward model's readout, which converts head outputs into ratings and rewards."""
         assert isinstance(self.model.readout, RatingReadout)
         return self.model.readout
 
@@ -53,7 +57,7 @@ class RatingModule(RewardModuleBase):
         readout = RatingReadout(tuple(map(_measure_attribute, rm.attributes, ratings.T)))
         stored = head.readout if (head := find_stored_head(self.options)) else None
         if isinstance(stored, RatingReadout) and stored.meaning == readout.meaning:
-            # Its scales stay, as the head's outputs are in their units.
+            # Keep the stored attribute scales, since the head's outputs are in those units.
             is_stale = self.context.total_steps > 0
             readout = replace(stored, means=(), covariance=()) if is_stale else stored
         if rm.attribute_weights:
@@ -128,10 +132,15 @@ class RatingModule(RewardModuleBase):
         self.model.offset, self.model.scale = self.readout.normalization()
 
     def _validation_metrics(self, predictions: Tensor, ratings: Tensor) -> dict[str, Tensor]:
-        """Both are [responses, attributes]. An RMSE is still squared."""
+        """Computes unreduced validation metrics from two [responses, attributes] tensors.
+
+        The RMSE entries hold squared errors, and `compute_val_metrics` takes the root of their
+        mean.
+        """
         rewards = self.readout.rewards(predictions)
         metrics = {"reward": rewards, "squared_reward": rewards.square()}
-        deviations = predictions - self.readout.column("mean", predictions)  # so sums keep digits
+        # Centre the predictions, so that the sums for the covariance do not lose precision.
+        deviations = predictions - self.readout.column("mean", predictions)
         for index, attribute in enumerate(self.readout.attributes):
             name, is_given = metric_name(attribute.name), ~ratings[:, index].isnan()
             predicted, rated = predictions[is_given, index], ratings[is_given, index]
@@ -145,7 +154,7 @@ class RatingModule(RewardModuleBase):
 
 
 def _ratings(examples: Sequence[Example]) -> np.ndarray[Any, Any]:
-    """[responses, attributes], and NaN where one is missing."""
+    """Returns the examples' ratings as [responses, attributes], with NaN for a missing rating."""
     return np.array([own for example in examples for own in example.ratings], np.float64)
 
 

@@ -1,4 +1,4 @@
-"""Trains a process reward model: at the end of each step, whether that step is correct."""
+"""Trains a process reward model, which predicts whether each reasoning step is correct."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -22,7 +22,10 @@ from rwkv_rlhf.training.module import MonitoredMetric
 
 
 class StepModule(RewardModuleBase):
-    """The loss is binary cross-entropy, and each step weighs the same."""
+    """Trains a process reward model to predict whether each reasoning step is correct.
+
+    The loss is binary cross-entropy at the end of each step, and all steps have equal weight.
+    """
 
     dataset_kind = STEPWISE
     monitor = MonitoredMetric("val/loss", "min")
@@ -81,7 +84,11 @@ class StepModule(RewardModuleBase):
         return super().fixed_on_resume() | {"rm.step_aggregation": self.options.rm.step_aggregation}
 
     def _trained_labels(self, example: Example) -> tuple[bool, ...]:
-        """Of the steps that truncation has left whole."""
+        """Returns the labels of the reasoning steps to train on.
+
+        Truncated steps are dropped, and with `rm.stop_at_first_error`, so are the steps after the
+        first wrong one.
+        """
         labels = example.labels[: example.response_lengths[0]]
         if self.options.rm.stop_at_first_error and not all(labels):
             return labels[: first_error(labels) + 1]

@@ -14,14 +14,14 @@ from rwkv_rlhf.training.offline import OfflineModule
 
 
 class SFTModule(OfflineModule):
-    """Every token weighs the same, however long its reply."""
+    """Fine-tunes a model with cross-entropy, averaged over all assistant tokens in a step."""
 
     model: Backbone
     dataset_kind = SUPERVISED
     monitor = MonitoredMetric("val/loss", "min")
     progress_bar_metrics = ("train/loss", "val/loss")
     summary_labels: ClassVar[Mapping[str, str]] = {
-        "val/loss": "Validation loss, nats a token",
+        "val/loss": "Validation loss, nats per token",
         "train/loss": "Training loss",
     }
     custom_loss_arguments = ("log_probs",)

@@ -15,7 +15,11 @@ from rwkv_rlhf.training.setup.stored_options import inherited_options
 
 
 class BestValue:
-    """Values are signed, so that higher is better. Those from before step `since` do not count."""
+    """Tracks the best value of the monitored validation metric, also across resumes.
+
+    A metric that is minimised is negated, so higher is always better. If the validation data or the
+    objective changes on a resume, values from before step `since` no longer count.
+    """
 
     def __init__(
         self,
@@ -24,7 +28,11 @@ class BestValue:
         settings: list[Any],
         takeover: TakeoverPlan,
     ) -> None:
-        """`settings` decide the metric, together with the weights and the validation data."""
+        """Restores the best value from the resumed checkpoint, if it is still comparable.
+
+        `settings` lists everything that affects the metric, besides the weights and the validation
+        data.
+        """
         self._monitor = monitor
         criterion = to_json([monitor.name, context.data.val_digest, settings])
         self.criterion = hashlib.sha256(criterion.encode()).hexdigest()[:16]
@@ -39,7 +47,7 @@ class BestValue:
             is_comparable = not settings and _names_same_data(context.options, takeover)
         if is_comparable:
             self.since = stored.best_since
-            if takeover.continues_in_place:  # elsewhere, the best checkpoint is not at hand
+            if takeover.continues_in_place:  # a new folder lacks the best checkpoint
                 self.value = stored.best_signed_monitor_value
         elif stored.best_signed_monitor_value is not None:
             self.since = stored.step + 1
@@ -49,7 +57,10 @@ class BestValue:
             )
 
     def signed(self, validated: Metrics) -> float | None:
-        """Returns the signed value in a step's validation metrics, or None if they hold none."""
+        """Returns the monitored metric, negated if lower is better.
+
+        It returns None if the metric is missing from `validated` or is not finite.
+        """
         name, mode = self._monitor
         value = validated.get(name)
         if value is None or not math.isfinite(value):
@@ -57,7 +68,7 @@ class BestValue:
         return value if mode == "max" else -value
 
     def update(self, validated: Metrics) -> bool:
-        """Takes their value if it is the best so far, and tells whether it was."""
+        """Records the monitored metric if it is the best so far, and returns whether it was."""
         value = self.signed(validated)
         improved = value is not None and (self.value is None or value > self.value)
         if improved:
@@ -66,7 +77,11 @@ class BestValue:
 
 
 def _names_same_data(options: RunOptions, takeover: TakeoverPlan) -> bool:
-    """For a checkpoint with no criterion, only `config.yaml` tells what it was validated on."""
+    """Returns whether the resumed run's `config.yaml` names the same validation data.
+
+    This is the fallback for a checkpoint that stores no `best_criterion`. If there is no config to
+    compare with, it returns True.
+    """
     if not (takeover.continues_in_place and takeover.folder.config.is_file()):
         return True
     stored, data = inherited_options(takeover.folder.config, type(options), ()), options.data

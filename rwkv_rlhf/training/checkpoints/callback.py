@@ -1,4 +1,4 @@
-"""When a run saves: at intervals, at its best, on a signal, after a failure, and at its end."""
+"""The Lightning callback that saves a run's checkpoints and its final model."""
 
 from functools import partial
 from typing import Any
@@ -23,11 +23,18 @@ from rwkv_rlhf.training.module import TrainingModule
 
 
 class StoppedBySignalError(Exception):
-    """Leaves `Trainer.fit`, which would turn a KeyboardInterrupt into `sys.exit`."""
+    """Raised to leave `Trainer.fit` after a stop signal, once a checkpoint is saved.
+
+    KeyboardInterrupt is not used, because Lightning would turn it into `sys.exit`.
+    """
 
 
 class CheckpointCallback(Callback):
-    """It saves before the next step starts, so after validation and all other callbacks."""
+    """Saves at intervals, on a new best metric, on a signal, after a failure and at the end.
+
+    A step's checkpoint is written just before the next step starts, and so after validation and all
+    other callbacks.
+    """
 
     def __init__(
         self,
@@ -37,12 +44,12 @@ class CheckpointCallback(Callback):
         best: BestValue,
         verifier: SavedModelVerifier | None,
     ) -> None:
-        """Only rank 0 has a verifier."""
+        """Sets up the callback. `verifier` is None on every rank but rank 0."""
         self._context, self._options = context, context.options.checkpoint
         self._logger, self._folder = logger, logger.folder
         self._fingerprint, self._best, self._verifier = fingerprint, best, verifier
-        self.recovery_hint = ""  # after a failure, what was kept
-        self.stop_signal = 0  # on which the ranks have agreed, with a checkpoint saved
+        self.recovery_hint = ""  # after a failure, tells the user what was saved
+        self.stop_signal = 0  # the signal that stopped the run, once a checkpoint is saved
 
     def on_train_start(self, _: Trainer, module: TrainingModule) -> None:  # type: ignore[override]
         def on_signal() -> None:
@@ -58,7 +65,7 @@ class CheckpointCallback(Callback):
         step, stop_signal = module.completed_steps, self._signal_on_any_rank()
         is_due = self._update_best(module.validated_metrics) or step % self._options.every == 0
         if stop_signal or (is_due and step > self._first_step):
-            module.check_finite()  # a ruined checkpoint must not push out a valid one
+            module.check_finite()  # a checkpoint with NaNs must not replace a valid one
             self._save_checkpoint(module)
         if stop_signal:
             self.stop_signal = stop_signal
@@ -110,7 +117,8 @@ class CheckpointCallback(Callback):
 
     def _save_checkpoint(self, module: TrainingModule, stopped_plan: str | None = None) -> None:
         target, best = self._folder.checkpoint(module.completed_steps), self._best
-        if module.trainer.strategy.broadcast(target.was_written_by_a_run()):  # it was resumed from
+        # The checkpoint exists already if the run resumed from this very step.
+        if module.trainer.strategy.broadcast(target.was_written_by_a_run()):
             return
         metadata = CheckpointMetadata(
             step=module.completed_steps,
@@ -139,5 +147,5 @@ class CheckpointCallback(Callback):
 
 
 def is_unknown_monitor_error(error: BaseException) -> bool:
-    """Whether EarlyStopping has found that its metric is not logged."""
+    """Returns whether this is EarlyStopping's error for a metric that is not logged."""
     return type(error) is RuntimeError and str(error).startswith("Early stopping conditioned on")

@@ -1,6 +1,7 @@
-"""The run's fingerprint: all that must be the same for a resume to be exact.
+"""The run's fingerprint, which lists the settings that must not change for an exact resume.
 
-Checkpoints store its keys. Version 1 differs only in how it digests the training data.
+Checkpoints store the fingerprint, so its keys must not be reworded. Version 1 of the fingerprint
+differs only in how it hashes the training data.
 """
 
 import json
@@ -18,11 +19,14 @@ from rwkv_rlhf.training.context import RunContext
 
 FINGERPRINT_VERSION = 2
 _DATA_KEY = "the training data, as tokens"
-_SPLIT_KEY = "the split"  # absent for a run that release 1 or 2 began
+_SPLIT_KEY = "the split"  # absent if the run's validation split depends on its seed
 
 
 def stored_split_seed(checkpoint: Checkpoint | None) -> int | None:
-    """Returns the seed of a run whose validation split followed it. A new run has none."""
+    """Returns the seed of the resumed run's validation split, if the split depended on a seed.
+
+    Otherwise, and for a new run, it returns None: the split is the same for every seed.
+    """
     stored = checkpoint.read_metadata().fingerprint if checkpoint else {}
     return None if _SPLIT_KEY in stored else stored.get("seed")
 
@@ -30,7 +34,10 @@ def stored_split_seed(checkpoint: Checkpoint | None) -> int | None:
 def compute_run_fingerprint(
     context: RunContext, backbone: Backbone, of_the_method: dict[str, Any]
 ) -> dict[str, Any]:
-    """Returns the fingerprint as JSON values. `of_the_method` holds the method's own entries."""
+    """Returns, as JSON values, the settings that must not change when the run is resumed.
+
+    `of_the_method` holds the entries that the training method adds.
+    """
     optim, adapter = context.options.optim, context.options.adapter
     adapter_settings = {
         "kind": adapter.kind,
@@ -69,7 +76,10 @@ def compute_run_fingerprint(
 def check_resumable(
     checkpoint: Checkpoint, context: RunContext, fingerprint: dict[str, Any]
 ) -> None:
-    """Raises UserError, which lists what has changed since the checkpoint."""
+    """Raises UserError if the run's settings differ from the checkpoint's, listing the changes.
+
+    It also raises if the checkpoint is past the run's last step.
+    """
     stored = checkpoint.read_metadata()
     if stored.fingerprint_version == 1:
         fingerprint = fingerprint | {_DATA_KEY: context.data.release_1_digest()[:16]}
@@ -80,34 +90,38 @@ def check_resumable(
     ]
     if _SPLIT_KEY not in stored.fingerprint and _DATA_KEY in "".join(changes):
         changes.append(
-            "\nIf the data and its options are as they were, then the release that began this run "
-            "misread them, and they read differently now. CHANGELOG.md lists such cases."
+            "\nIf the data and its options are unchanged, then the release that began this run "
+            "misread the data, and this one reads it differently. CHANGELOG.md lists such cases."
         )
     if changes:
         raise UserError(
             f"Cannot resume from {checkpoint.path}, as the run has changed:{''.join(changes)}"
-            "\nChange it back. Or go on from the weights alone, in a new output_dir and "
+            "\nUndo these changes. Or start a new run from the weights, in a new output_dir and "
             f"without --resume: --model.base {checkpoint.path}"
         )
     if stored.step > context.total_steps:
         raise UserError(
             f"{checkpoint.path} is at step {stored.step}, and this run ends at "
-            f"{context.total_steps}. Raise its length."
+            f"{context.total_steps}. Increase the run's number of steps or epochs."
         )
 
 
 def describe_plan(options: RunOptions, planned_steps: int) -> str:
-    """Returns a text that changes with the run's length and with its callbacks."""
+    """Serialises the planned steps and the callbacks, so that a resume can detect a change."""
     return to_json([planned_steps, hide_in_options(options.trainer.callbacks, "trainer.callbacks")])
 
 
 def steps_to_take(options: RunOptions, planned_steps: int, resume_from: Checkpoint | None) -> int:
-    """A run that a callback stopped is finished, unless its length or its callbacks change."""
+    """Returns the step at which the run should end, which is normally `planned_steps`.
+
+    A resumed run that a callback had stopped ends at its checkpoint's step, unless its length or
+    its callbacks have changed.
+    """
     stored = resume_from.read_metadata() if resume_from else None
     if stored and stored.stopped_plan == describe_plan(options, planned_steps):
         console.info(
-            "A callback has stopped this run, so it takes no more steps. To train on, change its "
-            "length or trainer.callbacks."
+            "A callback has stopped this run, so it takes no more steps. To train further, change "
+            "its length or trainer.callbacks."
         )
         return stored.step
     return planned_steps

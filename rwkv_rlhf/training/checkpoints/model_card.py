@@ -23,7 +23,10 @@ print(model.score("What is 2 + 2?", ["4", "5"]))"""
 
 
 def model_card(context: RunContext, backbone: Backbone, is_policy: bool, metrics: Metrics) -> str:
-    """It may be published, so it names a local file without its folders."""
+    """Returns the Markdown model card of the final model.
+
+    The card may be published, so local files are named without their directories.
+    """
     options, steps = context.options, context.trainer_setup.trainer.global_step
     bases = list(filter(None, [options.model.base]))
     header = {
@@ -58,7 +61,10 @@ def model_card(context: RunContext, backbone: Backbone, is_policy: bool, metrics
 
 
 def _hub_ids(sources: Iterable[str]) -> list[str]:
-    """A local path has been made absolute, and so is no hub id."""
+    """Returns the hub repository ids among the sources.
+
+    Local paths are absolute by now, so none is mistaken for an id.
+    """
     names = (parse_hub_name(source.partition("#")[0]) for source in sources)
     return [name.repo for name in names if name]
 
@@ -75,5 +81,5 @@ def _names(sources: Iterable[str]) -> str:
 
 
 def _code(text: str) -> str:
-    """As Markdown, in which it stays text."""
+    """Formats text as inline Markdown code, replacing characters that could break out of it."""
     return "`" + re.sub(r"[`|\x00-\x1f\ud800-\udfff]", "_", text) + "`"

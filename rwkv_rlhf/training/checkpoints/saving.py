@@ -15,17 +15,17 @@ from rwkv_rlhf.storage.checkpoint import Checkpoint, CheckpointMetadata
 from rwkv_rlhf.storage.ownership import find_foreign_files, refuse_foreign_files, write_manifest
 from rwkv_rlhf.training.updaters import WeightUpdater
 
-ModelWriter = Callable[[Path], None]  # writes a model folder there
+ModelWriter = Callable[[Path], None]  # writes a model folder at the given path
 
 
 class SaveError(TrainingError):
-    """Writing has failed, so writing the last good weights would not help."""
+    """Raised when saving fails. The run then does not try to save its last good weights."""
 
 
 def save_checkpoint(
     target: Path, metadata: CheckpointMetadata, updater: WeightUpdater, write_model: ModelWriter
 ) -> None:
-    """Writes a checkpoint that appears whole or not at all."""
+    """Writes a checkpoint atomically. All ranks must call this together."""
     staged, trainer = Checkpoint(atomic.staging_path(target)), updater.trainer
     is_rank_zero = trainer.is_global_zero
     if is_rank_zero:
@@ -73,7 +73,10 @@ def save_final_model(
     card: str,
     find_mismatch: Callable[[Path], str | None] | None,
 ) -> None:
-    """Writes `final/`, and verifies it before it gets its name. Only rank 0 has `find_mismatch`."""
+    """Writes the model to a staging folder, verifies it, and renames the folder to `final/`.
+
+    All ranks must call this together. Only rank 0 passes `find_mismatch`, and only rank 0 writes.
+    """
 
     def write() -> None:
         if not find_mismatch:
@@ -92,7 +95,7 @@ def save_final_model(
 
 
 def _write_or_stop_all(write: Callable[[], None], target: Path) -> None:
-    """If any rank fails to write, all raise, and what was written so far is removed."""
+    """Calls `write`. If it fails on any rank, removes the partial output and raises on all."""
     problem = None
     try:
         write()

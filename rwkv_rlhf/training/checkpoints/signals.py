@@ -1,4 +1,4 @@
-"""Catches the signals that ask a run to stop, in this process and in none that it forks."""
+"""Catches SIGTERM and SIGINT in the training process, but not in the workers that it forks."""
 
 import os
 import signal
@@ -11,14 +11,20 @@ _thread_state = threading.local()
 
 
 class StopSignalHandler:
-    """Notes a signal, for the run to act on between two steps. A second Ctrl-C raises."""
+    """Records SIGTERM or SIGINT, so that the run can save and stop between two steps.
+
+    A second Ctrl-C raises KeyboardInterrupt at once.
+    """
 
     def __init__(self, on_first_signal: Callable[[], None]) -> None:
         self.received = 0
         self._on_first_signal = on_first_signal
 
     def install(self) -> None:
-        """During a fit. Lightning puts the earlier handlers back when it tears down."""
+        """Installs this handler, if called on the main thread.
+
+        Call it during `Trainer.fit`, whose teardown restores the previous handlers.
+        """
         if threading.current_thread() is threading.main_thread():
             for number in STOP_SIGNALS:
                 signal.signal(number, self)
@@ -31,7 +37,11 @@ class StopSignalHandler:
 
 
 def _block_signals() -> None:
-    """Or a worker that is terminated at once would meet our handler before it is removed."""
+    """Blocks the stop signals just before a fork.
+
+    Otherwise a worker that is terminated at once would run the inherited handler before it can
+    reset it.
+    """
     is_installed = isinstance(signal.getsignal(signal.SIGTERM), StopSignalHandler)
     _thread_state.mask = (
         signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS) if is_installed else None
@@ -46,7 +56,7 @@ def _unblock_signals() -> None:
 def _reset_handlers_in_child() -> None:
     if getattr(_thread_state, "mask", None) is not None:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        # A terminal sends Ctrl-C to the workers too, and the step needs them in order to end.
+        # A terminal sends Ctrl-C to the workers too, but the step needs them to finish.
         signal.signal(signal.SIGINT, signal.SIG_IGN)
     _unblock_signals()
 

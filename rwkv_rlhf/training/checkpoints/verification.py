@@ -1,4 +1,4 @@
-"""Checks that a saved model computes what the trained one does, before it gets its name."""
+"""Checks that the saved model matches the trained one, before its folder is named `final/`."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -19,12 +19,19 @@ _FP32_NOISE = 3e-5  # as a fraction of the outputs
 
 
 class SavedModelVerifier:
-    """It works on rank 0's CPU in fp32, where rounding cannot hide a small change."""
+    """Reloads a saved model, and compares its weights and outputs with the trained model's.
+
+    It computes in fp32 on rank 0's CPU, so that rounding cannot hide a small difference.
+    """
 
     def __init__(
         self, context: RunContext, model: Backbone | RewardModel, probe: Callable[[Any], Tensor]
     ) -> None:
-        """It is built before the weights are placed. `probe` runs a model on a fixed input."""
+        """Records the untrained model's outputs.
+
+        Call it before the weights are moved to the device or sharded. `probe` runs a model on a
+        fixed input.
+        """
         self._context, self._model, self._probe = context, model, probe
         self._empty_model = clone_without_weights(model)
         with computing_in_fp32(model, context.trainer_setup.weight_dtype):
@@ -33,8 +40,12 @@ class SavedModelVerifier:
             model.starting_logits = thin_out(self.starting_outputs).tolist()
 
     def find_mismatch(self, folder: Path, weights: Weights, live_outputs: Tensor) -> str | None:
-        """`weights` are the trained ones, with any adapter not yet merged."""
-        # The folder is read as users read it. Any code in it has run already.
+        """Describes how the model in `folder` differs from the trained one, or returns None.
+
+        `weights` are the trained weights, with any adapter not yet merged. `live_outputs` are the
+        probe's outputs from the model on its training device.
+        """
+        # Load the folder as a user would. Its remote code is safe to trust: it has already run.
         saved: Backbone | RewardModel
         if isinstance(backbone := self._model, Backbone):
             saved = load_backbone_mmap(folder, trust_remote_code=True)

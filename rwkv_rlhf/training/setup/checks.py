@@ -11,13 +11,13 @@ from rwkv_rlhf.support.imports import is_label
 
 
 def check_options(options: RunOptions) -> None:
-    """Raises UserError for options that cannot go together. It reads no model and no data."""
+    """Raises UserError for incompatible options, without loading any model or data."""
     _check_python_objects_are_present(options)
     _check_secrets_are_present(options)
     options.check()
     optimizer_class(options.optim.name)
     if options.adapter.path and options.adapter.kind == "state":
-        raise UserError("adapter.path continues LoRA. To go on with a state, use model.base.")
+        raise UserError("adapter.path is for LoRA. To keep training a tuned state, use model.base.")
     if options.adapter.trained_kind and not options.model.base:
         raise UserError("An adapter needs a trained model to adapt. Name one in model.base.")
     if options.adapter.trained_kind and options.model.special_tokens:

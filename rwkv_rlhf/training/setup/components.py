@@ -42,7 +42,7 @@ _REFUSED_CALLBACKS = {
 
 
 def build_callbacks(options: TrainerOptions) -> list[Callback]:
-    """From `trainer.callbacks`."""
+    """Builds the callbacks in `trainer.callbacks`, refusing any that would break exact resumes."""
     built = [
         _instantiate("trainer.callbacks", spec, Callback, callbacks, {})
         for spec in as_list(options.callbacks)
@@ -58,7 +58,7 @@ def build_callbacks(options: TrainerOptions) -> list[Callback]:
 
 
 def build_loggers(options: TrainerOptions, default_folder: Path) -> list[Logger]:
-    """From `trainer.logger`."""
+    """Builds the loggers in `trainer.logger`, which by default write to `default_folder`."""
     return [
         _instantiate("trainer.logger", spec, Logger, loggers, _LOGGER_NAMES, default_folder)
         for spec in as_list(options.logger)
@@ -66,7 +66,7 @@ def build_loggers(options: TrainerOptions, default_folder: Path) -> list[Logger]
 
 
 def build_profiler(options: TrainerOptions) -> Profiler | None:
-    """From `trainer.profiler`."""
+    """Builds the profiler in `trainer.profiler`, or returns None if that option is unset."""
     if options.profiler is None:
         return None
     profiler: Profiler = _instantiate(
@@ -76,14 +76,15 @@ def build_profiler(options: TrainerOptions) -> Profiler | None:
 
 
 def check_early_stopping(user_callbacks: Sequence[Callback], has_validation: bool) -> None:
-    """Refuses, before the run, a metric that is sure never to be logged."""
+    """Raises UserError if an EarlyStopping callback monitors a metric that will never be logged."""
     for callback in user_callbacks:
         if not isinstance(callback, callbacks.EarlyStopping):
             continue
         stage, _, name = callback.monitor.replace("eval", "val", 1).partition("_")
         if stage in ("train", "val") and len(user_callbacks) == 1:  # another might log it
             raise UserError(
-                f"EarlyStopping monitors {callback.monitor}, and here that is {stage}/{name}."
+                f"EarlyStopping monitors {callback.monitor}, but here that metric is named "
+                f"{stage}/{name}."
             )
         if callback.monitor.startswith("val/") and not has_validation:
             raise UserError(
@@ -96,7 +97,10 @@ def check_early_stopping(user_callbacks: Sequence[Callback], has_validation: boo
 def guard_hooks(
     user_callbacks: Sequence[Callback], user_loggers: Sequence[Logger]
 ) -> Iterator[None]:
-    """Within it, a StopIteration in a user's hook is an error."""
+    """Turns a StopIteration in a user's callback or logger into an error, within this context.
+
+    Lightning would otherwise take it for the end of the data.
+    """
     hooks: list[tuple[object, str]] = [(logger, "log_metrics") for logger in user_loggers]
     hooks += [
         (callback, name)
@@ -153,7 +157,7 @@ def _instantiate(
 
 def _find_class(option: str, path: str, package: ModuleType, short_names: Mapping[str, str]) -> Any:
     if "." in path or ":" in path:
-        # Lightning's manual names its other package, which has the same classes.
+        # Lightning's docs use `lightning.pytorch`, whose classes `pytorch_lightning` also has.
         renamed = path.startswith("lightning.pytorch.")
         return import_object(
             path.replace("lightning.pytorch", "pytorch_lightning", 1) if renamed else path

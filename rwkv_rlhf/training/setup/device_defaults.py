@@ -16,7 +16,7 @@ _AMPERE = (8, 0)  # the first GPUs with bf16 and TF32
 
 
 def gpu_capability(options: TrainerOptions) -> tuple[int, int] | None:
-    """The lowest of the GPUs that the run will use on this node. None if it uses no CUDA GPU."""
+    """Returns the lowest CUDA compute capability of the run's GPUs on this node, or None."""
     if options.accelerator not in ("auto", "cuda", "gpu") or not torch.cuda.is_available():
         return None
     indices = list(range(torch.cuda.device_count()))
@@ -28,20 +28,28 @@ def gpu_capability(options: TrainerOptions) -> tuple[int, int] | None:
 
 
 def device_defaults(options: RunOptions) -> dict[str, Any]:
-    """By dotted name, what a new run needs before its Trainer is built."""
+    """Returns a new run's default precision and TF32 setting, keyed by dotted option name."""
     has_bf16 = (gpu_capability(options.trainer) or (0, 0)) >= _AMPERE
     return {"trainer.precision": _precision(options, has_bf16), "trainer.tf32": has_bf16}
 
 
 def compiles_by_default(options: RunOptions, shape: Architecture, setup: TrainerSetup) -> bool:
-    """ZeRO-3 gathers each layer's weights in a hook, which would cut a block's graph to pieces."""
+    """Returns the default of `model.compile`: true for RWKV on a CUDA GPU, except under ZeRO-3.
+
+    DeepSpeed's ZeRO-3 gathers each layer's weights in a hook, which would cause graph breaks
+    throughout a block.
+    """
     under_zero_3 = setup.deepspeed is not None and setup.zero_stage == 3
     return bool(gpu_capability(options.trainer)) and shape.family == "RWKV" and not under_zero_3
 
 
 @contextmanager
 def allow_tf32(allowed: bool) -> Iterator[None]:
-    """torch has two switches. The older one sets both, and only the newer can always be read."""
+    """Enables or disables TF32 matrix products within this context.
+
+    PyTorch has two flags for this. Setting `allow_tf32` sets both, but only `fp32_precision` can
+    always be read.
+    """
     matmul = torch.backends.cuda.matmul
     before, matmul.allow_tf32 = matmul.fp32_precision, allowed
     try:

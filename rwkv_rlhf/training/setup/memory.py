@@ -1,4 +1,4 @@
-"""What a rank's device needs, worked out from the sizes."""
+"""Estimates the device memory that one rank needs, from the model's sizes and the strategy."""
 
 from dataclasses import dataclass
 
@@ -10,10 +10,10 @@ from rwkv_rlhf.optim import FUSED_BACKWARD_OPTIMIZERS
 from rwkv_rlhf.training.context import RunContext
 from rwkv_rlhf.training.setup.trainer import TrainerSetup
 
-# What a block keeps of each token for the backward pass, by version, as counted in eager mode:
+# The activations that a block saves per token in eager mode, by RWKV version (0 is a transformer):
 # vectors of the model's width, how many of those stay in fp32, and vectors of the FFN's width.
 _SAVED_VECTORS = {4: (16, 0, 2), 5: (22, 0, 2), 6: (33, 3, 2), 7: (33, 3, 2), 0: (15, 4, 4)}
-_SAVED_FRACTION = {None: 1, "lora": 0.86, "state": 0.58}  # a frozen weight needs no input kept
+_SAVED_FRACTION = {None: 1, "lora": 0.86, "state": 0.58}  # frozen layers save no inputs
 _OPTIMIZER_FLOATS = {"sgd": 0, "lomo": 0, "adalomo": 0}  # for each parameter; others count as Adam
 
 
@@ -22,7 +22,7 @@ class MemoryLayout:
     """How a run spreads its weights, gradients and optimizer state over the ranks."""
 
     world_size: int = 1
-    zero_stage: int = 0  # as ZeRO counts what is sharded
+    zero_stage: int = 0  # 1 shards the optimizer state, 2 also gradients, 3 also weights
     optimizer: str = "adamw"
     bytes_per_weight: int = 4
     master_weights: bool = False  # DeepSpeed's own fp32 copy
@@ -32,25 +32,28 @@ class MemoryLayout:
 
 @dataclass(frozen=True)
 class MemoryEstimate:
-    """In bytes, at the peak of a step that accumulates gradients."""
+    """A rank's estimated device memory in bytes, at the peak of a step with accumulation."""
 
     model_state: float  # weights, gradients, optimizer state, and what generation keeps
-    weight_copies: float  # that autocast makes
+    weight_copies: float  # autocast's low-precision copies of the weights
     head: float  # while the language head's backward pass runs
     kept_per_token: float
     block_per_token: float  # while a block's backward pass runs
 
     def microbatch(self, tokens: int) -> float:
-        """Beyond the model's state."""
+        """Returns the bytes that a micro-batch of `tokens` tokens needs, besides `model_state`."""
         transient = max(self.head, self.block_per_token * tokens)
         return self.weight_copies + self.kept_per_token * tokens + transient
 
     def total(self, tokens: int) -> float:
-        """With a micro-batch of that many tokens."""
+        """Returns the peak bytes of the model's state plus a micro-batch of `tokens` tokens."""
         return self.model_state + self.microbatch(tokens)
 
     def tokens_within(self, capacity: float) -> int:
-        """The inverse of `total`. Negative if not even the model fits."""
+        """Returns the most tokens in a micro-batch that fit in `capacity` bytes.
+
+        The result is negative if even the model does not fit.
+        """
         spare = capacity - self.model_state - self.weight_copies
         beside_head = (spare - self.head) / self.kept_per_token
         return int(min(beside_head, spare / (self.kept_per_token + self.block_per_token)))
@@ -59,7 +62,10 @@ class MemoryEstimate:
 def estimate_memory(
     context: RunContext, models: nn.Module, language_head: nn.Linear | None, generation_bytes: int
 ) -> MemoryEstimate:
-    """`models` holds all that the strategy places, so frozen reward models are not counted."""
+    """Estimates one rank's peak device memory during a training step.
+
+    `models` holds the models that the strategy places, so frozen reward models are not counted.
+    """
     setup, adapter = context.trainer_setup, context.options.adapter.kind
     sizes, trainable = [weight.numel() for weight in models.parameters()], count_trainable(models)
     layout = memory_layout(setup, context.options.optim.name)
@@ -72,12 +78,12 @@ def estimate_memory(
 
 
 def count_trainable(model: nn.Module) -> int:
-    """The elements of the parameters that require a gradient."""
+    """Returns the total number of elements in the parameters that require gradients."""
     return sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
 
 
 def memory_layout(setup: TrainerSetup, optimizer: str) -> MemoryLayout:
-    """Of a run with that `optim.name`."""
+    """Returns how a run shards and offloads its state. `optimizer` is the value of `optim.name`."""
     deepspeed = setup.deepspeed
     return MemoryLayout(
         setup.trainer.world_size,
@@ -91,7 +97,11 @@ def memory_layout(setup: TrainerSetup, optimizer: str) -> MemoryLayout:
 
 
 def model_state_bytes(trainable: int, frozen: int, largest: int, layout: MemoryLayout) -> float:
-    """Weights, gradients and optimizer state. `largest` counts the largest tensor's elements."""
+    """Returns the bytes of weights, gradients and optimizer state on one rank's device.
+
+    `trainable` and `frozen` are parameter counts, and `largest` is the number of elements in the
+    largest tensor.
+    """
 
     def shard_fraction(stage: int) -> float:
         return 1 / layout.world_size if layout.zero_stage >= stage else 1
@@ -116,7 +126,11 @@ def model_state_bytes(trainable: int, frozen: int, largest: int, layout: MemoryL
 def _activation_bytes(
     model: Backbone, setup: TrainerSetup, adapter: str | None
 ) -> tuple[float, float]:
-    """Of one token: what all blocks keep, and what one needs beyond that in its backward pass."""
+    """Returns two estimates of activation memory, in bytes per token.
+
+    The first is what all blocks save for the backward pass. The second is the extra memory that one
+    block needs while its backward pass runs.
+    """
     shape, value, residual = (
         model.architecture,
         setup.compute_dtype.itemsize,
@@ -141,7 +155,10 @@ def _autocast_copy_bytes(model: Backbone, setup: TrainerSetup) -> float:
 
 
 def _head_bytes(weight: Tensor, setup: TrainerSetup) -> float:
-    """In its backward pass: a chunk of logits with their gradient, and the weight's gradient."""
+    """Returns the bytes that the language-model head needs during its backward pass.
+
+    These hold one chunk of logits, that chunk's gradient and the weight's gradient.
+    """
     value = setup.compute_dtype.itemsize
     rows = rows_per_chunk(len(weight), setup.trainer.strategy.root_device.type == "cpu")
     per_weight = (4 + value if weight.requires_grad else 0) + setup.weight_dtype.itemsize - value

@@ -1,4 +1,4 @@
-"""Moves a method's models from their files to where the strategy wants them."""
+"""Moves a method's memory-mapped models to the device, and shards them if the strategy does."""
 
 import torch
 from torch import distributed as dist
@@ -11,7 +11,11 @@ from rwkv_rlhf.training.setup.trainer import TrainerSetup
 
 
 def place_models(module: nn.Module, setup: TrainerSetup) -> None:
-    """Copies the weights of the module's children a block at a time, and shards each in turn."""
+    """Copies the module's child models to the device, in the run's weight dtype.
+
+    Under ZeRO-3 and FSDP2, each block is sharded as soon as it is copied, so no device holds a
+    whole model.
+    """
     strategy, dtype = setup.trainer.strategy, setup.weight_dtype
     device = strategy.root_device
     for model in module.children():
@@ -36,7 +40,7 @@ def _shard(module: nn.Module, setup: TrainerSetup) -> None:
     from torch.distributed import fsdp
     from torch.distributed.device_mesh import init_device_mesh
 
-    if hasattr(module, "unshard"):  # a model that is one unit
+    if hasattr(module, "unshard"):  # already sharded, as the model is a single unit
         return
     mesh = init_device_mesh(setup.trainer.strategy.root_device.type, (setup.trainer.world_size,))
     # Casting the inputs would round the recurrent state.

@@ -98,7 +98,10 @@ def _with_unset_filled(options: RunOptions, defaults: dict[str, Any]) -> RunOpti
 
 
 def _values_to_store(options: RunOptions, backbone: Backbone, folder: Path) -> dict[str, Any]:
-    """Local paths become absolute, so that `config.yaml` runs from any folder."""
+    """Returns the resolved option values for `config.yaml`, keyed by dotted name.
+
+    Local paths become absolute, so that the config works from any directory.
+    """
     values = {name: _absolute(get_option(options, name)) for name in options.input_options}
     values |= {f"model.{name}": getattr(backbone.architecture, name) or None for name in SIZES}
     return values | {
@@ -113,7 +116,7 @@ def _values_to_store(options: RunOptions, backbone: Backbone, folder: Path) -> d
 
 
 def _count_steps(options: RunOptions, steps_per_epoch: int) -> int:
-    """Returns the first limit that is reached, or one epoch if there is none."""
+    """Returns the run's length in steps: the lowest step or epoch limit, by default one epoch."""
     limits = [options.step_limit, options.trainer.max_steps]
     if options.trainer.max_epochs is not None:
         limits.append(options.trainer.max_epochs * steps_per_epoch)
@@ -121,7 +124,7 @@ def _count_steps(options: RunOptions, steps_per_epoch: int) -> int:
 
 
 def local_input_paths(options: RunOptions) -> list[Path]:
-    """The files and folders on this machine that the run will read."""
+    """Returns the local files and folders that the run will read."""
     values = [
         value for name in options.input_options for value in as_list(get_option(options, name))
     ]
@@ -146,7 +149,10 @@ def _absolute(value: Any) -> Any:
 
 
 def _split_path_and_suffix(value: str | None) -> tuple[Path, str] | None:
-    """The path in `file.py:name`, `file#part` or a glob, and the rest. None if it names no file."""
+    """Splits `file.py:name`, `file#part` or a glob into its path and its suffix.
+
+    It returns None if the value does not name an existing local path.
+    """
     if not value or value in _KEYWORDS:
         return None
     match = re.fullmatch(r"(.*?)((?<=\.py):[\w.]+|#[^#]*)?", value, re.DOTALL)

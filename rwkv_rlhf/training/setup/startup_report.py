@@ -1,4 +1,4 @@
-"""What a run says before it starts."""
+"""Prints the report with which a training run starts."""
 
 from collections.abc import Callable
 from statistics import mean
@@ -21,7 +21,10 @@ def print_startup_report(
     estimate: MemoryEstimate,
     example_tokens: Callable[[Example], int],
 ) -> None:
-    """The model, its memory and the run's length. It also builds the kernel, to name it."""
+    """Prints the model, its parameter count, the memory estimate and the run's length.
+
+    It also builds the model's kernel, so that the report can name the one in use.
+    """
     options, setup = context.options, context.trainer_setup
     kernel = backbone.prepare_kernel(setup.compute_dtype, context.device)
     origin = f"from {options.model.base}" if options.model.base else "from scratch"
@@ -72,7 +75,7 @@ def _warn_of_lost_updates(context: RunContext, models: nn.Module) -> None:
     if optim.name in FUSED_BACKWARD_OPTIMIZERS or "adam" not in optim.name.lower():
         extent = "small updates will round away"
     else:
-        # Adam moves a weight by about the learning rate, and rounding undoes under half a spacing.
+        # Adam moves a weight by about the learning rate, and a move under half an ulp is lost.
         trainable = [
             parameter.detach().flatten()
             for parameter in models.parameters()
@@ -88,7 +91,7 @@ def _warn_of_lost_updates(context: RunContext, models: nn.Module) -> None:
         )
     console.info(
         f"Warning: the trained weights are in {str(dtype).removeprefix('torch.')} with no fp32 "
-        f"master copy, so {extent}. AdamW with trainer.precision bf16-mixed keeps one.",
+        f"master copy, so {extent}. AdamW with trainer.precision bf16-mixed keeps such a copy.",
         "yellow",
     )
 

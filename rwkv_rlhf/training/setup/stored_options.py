@@ -1,4 +1,4 @@
-"""A resumed run keeps the options that it started with, whatever the defaults are by now."""
+"""Reads a resumed run's stored options, which take precedence over the current defaults."""
 
 from collections.abc import Collection
 from pathlib import Path
@@ -17,7 +17,7 @@ _REWARD_SOURCES = {"reward.model", "reward.function"}
 
 
 def find_stored_config(options: RunOptions, method_name: str) -> Path | None:
-    """The `config.yaml` of the run whose checkpoint `options.resume` names."""
+    """Returns the path of `config.yaml` for the run that `options.resume` names, or None."""
     if options.resume == "auto":
         own = RunFolder.from_options(options, method_name)
         folder = own if own.checkpoints() else None
@@ -27,9 +27,10 @@ def find_stored_config(options: RunOptions, method_name: str) -> Path | None:
 
 
 def resumed_defaults(checkpoint: Checkpoint, options_class: type[RunOptions]) -> dict[str, Any]:
-    """By dotted name, the run's own values of the options for which unset means a choice.
+    """Returns the resumed run's values for the options that are chosen automatically if unset.
 
-    They hold also if the command unsets them, or the checkpoint has left its run folder.
+    The keys are dotted option names. The values apply even if the command unsets those options, or
+    if the checkpoint has been moved out of its run folder.
     """
     config = _own_config(RunFolder.containing(checkpoint.path))
     stored = inherited_options(config, options_class, given=()) if config else {}
@@ -49,9 +50,9 @@ def resumed_defaults(checkpoint: Checkpoint, options_class: type[RunOptions]) ->
 def inherited_options(
     config: Path, options_class: type[RunOptions], given: Collection[str]
 ) -> dict[str, Any]:
-    """The stored values of the options that the user has not given this time."""
+    """Returns the values in a stored config for the options that are not in `given`."""
     types, replaced = option_types(options_class), _NEVER_INHERITED.union(given)
-    # Half of the old length, or of the old reward, would contradict the new one.
+    # Length options are replaced together, as are reward options: a leftover could contradict.
     lengths = {
         name for name in types if name.endswith((".max_steps", ".max_epochs", ".iterations"))
     }
@@ -61,7 +62,7 @@ def inherited_options(
     if replaced & _REWARD_SOURCES:
         replaced |= {*_REWARD_SOURCES, "reward.ensemble"}
         if not any(map(stored.get, ("reward.url", "reward.judge.url", "tools.environment"))):
-            replaced.add("reward.weights")  # else they weigh sources that stay
+            replaced.add("reward.weights")  # kept only if some stored sources remain
     return {name: value for name, value in stored.items() if name in types.keys() - replaced}
 
 

@@ -15,7 +15,7 @@ _GRANULARITY = 256  # tokens
 
 
 def free_device_bytes(device: torch.device) -> int | None:
-    """With what torch has cached, and could use again. None on any device but a CUDA GPU."""
+    """Returns a CUDA GPU's free memory, including PyTorch's unused cache; None on other devices."""
     if device.type != "cuda":
         return None
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
@@ -27,7 +27,8 @@ def fitting_token_budget(
 ) -> int | None:
     """Returns the most tokens in a micro-batch that fit on every rank, or None to set no limit.
 
-    All ranks call it together, before the weights are placed. `longest` sizes the largest record.
+    All ranks must call it together, before the weights are placed. `longest` returns the number of
+    tokens in the longest record.
     """
     if options.data.max_tokens is not None or (free := free_device_bytes(device)) is None:
         return None

@@ -36,13 +36,16 @@ _NEEDS_SCRIPT_MESSAGE = (
 
 
 class HalfWeightsPrecision(HalfPrecision):
-    """Lightning's also makes bf16 the default for new tensors, and so would round the scores."""
+    """A bf16-true precision plugin that leaves PyTorch's default dtype unchanged.
+
+    Lightning's own plugin makes bf16 the default for new tensors, which would round the scores.
+    """
 
     def forward_context(self) -> Any:
         return nullcontext()
 
     def convert_module(self, module: nn.Module) -> nn.Module:
-        return module  # `place_models` has done that
+        return module  # `place_models` has already cast the weights
 
 
 @dataclass(frozen=True)
@@ -53,20 +56,23 @@ class TrainerSetup:
 
     @property
     def deepspeed(self) -> PortableDeepSpeedStrategy | None:
-        """The strategy, if it is DeepSpeed's."""
+        """The Trainer's DeepSpeed strategy, or None if it uses another strategy."""
         strategy = self.trainer.strategy
         return strategy if isinstance(strategy, PortableDeepSpeedStrategy) else None
 
     @property
     def zero_stage(self) -> int:
-        """What is sharded, as ZeRO counts: 1 the optimizer, 2 gradients too, 3 weights too."""
+        """The ZeRO stage: 1 shards optimizer state, 2 also gradients, 3 also weights.
+
+        FSDP2 counts as 3, and an unsharded run as 0.
+        """
         if self.deepspeed:
             return self.deepspeed.stage
         return 3 if isinstance(self.trainer.strategy, FSDP2Strategy) else 0
 
     @property
     def sharding_description(self) -> str:
-        """Checkpoints store it, and resume only where it is the same."""
+        """A description of the sharding, which checkpoints store and a resume must match."""
         if not self.zero_stage:
             return "unsharded"
         name = f"ZeRO-{self.zero_stage}" if self.deepspeed else "FSDP2"
@@ -74,12 +80,12 @@ class TrainerSetup:
 
     @property
     def compute_dtype(self) -> torch.dtype:
-        """Of the matrix products."""
+        """The dtype in which matrix products are computed."""
         return _DTYPES[self.trainer.precision.partition("-")[0]]
 
     @property
     def weight_dtype(self) -> torch.dtype:
-        """Of the parameters. DeepSpeed's mixed precision casts them too."""
+        """The dtype of the parameters. Under DeepSpeed, mixed precision casts them too."""
         casts_weights = self.deepspeed or "true" in self.trainer.precision
         return self.compute_dtype if casts_weights else torch.float32
 
@@ -87,7 +93,11 @@ class TrainerSetup:
 def build_trainer(
     options: TrainerOptions, fused_backward: bool, profiler: Profiler | None
 ) -> TrainerSetup:
-    """With no callbacks or loggers yet. `fused_backward` is true for LOMO and AdaLomo."""
+    """Builds the Lightning Trainer, without callbacks or loggers.
+
+    `fused_backward` is true for LOMO and AdaLomo, which update the weights during the backward
+    pass.
+    """
     precision = _PRECISION_ALIASES.get(options.precision, str(options.precision))
     on_cpu = options.accelerator == "cpu" or (
         options.accelerator == "auto" and not torch.accelerator.is_available()
@@ -144,7 +154,10 @@ def build_trainer(
 
 @contextmanager
 def quiet_libraries() -> Iterator[None]:
-    """Hides start-up chatter, and advice that does not apply. Profilers still print."""
+    """Hides start-up messages and irrelevant warnings from Lightning, PyTorch and DeepSpeed.
+
+    Profilers still print their reports.
+    """
     loggers = [
         logging.getLogger(name)
         for name in (
@@ -158,7 +171,7 @@ def quiet_libraries() -> Iterator[None]:
     levels = [logger.level for logger in loggers]
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", category=PossibleUserWarning)  # advice on data loaders
-        # FSDP2 fears an in-place change to `v_first`, which blocks only read and hand on.
+        # FSDP2 warns about in-place changes to `v_first`, but the blocks never modify it.
         warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
         warnings.filterwarnings(
             "ignore", category=FutureWarning, module="torch|pytorch_lightning|deepspeed"
