@@ -1,7 +1,8 @@
-"""Step-level beam search: the policy proposes next steps, and a process reward model chooses.
+"""Step-level beam search: the policy proposes next steps, and a process reward model ranks them.
 
-Each beam holds the state of both models, and its candidates fork from those. So neither model
-reads a token twice. Finished replies stay in the ranking, until all the best are finished.
+Each beam holds the states of both models, and its candidates fork from those states, so neither
+model reads a token twice. Finished replies stay in the ranking, and a prompt's search ends when all
+of its top beams are finished.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -24,11 +25,14 @@ class _Beam:
     scored: ScoredSteps
     paused: PausedSequence | None = None  # the policy's state; None before the first step
     reply: Reply = field(default_factory=Reply)
-    steps: tuple[str, ...] = ()  # that the reply has completed
+    steps: tuple[str, ...] = ()  # the steps that the reply has completed
 
 
 class BeamSearch:
-    """A prompt's replies follow from its seed, whatever else is searched beside it."""
+    """Searches for replies one reasoning step at a time, guided by a process reward model.
+
+    A prompt's replies depend on its own seed, not on the other prompts in the batch.
+    """
 
     def __init__(
         self, engine: Engine, scorer: StepScorer, sampling: SamplingOptions, options: SearchOptions
@@ -42,7 +46,7 @@ class BeamSearch:
         self.sampling = replace(sampling, stop=[*sampling.stop, self.separator])
 
     def run(self, requests: Iterable[Request]) -> Iterator[Request]:
-        """Yields each with its best replies, the best first. It gets one for each of its seeds."""
+        """Yields each request with its best replies, best first: one for each of its seeds."""
         source = iter(requests)
         at_a_time = max(2 * self.engine.slots // (self.options.beams * self.options.candidates), 1)
         while batch := list(islice(source, at_a_time)):
@@ -70,7 +74,7 @@ class BeamSearch:
             if not beam.reply.finish_reason
         }
         candidates = self._sample_steps(seeds)
-        # A stop string may have cut into a step that was read, and then the reply is read again.
+        # If a stop string has cut into a step that was already scored, rescore the whole reply.
         starts = [
             x.scored if x.steps[: len(x.scored.steps)] == x.scored.steps else x.start
             for x in candidates
@@ -83,7 +87,7 @@ class BeamSearch:
         return {request: _best(own, self.options.beams) for request, own in ranked.items()}
 
     def _sample_steps(self, seeds: dict[_Beam, list[tuple[int, ...]]]) -> list[_Beam]:
-        """For each seed, its beam with at least one more step, or finished."""
+        """Extends each beam once per seed, until it has one more complete step or has finished."""
         candidates = []
         while seeds:
             requests = {beam: self._next_request(beam, own) for beam, own in seeds.items()}
@@ -94,7 +98,7 @@ class BeamSearch:
                     longer = self._extended(beam, request, index)
                     if longer.reply.finish_reason or len(longer.steps) > len(beam.steps):
                         candidates.append(longer)
-                    else:  # it was a blank line
+                    else:  # the new step was blank, so keep sampling
                         seeds[longer] = [tuple(seed)]
         return candidates
 
@@ -117,13 +121,17 @@ class BeamSearch:
             reply.finish_reason = "length" if end is None else "stop"
             reply.text = self.detokenizer.reply_text(prompt, reply.token_ids)
             steps, paused = split_steps(reply.text, self.separator), None
-        # Only a finished reply loses the spaces at its start, and the scorer reads none of them.
+        # A finished reply has its leading spaces stripped, so strip them from unfinished ones too.
         steps[:1] = map(str.lstrip, steps[:1])
         return replace(beam, paused=paused, reply=reply, steps=tuple(steps))
 
 
 def _best(beams: Sequence[_Beam], width: int) -> list[_Beam]:
-    """The last step breaks the ties that a minimum makes. Copies come after all that differ."""
+    """Returns the `width` best beams, with duplicates ranked after all distinct beams.
+
+    Ties, which are common when the score is a minimum over steps, are broken by the last step's
+    probability.
+    """
     ranked = sorted(beams, key=lambda x: (x.scored.score, x.scored.probabilities[-1]), reverse=True)
     first: dict[object, _Beam] = {}
     for beam in ranked:

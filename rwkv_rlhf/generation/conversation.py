@@ -1,4 +1,4 @@
-"""A chat. The engine's cache holds the state of its earlier turns."""
+"""A multi-turn chat, whose earlier turns are reused from the engine's prefix cache."""
 
 from collections.abc import Callable, Generator
 
@@ -17,7 +17,10 @@ Scorer = Callable[[Request], list[float]]
 
 
 class Conversation:
-    """A model that was trained on plain text is given each line to continue."""
+    """Holds a chat's history, and generates the model's next reply.
+
+    A model that was trained on plain text is given the text so far to continue, without roles.
+    """
 
     def __init__(
         self,
@@ -28,14 +31,21 @@ class Conversation:
         tools: object = None,
         toolset: Toolset | None = None,
     ) -> None:
-        """`tools` are definitions alone, whose calls the user answers."""
+        """Starts a chat.
+
+        `tools` are only definitions, whose calls the user answers. The calls to the tools in
+        `toolset` are run automatically.
+        """
         self.engine, self.options, self.seed, self.toolset = engine, options, seed, toolset
         self.chat_format = engine.model.chat_format
         opening = with_tools((Message("system", system),) if system else (), tools)
         self.turns = list(as_messages(opening, "system"))
 
     def stream_reply(self, message: Message) -> Generator[str, None, None]:
-        """Yields the reply in pieces. If it is broken off, what was yielded counts as said."""
+        """Adds the message to the chat, and yields the reply in pieces.
+
+        If the caller stops early, the text yielded so far is kept as the assistant's turn.
+        """
         request, said = self._ask(message, 1), ""
         try:
             for piece in stream_text(
@@ -47,7 +57,7 @@ class Conversation:
             self._remember(request.replies[0], said)
 
     def best_reply(self, message: Message, samples: int, judge: Scorer) -> str:
-        """The reply that the judge scores highest."""
+        """Samples `samples` replies, and keeps and returns the one that `judge` scores highest."""
         request, best = self._ask(message, samples), Reply()
         try:
             (request,) = finished_requests(
@@ -64,7 +74,7 @@ class Conversation:
             self.turns.append(Message("assistant", said))
             return
         self.turns = [*as_messages(reply.prompt, "user"), *reply.turns]
-        if not reply.finish_reason and self.turns[-1].role != "assistant":  # broken off in a turn
+        if not reply.finish_reason and self.turns[-1].role != "assistant":  # interrupted mid-turn
             unfinished = said.removeprefix("\n".join(reply.transcript)).strip()
             self.turns.append(Message("assistant", unfinished))
 

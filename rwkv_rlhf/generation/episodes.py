@@ -1,7 +1,8 @@
-"""Replies that call tools, or talk to an environment.
+"""Generates episodes, which are replies that call tools or talk to an environment.
 
-An episode pauses at the end of a turn and keeps its state. Its calls run on the event loop while
-the others decode. Then only the tokens of the results are read: nothing is encoded a second time.
+An episode pauses at the end of a turn and keeps its model state. Its tool calls run on the event
+loop while other episodes decode. The model then reads only the results' tokens, so no text is
+tokenised or read twice.
 """
 
 from collections import deque
@@ -42,7 +43,10 @@ class _Running:
 
 
 class EpisodeRunner:
-    """For one run of the engine. The chat format must have the toolset's definitions."""
+    """Runs multi-turn episodes on the engine, and calls tools or the environment between turns.
+
+    It serves a single `run`. The chat format must already include the toolset's definitions.
+    """
 
     def __init__(
         self,
@@ -54,14 +58,14 @@ class EpisodeRunner:
     ) -> None:
         self.engine, self.toolset, self.options = engine, toolset, options
         self.chat_format, self.max_prompt_tokens = chat_format, max_prompt_tokens
-        self.decoding: dict[Request, _Running] = {}  # by the request for its turn
-        self._waiting: dict[Future[Any], Callable[[Any], None]] = {}  # and what to do next
+        self.decoding: dict[Request, _Running] = {}  # keyed by the request for the current turn
+        self._waiting: dict[Future[Any], Callable[[Any], None]] = {}  # each with its callback
         self._answered: SimpleQueue[Future[Any]] = SimpleQueue()
         self._finished: list[Request] = []
         self._failure: RewardError | None = None
 
     def run(self, requests: Iterable[Request]) -> Generator[list[Request], None, None]:
-        """As `Engine.run`. Each reply becomes an `Episode`."""
+        """Runs an `Episode` for each seed, and yields lists of the requests as they finish."""
         unstarted = (running for request in requests for running in _as_episodes(request))
         upcoming = deque(islice(unstarted, 1))
 
@@ -97,7 +101,7 @@ class EpisodeRunner:
         future.add_done_callback(self._answered.put)
 
     def _take_answers(self) -> None:
-        """Waits for one only if there is nothing else to do."""
+        """Handles finished tool and environment calls, blocking only if nothing else can run."""
         try:
             while not self._answered.empty() or (
                 self._waiting and self.engine.is_idle and not self._finished
@@ -106,8 +110,8 @@ class EpisodeRunner:
                 self._waiting.pop(future)(future.result())
         except RewardError as error:
             self._failure = error
-        except Exception as error:  # such as a chat template's, on a result
-            self._failure = RewardError(f"An episode cannot go on: {describe_exception(error)}.")
+        except Exception as error:  # for example, a chat template may reject a tool's result
+            self._failure = RewardError(f"An episode cannot continue: {describe_exception(error)}.")
 
     def _start(self, running: _Running) -> None:
         request, environment = running.request, self.toolset.environment
@@ -165,7 +169,7 @@ class EpisodeRunner:
             self._finish(running, stopped=True)
 
     async def _run_calls(self, calls: list[ToolCall | str], instance: Instance | None) -> list[Any]:
-        """One after another, as each may change the environment."""
+        """Runs one turn's tool calls in order, since each may change the environment."""
         return [await self.toolset.run_call(call, instance) for call in calls]
 
     def _after_calls(
@@ -210,7 +214,7 @@ class EpisodeRunner:
                 self._finished.append(running.request)
 
         if (environment := self.toolset.environment) and running.instance:
-            if environment.has_step and not stopped:  # with no score, it would escape all penalty
+            if environment.has_step and not stopped:  # an unscored episode would not be trained
                 _add_reward(running.episode, 0.0)
             self._when_done(partial(environment.end, running.instance), end)
         else:
@@ -225,14 +229,20 @@ def run_requests(
     toolset: Toolset | None,
     max_prompt_tokens: int = MAX_PROMPT_TOKENS,
 ) -> Generator[list[Request], None, None]:
-    """As `Engine.run`. With a toolset, each reply is an `Episode`."""
+    """Generates replies, and yields lists of the requests as they finish.
+
+    With a toolset, the model's tool calls are run and each reply is an `Episode`.
+    """
     if not toolset:
         return engine.run(requests, options, chat_format)
     return EpisodeRunner(engine, toolset, options, chat_format, max_prompt_tokens).run(requests)
 
 
 def task_seed(prompt_seed: Sequence[int]) -> int:
-    """For `reset`. A prompt's episodes share it, so that they are compared on one task."""
+    """Derives the seed for the environment's `reset` from a prompt's seed.
+
+    All episodes of one prompt share it, so that they are compared on the same task.
+    """
     return int(np.random.SeedSequence(prompt_seed).generate_state(1)[0])
 
 

@@ -48,11 +48,12 @@ class Policy:
         cuda_graphs: bool = True,
         max_prompt_tokens: int = MAX_PROMPT_TOKENS,
     ) -> "Policy":
-        """Loads a file, a folder, a hub id, or a hub id and file: RWKV, or a Hugging Face model.
+        """Loads an RWKV or Hugging Face model from a file, a folder, a hub id, or a hub file.
 
-        `device="auto"` takes a GPU if there is one. `dtype="auto"` is the file's on a GPU, and
-        float32 on a CPU. `state` is a file with only a tuned initial state. `slots` replies are
-        decoded at a time. A prompt of more than `max_prompt_tokens` is refused.
+        `device="auto"` uses a GPU if there is one. `dtype="auto"` is the file's dtype on a GPU, and
+        float32 on a CPU. `state` is a file that holds only a tuned initial state. `slots` is the
+        number of replies that are decoded at a time. A prompt of more than `max_prompt_tokens`
+        tokens is refused.
         """
         options = from_keywords(EngineOptions, {"slots": slots, "cuda_graphs": cuda_graphs})
         model = load_policy(
@@ -75,13 +76,15 @@ class Policy:
         tools: Sequence[Any] | None = None,
         **sampling: Any,
     ) -> list[list[Reply]]:
-        """`samples` replies to each prompt, which is a text or a list of messages.
+        """Returns a list of `samples` replies for each prompt.
 
-        `sampling` takes `max_new_tokens` (256), `temperature` (0.7; 0 is greedy), `top_p`, `top_k`,
-        `presence_penalty`, `frequency_penalty`, `penalty_decay`, `stop`, `stop_tokens` and
-        `thinking`. With a `seed`, a reply depends on that, its prompt's index and its own.
+        A prompt is a string or a list of messages. `sampling` takes `max_new_tokens` (256),
+        `temperature` (0.7; 0 is greedy), `top_p`, `top_k`, `presence_penalty`, `frequency_penalty`,
+        `penalty_decay`, `stop`, `stop_tokens` and `thinking`. With a `seed`, a reply's randomness
+        depends only on the seed, the prompt's index and the sample's index.
 
-        `tools` are definitions, or functions. Calls of those are run, and a reply has `messages`.
+        `tools` holds tool definitions or Python functions. The model's calls to the functions are
+        run, and each reply then lists its turns in `messages`.
         """
         if isinstance(prompts, str) or any(isinstance(prompt, Mapping) for prompt in prompts):
             raise UserError("generate takes a list of prompts. For one, write [prompt].")
@@ -103,7 +106,7 @@ class Policy:
         tools: Sequence[Any] | None = None,
         **sampling: Any,
     ) -> Iterator[str]:
-        """One reply in pieces, as it is written. Joined, they are `generate`'s text."""
+        """Yields one reply in pieces as it is generated. Joined, they equal `generate`'s text."""
         options = from_keywords(InferenceSamplingOptions, sampling)
         (request,), chat_format, toolset = self._prepare([prompt], 1, seed, tools, options)
         return stream_text(self._engine, request, options, chat_format, toolset)
@@ -128,7 +131,7 @@ class Policy:
         for index, prompt in enumerate(prompts):
             try:
                 texts.append(with_tools(locate_images(as_prompt(prompt)), definitions))
-                images_by_digest(texts[-1])  # so that a bad one is named with its prompt
+                images_by_digest(texts[-1])  # so that an image's error names its prompt
             except UserError as error:
                 raise UserError(f"Cannot read the prompt at index {index}: {error}.") from None
         chat_format = self._engine.model.chat_format

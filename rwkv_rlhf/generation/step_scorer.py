@@ -19,7 +19,10 @@ from rwkv_rlhf.text.messages import without_prefill
 
 @dataclass(frozen=True, eq=False)
 class ScoredSteps:
-    """A prompt and the steps that have been read. Any number of next steps can fork from it."""
+    """A prompt and the reasoning steps scored so far, with the reward model's state after them.
+
+    It is never modified, so any number of next steps can continue from it.
+    """
 
     prompt: Text
     prefix: Prefix
@@ -29,7 +32,7 @@ class ScoredSteps:
 
 
 class StepScorer:
-    """The model must be on its device."""
+    """Scores reasoning steps incrementally with a process reward model that is on its device."""
 
     def __init__(self, model: RewardModel) -> None:
         self.model, self.chat_format = model, model.rwkv.chat_format
@@ -37,7 +40,7 @@ class StepScorer:
 
     @torch.no_grad()
     def start(self, prompts: Sequence[Text]) -> list[ScoredSteps]:
-        """With no step yet."""
+        """Runs the prompts through the reward model, and returns a state with no steps for each."""
         records = [Record(without_prefill(prompt), ("",)) for prompt in prompts]
         texts = [encode(record, self.chat_format, for_reward=True).prompt for record in records]
         prefixes = self.prefiller.extend([None] * len(texts), texts, images_by_digest(*prompts))
@@ -46,7 +49,11 @@ class StepScorer:
     def advance(
         self, starts: Sequence[ScoredSteps], steps: Sequence[Sequence[str]]
     ) -> list[ScoredSteps]:
-        """Each of `steps` begins with those that its start has read."""
+        """Scores each reply's new steps, and returns the updated states.
+
+        `steps[i]` lists all of a reply's steps, and must begin with the steps that `starts[i]` has
+        already scored.
+        """
         read = list(starts)
         while behind := [at for at, own in enumerate(read) if len(own.steps) < len(steps[at])]:
             added = self._add(
@@ -78,7 +85,10 @@ class StepScorer:
 
 
 def open_step_model(source: str, trust_remote_code: bool) -> RewardModel:
-    """Its weights stay in their file."""
+    """Loads a process reward model with memory-mapped weights.
+
+    It raises UserError if `source` is another kind of reward model.
+    """
     model = RewardModel.load_mmap(source, trust_remote_code=trust_remote_code)
     if not model.reads_steps:
         raise UserError(

@@ -1,4 +1,4 @@
-"""From prompts to replies as text, for all that generates outside training."""
+"""Turns prompts into text replies, for everything that generates outside of training."""
 
 import math
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
@@ -22,7 +22,7 @@ def build_request(
     samples: int = 1,
     columns: Mapping[str, Any] | None = None,
 ) -> Request:
-    """`seed` is the prompt's own."""
+    """Tokenises a prompt into a request for `samples` replies, whose seeds derive from `seed`."""
     tokens = chat_format.encode_prompt(prompt, chat_format.shows_roles(prompt))
     return Request(tokens, sample_seeds(seed, samples), prompt, columns=columns)
 
@@ -34,7 +34,7 @@ def finished_requests(
     chat_format: ChatFormat,
     toolset: Toolset | None = None,
 ) -> Iterator[Request]:
-    """Each as soon as it has all its replies."""
+    """Generates replies, and yields each request as soon as all its replies are finished."""
     for finished in run_requests(engine, requests, options, chat_format, toolset):
         for request in finished:
             _check_finite(request)
@@ -48,7 +48,7 @@ def generate_replies(
     chat_format: ChatFormat,
     toolset: Toolset | None = None,
 ) -> None:
-    """Fills in all their replies, with a progress bar."""
+    """Generates all replies into the requests' `replies`, and shows a progress bar."""
     finished = finished_requests(engine, requests, options, chat_format, toolset)
     for _ in console.progress("Generating", "prompts", len(requests), finished):
         pass
@@ -61,9 +61,9 @@ def stream_text(
     chat_format: ChatFormat,
     toolset: Toolset | None = None,
 ) -> Generator[str, None, None]:
-    """The text of the request's one reply, in pieces that no later token takes back.
+    """Yields the text of the request's single reply in pieces that no later token can change.
 
-    An episode's other turns are shown too, each on lines of its own.
+    With a toolset, the episode's other turns are yielded too, each starting on a new line.
     """
     detokenizer, shown = Detokenizer(chat_format, options), 0
     runner = EpisodeRunner(engine, toolset, options, chat_format) if toolset else None
@@ -84,5 +84,5 @@ def stream_text(
 def _check_finite(request: Request) -> None:
     if any(math.isnan(value) for reply in request.replies for value in reply.log_probs[-1:]):
         raise UserError(
-            "The model's outputs are not finite: its weights are ruined, or overflow in float16."
+            "The model's outputs are not finite: its weights are corrupt, or overflow in float16."
         )

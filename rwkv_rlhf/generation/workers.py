@@ -24,7 +24,7 @@ Result = tuple[int, list[Reply]]  # a request's index, and its replies
 
 @dataclass(frozen=True)
 class GenerationJob:
-    """All that a process needs. It is pickled."""
+    """Everything needed to generate replies to some requests. It is pickled for each worker."""
 
     load_model: Callable[[torch.device], Backbone]
     requests: Sequence[Request]
@@ -35,7 +35,10 @@ class GenerationJob:
     trust_remote_code: bool
 
     def run(self, devices: Sequence[torch.device]) -> Generator[Result, None, None]:
-        """In the order in which they finish. A device takes more whenever it has free slots."""
+        """Generates on the devices, and yields (request index, replies) in order of completion.
+
+        Each device takes more requests whenever it has free slots.
+        """
         if len(devices) == 1:
             yield from self._run_on(devices[0], range(len(self.requests)))
             return
@@ -107,7 +110,7 @@ def _take_indices(taken: Any, count: int) -> Iterator[int]:
 
 
 def _receive(devices: dict[Any, torch.device]) -> Iterator[Result]:
-    """From the pipe of each device, until all have said that they are done."""
+    """Yields the results from the workers' pipes, until every worker reports that it is done."""
     while devices:
         ready: list[Any] = wait(list(devices))
         for pipe in ready:
@@ -115,7 +118,7 @@ def _receive(devices: dict[Any, torch.device]) -> Iterator[Result]:
                 message = pipe.recv()
             except EOFError:
                 raise ChildProcessError(
-                    f"The process on {devices[pipe]} died. Run the command again to go on."
+                    f"The process on {devices[pipe]} died. Run the command again to resume."
                 ) from None
             if isinstance(message, Exception):
                 raise message

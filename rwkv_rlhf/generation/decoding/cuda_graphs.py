@@ -22,7 +22,11 @@ Step = Callable[[], None]
 
 
 class StepGraphs:
-    """Each graph is checked against the eager step. If one fails, there are none from then on."""
+    """Holds CUDA graphs of the decoding step, one for each of a few batch sizes.
+
+    Each graph is checked against the eager step. If any graph fails, all decoding runs in eager
+    mode from then on.
+    """
 
     def __init__(self, decoder: Decoder) -> None:
         self.decoder, self.has_failed = decoder, False
@@ -30,7 +34,10 @@ class StepGraphs:
         self._recorded_for: object = None
 
     def prepare(self) -> None:
-        """Records them, unless those that exist still hold. No slot may be in use."""
+        """Records the graphs, unless the sampling options and weight addresses are unchanged.
+
+        Recording overwrites the slots, so none may be in use.
+        """
         decoder, model = self.decoder, self.decoder.pool.model
         sampling = replace(
             decoder.options, max_new_tokens=1, stop=[], stop_tokens=[], thinking=None
@@ -43,7 +50,7 @@ class StepGraphs:
         self._replays, self._recorded_for = {}, None
         try:
             self._replays = self._record_all()
-        except Exception as error:  # those of the compiler and of CUDA are of many kinds
+        except Exception as error:  # the compiler and CUDA raise many kinds of error
             self.has_failed = True
             warnings.warn(
                 "The decoding step runs in eager mode, which is slower, since its CUDA graph "
@@ -54,7 +61,7 @@ class StepGraphs:
         self._recorded_for = baked_in
 
     def find(self, rows: int) -> tuple[int, Step] | None:
-        """The smallest that has as many rows: its own rows, and its replay."""
+        """Returns (batch size, replay function) of the smallest graph that fits `rows`, or None."""
         return next(
             ((size, replay) for size, replay in self._replays.items() if size >= rows), None
         )
@@ -74,7 +81,7 @@ class StepGraphs:
             step = partial(decoder.step, rows)
             expected = outcome(step, rows)
             with compiled_blocks(model):
-                outcome(step, rows)  # which compiles
+                outcome(step, rows)  # this call triggers compilation
                 replays[rows] = record(step)
             for found, exact in zip(outcome(replays[rows], rows), expected, strict=True):
                 error = (found - exact).norm() / exact.norm()
@@ -83,7 +90,10 @@ class StepGraphs:
         return dict(sorted(replays.items()))
 
     def _outcome(self, start: Prefix, step: Step, rows: int) -> list[Tensor]:
-        """Of one step from that start, in which the slots sample different tokens."""
+        """Runs one step from `start`, and returns the hidden vectors and the last slot's state.
+
+        Each slot gets a different random number, so that the slots sample different tokens.
+        """
         self.decoder.load(range(rows), [start] * rows, [()] * rows)
         self.decoder.begin([1] * rows, np.linspace(0.1, 0.9, rows, dtype=np.float32)[None])
         step()
@@ -92,13 +102,17 @@ class StepGraphs:
 
 
 def graph_sizes(slots: int) -> list[int]:
-    """The powers of two below that count, and itself."""
+    """Returns the batch sizes to record: the powers of two below `slots`, and `slots` itself."""
     return sorted({slots, *(2**power for power in range(slots.bit_length()))})
 
 
 @contextmanager
 def compiled_blocks(model: Backbone) -> Iterator[None]:
-    """Only while a graph is recorded. A prefill is not worth the time that compiling takes."""
+    """Replaces each block's `forward` with a compiled version, within this context.
+
+    It is used only while a graph is recorded, because compiling for prefill would cost more time
+    than it saves.
+    """
     before = [vars(block).get("forward") for block in model.blocks]
     try:
         for block in model.blocks:
@@ -114,7 +128,10 @@ def compiled_blocks(model: Backbone) -> Iterator[None]:
 
 
 def graph_recorder(device: torch.device) -> Callable[[Step], Step]:
-    """Turns a step into its replay, without running it. All its graphs share their memory."""
+    """Returns a function that records a step as a CUDA graph and returns the graph's `replay`.
+
+    Recording does not run the step. All graphs from one recorder share a memory pool.
+    """
     with torch.cuda.device(device):
         memory, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
 

@@ -1,8 +1,8 @@
 """The decoding step, on buffers that are allocated once.
 
-A slot holds a state and the hidden vector that goes with it. A step samples a token from that
-vector, and reads it. A slot falls idle on the device, at a stop token or at its length, so the
-host needs to look only every few steps.
+Each slot holds one sequence's model state and last hidden vector. A step samples a token from that
+vector, and feeds the token to the model. At a stop token or its length limit, a slot becomes idle
+on the device, so the host only needs to synchronise every few steps.
 """
 
 from collections.abc import Collection, Sequence
@@ -19,10 +19,13 @@ from rwkv_rlhf.options.generation import InferenceSamplingOptions
 
 
 class Decoder:
-    """`step` touches only these buffers and the weights, so that a CUDA graph can replay it."""
+    """Samples one token per step for each sequence in a fixed set of slots.
+
+    `step` touches only the weights and preallocated buffers, so that a CUDA graph can replay it.
+    """
 
     def __init__(self, pool: StatePool, max_steps: int) -> None:
-        """`max_steps` can be taken between `begin` and `results`."""
+        """Allocates the buffers, for at most `max_steps` steps between `begin` and `results`."""
         self.pool, self.options = pool, InferenceSamplingOptions()
         shape, slots, device = pool.model.architecture, pool.slots, pool.model.device
         self.hidden = torch.zeros(slots, shape.width, device=device)
@@ -35,7 +38,7 @@ class Decoder:
         self._counts: Tensor | None = None  # [slots, vocab], once there are penalties
 
     def configure(self, options: InferenceSamplingOptions, stop_tokens: Collection[int]) -> None:
-        """For the steps that follow."""
+        """Sets the sampling options and the stop tokens for the following steps."""
         self.options = options
         is_stop = torch.zeros(len(self._is_stop), dtype=torch.bool, device="cpu")
         is_stop[list(stop_tokens)] = True
@@ -46,7 +49,11 @@ class Decoder:
     def load(
         self, slots: Sequence[int], prefixes: Sequence[Prefix], sampled: Sequence[Sequence[int]]
     ) -> None:
-        """Starts a sequence in each slot. `sampled` are the tokens that its penalties count."""
+        """Starts a sequence in each of the slots, from the matching prefix.
+
+        `sampled` holds each sequence's earlier sampled tokens, for the presence and frequency
+        penalties.
+        """
         self.pool.load(slots, [prefix.state for prefix in prefixes])
         for slot, prefix, tokens in zip(slots, prefixes, sampled, strict=True):
             self.hidden[slot].copy_(prefix.hidden)
@@ -55,11 +62,11 @@ class Decoder:
                 counts[slot].copy_(own, non_blocking=True)
 
     def save(self, slot: int) -> Prefix:
-        """A copy of what the slot has read."""
+        """Returns a copy of the slot's state and hidden vector, from which decoding can resume."""
         return Prefix(self.pool.save(slot), self.hidden[slot].clone())
 
     def move(self, sources: Sequence[int], targets: Sequence[int]) -> None:
-        """No slot is both."""
+        """Moves the sequences in slots `sources` to slots `targets`. The two must not overlap."""
         self.pool.move(sources, targets)
         for source, target in zip(sources, targets, strict=True):
             self.hidden[target].copy_(self.hidden[source])
@@ -67,7 +74,11 @@ class Decoder:
                 counts[target].copy_(counts[source])
 
     def begin(self, remaining: Sequence[int], uniforms: NDArray[np.float32]) -> None:
-        """For the first slots: the most tokens that each may add, and [steps, rows] of chance."""
+        """Prepares the first `len(remaining)` slots for the next few steps.
+
+        `remaining` is the most tokens that each slot may still generate. `uniforms` holds uniform
+        random numbers in [0, 1), of shape [steps, rows].
+        """
         steps, rows = uniforms.shape
         padded = torch.tensor([*remaining, *[0] * (self.pool.slots - rows)], device="cpu")
         self._remaining.copy_(padded, non_blocking=True)
@@ -75,7 +86,7 @@ class Decoder:
         self._step.zero_()
 
     def step(self, rows: int) -> None:
-        """Of the first `rows` slots."""
+        """Samples one token for each of the first `rows` slots, and feeds it to the model."""
         head, counts = self.pool.model.head, self._counts_in_use
         hidden, remaining = self.hidden[:rows], self._remaining[:rows]
         logits = head(hidden.to(head.weight.dtype))
@@ -91,7 +102,10 @@ class Decoder:
         self._step.add_(1)
 
     def results(self, steps: int, rows: int) -> tuple[list[list[int]], list[list[float]]]:
-        """Each slot's tokens and log-probabilities since `begin`. It waits for the device."""
+        """Returns each slot's tokens and log-probabilities since `begin`, as [rows][steps] lists.
+
+        This synchronises with the device.
+        """
         tokens, log_probs = self._outputs[:steps, :rows].cpu().permute(2, 1, 0)
         return tokens.long().tolist(), log_probs.tolist()
 

@@ -1,4 +1,4 @@
-"""Where a reply stops, and what it says."""
+"""Finds where a reply stops, and decodes its tokens to text."""
 
 from collections.abc import Sequence
 
@@ -7,17 +7,23 @@ from rwkv_rlhf.text import ChatFormat, Text
 
 
 class Detokenizer:
-    """With the stops of a chat format and of the options."""
+    """Finds stops in sampled tokens, and decodes replies to text.
+
+    It uses the stop strings and stop tokens of both the chat format and the sampling options.
+    """
 
     def __init__(self, chat_format: ChatFormat, options: SamplingOptions) -> None:
         self.chat_format = chat_format
         self.stop_strings = [*chat_format.stop_strings, *options.stop]
         self.stop_tokens = {*chat_format.stop_tokens, *options.stop_tokens}
-        # A stop is at most a token a byte. The rest allows for ids that decode to nothing.
+        # A stop string spans at most one token per byte. Double that for ids that decode to "".
         self._tail = 2 * max((len(stop.encode()) for stop in self.stop_strings), default=0)
 
     def find_stop(self, tokens: Sequence[int], checked: int) -> int | None:
-        """The length at which a reply stops, if it does. Its first `checked` tokens do not."""
+        """Returns the reply's length in tokens up to and including its first stop, or None.
+
+        The first `checked` tokens are already known to contain no stop.
+        """
         ends = range(checked + 1, len(tokens) + 1)
         may_have_string = self._has_stop_string(tokens[max(checked + 1 - self._tail, 0) :])
         for end in ends:
@@ -28,11 +34,19 @@ class Detokenizer:
         return None
 
     def reply_text(self, prompt: Text, tokens: Sequence[int]) -> str:
-        """As a reward or a user is shown it: with any prefill, and no spaces around a turn."""
+        """Returns a finished reply's text, as a reward function or a user sees it.
+
+        The stop is removed. A chat reply includes any prefilled opening, and is stripped of
+        surrounding whitespace.
+        """
         return self._as_shown(prompt, self._before_the_stop(tokens))
 
     def settled_text(self, prompt: Text, tokens: Sequence[int]) -> str:
-        """Of an unfinished reply: without an end that may yet become a character, or a stop."""
+        """Returns the part of an unfinished reply's text that later tokens cannot change.
+
+        It holds back an incomplete UTF-8 character, and any ending that could grow into a stop
+        string.
+        """
         text = self._before_the_stop(tokens).rstrip("\ufffd")
         starts = [stop[:length] for stop in self.stop_strings for length in range(len(stop))]
         open_end = max((len(start) for start in starts if text.endswith(start)), default=0)
@@ -42,7 +56,10 @@ class Detokenizer:
         return self._as_shown(prompt, text)
 
     def _has_stop_string(self, tokens: Sequence[int]) -> bool:
-        """Matched as text, since the tokens of a stop depend on what comes before it."""
+        """Returns whether the decoded tokens contain a stop string.
+
+        The match is on text, because a stop string's tokens depend on what precedes it.
+        """
         text = self.chat_format.tokenizer.decode(tokens) if self.stop_strings else ""
         return any(stop in text for stop in self.stop_strings)
 

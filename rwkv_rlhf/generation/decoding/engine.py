@@ -31,12 +31,12 @@ from rwkv_rlhf.models import Architecture, Backbone
 from rwkv_rlhf.options.generation import EngineOptions, InferenceSamplingOptions, SamplingOptions
 from rwkv_rlhf.text import ChatFormat
 
-STEPS_BETWEEN_CHECKS = 8  # where a check has to wait for the device
+STEPS_BETWEEN_CHECKS = 8  # used where a check must synchronise with the device
 _REQUESTS_IN_A_PREFILL = 32  # each holds a state while it waits for a slot
 
 
 class _Sequence:
-    """One reply of a request."""
+    """One reply of a request, while it waits for a slot or is being decoded."""
 
     def __init__(self, request: Request, index: int, max_new_tokens: int) -> None:
         self.request, self.index, self.reply = request, index, request.replies[index]
@@ -50,7 +50,10 @@ class _Sequence:
 
 
 class Engine:
-    """With sharded weights, all ranks must call `run` together, and take it to its end."""
+    """Generates replies to requests by continuous batching.
+
+    With sharded weights, all ranks must call `run` together and exhaust it.
+    """
 
     def __init__(
         self,
@@ -59,7 +62,10 @@ class Engine:
         autocast_dtype: torch.dtype | None = None,
         max_replies: int | None = None,
     ) -> None:
-        """The model must be on its device. `max_replies` in one run caps the slots."""
+        """Builds an engine for a model that is already on its device.
+
+        `max_replies` is the most replies that one run will ask for, and caps the number of slots.
+        """
         options, device = options or EngineOptions(), model.device
         self.model, self.autocast_dtype = model, autocast_dtype
         pool = build_state_pool(
@@ -77,12 +83,12 @@ class Engine:
 
     @cached_property
     def decoder(self) -> Decoder:
-        """With the buffers of the step."""
+        """The `Decoder`, whose buffers are allocated on first use."""
         return Decoder(self.prefiller.pool, self.steps_between_checks)
 
     @cached_property
     def graphs(self) -> StepGraphs | None:
-        """Of the step, where it can have them."""
+        """The decoding step's CUDA graphs, or None if they are disabled or unsupported."""
         return StepGraphs(self.decoder) if self._has_graphs and not self._lockstep else None
 
     def generate(
@@ -91,7 +97,7 @@ class Engine:
         options: SamplingOptions,
         chat_format: ChatFormat | None = None,
     ) -> None:
-        """Takes `run` to its end."""
+        """Generates all replies to the requests, and stores them in each request's `replies`."""
         deque(self.run(requests, options, chat_format), maxlen=0)
 
     def run(
@@ -101,10 +107,12 @@ class Engine:
         chat_format: ChatFormat | None = None,
         expects_more: Callable[[], bool] = bool,
     ) -> Generator[list[Request], None, None]:
-        """After each check, yields the requests that it has finished. They are taken as needed.
+        """Generates replies, and every few steps yields a list of the newly finished requests.
 
-        The stops are those of the options and of `chat_format`, which is by default the model's.
-        While `expects_more` is true, it goes on yielding though it is idle, for `submit`.
+        The list may be empty. `requests` is consumed lazily, as slots become free. The stops are
+        those of `options` and of `chat_format`, which defaults to the model's. While
+        `expects_more()` is true, an idle engine keeps yielding, so that the caller can `submit`
+        more requests.
         """
         options.check_stops(self.model.architecture.vocab_size)
         detokenizer = Detokenizer(chat_format or self.model.chat_format, options)
@@ -135,37 +143,43 @@ class Engine:
 
     @property
     def slots(self) -> int:
-        """How many replies it decodes at a time."""
+        """The number of replies that the engine can decode at the same time."""
         return len(self._slots)
 
     @property
     def is_idle(self) -> bool:
-        """Whether all that it has taken, or been submitted, is finished."""
+        """Whether every request that was started or submitted has finished."""
         return not (self._submitted or self._waiting or any(self._slots))
 
     def submit(self, request: Request) -> None:
-        """Adds to the run that is under way, ahead of the requests that it has not yet taken."""
+        """Adds a request to the current `run`, ahead of the requests that it has not yet read."""
         self._submitted.append(request)
 
     def cancel(self, request: Request) -> None:
-        """Between two checks. Its slots are free at once, and its replies stay unfinished."""
+        """Drops a request and frees its slots, leaving its replies unfinished.
+
+        Call it only while `run` is suspended at a yield.
+        """
         self._submitted = deque(each for each in self._submitted if each is not request)
         self._waiting = deque(each for each in self._waiting if each[0].request is not request)
         self._slots = [None if x and x.request is request else x for x in self._slots]
 
     def clear_cache(self) -> None:
-        """Must be called when the weights change."""
+        """Clears the cached prefix states. It must be called whenever the weights change."""
         self.prefiller.cache.clear()
 
     @contextmanager
     def _computing(self) -> Iterator[None]:
         dtype = self.autocast_dtype
-        # A graph cannot hold what autocast has cached.
+        # Autocast's weight cache is off, because a CUDA graph cannot capture it.
         with torch.no_grad(), torch.autocast(self.model.device.type, dtype, bool(dtype), False):
             yield
 
     def _fill_slots(self, source: Iterator[Request]) -> list[_Sequence]:
-        """Returns the running sequences, which it leaves in the first slots."""
+        """Fills the free slots, and returns the running sequences.
+
+        It leaves those sequences in the first slots, with no gaps.
+        """
         free = deque(slot for slot, sequence in enumerate(self._slots) if sequence is None)
         while free and (self._waiting or self._prefill(source)):
             if not (count := min(len(free), len(self._waiting))):
@@ -184,7 +198,10 @@ class Engine:
         return [sequence for sequence in self._slots if sequence]
 
     def _prefill(self, source: Iterator[Request]) -> bool:
-        """Of the next few requests. False if there are none."""
+        """Prefills the next few requests and queues their replies.
+
+        Returns False if none is left.
+        """
         count = min(len(self._submitted), _REQUESTS_IN_A_PREFILL)
         requests = [self._submitted.popleft() for _ in range(count)]
         if not (requests := requests or list(islice(source, _REQUESTS_IN_A_PREFILL))):
@@ -198,7 +215,8 @@ class Engine:
     def _decode(self, running: list[_Sequence], detokenizer: Detokenizer) -> list[Request]:
         remaining = [sequence.remaining for sequence in running]
         steps = min(self.steps_between_checks, max(remaining))
-        # A state cannot be rewound, so one that runs past a stop string goes on from here.
+        # A state cannot be rewound, so save it in case a sequence that will be paused decodes past
+        # a stop string.
         may_overshoot = steps > 1 and detokenizer.stop_strings
         saved = {
             slot: self.decoder.save(slot)
@@ -245,7 +263,10 @@ class Engine:
 
 
 def state_bytes(shape: Architecture) -> int:
-    """At most, of one slot. A transformer's is taken to have 1,024 tokens."""
+    """Returns an upper bound on the bytes of one slot's state.
+
+    For a transformer, it assumes a key-value cache of 1,024 tokens.
+    """
     vectors = 2 + (shape.head_size or 2) if shape.version else 1024
     return 4 * shape.layers * shape.width * vectors
 
@@ -253,7 +274,11 @@ def state_bytes(shape: Architecture) -> int:
 def count_slots(
     options: EngineOptions, shape: Architecture, device: torch.device, max_replies: int | None
 ) -> int:
-    """Unless the options say, 64; or on a GPU, up to 256 in a tenth of its memory."""
+    """Returns the number of decoding slots, which is `options.slots` if that is set.
+
+    The default is 64, or on a GPU as many as fit in a tenth of its memory, up to 256. The result
+    never exceeds `max_replies`.
+    """
     default = 64
     if device.type == "cuda":
         memory: int = torch.cuda.get_device_properties(device).total_memory

@@ -1,4 +1,4 @@
-"""Generation from sharded weights, which every rank must gather equally often."""
+"""Keeps ranks in step when generating from sharded weights, which all must gather together."""
 
 import torch
 
@@ -8,26 +8,30 @@ from rwkv_rlhf.packing import pack_rows
 
 
 class Lockstep:
-    """All ranks call the head and then the blocks, again and again, until none has work left."""
+    """Makes all ranks call a sharded model's modules in the same order during generation.
+
+    Each round calls the head and then the blocks. A rank fills in with dummy calls until no rank
+    has work left.
+    """
 
     def __init__(self, model: Backbone) -> None:
         self.model = model
 
     def begin(self) -> None:
-        """FSDP2 takes the first module that is called for the root."""
+        """Calls the blocks once, because FSDP2 takes the first module called to be the root."""
         self._call_blocks()
 
     def before_step(self) -> None:
-        """A decoding step calls both."""
+        """Tells the other ranks that this one has work, before a decoding step."""
         any_rank(True, self.model.device)
 
     def before_prefill(self) -> None:
-        """A prefill calls only the blocks."""
+        """Starts a round with a dummy call to the head, since a prefill calls only the blocks."""
         self.before_step()
         self._call_head()
 
     def wait_for_other_ranks(self) -> None:
-        """Keeps their pace."""
+        """Makes dummy calls to the model until every other rank has finished generating."""
         while any_rank(False, self.model.device):
             self._call_head()
             self._call_blocks()

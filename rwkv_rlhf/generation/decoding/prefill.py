@@ -1,4 +1,4 @@
-"""Reads prompts as a prefix tree, in passes of bounded size, from any state that is cached."""
+"""Prefills prompts as a prefix tree, in passes of bounded size, starting from cached states."""
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
@@ -23,22 +23,22 @@ MAX_TOKENS_IN_A_PASS = 4096
 
 @dataclass(eq=False)
 class _Segment:
-    """A node of the tree."""
+    """A node of the prefix tree: a run of tokens that one or more texts share."""
 
     tokens: Span
     parent: "_Segment | None" = None
     children: list["_Segment"] = field(default_factory=list)
     tokens_read: int = 0
-    prefix: Prefix | None = None  # after those
+    prefix: Prefix | None = None  # the model's state after the first `tokens_read` tokens
 
     @property
     def start(self) -> Prefix | None:
-        """What its unread tokens follow. None at the start of a text."""
+        """The state that precedes the segment's unread tokens, or None at the start of a text."""
         return self.prefix or (self.parent.prefix if self.parent else None)
 
 
 class Prefiller:
-    """With its cache."""
+    """Runs prompts through the model, reusing cached prefix states."""
 
     def __init__(self, pool: StatePool, before_pass: Callable[[], None] | None) -> None:
         self.pool, self.before_pass = pool, before_pass
@@ -46,13 +46,16 @@ class Prefiller:
         self.tokens_read = 0
 
     def prefill(self, requests: Sequence[Request]) -> list[Prefix]:
-        """What the model knows at the end of each request's tokens."""
+        """Runs the requests' tokens through the model, and returns the `Prefix` after each.
+
+        It starts from cached states where it can, and caches the new ones.
+        """
         texts = list(map(_tokens_to_read, requests))
         unread: dict[Prefix | None, dict[int, Span]] = defaultdict(dict)  # by what they follow
         for index, (request, text) in enumerate(zip(requests, texts, strict=True)):
             start, known = (request.after.prefix, 0) if request.after else self.cache.find(text)
             unread[start][index] = text[known:]
-            # Where it leaves an earlier prompt, the next may too. So the tree gets a fork there.
+            # Later prompts may diverge from a cached one at the same point, so keep a state there.
             overlap = 0 if request.after else self.cache.longest_overlap(text)
             if overlap - known >= MIN_TOKENS_SAVED:
                 unread[start][len(texts) + index] = text[known:overlap]
@@ -72,7 +75,10 @@ class Prefiller:
     def extend(
         self, starts: Sequence[Prefix | None], texts: Sequence[Span], images: Images = NO_IMAGES
     ) -> list[Prefix]:
-        """Reads each text after its start, with no use of the cache."""
+        """Runs each text through the model from its start state, and returns the new `Prefix`es.
+
+        A start of None means the beginning of a text. The cache is not used.
+        """
         unread: dict[Prefix | None, dict[int, Span]] = defaultdict(dict)
         for index, (start, text) in enumerate(zip(starts, texts, strict=True)):
             unread[start][index] = text
@@ -82,7 +88,10 @@ class Prefiller:
     def _read(
         self, unread: dict[Prefix | None, dict[int, Span]], images: Images
     ) -> dict[int, _Segment]:
-        """Numbered texts, by what they follow. Returns the segment that each ends with."""
+        """Runs texts through the model as a prefix tree, and returns each text's last segment.
+
+        `unread` maps each start state to the texts that follow it, by index.
+        """
         ready, leaves = deque[_Segment](), dict[int, _Segment]()
         for start, rests in unread.items():
             top = _Segment(span([], TokenKind.PROMPT), prefix=start)
@@ -93,7 +102,10 @@ class Prefiller:
         return leaves
 
     def _read_pass(self, ready: deque[_Segment], images: Images) -> None:
-        """Takes from the segments whose start is known, and from their descendants."""
+        """Runs one forward pass on the `ready` segments and their descendants, within the budget.
+
+        It updates `ready` in place, to the segments that can be read next.
+        """
         is_fresh = ready[0].start is None  # a pass has a state for each root, or for none
         queue = deque((segment, -1) for segment in ready if (segment.start is None) == is_fresh)
         others = [segment for segment in ready if (segment.start is None) != is_fresh]
@@ -128,7 +140,10 @@ def _tokens_to_read(request: Request) -> Span:
 
 
 def _grow_tree(top: _Segment, texts: Sequence[Span]) -> list[_Segment]:
-    """Hangs the texts below `top`, with no empty segment, and returns where each ends."""
+    """Adds the texts as a prefix tree below `top`, and returns each text's last segment.
+
+    The tree has no empty segments.
+    """
     distinct = {text.tobytes(): text for text in texts}
     spans, parents, leaves = prefix_forest(list(distinct.values()))
     segments: list[_Segment] = []
@@ -142,7 +157,7 @@ def _grow_tree(top: _Segment, texts: Sequence[Span]) -> list[_Segment]:
 
 
 def _prefixes(segment: _Segment | None, text: Span) -> Iterator[tuple[Span, Prefix]]:
-    """From a text's last segment up: the tokens as far as each, and what the model knows there."""
+    """Yields (tokens so far, `Prefix`) at each segment's end, from the text's last to its first."""
     while segment and segment.prefix:
         yield text, segment.prefix
         text = text[: len(text) - len(segment.tokens)]

@@ -1,4 +1,4 @@
-"""The states of prefixes that were read lately, for system prompts and chat turns that recur."""
+"""Caches the model's states after recent prefixes, such as system prompts and earlier turns."""
 
 from bisect import bisect
 from collections.abc import Callable
@@ -13,26 +13,29 @@ MAX_ENTRIES, MAX_BYTES = 64, 2**29
 
 
 class PrefixCache:
-    """The least recently used go first."""
+    """An LRU cache from token prefixes to model states, bounded in entries and in bytes."""
 
     def __init__(self, count_bytes: Callable[[State], int]) -> None:
         self._count_bytes = count_bytes
-        self._entries: dict[bytes, tuple[Prefix, int]] = {}  # with its bytes, the oldest first
+        self._entries: dict[bytes, tuple[Prefix, int]] = {}  # (prefix, its size), oldest first
 
     def find(self, tokens: Span) -> tuple[Prefix | None, int]:
-        """The longest prefix of the tokens that is here, and its length."""
+        """Returns the state and length of the longest cached prefix of `tokens`, or (None, 0)."""
         key = max(filter(tokens.tobytes().startswith, self._entries), key=len, default=None)
         return (None, 0) if key is None else (self._entries[key][0], len(_as_span(key)))
 
     def longest_overlap(self, tokens: Span) -> int:
-        """The most tokens that they share with any entry. There may be no state at that point."""
+        """Returns the length of the longest common prefix of `tokens` and any cached entry.
+
+        The cache may hold no state at that position.
+        """
         keys = sorted(self._entries)
         place = bisect(keys, tokens.tobytes())
         neighbours = map(_as_span, keys[max(place - 1, 0) : place + 1])
         return max((shared_length(tokens, other) for other in neighbours), default=0)
 
     def add(self, tokens: Span, prefix: Prefix) -> None:
-        """Or marks it as used."""
+        """Caches the state after `tokens` as the newest entry, evicting the oldest if needed."""
         key = tokens.tobytes()
         self._entries.pop(key, None)
         self._entries[key] = prefix, self._count_bytes(prefix.state) + len(key)
@@ -40,7 +43,7 @@ class PrefixCache:
             del self._entries[next(iter(self._entries))]
 
     def clear(self) -> None:
-        """For when the weights change."""
+        """Empties the cache, whose states become invalid when the weights change."""
         self._entries.clear()
 
     def _total_bytes(self) -> int:

@@ -1,4 +1,4 @@
-"""What the engine is asked for, and what it gives back."""
+"""The requests that the generation engine takes, and the replies that it returns."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -17,26 +17,32 @@ from rwkv_rlhf.text.messages import Text, Turns
 
 @dataclass(frozen=True, eq=False)
 class Prefix:
-    """All that the model knows of one text. It is never changed, so any number may fork from it."""
+    """The model's state and last hidden vector after it has read a text.
+
+    It is never modified, so any number of sequences can continue from it.
+    """
 
     state: State
     hidden: Tensor  # [width], from which the next token is predicted
 
 
 class PausedSequence(NamedTuple):
-    """A sequence at the end of a reply. It holds for as long as the weights stay as they are."""
+    """A sequence saved at the end of a reply, which a later request can continue.
+
+    It is valid only until the weights change.
+    """
 
     prefix: Prefix
     unread: tuple[int, ...]  # the reply's last tokens, if decoding had run past a stop string
-    sampled: tuple[int, ...]  # in all its replies, for the random stream and the penalties
+    sampled: tuple[int, ...]  # all tokens sampled so far, for the random stream and the penalties
 
 
 @dataclass
 class Score:
-    """What the reward sources gave one reply. NaN means that a source had no opinion."""
+    """The rewards that the reward sources gave one reply. NaN means that a source gave none."""
 
-    total: float  # the weighted sum, which is NaN only if no source had an opinion
-    by_source: list[float] = field(default_factory=list)  # before the weights
+    total: float  # the weighted sum, which is NaN only if no source gave a reward
+    by_source: list[float] = field(default_factory=list)  # each source's unweighted reward
     extras: dict[str, Any] = field(default_factory=dict)  # what a function passed to `log_extra`
     # The parts of `total` that single steps have earned, each with the index of its last token.
     step_rewards: list[tuple[int, float]] = field(default_factory=list)
@@ -47,44 +53,47 @@ class Reply:
     """One sampled completion."""
 
     text: str = ""
-    """Without the stop."""
+    """The reply's text, without the stop token or stop string."""
     token_ids: list[int] = field(default_factory=list)
-    """With the stop."""
+    """The reply's token ids, including those of the stop token or stop string."""
     log_probs: list[float] = field(default_factory=list)
-    """Of each token at the temperature (1 if greedy), before top-p, top-k and penalties."""
+    """Each sampled token's log-probability at the sampling temperature (1 if greedy).
+
+    Top-p, top-k and the penalties are not applied to these values.
+    """
     finish_reason: Literal["stop", "length"] | None = None
-    """None while it is being written."""
+    """Why the reply ended: at a stop, or at a length limit. It is None during generation."""
     score: Score | None = field(default=None, repr=False)
     """The reward, once a reward source or a beam search has scored the reply."""
 
     @property
     def stopped(self) -> bool:
-        """Whether it ended by itself."""
+        """Whether the reply ended at a stop, and was not cut off by a length limit."""
         return self.finish_reason == "stop"
 
 
 @dataclass
 class Episode(Reply):
-    """A reply of several turns.
+    """A reply of several turns, in which the model calls tools or talks to an environment.
 
-    `text` is the model's last. `token_ids` are all that follow the prompt, with what tools and the
-    environment said, and `log_probs` are of those that the model sampled.
+    `text` is the model's last turn. `token_ids` holds every token after the prompt, including the
+    output of tools and the environment. `log_probs` covers only the tokens that the model sampled.
     """
 
     loss_mask: list[bool] = field(default_factory=list)
     """For each token, whether the model sampled it."""
     turns: Turns = ()
-    transcript: list[str] = field(default_factory=list)  # the same, for a person to read
+    transcript: list[str] = field(default_factory=list)  # the turns as readable text
     prompt: Text = ""  # with any text from the environment's `reset`
     prompt_tokens: Sequence[int] = ()
     tool_calls: int = 0
     tool_errors: int = 0
-    reward: float | None = None  # the environment's
+    reward: float | None = None  # the sum of the environment's rewards
     environment: Any = field(default=None, repr=False, compare=False)
 
     @property
     def messages(self) -> list[dict[str, Any]]:
-        """All that follow the prompt."""
+        """All messages after the prompt, including tool results, as JSON-style dicts."""
         return [turn.as_json() for turn in self.turns]
 
     def __getstate__(self) -> dict[str, Any]:
@@ -93,13 +102,13 @@ class Episode(Reply):
 
 @dataclass(eq=False)
 class Request:
-    """Tokens to read, and a reply to them for each seed. The engine fills in the replies."""
+    """A prompt's tokens, and one seed for each reply to sample. The engine fills in `replies`."""
 
     tokens: Sequence[int] = ()
     seeds: Sequence[Sequence[int]] = ()
-    prompt: Text = ""  # as text, which says whether a reply is a turn, and how it opens
-    after: PausedSequence | None = None  # what the tokens follow
-    max_new_tokens: int | None = None  # in place of the options'
+    prompt: Text = ""  # the prompt as text or messages, which decides how replies are decoded
+    after: PausedSequence | None = None  # a paused sequence that `tokens` continue
+    max_new_tokens: int | None = None  # overrides the sampling option
     pause: bool = False  # whether to keep each sequence in `paused`
     columns: Mapping[str, Any] | None = None  # the prompt's row, for rewards and environments
     replies: list[Reply] = field(default_factory=list)
@@ -125,7 +134,7 @@ class Request:
 
     @property
     def images(self) -> Images:
-        """Those that the tokens may stand for."""
+        """The prompt's images, keyed by digest."""
         return images_by_digest(self.prompt)
 
 
@@ -136,5 +145,5 @@ def total_scores(requests: Sequence[Request]) -> Tensor:
 
 
 def sample_seeds(prompt_seed: Sequence[int], samples: int) -> list[tuple[int, ...]]:
-    """A seed for each reply to one prompt."""
+    """Derives one seed for each of a prompt's `samples` replies from the prompt's seed."""
     return [(*prompt_seed, sample) for sample in range(samples)]

@@ -1,4 +1,4 @@
-"""Picks the next token, with fixed shapes and no wait for the device."""
+"""Samples the next token, with fixed shapes and without synchronising with the device."""
 
 from collections.abc import Sequence
 
@@ -18,9 +18,11 @@ def sample_token(
     options: InferenceSamplingOptions,
     counts: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """[rows, vocab], [rows] in [0, 1) -> a token for each row, and its log-probability.
+    """Samples one token for each row of logits, and returns the tokens and log-probabilities.
 
-    `counts`, [rows, vocab], are how often each token has occurred. They are updated in place.
+    `logits` is [rows, vocab], and `uniforms` is [rows] of random numbers in [0, 1). `counts`,
+    [rows, vocab], holds how often each token has occurred, for the penalties, and is updated in
+    place. The log-probabilities use the temperature, but not top-p, top-k or the penalties.
     """
     temperature, vocab_size = options.temperature or 1, logits.shape[1]
     weights = probs = (logits.float() / temperature).softmax(-1)
@@ -41,31 +43,33 @@ def sample_token(
 
 
 def count_tokens(tokens: Sequence[int], vocab_size: int, decay: float) -> Tensor:
-    """[vocab]: the `counts` that sampling those tokens leaves."""
+    """Returns the decayed counts, [vocab], that `sample_token` would hold after these tokens."""
     weights = decay ** torch.arange(len(tokens), dtype=torch.float32).flip(0)
     return torch.zeros(vocab_size).index_add_(0, torch.tensor(tokens, dtype=torch.int64), weights)
 
 
 class RandomStream:
-    """One sequence's uniform numbers, one for each token. They follow from its seed alone."""
+    """One sequence's uniform random numbers, one per token, which depend only on its seed."""
 
     def __init__(self, seed: Sequence[int], position: int) -> None:
         self._bits = np.random.PCG64(seed)
         self._bits.advance(position)
 
     def draw(self, count: int) -> NDArray[np.float32]:
-        """In [0, 1)."""
+        """Returns the next `count` uniform random numbers in [0, 1)."""
         return ((self._bits.random_raw(count) >> 40) / 2**24).astype(np.float32)
 
 
 def _inverse_cdf(weights: Tensor, fractions: Tensor) -> Tensor:
-    """[rows, n], [rows, 1] in (0, 1] -> [rows, 1]: where each row's running sum reaches that part.
+    """Returns the index at which each row's cumulative weight reaches a fraction of its total.
 
-    It is many times faster than `torch.multinomial`, and no row depends on its neighbours.
+    `weights` is [rows, n], `fractions` is [rows, 1] in (0, 1], and the result is [rows, 1].
+    Sampling this way is many times faster than `torch.multinomial`, and no row's result depends on
+    the other rows.
     """
     if weights.shape[1] % _BLOCK or weights.shape[1] == _BLOCK:
         return _search(weights, fractions)[0]
-    # A running sum is sequential, so the block is found first.
+    # A cumulative sum is sequential, so find the block first and then search within it.
     blocks = weights.unflatten(1, (-1, _BLOCK))
     block, fractions = _search(blocks.sum(-1), fractions)
     within = blocks.gather(1, block[..., None].expand(-1, -1, _BLOCK))[:, 0]
@@ -73,7 +77,11 @@ def _inverse_cdf(weights: Tensor, fractions: Tensor) -> Tensor:
 
 
 def _search(weights: Tensor, fractions: Tensor) -> tuple[Tensor, Tensor]:
-    """Also how far into its entry each falls. No entry without weight can be found."""
+    """Returns the index at which each row's cumulative weight reaches a fraction of its total.
+
+    It also returns how far into that entry the point falls, in (0, 1]. An entry of zero weight is
+    never chosen.
+    """
     ends = weights.cumsum(-1)
     target = fractions * ends[:, -1:]
     found = torch.searchsorted(ends, target).clamp(max=weights.shape[1] - 1)  # weights may be NaN

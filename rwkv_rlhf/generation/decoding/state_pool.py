@@ -14,22 +14,25 @@ from rwkv_rlhf.packing import PackedBatch, pack_rows, pack_slots
 
 
 class StatePool(ABC):
-    """It alone knows what the state of a `Prefix` is."""
+    """Holds one model state per decoding slot, and hides the state's format from the engine."""
 
     is_static: bool  # whether a step has fixed shapes and buffers, and can leave a slot idle
 
     def __init__(self, model: Backbone, slots: int, network: Network | None = None) -> None:
-        """`network` reads in place of the model's own `hidden_states`, in a prefill."""
+        """Creates the pool. In prefills, any `network` replaces the model's `hidden_states`."""
         self.model, self.slots, self._network = model, slots, network
 
     @property
     def network(self) -> Network:
-        """What a prefill calls."""
+        """The function that a prefill calls to compute hidden states and final states."""
         return self._network or self.model.hidden_states
 
     @abstractmethod
     def prefill(self, batch: PackedBatch, starts: Sequence[State]) -> tuple[Tensor, list[State]]:
-        """As `hidden_states`, with a state for each root or for none. It touches no slot."""
+        """Runs a packed batch, and returns the tokens' hidden states and each segment's state.
+
+        `starts` holds an initial state for each root of the batch, or is empty. No slot is changed.
+        """
 
     @abstractmethod
     def load(self, slots: Sequence[int], states: Sequence[State]) -> None:
@@ -37,23 +40,31 @@ class StatePool(ABC):
 
     @abstractmethod
     def save(self, slot: int) -> State:
-        """A copy of its state."""
+        """Returns a copy of the state in a slot."""
 
     @abstractmethod
     def move(self, sources: Sequence[int], targets: Sequence[int]) -> None:
-        """No slot is both."""
+        """Copies the states in slots `sources` to slots `targets`. The two must not overlap."""
 
     @abstractmethod
     def decode(self, tokens: Tensor, active: Tensor) -> Tensor:
-        """The first slots each read a token. [rows] twice -> their hidden states, [rows, width]."""
+        """Feeds one token to each of the first slots, and returns hidden states, [rows, width].
+
+        `tokens` and `active` have shape [rows]. A static pool leaves the states of inactive slots
+        unchanged.
+        """
 
     @abstractmethod
     def count_bytes(self, state: State) -> int:
-        """The memory that it holds."""
+        """Returns the bytes of memory that a state occupies."""
 
 
 class RecurrentPool(StatePool):
-    """RWKV's. A state is a `LayerState` whose first axis is the layers, so that a copy is quick."""
+    """The pool of RWKV's fixed-size recurrent states.
+
+    Each state is one `LayerState` whose tensors are stacked along a leading layer axis, which makes
+    copying fast.
+    """
 
     is_static = True
     _buffers: LayerState | None = None  # [layers, slots, ...], in the dtypes of the first state
@@ -92,7 +103,11 @@ class RecurrentPool(StatePool):
 
 
 class AttentionPool(StatePool):
-    """A transformer's. Forks share their keys, and a finished sequence's go when a slot changes."""
+    """The pool of a transformer's key-value caches.
+
+    Sequences that fork from one prefix share its keys and values. A finished sequence's entries are
+    freed the next time a slot is loaded or moved.
+    """
 
     is_static = False
 
@@ -130,7 +145,7 @@ class AttentionPool(StatePool):
 
 
 def build_state_pool(model: Backbone, slots: int, network: Network | None = None) -> StatePool:
-    """Of the kind that the model needs."""
+    """Returns a `RecurrentPool` for an RWKV model, or an `AttentionPool` for a transformer."""
     return (RecurrentPool if isinstance(model, RWKV) else AttentionPool)(model, slots, network)
 
 
