@@ -1,11 +1,11 @@
-"""Hides keys and passwords in whatever is stored or printed."""
+"""Redacts API keys and passwords from text and configs before they are stored or printed."""
 
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 HIDDEN = "<hidden>"
-# In these options the user chooses the names, so a name tells whether its value is a secret.
+# These options take arbitrary keys, so secrets in them are recognised by the key's name.
 _OPEN_OPTIONS = ("trainer.logger", "trainer.callbacks", "trainer.profiler", "reward.judge.args")
 _NAME = (
     r"(?![\w-]*(?:(?:[be]os|pad|stop)_token|(?:experiment|cache|monitor|metric|sort)_key)\b)"
@@ -18,7 +18,7 @@ _LOOKS_LIKE_A_KEY = re.compile(
     r"(?:Bearer|Basic) (?=\S+[\d=A-Z])\S{8,}|sk-(?=[\w-]*[A-Za-z\d]{16})[\w-]+"
     r"|https://(?:hooks\.slack\.com|discord(?:app)?\.com/api/webhooks)/\S+"
 )
-# A password may hold a slash. A port before a path with `@` in it is no password.
+# A password may contain a slash, but in `host:8000/a@b` the port and path are not a password.
 _IN_A_URL = re.compile(
     r"(?<=://)(?P<userinfo>[^\s/'\"]+|[^\s/:'\"]+:(?!\d+/)[^\s'\"]+)(?=@)"
     rf"|[?&;]{_NAME}=(?P<query>[^\s&;#'\"]+)",
@@ -32,7 +32,7 @@ _remembered: set[str] = set()
 
 
 def hide_in_urls(text: str) -> str:
-    """Replaces the user and password of each URL in the text, and any key in its query."""
+    """Redacts the user name, password and secret query parameters of every URL in the text."""
 
     def hidden(found: re.Match[str]) -> str:
         return found[0].removesuffix(found["userinfo"] or found["query"]) + HIDDEN
@@ -41,29 +41,36 @@ def hide_in_urls(text: str) -> str:
 
 
 def hide_in_source(text: str) -> str:
-    """Also replaces the value of each `api_key: value` or the like, in YAML or in a `repr`."""
+    """Redacts URL credentials and assignments such as `api_key: value` in YAML or in a `repr`."""
     return _ASSIGNED.sub(rf"\1{HIDDEN}", hide_in_urls(text))
 
 
 def hide_known(text: str, arguments: object) -> str:
-    """Replaces each secret that the arguments hold, wherever a library has repeated it."""
+    """Redacts from `text` every secret found in `arguments`, and any credentials in URLs.
+
+    `arguments` is a nested structure of dicts and lists, whose secrets a library or a server may
+    have echoed in the text.
+    """
     for secret in sorted(filter(None, _secrets_in(arguments)), key=len, reverse=True):
         text = text.replace(secret, HIDDEN)
     return hide_in_urls(text)
 
 
 def remember_secrets(arguments: object) -> None:
-    """Notes the secrets in an object's arguments, so that `hide_remembered` can replace them."""
+    """Records the secrets in a constructor's arguments, for `hide_remembered` to redact later."""
     _remembered.update(secret for secret in _secrets_in(arguments) if len(secret) > 3)
 
 
 def hide_remembered(text: str) -> str:
-    """Replaces each remembered secret and each password in a URL, as in a traceback."""
+    """Redacts URL credentials and all secrets recorded by `remember_secrets` from the text."""
     return hide_known(text, {"secret": list(_remembered)})
 
 
 def hide_in_options(value: Any, name: str = "") -> Any:
-    """Returns a copy of an option's value, or of a whole config, that is safe to store."""
+    """Returns a copy of a config, or of one option's value, with its secrets redacted.
+
+    `name` is the option's dotted name, or empty for a whole config.
+    """
     if name.startswith(_OPEN_OPTIONS) and _is_secret(name.rpartition(".")[2], value):
         return HIDDEN
     if isinstance(value, Mapping):
@@ -75,7 +82,11 @@ def hide_in_options(value: Any, name: str = "") -> Any:
 
 
 def _is_secret(name: object, value: object) -> bool:
-    """A value is secret by its name, by its form, or by a name inside it, as a header has."""
+    """Returns whether a named value is a secret.
+
+    It is one if its name suggests so (`api_key`), if it looks like a key (`sk-...`), or if it
+    contains such a name itself, as the header `Authorization: ...` does.
+    """
     if isinstance(value, bool | None):
         return False
     if _SECRET_NAME.fullmatch(str(name)):

@@ -1,1 +1,1 @@
-"""Sources of reward. They are given text, so their tokenizers need not be the policy's."""
+"""Reward sources. They score text, so their tokenizers need not match the policy's."""

@@ -1,4 +1,4 @@
-"""The rewards that `reward.function` takes by name."""
+"""The built-in reward functions, which `reward.function` selects by name."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -24,7 +24,10 @@ class _Builtin(RewardSource):
 
 
 class _AnswerCheck(_Builtin):
-    """Compares with a column that holds an answer or a list of them. An empty one gives None."""
+    """Base class of the rewards that compare a reply's final answer with a dataset column.
+
+    The column holds one correct answer or a list of them. Where it is empty, the reward is None.
+    """
 
     def __init__(self, name: str, options: RewardOptions, columns: Sequence[str]) -> None:
         super().__init__(name, options, columns)
@@ -45,7 +48,7 @@ class _AnswerCheck(_Builtin):
             )
 
     def _cases(self, requests: Sequence[Request]) -> list[tuple[list[str], Answer]]:
-        """Returns the right answers and the final answer of each reply."""
+        """Returns, for each reply, the correct answers and the reply's own final answer."""
         return [
             (self.column.answers(request.record), final_answer(text))
             for request in requests
@@ -54,7 +57,10 @@ class _AnswerCheck(_Builtin):
 
 
 class ExactMatch(_AnswerCheck):
-    """Gives 1 if the final answer is the column's, but for case, spaces and a full stop."""
+    """The `exact_match` reward: 1 if the final answer equals a correct answer, and 0 otherwise.
+
+    The comparison ignores case, repeated spaces and a trailing full stop.
+    """
 
     def __call__(self, requests: Sequence[Request], context: CallContext) -> list[bool | None]:
         return [
@@ -66,7 +72,7 @@ class ExactMatch(_AnswerCheck):
 
 
 class MathAnswer(_AnswerCheck):
-    """Gives 1 if the final answer has the same value as the column's."""
+    """The `math` reward: 1 if the final answer is mathematically equal to a correct one, else 0."""
 
     overlaps_generation = True
 
@@ -87,7 +93,7 @@ class MathAnswer(_AnswerCheck):
 
 
 class ReasoningFormat(_Builtin):
-    """1 for one block of reasoning, which is not empty, and then an answer."""
+    """Gives 1 to a reply that is one non-empty `<think>` block followed by an answer, else 0."""
 
     def __call__(self, requests: Sequence[Request], context: CallContext) -> list[bool]:
         return [
@@ -100,12 +106,15 @@ class ReasoningFormat(_Builtin):
 
 
 class LengthBudget(_Builtin):
-    """0 up to the budget of sampled tokens, and down to -1 at twice as many."""
+    """A length penalty: 0 up to `reward.length_budget` sampled tokens, -1 from twice that many.
+
+    In between, the reward falls linearly.
+    """
 
     def __init__(self, name: str, options: RewardOptions, columns: Sequence[str]) -> None:
         super().__init__(name, options, columns)
         if not options.length_budget:
-            raise UserError(f"The reward {name} needs its tokens: --reward.length_budget N.")
+            raise UserError(f"The reward {name} needs a token budget: --reward.length_budget N.")
         self.budget = options.length_budget
 
     def __call__(self, requests: Sequence[Request], context: CallContext) -> list[float]:
@@ -114,7 +123,10 @@ class LengthBudget(_Builtin):
 
 
 def _gold_value(cell: str) -> MathValue:
-    """A cell of one line is all answer. A longer one may be a worked solution that ends in it."""
+    """Parses the correct answer in a dataset cell as a mathematical value.
+
+    A one-line cell is taken whole. A longer cell may be a worked solution that ends in the answer.
+    """
     answer = final_answer(cell)
     return math_value(answer if "\n" in answer.text else answer._replace(is_marked=True))
 

@@ -1,4 +1,4 @@
-"""One call of a source of reward, with its time limit, and with every value checked."""
+"""Calls a reward source under a time limit, and validates the values that it returns."""
 
 import math
 import multiprocessing
@@ -17,7 +17,11 @@ from rwkv_rlhf.support import event_loop
 
 
 class SourceCall:
-    """A plain source runs at once, and an async one starts. Both steps raise RewardError."""
+    """One call of a reward source on a batch of requests.
+
+    The constructor runs a synchronous source to completion, or starts an async one in the
+    background. `values` collects the result. Both raise RewardError if the source fails.
+    """
 
     def __init__(
         self,
@@ -35,7 +39,7 @@ class SourceCall:
             self._future = event_loop.submit(self._result)
 
     def values(self) -> list[float]:
-        """Waits for them. NaN stands for no opinion."""
+        """Waits for the call to finish, and returns one reward per reply, with NaN for None."""
         if self._future:
             self._result = self._guarded(self._future.result)
         name, texts = self.source.name, self._texts
@@ -56,7 +60,7 @@ class SourceCall:
         return [math.nan if value is None else value for value in values]
 
     def cancel(self) -> None:
-        """If it is still running."""
+        """Cancels the call if the source is async and still running."""
         if self._future:
             self._future.cancel()
 
@@ -68,7 +72,7 @@ class SourceCall:
                 return function()
         except BaseException as error:
             for worker in set(multiprocessing.active_children()) - self._earlier_workers:
-                if not worker.daemon:  # this process would wait for it; a Pool ends its own
+                if not worker.daemon:  # it would block our exit; a Pool ends its own daemons
                     worker.kill()
                     worker.join()
             if isinstance(error, RewardError | KeyboardInterrupt):
@@ -83,7 +87,7 @@ class SourceCall:
 
 
 def _as_numbers(result: Any) -> list[float | None]:
-    # Each of these would give numbers that are not rewards: its keys, characters or columns.
+    # Iterating over these types yields keys, characters or column names, not rewards in order.
     if isinstance(result, Mapping | Set | str | bytes) or hasattr(result, "columns"):
         raise TypeError
     return [None if value is None else float(value) for value in result]

@@ -1,4 +1,4 @@
-"""A Hugging Face sequence classifier. Code from its repository is never run."""
+"""Uses a Hugging Face sequence classifier as a reward, without running its repository's code."""
 
 import warnings
 from collections.abc import Sequence
@@ -21,7 +21,11 @@ _BATCH = 16
 
 
 class ClassifierReward(RewardSource):
-    """The reward is its one output, or else the log-odds of one label."""
+    """Scores replies with a Hugging Face sequence classifier.
+
+    The reward is the model's output if it has only one. Otherwise it is the log-odds of `label`,
+    which defaults to "positive".
+    """
 
     def __init__(self, source: str, label: str | None = None, name: str | None = None) -> None:
         require_extra("hf", source, "transformers")
@@ -35,12 +39,14 @@ class ClassifierReward(RewardSource):
             self.tokenizer = transformers.AutoTokenizer.from_pretrained(
                 source, trust_remote_code=False, truncation_side="left", padding_side="right"
             )
-        except Exception as error:  # its errors are of many kinds
+        except Exception as error:  # transformers raises many exception types
             raise UserError(
                 f"Cannot load {source} as a classifier: {first_line(error)}."
             ) from error
         if absent := sorted(loading["missing_keys"]):
-            raise UserError(f"{source} is no trained classifier: it has no {join_first(absent)}.")
+            raise UserError(
+                f"{source} is not a trained classifier: it lacks the weights {join_first(absent)}."
+            )
         self.name, config = name or source, self.model.config
         self.short_name, self.models = folder_name(self.name), [self.model]
         self.label = _label_index(source, config.id2label, label)
@@ -48,7 +54,7 @@ class ClassifierReward(RewardSource):
         self.max_length = min(self.tokenizer.model_max_length, positions)
         self._wrapped = PretrainedTokenizer(self.tokenizer)
         self._typed_tokens = TypedTokens.of_template(self._wrapped)
-        # A causal classifier finds its last token by the padding id. With none, it takes no batch.
+        # A causal classifier finds each row's last token by the padding id, so batching needs one.
         pad = self.tokenizer.pad_token_id
         self.batch = _BATCH if pad is not None and pad == config.pad_token_id else 1
 
@@ -58,7 +64,7 @@ class ClassifierReward(RewardSource):
 
     @torch.no_grad()
     def score(self, exchanges: Sequence[tuple[Text, Text]]) -> list[float]:
-        """A reward for each prompt and reply."""
+        """Returns the classifier's reward for each (prompt, reply) pair."""
         scores = []
         for start in range(0, len(exchanges), self.batch):
             ids = [self._encode(*exchange) for exchange in exchanges[start : start + self.batch]]
@@ -75,16 +81,19 @@ class ClassifierReward(RewardSource):
 
     def to(self, device: torch.device, dtype: torch.dtype) -> None:
         self.model.to(device, dtype)
-        # In half precision, the last layer would tie close rewards.
+        # Keep the last layer in fp32: half precision would round close rewards to the same value.
         *_, last = (
             module for module in self.model.modules() if isinstance(module, torch.nn.Linear)
         )
         last.float().register_forward_pre_hook(lambda _, inputs: inputs[0].float())
 
     def _encode(self, prompt: Text, reply: Text) -> list[int]:
-        """Returns at most the last `max_length` tokens. Typed control tokens stay plain text."""
+        """Tokenises a prompt and its reply, keeping at most the last `max_length` tokens.
+
+        Control tokens that are spelled out in the text are encoded as ordinary text.
+        """
         if any(images_in(prompt)):
-            warnings.warn(f"{self.name} reads text alone, and sees no image.", stacklevel=2)
+            warnings.warn(f"{self.name} reads only text, and sees no image.", stacklevel=2)
         if self.tokenizer.chat_template:
             turns = as_messages(prompt, "user") + as_messages(reply, "assistant")
             messages, tools = messages_and_tools(tuple(map(self._as_plain_text, turns)))

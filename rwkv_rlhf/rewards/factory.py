@@ -21,7 +21,11 @@ from rwkv_rlhf.tools import Toolset
 def build_sources(
     options: RewardOptions, columns: Sequence[str], trusted: bool, toolset: Toolset | None
 ) -> list[RewardSource]:
-    """In the order of `reward.weights`. The models load last, as they take longest."""
+    """Builds all configured reward sources, in the order that `reward.weights` refers to.
+
+    The order is: models, functions, servers, the judge, the environment. Models are loaded last,
+    because they take longest.
+    """
     has_environment = bool(toolset and toolset.environment)
     sources = [_function(spec, options, columns, has_environment) for spec in options.function]
     sources += [ServerReward(url, options, columns) for url in options.url]
@@ -33,7 +37,7 @@ def build_sources(
 
 
 def is_our_reward_model(path: Path) -> bool:
-    """And not a Hugging Face classifier."""
+    """Returns whether the path should load as our `RewardModel`, not as a Hugging Face model."""
     return bool(read_config(path)) or not (path / "config.json").is_file()
 
 
@@ -51,7 +55,7 @@ def _function(
 
 
 def _models(options: RewardOptions, trusted: bool) -> list[RewardSource]:
-    """An ensemble comes first."""
+    """Loads the models in `reward.model`. An ensemble, if requested, comes first in the list."""
     paths = {name: locate(name) for name in options.model}
     ours = [name for name, path in paths.items() if is_our_reward_model(path)]
     sources: list[RewardSource] = []
@@ -59,7 +63,7 @@ def _models(options: RewardOptions, trusted: bool) -> list[RewardSource]:
         sources.append(ensemble := ModelReward(ours, options.normalize, options.ensemble, trusted))
         if ensemble.size < 2:
             raise UserError(
-                "reward.ensemble needs several of our reward models, or one with rm.heads."
+                "reward.ensemble needs several reward models trained by `rm`, or one with rm.heads."
             )
     for name, path in paths.items():
         if name not in ours:

@@ -1,4 +1,4 @@
-"""A user's Python function, called as TRL calls one."""
+"""Uses a Python function as a reward, calling it with the same keyword arguments as TRL does."""
 
 import inspect
 import traceback
@@ -17,7 +17,11 @@ _FOR_THE_CALL = ("trainer_state", "log_metric", "log_extra")
 
 
 class FunctionReward(RewardSource):
-    """It is given those of its arguments that it names, and all if it takes `**kwargs`."""
+    """Scores replies with a user's TRL-style reward function.
+
+    The function receives only the arguments that its signature names (`prompts`, `completions`,
+    dataset columns and so on), or all of them if it takes `**kwargs`.
+    """
 
     reads_reasoning = True
 
@@ -25,7 +29,7 @@ class FunctionReward(RewardSource):
         self, spec: str, columns: Sequence[str], options: RewardOptions, has_environment: bool
     ) -> None:
         self.name, self.function, self.timeout = spec, import_function(spec), options.timeout
-        inner = getattr(self.function, "func", self.function)  # of a partial
+        inner = getattr(self.function, "func", self.function)  # unwraps a functools.partial
         self.short_name = getattr(inner, "__name__", type(inner).__name__).strip("<>")
         self.overlaps_generation = options.overlap and inspect.iscoroutinefunction(self.function)
         offered = [*_FOR_EACH_REPLY, *(column for column in columns if column != "prompt")]
@@ -64,7 +68,11 @@ def _row(record: Record, reply: Reply) -> dict[str, Any]:
 
 
 def _as_given(record: Record) -> str | list[dict[str, Any]]:
-    """A transcript was read as messages, but the function expects what the file holds."""
+    """Returns the prompt in the form that the data file has: a string or a list of messages.
+
+    A transcript string was parsed into messages on loading, but a reward function expects the
+    original string.
+    """
     given = (record.columns or {}).get("prompt")
     if isinstance(given, str) or isinstance(record.prompt, str):
         return given if isinstance(given, str) else str(record.prompt)

@@ -22,14 +22,14 @@ _REFUSALS = {400, 413, 422}
 
 
 class RefusedError(RewardError):
-    """The server will not take this one request, as it is too long or is filtered."""
+    """The server rejected one request (HTTP 400, 413 or 422), e.g. as too long or filtered."""
 
 
 class HttpClient:
-    """For one URL. It follows no redirect, so a key goes nowhere else."""
+    """Posts JSON to one URL. It follows no redirects, so the API key is sent nowhere else."""
 
     def __init__(self, url: str, option: str, key: str | None, options: RewardOptions) -> None:
-        """`option` names the URL in messages."""
+        """Validates the URL. `option` is the name of the option that set it, for error messages."""
         _check_url(url, option)
         self.url, self._key, self._options = url, key, options
         headers = {"Content-Type": "application/json"}
@@ -39,11 +39,14 @@ class HttpClient:
         self._semaphore = asyncio.Semaphore(options.concurrency)
 
     async def post(self, body: Any) -> Any:
-        """The reply's JSON. Raises RewardError when it gives up."""
+        """Posts `body` and returns the response's JSON, retrying temporary failures with backoff.
+
+        Raises RewardError if the failure is permanent or the retries run out.
+        """
         content = to_json(body)
-        async with self._semaphore:  # held while it waits, so that a busy server gets a rest
+        async with self._semaphore:  # also held during backoff, to relieve a busy server
             for attempt in range(self._options.retries + 1):
-                # Its own generator, as the global one may be the user's, and seeded.
+                # The jitter must not draw from the global generator, which the user may seed.
                 delay = FIRST_DELAY * min(2**attempt, 60) * random.SystemRandom().uniform(0.5, 1)
                 try:
                     async with asyncio.timeout(self._options.request_timeout):
@@ -68,13 +71,20 @@ class HttpClient:
         raise RewardError(f"{self.url} {cause}. It was tried {attempt + 1} time(s).")
 
     def quote(self, answer: object) -> str:
-        """Shortens it for a message, and hides any key, since some servers repeat the request."""
+        """Returns a server's response for an error message, shortened and with keys redacted.
+
+        Some servers echo the request, including its key.
+        """
         secrets = {"key": self._key, "arguments": self._options.judge.args}
         return f"{hide_known(str(answer), secrets)!r:.200}"
 
 
 def read_key(variable: str | None, option: str, default: str | None = None) -> str | None:
-    """From the environment. A variable that is named must be set."""
+    """Reads an API key from the environment variable `variable`, or else from `default`.
+
+    `variable` must be set if it is given, while `default` may be unset. Returns None if there is no
+    key. `option` is the option's name, for error messages.
+    """
     if variable and not (re.fullmatch(r"[A-Za-z_]\w*", variable) and os.environ.get(variable)):
         raise UserError(f"{option} must be the name of an environment variable that is set.")
     key = os.environ.get(variable or default or "", "").strip()
@@ -86,7 +96,7 @@ def read_key(variable: str | None, option: str, default: str | None = None) -> s
 def _check_url(url: str, option: str) -> None:
     try:
         parsed = httpx2.URL(url)
-    except httpx2.InvalidURL:  # whose message may quote a password
+    except httpx2.InvalidURL:  # not chained, as its message may quote a password
         raise UserError(f"{option} is not a valid URL.") from None
     if parsed.userinfo or hide_in_urls(url) != url:
         raise UserError(
@@ -98,7 +108,7 @@ def _check_url(url: str, option: str) -> None:
 
 
 def _seconds_asked_for(response: httpx2.Response) -> float:
-    """Retry-After holds seconds, or a date."""
+    """Returns the wait in seconds that the Retry-After header asks for, as a number or a date."""
     value = response.headers.get("Retry-After", "")
     with suppress(ValueError):
         return float(value)

@@ -1,4 +1,4 @@
-"""A language model behind an OpenAI-compatible API, which grades replies by a rubric."""
+"""LLM-as-a-judge: a model behind an OpenAI-compatible API grades replies by a rubric."""
 
 import hashlib
 import json
@@ -24,8 +24,8 @@ MAX_REFUSALS_IN_A_ROW = 64
 _IMAGE_SIDE = 1024  # pixels
 _OPENAI = re.compile(r"https://(\w+\.)?api\.openai\.com(:443)?(/|\Z)", re.IGNORECASE)
 _NUMBER = r"\d+(?:[.,]\d+)?"
-# A grade is a number, with any scale. What follows in its sentence must hold no other number, for
-# that could be a range, a power or a scale in words that we do not know.
+# A grade is a number with an optional scale. The rest of its sentence must contain no other number,
+# which could be a range, a power, or a scale in wording that this pattern does not know.
 _GRADE = re.compile(
     rf"(?P<points>{_NUMBER})(?:[* ,(]*+(?:points?|pts?|stars?)?[* ,(]*+(?:/|out of|of)[* ]*"
     rf"(?P<scale>{_NUMBER})|[* ]*(?P<percent>%|percent\b))?+(?!\d)(?P<rest>.*?)(?:[.!;] |\Z)"
@@ -43,9 +43,11 @@ GRADE-{code}: N"""
 
 
 class JudgeReward(RewardSource):
-    """The verdict must carry a digest of the reply, which no reply can hold of itself.
+    """Asks an LLM judge to grade each reply, and returns the grade as a fraction in [0, 1].
 
-    So a grade that the judge only quotes never counts. With no verdict, it has no opinion.
+    The judge must end with `GRADE-<hash>: N`, where the hash is computed from the prompt and the
+    reply. A reply cannot contain its own hash, so a fake grade that the judge quotes from the reply
+    never counts. If the judge gives no valid grade, the reward is None.
     """
 
     short_name, overlaps_generation = "judge", True
@@ -87,7 +89,7 @@ class JudgeReward(RewardSource):
 
     async def _grade(self, case: dict[str, Any], images: list[str]) -> float | None:
         options, material = self.options, json.dumps(case, ensure_ascii=False, default=str)
-        # A server would take a template's control tokens in the text for its own.
+        # Escape `<|`, or the judge's server would parse such text as its own control tokens.
         material = material.replace("<|", "\\u003c|")
         code = hashlib.sha256(material.encode(errors="replace")).hexdigest()[:10]
         system = _INSTRUCTIONS.format(rubric=options.rubric, max_grade=options.max_grade, code=code)
@@ -98,7 +100,7 @@ class JudgeReward(RewardSource):
             answer = await self.client.post(
                 {"model": options.model, **options.args, "messages": messages}
             )
-        except RefusedError as error:  # a resume would sample the same reply, and stop again
+        except RefusedError as error:  # not fatal: a resumed run would hit the same reply again
             self._refusals_in_a_row += 1
             if self._refusals_in_a_row >= MAX_REFUSALS_IN_A_ROW:
                 raise

@@ -1,4 +1,4 @@
-"""One of our reward models, or an ensemble of them."""
+"""Uses reward models trained by `rwkv-rlhf rm` as a reward source, alone or as an ensemble."""
 
 from collections.abc import Sequence
 
@@ -18,7 +18,11 @@ from rwkv_rlhf.text.steps import find_step_ends, split_steps
 
 
 class ModelReward(RewardSource):
-    """Several models are always normalised, or their scores could not be compared."""
+    """Scores replies with one `RewardModel`, or with an ensemble of several models or heads.
+
+    Each head of each model is one ensemble member, and `kind` says how the members are combined.
+    With several models the scores are always normalised, so that they are comparable.
+    """
 
     def __init__(
         self, sources: Sequence[str], normalize: bool, kind: str = "mean", trusted: bool = False
@@ -43,11 +47,11 @@ class ModelReward(RewardSource):
         return reduce_ensemble(self.rewards_from(predictions), self.kind).tolist()
 
     def score_heads(self, records: Sequence[Record], show_progress: bool = False) -> Tensor:
-        """[responses, members]"""
+        """Returns every ensemble member's reward for every response: [responses, members]."""
         return self.rewards_from([model.predict(records, show_progress) for model in self.models])
 
     def rewards_from(self, predictions: Sequence[Sequence[Tensor]]) -> Tensor:
-        """[responses, members], from what each model predicts."""
+        """Converts each model's `predict` output into rewards of shape [responses, members]."""
         pairs = zip(self.models, predictions, strict=True)
         return torch.cat(
             [x.rewards_from(own, self.normalize and x.has_statistics) for x, own in pairs], -1
@@ -60,7 +64,10 @@ class ModelReward(RewardSource):
     def _step_rewards(
         self, requests: Sequence[Request], predictions: Sequence[Tensor], tokenizer: Tokenizer
     ) -> list[StepRewards]:
-        """Each step earns the change that it makes to the score, so the steps add up to that."""
+        """Splits each reply's process reward into (token index, reward) pairs, one per step.
+
+        A step's reward is the change in score that it causes, so the steps sum to the final score.
+        """
         (model,), rewards = self.models, []
         replies = [reply for request in requests for reply in request.replies]
         responses = [response for request in requests for response in as_record(request).responses]

@@ -1,4 +1,4 @@
-"""A reward server, called as OpenRLHF calls one: a request for each reply."""
+"""Gets rewards from an HTTP server that speaks OpenRLHF's protocol, with one request per reply."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -19,7 +19,11 @@ from rwkv_rlhf.text.messages import as_json
 
 
 class ServerReward(RewardSource):
-    """It is sent the text that the policy saw, and the same without the template."""
+    """Scores each reply by posting it to a remote reward server.
+
+    The request holds the templated text that the policy saw (`query`, `prompts`), the correct
+    answer (`labels`), and the prompt and reply without the chat template (`records`).
+    """
 
     short_name, overlaps_generation = "server", True
 
@@ -37,7 +41,7 @@ class ServerReward(RewardSource):
         prompt = reply.prompt_tokens if isinstance(reply, Episode) else request.tokens
         label = self.answer_column.cell(request.record)
         record = as_record(replace(request, replies=[reply]))
-        # A server opens no path.
+        # Images are sent inline, because the server does not open local paths.
         asked = map_images(record.prompt, lambda image: Image(image.as_data_uri()))
         answer = await self.client.post(
             {

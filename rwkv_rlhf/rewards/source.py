@@ -1,4 +1,4 @@
-"""What a source of reward is, and what it is given."""
+"""The `RewardSource` interface, and the context that is passed to each call of a source."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
@@ -14,12 +14,15 @@ from rwkv_rlhf.models.parameters import weights_digest
 from rwkv_rlhf.support.imports import import_function, source_digest
 from rwkv_rlhf.text import Tokenizer
 
-StepRewards = list[tuple[int, float]]  # parts of a reply's score, by the token that has earned each
+StepRewards = list[tuple[int, float]]  # a reply's score, split into (token index, reward) pairs
 
 
 @dataclass(frozen=True)
 class TrainerState:
-    """The fields of transformers' `TrainerState` that reward functions read. 0 outside training."""
+    """The fields of transformers' `TrainerState` that reward functions read.
+
+    Outside training, the counters are 0.
+    """
 
     global_step: int = 0
     max_steps: int = 0
@@ -30,59 +33,64 @@ class TrainerState:
 
 @dataclass
 class CallContext:
-    """Of one call of a source, with what it has logged."""
+    """Passes the training state to one call of a reward source, and collects what it logs."""
 
     trainer_state: TrainerState
     tokenizer: Tokenizer | None  # the policy's
     num_replies: int
     metrics: list[tuple[str, float]] = field(default_factory=list)
     extras: dict[str, list[Any]] = field(default_factory=dict)
-    step_rewards: list[StepRewards] = field(default_factory=list)  # for each reply, or for none
+    step_rewards: list[StepRewards] = field(default_factory=list)  # one per reply, or empty
 
     def log_metric(self, name: str, value: float) -> None:
-        """Its values are averaged."""
+        """Logs a scalar metric. Values that are logged under the same name are averaged."""
         self.metrics.append((str(name), float(value)))
 
     def log_extra(self, column: str, values: Sequence[Any]) -> None:
-        """A value for each reply, which `samples.jsonl` shows beside it."""
+        """Logs one value per reply, which `samples.jsonl` shows beside that reply as `column`."""
         if len(values := list(values)) != self.num_replies:
             raise ValueError(f"log_extra got {len(values)} values for {self.num_replies} replies")
         self.extras[str(column)] = values
 
 
 class RewardSource(ABC):
-    """A reward model, a classifier, a function, a server or a judge."""
+    """Base class of all that scores replies: reward models, functions, servers and judges."""
 
     name: str  # as the user gave it
     short_name: str  # for metrics
     models: Sequence[nn.Module] = ()
-    overlaps_generation = (
-        False  # whether it can be called for one request, and returns an awaitable
-    )
-    reads_reasoning = False  # even with `reward.strip_reasoning`
+    # If true, the source is async, and is called per request while generation continues.
+    overlaps_generation = False
+    reads_reasoning = False  # if true, `reward.strip_reasoning` does not apply to this source
     timeout: float | None = None  # `reward.timeout`, where it applies
 
     @abstractmethod
     def __call__(self, requests: Sequence[Request], context: CallContext) -> Any:
-        """Should be a number for each reply, or None where it has no opinion; or await those."""
+        """Returns one number per reply, or None for a reply that this source does not score.
+
+        An async source returns an awaitable of that list.
+        """
 
     def digest(self) -> str:
-        """Returns a text that changes with its weights or its code."""
+        """Returns a fingerprint that changes whenever the source's weights or code change."""
         return " ".join(map(weights_digest, self.models))
 
     def check_records(self, records: Iterable[Record]) -> None:  # noqa: B027
-        """Raises UserError, before any reply is sampled, for prompts that it could not score."""
+        """Raises UserError, before any sampling, if this source cannot score these prompts."""
 
     def to(self, device: torch.device, dtype: torch.dtype) -> None:  # noqa: B027
-        """Moves any model to where training runs."""
+        """Moves the source's models, if it has any, to the given device and dtype."""
 
     def describe_place(self, error: BaseException) -> str:
-        """A sentence on where it was when that interrupted it, or nothing."""
+        """Returns a sentence with the file and line where `error` interrupted the user's code.
+
+        Returns an empty string if the place is unknown.
+        """
         return ""
 
 
 class EnvironmentReward(RewardSource):
-    """What the environment gave each episode."""
+    """A reward source that returns the reward that the environment gave each episode."""
 
     name = short_name = "environment"
 
@@ -97,6 +105,6 @@ class EnvironmentReward(RewardSource):
 
 
 def folder_name(source: str) -> str:
-    """The part of a model's path or hub id that tells it from others."""
+    """Returns a short name for a model: the last part of its path or hub id, skipping `final`."""
     parts = [part for part in source.split("/") if part not in ("", "final")]
     return parts[-1] if parts else "model"

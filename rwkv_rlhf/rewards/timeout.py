@@ -1,4 +1,4 @@
-"""Interrupts a user's function that hangs, whether it waits or computes."""
+"""Interrupts a reward function that exceeds its time limit, whether it is blocked or computing."""
 
 import math
 import signal
@@ -14,11 +14,17 @@ _CHECK_INTERVAL = 0.25  # seconds
 
 
 class TimeLimitExceeded(BaseException):
-    """Not an Exception, so that the function's own `except Exception` lets it through."""
+    """Raised inside a reward function that has run out of time.
+
+    It derives from BaseException, so that the function's own `except Exception` cannot catch it.
+    """
 
 
 class TimeLimit:
-    """For calls on the main thread. It leaves SIGALRM alone, which verifiers use."""
+    """A time limit for calls on the main thread.
+
+    It uses SIGVTALRM, because answer verifiers often use SIGALRM for timeouts of their own.
+    """
 
     def __init__(self, seconds: float | None) -> None:
         if seconds and not _can_interrupt():
@@ -32,7 +38,7 @@ class TimeLimit:
 
     @contextmanager
     def enforced(self) -> Iterator[None]:
-        """Raises TimeLimitExceeded within the block."""
+        """Raises TimeLimitExceeded inside the `with` block if the block runs past the limit."""
         self._call_ended.clear()
         try:
             if self.seconds:
@@ -43,7 +49,10 @@ class TimeLimit:
             self._disarm()
 
     def shorten(self, seconds: float) -> None:
-        """Also for a call that is under way, so a signal's handler may call it."""
+        """Lowers the limit to at most `seconds`, for later calls and for one that is running.
+
+        A signal handler may call this method.
+        """
         if _can_interrupt():
             self.seconds = min(self.seconds or seconds, seconds)
             if not self._call_ended.is_set():
@@ -53,7 +62,7 @@ class TimeLimit:
         self._deadline = min(self._deadline, time.monotonic() + seconds)
         if self._watchdog:
             return
-        # The thread ends a wait. The timer ends a computation, which may hold the GIL.
+        # The thread interrupts a blocked call. The CPU timer interrupts one that holds the GIL.
         self._watchdog = threading.Thread(target=self._wake_main_thread, daemon=True)
         self._previous_handler = signal.signal(signal.SIGVTALRM, self._raise_if_late)
         signal.setitimer(signal.ITIMER_VIRTUAL, _CHECK_INTERVAL, _CHECK_INTERVAL)
@@ -68,7 +77,8 @@ class TimeLimit:
 
     def _raise_if_late(self, *_: object) -> None:
         if time.monotonic() >= self._deadline and not self._call_ended.is_set():
-            self._deadline = time.monotonic() + 2  # to clean up in; then again, if it was swallowed
+            # Allow 2 seconds for cleanup, then raise again in case the exception was swallowed.
+            self._deadline = time.monotonic() + 2
             raise TimeLimitExceeded
 
     def _wake_main_thread(self) -> None:

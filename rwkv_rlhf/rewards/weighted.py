@@ -1,4 +1,4 @@
-"""The weighted sum of the sources."""
+"""Combines several reward sources into one reward, by a weighted sum."""
 
 import json
 import math
@@ -26,7 +26,11 @@ from rwkv_rlhf.tools import Toolset
 
 
 class WeightedReward:
-    """Scoring raises RewardError."""
+    """Scores replies with all configured reward sources, and sums the results by weight.
+
+    A source that returns None for a reply is left out of that reply's sum. If all do, the total is
+    NaN. Scoring raises RewardError if a source fails.
+    """
 
     def __init__(
         self,
@@ -55,9 +59,9 @@ class WeightedReward:
             self.names.append(f"{name}_{number}" if name in self.names else name)
 
     def __call__(self, requests: Sequence[Request], tokenizer: Tokenizer | None = None) -> Tensor:
-        """Scores the replies, and returns their rewards as [replies], with NaN where there is none.
+        """Scores the replies, and returns their total rewards: [replies], with NaN if unscored.
 
-        `tokenizer` is the policy's, which only a reward server needs.
+        `tokenizer` is the policy's. Only reward servers and per-step rewards need it.
         """
         self.score_as_they_come(enumerate(requests), tokenizer)
         return torch.tensor([score.total for request in requests for score in request.scores])
@@ -106,7 +110,10 @@ class WeightedReward:
             return self._add_up(replies, [[call for _, call in own] for own in by_source])
 
     def identity(self) -> list[Any]:
-        """Returns what decides the scores. Models and functions count by content, not by path."""
+        """Returns the options and digests that determine the scores, to detect a changed reward.
+
+        Models and functions are identified by their content, not by their path.
+        """
         values = self._options.deciding_values()
         del values["reward.model"], values["reward.function"]
         return [values, [[source.short_name, source.digest()] for source in self.sources]]
@@ -117,13 +124,13 @@ class WeightedReward:
             source.check_records(records())
 
     def shorten_timeouts(self, seconds: float) -> None:
-        """Of all but the models, also for a call that is under way."""
+        """Limits every source except the models to `seconds` per call, including a running call."""
         for source, limit in zip(self.sources, self._time_limits, strict=True):
             if not source.models:
                 limit.shorten(seconds)
 
     def to(self, device: torch.device, dtype: torch.dtype) -> None:
-        """Moves the sources' models. With `offload`, each goes there only while it scores."""
+        """Moves the sources' models to the device. With `offload`, they go there only to score."""
         self._device = device
         for source in self.sources:
             source.to(torch.device("cpu") if self.offload else device, dtype)
@@ -154,5 +161,5 @@ class WeightedReward:
 
 
 def metric_name(name: str) -> str:
-    """With only the characters that every logger takes."""
+    """Replaces with `_` each character that some logger would reject in a metric's name."""
     return re.sub(r"[^\w./-]", "_", name)

@@ -117,7 +117,7 @@ def test_a_classifier_is_never_guessed_at(tmp_path):
     with pytest.raises(UserError, match="fine, toxic"):
         total(model=[str(tmp_path / "labels")])
     classifier(tmp_path / "bare", ["x"], transformers.BertModel)
-    with pytest.raises(UserError, match="no trained classifier"):
+    with pytest.raises(UserError, match="not a trained classifier"):
         total(model=[str(tmp_path / "bare")])
 
 
