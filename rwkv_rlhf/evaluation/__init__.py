@@ -1,1 +1,1 @@
-"""Reports on trained models."""
+"""Evaluation reports for trained reward models and policies."""

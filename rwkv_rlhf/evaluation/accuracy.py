@@ -1,6 +1,6 @@
-"""How well a reward model agrees with preferences.
+"""Reports how accurately a reward model ranks preference pairs.
 
-A row of the data counts once, however many pairs it gives, since they are not independent.
+Each data row counts once, however many pairs it yields, because its pairs are not independent.
 """
 
 import math
@@ -26,30 +26,33 @@ _MISTAKES = 20
 
 
 class Pair(NamedTuple):
-    """Two responses of a record, once scored."""
+    """Two responses to the same prompt, with the reward model's margin between them."""
 
     record: int
     row: int  # the same for all records of one row, such as one chosen reply against several
     chosen: str
     rejected: str
-    margin: float  # the chosen side's score less the rejected side's
-    probability: float
+    margin: float  # score(chosen) - score(rejected)
+    probability: float  # the label: how likely `chosen` is to be preferred, or 0.5 for a tie
 
     @property
     def right(self) -> float:
-        """1 if the chosen response scored higher, and a half for equal scores."""
+        """Returns 1 if the chosen response scored higher, 0.5 for equal scores, and else 0."""
         return (self.margin > 0) + (self.margin == 0) / 2
 
     @property
     def longer(self) -> float:
-        """1 if the chosen response is longer, and a half for equal lengths."""
+        """Returns 1 if the chosen response is longer, 0.5 for equal lengths, and else 0."""
         return (len(self.chosen) > len(self.rejected)) + (
             len(self.chosen) == len(self.rejected)
         ) / 2
 
 
 def categories(records: Sequence[Record], by: str | None) -> list[str] | None:
-    """The column to group the report by, with each record's value."""
+    """Returns each record's value in the column `by`, by which the report is grouped.
+
+    Without `by`, a column named `category` or `subset` is used. Returns None if there is neither.
+    """
     tables = [
         {normalize_name(name): value for name, value in (record.columns or {}).items()}
         for record in records
@@ -70,7 +73,11 @@ def accuracy_report(
     groups: Sequence[str] | None,
     are_log_odds: bool = True,
 ) -> Report:
-    """Only scores that are log-odds have a calibration."""
+    """Builds the report of preference accuracy: overall, by category and by response length.
+
+    `scores` holds one score per response of each record, and `groups` each record's category. The
+    report also lists the worst mistakes and, if the scores are log-odds, their calibration.
+    """
     pairs, first_of_row = [], dict[int, int]()
     for number, (record, own) in enumerate(zip(records, scores, strict=True)):
         texts = list(map(content, record.responses))
@@ -110,7 +117,7 @@ def accuracy_report(
     report.figures["mistakes"] = [
         dict(zip(("lead", "prompt", "chosen", "rejected"), row, strict=True)) for row in rows
     ]
-    note = "Where the model is surest and wrong. Wrong labels show up here too."
+    note = "These are the model's most confident mistakes. Mislabelled pairs show up here too."
     report.sections.append(Section("The worst mistakes", header, rows, note, examples=True))
     return report
 
@@ -131,7 +138,10 @@ def _longer_wins(pairs: Sequence[Pair]) -> float:
 
 
 def _best_of_n_accuracy(pairs: Sequence[Pair]) -> float | None:
-    """Returns the share of rows whose best replies outscore the rest. Equal scores share it."""
+    """Returns the fraction of rows in which the best-ranked response outscores all the others.
+
+    A response that ties with k others for the top score earns 1 / (k + 1).
+    """
     outcomes = []
     for own in _by_row(pairs):
         beaten = {pair.rejected for pair in own if pair.rejected != pair.chosen}
@@ -171,7 +181,7 @@ def _breakdown(
         return
     # Within a bin of lengths, a length baseline would only repeat the bin's name.
     header = ("The preferred one is", *_HEADER[:-1])
-    note = "Shorter and longer begin at a tenth, and much at a factor of 2."
+    note = 'Lengths within a factor of 1.1 are "about as long", and "much" means a factor of 2.'
     figure = _bars({name: _accuracy(own) for name, own in bins.items()})
     report.sections.append(Section("By length", header, [x[:-1] for x in rows], note, figure))
 
@@ -207,6 +217,6 @@ def _calibration(report: Report, pairs: Sequence[Pair]) -> None:
     figure, axes = new_axes("the model's confidence", "fraction that it gets right")
     axes.plot([0.5, 1], [0.5, 1], color="grey", linestyle="--")
     axes.plot([row[2] for row in rows], [row[3] for row in rows], color=ORANGE, marker="o")
-    note = f"Confidence is the sigmoid of the gap in score. It is off by {error:.3f} on average."
-    header = ("Confidence", "Pairs", "Its mean", "Right")
+    note = f"Confidence is sigmoid(|score difference|). The calibration error is {error:.3f}."
+    header = ("Confidence", "Pairs", "Mean confidence", "Accuracy")
     report.sections.append(Section("Calibration", header, rows, note, figure))

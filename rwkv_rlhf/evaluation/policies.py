@@ -1,4 +1,4 @@
-"""Samples a policy's replies to judge, and estimates its KL from another."""
+"""Samples a policy's replies for evaluation, and estimates KL divergence and best-of-n reward."""
 
 import math
 from collections.abc import Sequence
@@ -28,7 +28,10 @@ def sample(
     engine_options: EngineOptions | None = None,
     toolset: Toolset | None = None,
 ) -> list[Request]:
-    """`count` replies to each record's prompt. An environment is seeded by `seed[0]` alone."""
+    """Samples `count` replies to each record's prompt, and returns one request per record.
+
+    Environments are seeded from `seed[0]` alone, so policies that share it get the same tasks.
+    """
     engine, requests = Engine(model, engine_options, max_replies=len(records) * count), []
     for index, record in enumerate(records):
         columns = {"seed": task_seed([seed[0], index]), **(record.columns or {})}
@@ -41,7 +44,10 @@ def sample(
 
 @torch.no_grad()
 def kl_from(reference: Backbone, groups: Sequence[Request], temperature: float) -> float:
-    """Nats a reply, estimated on each prompt's first. Both models must share the tokenizer."""
+    """Estimates KL(policy || reference) in nats per reply, from the first reply to each prompt.
+
+    `groups` holds the policy's sampled replies. The two models must share a tokenizer.
+    """
     firsts = [as_example(replace(group, replies=group.replies[:1])) for group in groups]
     total = sum(sum(group.replies[0].log_probs) for group in groups)
     for start in range(0, len(firsts), 16):
@@ -51,12 +57,18 @@ def kl_from(reference: Backbone, groups: Sequence[Request], temperature: float) 
 
 
 def best_of_n(proxy: Tensor, measure: Tensor, n: int) -> float:
-    """The mean `measure` of the reply that `proxy` picks among n. Both are [prompts, pool]."""
+    """Returns the expected `measure` of the reply that `proxy` ranks highest among n samples.
+
+    Both tensors have shape [prompts, samples]. The result is averaged over the prompts.
+    """
     return float(
         (measure.gather(1, proxy.argsort(1)) @ best_of_n_weights(proxy.shape[1], n)).mean()
     )
 
 
 def best_of_n_kl(n: int) -> float:
-    """An upper bound, reached if no two replies are alike."""
+    """Returns log(n) - (n - 1) / n, the KL of best-of-n sampling from the policy it samples.
+
+    This is an upper bound, which is reached if no two replies are identical.
+    """
     return math.log(n) - (n - 1) / n

@@ -1,4 +1,4 @@
-"""The report on policies, from their scored replies to the same prompts."""
+"""Builds the report on a policy and an optional baseline, from replies to the same prompts."""
 
 from collections.abc import Mapping, Sequence
 from math import isnan
@@ -17,25 +17,25 @@ from rwkv_rlhf.objectives.preference import pairwise_accuracy
 from rwkv_rlhf.text.messages import content
 
 _SHOWN = 20  # replies in the report
-_NO_KL = "needs one tokenizer, and sampling by temperature alone"
+_NO_KL = "needs a shared tokenizer, and plain temperature sampling"
 
 
 class PassRule(NamedTuple):
-    """A reply is correct if that source gives it at least the threshold."""
+    """Counts a reply as correct if the reward named `source` gives it at least `threshold`."""
 
     source: str
     threshold: float
 
 
 class Judged(NamedTuple):
-    """A policy's replies. A score is NaN where there is none."""
+    """One policy's sampled replies and their rewards. An unscored reply has the reward NaN."""
 
     groups: Sequence[Request]
     scores: Tensor  # [prompts, samples]
     by_source: Mapping[str, Tensor]  # each [replies]
 
     def outcomes(self, rule: PassRule) -> list[Outcomes]:
-        """For each prompt."""
+        """Returns, for each prompt, its scored replies as (text, is_correct) pairs."""
         by_prompt = self.by_source[rule.source].reshape(self.scores.shape).tolist()
         return [
             [
@@ -54,7 +54,11 @@ def policy_report(
     kl: float | None,
     prompts_in_data: int,
 ) -> Report:
-    """`sides` are the policy and any baseline. With `greedy`, it says how often each is right."""
+    """Builds the report on a policy: rewards, correctness, win rate, best-of-n and examples.
+
+    `sides` holds the sampled replies under "policy" and, optionally, "baseline". `greedy` holds
+    their greedy replies. If it is empty, the section on correctness is left out.
+    """
     report = Report({"prompts": len(sides["policy"].groups), "prompts_in_data": prompts_in_data})
     _add_replies(report, sides)
     if greedy:
@@ -149,7 +153,7 @@ def _add_win_rate(report: Report, ours: Tensor, theirs: Tensor, kl: float | None
     rate = Proportion.of(pairwise_accuracy(ours[both], theirs[both]).tolist())
     report.figures |= {"win_rate": rate.value, "interval": [rate.low, rate.high], "kl": kl}
     row = (rate.value, rate.interval, _NO_KL if kl is None else kl)
-    note = "Of each prompt's first reply. A reward flatters a policy that was trained against it."
+    note = "This compares each prompt's first replies. A reward flatters a policy trained on it."
     columns = ("Win rate", "95% interval", "KL, nats a reply")
     report.sections.append(Section("Against the baseline", columns, [row], note))
 

@@ -1,4 +1,4 @@
-"""How well a reward model predicts ratings."""
+"""Reports how well a reward model predicts the ratings of responses."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -28,7 +28,10 @@ def ratings_report(
     attributes: Sequence[Attribute],
     groups: Sequence[str] | None,
 ) -> Report:
-    """`predictions` are [responses, attributes], and `groups` are of the records."""
+    """Builds the report that compares predicted with labelled ratings, for each attribute.
+
+    `predictions` has shape [responses, attributes]. `groups` holds each record's category.
+    """
     ratings = np.array([own for record in records for own in record.ratings], np.float64)
     report = Report()
 

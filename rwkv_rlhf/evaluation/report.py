@@ -1,4 +1,4 @@
-"""A report's parts, and the one HTML file that holds them. All text in it is escaped."""
+"""The parts of an evaluation report, and its rendering as one HTML file with all text escaped."""
 
 import base64
 import html
@@ -37,21 +37,21 @@ td.number { text-align: right; font-variant-numeric: tabular-nums; white-space: 
 
 
 class Section(NamedTuple):
-    """One titled part of a report."""
+    """One titled section of a report: a table, with an optional note and plot."""
 
     title: str
     header: Sequence[str]
     rows: Sequence[Sequence[object]]
     note: str = ""
     figure: Figure | None = None
-    examples: bool = False  # which are too long for a terminal
+    examples: bool = False  # if true, the rows are long texts, shown only in the HTML file
 
 
 @dataclass
 class Report:
-    """Sections to show, and the figures for `--json`."""
+    """An evaluation report: the sections to display, and the numbers that `--json` prints."""
 
-    figures: dict[str, Any] = field(default_factory=dict)  # for --json
+    figures: dict[str, Any] = field(default_factory=dict)  # numbers, not plots
     sections: list[Section] = field(default_factory=list)
 
 
@@ -65,7 +65,7 @@ class Proportion(NamedTuple):
 
     @classmethod
     def of(cls, outcomes: Sequence[float]) -> "Proportion":
-        """From outcomes between 0 and 1."""
+        """Computes the mean and its Wilson interval from outcomes that each lie in [0, 1]."""
         n, z = len(outcomes), Z_95
         p = sum(outcomes) / n
         centre, reach = p + z * z / (2 * n), z * math.sqrt(p * (1 - p) / n + z * z / (4 * n * n))
@@ -74,12 +74,12 @@ class Proportion(NamedTuple):
 
     @property
     def interval(self) -> str:
-        """As text."""
+        """Formats the 95% interval as text, such as "0.612 to 0.704"."""
         return f"{self.low:.3f} to {self.high:.3f}"
 
 
 def new_axes(x: str, y: str) -> tuple[Figure, Axes]:
-    """A small figure, with those axis labels."""
+    """Creates a small matplotlib figure and its axes, labelled `x` and `y`."""
     figure = Figure(figsize=(5, 3.2), layout="constrained")
     axes = figure.add_subplot(xlabel=x, ylabel=y)
     axes.grid(alpha=0.25)
@@ -89,13 +89,13 @@ def new_axes(x: str, y: str) -> tuple[Figure, Axes]:
 
 
 def check_target(path: Path) -> None:
-    """Raises UserError if the path holds anything but an earlier report."""
+    """Raises UserError if writing a report to `path` would overwrite anything but a report."""
     if path.exists() and not has_mark(path, _OPENING):
-        raise UserError(f"{path} exists, and is no earlier report. Name another with --report.")
+        raise UserError(f"{path} exists, and is not an earlier report. Name another with --report.")
 
 
 def write_page(report: Report, title: str, path: Path) -> None:
-    """One HTML file that needs no network."""
+    """Writes the report as one self-contained HTML file, with its plots embedded."""
     parts = [_OPENING, f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">']
     parts += [f"<title>{_text(title)}</title><style>{_STYLE}</style><h1>{_text(title)}</h1>"]
     for section in report.sections:

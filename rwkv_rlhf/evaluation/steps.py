@@ -1,4 +1,4 @@
-"""How well a process reward model finds wrong steps."""
+"""Reports how well a process reward model finds the wrong steps in solutions."""
 
 from collections.abc import Sequence
 from statistics import mean
@@ -40,7 +40,12 @@ def steps_report(
     threshold: float,
     groups: Sequence[str] | None,
 ) -> Report:
-    """A step is taken for correct if its probability reaches the threshold."""
+    """Builds a process reward model's report: step accuracy, AUC and first-error F1.
+
+    `probabilities` holds, for each record, each step's predicted probability of being correct. A
+    step is predicted correct if that is at least `threshold`. `groups` holds each record's
+    category.
+    """
     solutions = [
         _Solution([label for _, label in record.steps], own)
         for record, own in zip(records, probabilities, strict=True)
@@ -58,7 +63,7 @@ def steps_report(
             rows.append((name, *("" if value is None else value for value in values)))
         return Section(title, ("", *columns.values()), rows, note)
 
-    note = "F1 is ProcessBench's: the harmonic mean of the two. Accepting everything scores 0."
+    note = "F1 is the two rates' harmonic mean, as in ProcessBench. Accepting every step scores 0."
     sections = [
         section("The first error", _SOLUTION_COLUMNS, note=note),
         section("All steps", _STEP_COLUMNS),
@@ -68,7 +73,7 @@ def steps_report(
 
 
 def _figures(solutions: Sequence[_Solution], threshold: float) -> dict[str, Any]:
-    is_right: dict[bool, list[bool]] = {True: [], False: []}  # by whether the solution is clean
+    is_right: dict[bool, list[bool]] = {True: [], False: []}  # keyed by "has no wrong step"
     for labels, probabilities in solutions:
         blamed = first_error([probability >= threshold for probability in probabilities])
         is_right[all(labels)].append(blamed == first_error(labels))

@@ -70,7 +70,7 @@ def test_eval_writes_one_page_in_which_text_stays_text(model, tmp_path, capsys, 
     assert "script" not in dict(tags) and texts.count(MARKUP.replace("\x1b", "\\x1b")) == 2
     sources = [dict(attributes)["src"] for tag, attributes in tags if tag == "img"]
     assert len(sources) == 2 and all(source.startswith("data:image/png") for source in sources)
-    assert "no earlier report" in error_of(*command, "--report=x.jsonl")
+    assert "not an earlier report" in error_of(*command, "--report=x.jsonl")
     assert "There is no column kind" in error_of(*command, "--by=kind")
 
 
