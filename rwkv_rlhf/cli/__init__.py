@@ -1,4 +1,4 @@
-"""The `rwkv-rlhf` command. Turns our errors into one message, with no traceback."""
+"""The entry point of `rwkv-rlhf`. Expected errors are shown as one message, with no traceback."""
 
 import io
 import os
@@ -16,15 +16,18 @@ from rwkv_rlhf.errors import Interrupted, TrainingError, UserError, did_you_mean
 from rwkv_rlhf.redaction import hide_remembered
 
 _OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory|ALLOC_FAILED")
-_ADVICE = """Out of memory. These help:
+_ADVICE = """Out of memory. These options reduce memory use:
   activations     --model.activation_checkpointing, --data.max_tokens, --data.max_length
   weights         --adapter.kind lora, --optim.name adalomo
   across devices  --trainer.strategy deepspeed_stage_2, _stage_3 or _stage_3_offload"""
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    """Exits with 2 for bad input, 1 for a run that failed, and 128 plus a signal's number."""
-    if isinstance(sys.stdout, io.TextIOWrapper):  # under a locale that lacks a character
+    """Runs the `rwkv-rlhf` command line on `argv`, which defaults to the process's arguments.
+
+    The exit status is 2 for bad input, 1 for a failed run, and 128 + N after signal N.
+    """
+    if isinstance(sys.stdout, io.TextIOWrapper):  # the locale may not encode every character
         sys.stdout.reconfigure(errors="backslashreplace")
     name, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
     commands = command_options()
@@ -39,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         if name not in commands:
             known = ", ".join(commands)
             raise UserError(
-                f"{name} is no command.{did_you_mean(name, commands)} There are: {known}."
+                f"{name} is not a command.{did_you_mean(name, commands)} The commands are: {known}."
             )
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
@@ -47,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (UserError, TrainingError, OSError) as error:
-        # Every rank meets a TrainingError, but another kind may be this rank's alone.
+        # All ranks raise a TrainingError together. Other errors may occur on this rank only.
         if console.is_rank_zero() or not isinstance(error, TrainingError):
             console.err.print(
                 f"Error: {console.escape_controls(hide_remembered(str(error)))}",

@@ -1,4 +1,4 @@
-"""Ends the demo: replies of the starting model and the trained one, judged by the true rule."""
+"""Prints the demo's closing table, which compares replies before and after training."""
 
 from statistics import mean
 
@@ -9,7 +9,10 @@ from rwkv_rlhf.options.run import RunOptions
 
 
 def print_before_and_after(options: RunOptions) -> None:
-    """Samples from the run's base and from its `final/`."""
+    """Prints replies of the demo's base model and its trained model, side by side.
+
+    Each reply is scored by the rule that generated the demo's synthetic preferences.
+    """
     prompts = demo.questions(200, seed=1)
     models = {"Before": f"{options.model.base}", "After": f"{options.output_dir}/final"}
     replies = {name: _replies(source, prompts) for name, source in models.items()}

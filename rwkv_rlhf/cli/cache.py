@@ -1,4 +1,4 @@
-"""`rwkv-rlhf cache`"""
+"""The `rwkv-rlhf cache` command, which shows or clears the cache of tokenised datasets."""
 
 from rwkv_rlhf import console
 from rwkv_rlhf.data.tokenized.cache import cache_entries, cache_folder, remove_cache_entry
@@ -7,7 +7,7 @@ from rwkv_rlhf.options.run import DataOptions
 
 
 def cache(options: CacheOptions) -> None:
-    """`rwkv-rlhf cache`"""
+    """Prints the size of the cache of tokenised datasets, and empties it with `--clear`."""
     folder = cache_folder(DataOptions(cache_dir=options.cache_dir))
     entries = cache_entries(folder)
     size = console.format_bytes(sum(entries.values()))

@@ -1,4 +1,4 @@
-"""`rwkv-rlhf chat`"""
+"""The `rwkv-rlhf chat` command, an interactive chat with a model in the terminal."""
 
 import secrets
 import sys
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 
 def chat(options: ChatOptions) -> None:
-    """`rwkv-rlhf chat`"""
+    """Reads messages from stdin and prints the model's replies, until the input ends."""
     toolset = load_toolset(options.tools, [])
     reward, device = _load_reward(options, toolset), best_device(options.device)
     sampling, tools = options.sampling, _read_tools(options.tools.definitions)
@@ -93,12 +93,12 @@ def chat(options: ChatOptions) -> None:
 
 
 def _read_image(path: str, model: Backbone) -> tuple[Image, ...]:
-    """A mistake is shown, and the conversation goes on."""
+    """Loads the image for `/image PATH`. If that fails, prints why and returns an empty tuple."""
     try:
         image = as_image(path.strip().strip("'\"")).located(Path())
         model.chat_format.encode_prompt((Message("user", MARK, images=(image,)),), with_roles=True)
     except UserError as error:
-        console.info(f"No image is added: {error}.", "yellow")
+        console.info(f"The image was not added: {error}.", "yellow")
         return ()
     return (image,)
 

@@ -1,4 +1,4 @@
-"""The commands. Each parses its options before it imports anything heavy."""
+"""Dispatches the subcommands. Each parses its options before it imports anything slow."""
 
 from collections.abc import Sequence
 from importlib import import_module
@@ -14,7 +14,7 @@ from rwkv_rlhf.options.online import PolicyGradientRunOptions
 from rwkv_rlhf.options.parsing import flag_names, parse
 from rwkv_rlhf.support import bundled
 
-# The commands that do not train: the options of each, and its module here with a function so named.
+# The non-training commands, as (options class, name of both the module in `cli` and its function).
 _OTHER_COMMANDS: dict[str, tuple[Any, str]] = {
     "score": (commands.ScoreOptions, "score"),
     "eval": (commands.EvalOptions, "evaluate"),
@@ -32,13 +32,13 @@ _POSITIONALS = {"data": "data.train", "compare": "runs"}
 
 
 def command_options() -> dict[str, Any]:
-    """Each command's dataclass of options."""
+    """Returns the dataclass of options for each command, keyed by the command's name."""
     methods = {name: method.options_class for name, method in METHODS.items()}
     return methods | {name: options_class for name, (options_class, _) in _OTHER_COMMANDS.items()}
 
 
 def run_command(name: str, arguments: Sequence[str]) -> None:
-    """`name` is one of `command_options`."""
+    """Parses the arguments of the subcommand `name`, such as `sft` or `eval`, and runs it."""
     keep_freed_memory()
     if name in METHODS:
         _train(name, arguments)
@@ -51,7 +51,7 @@ def run_command(name: str, arguments: Sequence[str]) -> None:
 def _train(method_name: str, arguments: Sequence[str]) -> None:
     demo, flags = _demo_config(method_name), flag_names(arguments)
     if bundled.resolve(demo).exists() and not flags & {"config", "data", "data.train", "help"}:
-        # A stored run brings its own data.
+        # A resumed run names its data in its stored config, so it is not the demo.
         may_be_stored = "resume" in flags and "print_config" not in flags
         options = parse_run_options(method_name, arguments) if may_be_stored else None
         if options and options.data.train:
@@ -70,7 +70,7 @@ def _demo_config(method_name: str) -> str:
 
 
 def _run_demo(method_name: str, arguments: Sequence[str]) -> None:
-    """First trains what the demo builds on, if that is missing."""
+    """Runs a method's demo, after training any missing SFT or reward model that it needs."""
     options = parse_run_options(method_name, ["--config", _demo_config(method_name), *arguments])
     reward_models = options.reward.model if isinstance(options, PolicyGradientRunOptions) else []
     needed = [options.model.base, *reward_models]
@@ -85,7 +85,10 @@ def _run_demo(method_name: str, arguments: Sequence[str]) -> None:
 
 
 def name_positionals(command: str, arguments: Sequence[str]) -> list[str]:
-    """Puts its flag before each argument that is no flag's value, if the command takes such."""
+    """Rewrites positional arguments as flags: for `data`, `FILE` becomes `--data.train=FILE`.
+
+    The arguments of a command that takes no positionals are returned unchanged.
+    """
     if not (option := _POSITIONALS.get(command)):
         return list(arguments)
     named, takes_value = [], False

@@ -1,4 +1,4 @@
-"""`rwkv-rlhf compare`"""
+"""The `rwkv-rlhf compare` command, which compares the options and metrics of training runs."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -18,11 +18,13 @@ from rwkv_rlhf.support.json_files import to_json
 
 
 def compare(options: CompareOptions) -> None:
-    """`rwkv-rlhf compare`"""
+    """Prints the options that differ between runs and their last metrics, and can plot curves."""
     folders = _find_runs(options.runs)
     target = Path(options.to).expanduser() if options.to else None
     if target and target.exists() and not has_mark(target, b"\x89PNG", COMPARISON_MARK):
-        raise UserError(f"{target} exists, and is no earlier comparison. Name another with --to.")
+        raise UserError(
+            f"{target} exists, and is not an earlier comparison. Name another with --to."
+        )
     runs = {name: read_metrics(folder.metrics) for name, folder in folders.items()}
     last = {name: {x: y for row in rows for x, y in row.items()} for name, rows in runs.items()}
     logged = {metric for values in last.values() for metric in values}
@@ -53,7 +55,7 @@ def compare(options: CompareOptions) -> None:
 
 
 def _find_runs(names: Sequence[str]) -> dict[str, RunFolder]:
-    """By the part of the path that tells them apart."""
+    """Returns the run folders, each keyed by its path relative to their common parent."""
     paths = list(dict.fromkeys(Path(name).expanduser().resolve() for name in names))
     for path in paths:
         if not path.exists():
@@ -75,7 +77,7 @@ def _dotted(config: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def _across(by_run: Mapping[str, Mapping[str, Any]], name: str) -> dict[str, Any]:
-    """Returns each run's value, or None where it has none."""
+    """Returns each run's value of the option or metric `name`, or None if the run lacks it."""
     return {run: own.get(name) for run, own in by_run.items()}
 
 

@@ -1,4 +1,4 @@
-"""`rwkv-rlhf data`"""
+"""The `rwkv-rlhf data` command, which shows a dataset as training would read it."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -48,7 +48,10 @@ from rwkv_rlhf.text.transcripts import as_conversation, prompt_turns
 
 
 def data(options: DataCommandOptions) -> None:
-    """`rwkv-rlhf data`"""
+    """Validates a dataset, and prints its schema, its first record and its length statistics.
+
+    With `--json`, it prints every parsed record instead.
+    """
     given = options.data
     if not given.train:
         raise UserError("Name the data: rwkv-rlhf data FILE")
@@ -134,7 +137,7 @@ def _truncation(options: DataCommandOptions, kind: kinds.DatasetKind) -> Truncat
     if kind is not kinds.PROMPT_ONLY:
         is_compared = kind is kinds.PREFERENCE and options.task != "dpo"
         return Truncation(max_length, keep_eos=is_compared or bool(kind.attributes))
-    # A run would refuse lengths that leave no tokens, which is no reason not to show the data.
+    # Training refuses limits that leave no room for the prompt, but the data can still be shown.
     for_prompt = max_length - options.sampling.max_new_tokens
     return Truncation(for_prompt if for_prompt > 1 else max_length)
 
@@ -142,7 +145,7 @@ def _truncation(options: DataCommandOptions, kind: kinds.DatasetKind) -> Truncat
 def _print_json(
     records: Iterable[Record], chat_format: ChatFormat, truncation: Truncation, task: str | None
 ) -> Counter[str]:
-    """Returns what it has counted."""
+    """Prints each record as a line of JSON, and returns counts of notes such as truncations."""
     counts = Counter[str]()
     for record in records:
         fields = record.as_json()
@@ -159,7 +162,10 @@ def _print_json(
 
 
 def _trained_text(example: Example, chat_format: ChatFormat) -> list[str]:
-    """Each run of tokens that carry loss. An end token that has no text adds none."""
+    """Returns the text of each consecutive span of tokens that the loss is computed on.
+
+    An end token that has no text of its own is left out.
+    """
     tokenizer, texts = chat_format.tokenizer, []
     for sequence in example.sequences():
         for kind, run in groupby(sequence.tolist(), lambda token: token[1]):
@@ -219,7 +225,7 @@ def _summarise(found: DataStatistics, max_length: int, val: int) -> None:
         "Records": found.records,
         **(cut or {f"Cut at max_length {max_length}": 0}),
     }
-    if count := found.cut.pop(EARLIER_REASONING, 0):  # a table would break the option in two
+    if count := found.cut.pop(EARLIER_REASONING, 0):  # a table would wrap the option's name
         console.out.print(f"{count:,} records {EARLIER_REASONING}.", soft_wrap=True)
     facts |= {what.capitalize(): n for what, n in (+found.cut).items() if "cut" not in what}
     facts["Duplicates"] = found.duplicates

@@ -1,4 +1,4 @@
-"""`rwkv-rlhf doctor`"""
+"""The `rwkv-rlhf doctor` command, which checks the installation and the WKV kernels."""
 
 import platform
 import sys
@@ -29,7 +29,10 @@ _VERSIONS, _HEAD_SIZE = (4, 6, 7), 64
 
 
 def doctor(options: DoctorOptions) -> None:
-    """Exits with 1 if a backend in use computes wrong numbers."""
+    """Prints versions, devices and compilers, and checks and times the WKV kernels.
+
+    Exits with status 1 if a backend that would be used disagrees with the reference.
+    """
     devices = {"cpu": f"{platform.machine()}, {torch.get_num_threads()} threads"}
     for index in range(torch.cuda.device_count()):
         gpu = torch.cuda.get_device_properties(index)
@@ -95,7 +98,7 @@ def _kernels(name: str) -> dict[str, str]:
 
 
 def _timings(name: str) -> dict[str, str]:
-    """Of each backend for RWKV-7, forward and backward."""
+    """Times a forward and backward pass of each WKV-7 backend on the device `name`."""
     device, results = torch.device(name), {}
     dtype, shape = (
         (torch.bfloat16, (8, 1024, 2048))

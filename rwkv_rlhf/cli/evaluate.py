@@ -1,4 +1,4 @@
-"""`rwkv-rlhf eval`"""
+"""The `rwkv-rlhf eval` command, which evaluates a reward model or a policy."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -37,7 +37,7 @@ from rwkv_rlhf.tools import Toolset, load_toolset
 
 
 def evaluate(options: EvalOptions) -> None:
-    """`rwkv-rlhf eval`"""
+    """Evaluates `--policy`, or else the reward model `--model`, and prints and saves the report."""
     is_sampled = options.baseline or options.best_of > 1 or options.samples > 1
     if not options.policy and (is_sampled or options.reward.is_given or options.tools.enabled):
         raise UserError(
@@ -63,7 +63,10 @@ def evaluate(options: EvalOptions) -> None:
 
 
 def _reward_model(options: EvalOptions) -> Report:
-    """Any model can rank preferences. Ratings and steps need one that has learned them."""
+    """Evaluates a reward model on preferences, ratings or step labels, as the data has them.
+
+    Any reward model can rank preferences. Ratings and steps need a model that was trained on them.
+    """
     reward = ModelReward(options.model, normalize=False, trusted=options.trust_remote_code)
     reward.to(best_device(options.device), getattr(torch, options.dtype))
     model, kind = reward.models[0], PREFERENCE
@@ -104,7 +107,7 @@ def _policies(options: EvalOptions) -> Report:
     reward = _load_reward(options, column_names(records), toolset)
     reward.check_records(lambda: records)
     verifier = _verifying_source(options, reward)
-    if not options.tools.environment:  # which may make another task of each copy
+    if not options.tools.environment:  # an environment may give duplicate prompts different tasks
         records = [*{(x.prompt, verifier and repr(x.columns)): x for x in records}.values()]
     order = np.random.default_rng(options.seed).permutation(len(records))[: options.prompts]
     chosen = [records[index] for index in order]
@@ -149,7 +152,11 @@ def _policies(options: EvalOptions) -> Report:
 
 
 def _verifying_source(options: EvalOptions, reward: WeightedReward) -> str | None:
-    """The one that says whether a reply is correct. A model's score has no level that does."""
+    """Returns the name of the reward source that decides whether a reply is correct, or None.
+
+    This is `--pass_source`, or else an answer check, or else the first source that is not a model.
+    Models are skipped because their scores have no natural threshold for "correct".
+    """
     if options.pass_source and options.pass_source not in reward.names:
         raise UserError(f"--pass_source must be one of: {', '.join(reward.names)}.")
     names = [x for x, source in zip(reward.names, reward.sources, strict=True) if not source.models]
@@ -160,7 +167,10 @@ def _verifying_source(options: EvalOptions, reward: WeightedReward) -> str | Non
 def _load_reward(
     options: EvalOptions, columns: Sequence[str], toolset: Toolset | None
 ) -> WeightedReward:
-    """`--model` adds to `reward.model`, and several of ours there make an ensemble."""
+    """Builds the reward that scores the policy, from `--model` and the `--reward` options.
+
+    If `--model` names several reward models trained by `rm`, they form an ensemble.
+    """
     wanted = replace(options.reward, model=[*options.model, *options.reward.model])
     if sum(is_our_reward_model(locate(name)) for name in options.model) > 1:
         wanted = replace(wanted, ensemble=wanted.ensemble or "mean")

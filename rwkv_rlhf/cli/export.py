@@ -1,4 +1,4 @@
-"""`rwkv-rlhf export`"""
+"""The `rwkv-rlhf export` command, which converts an RWKV model for other runtimes."""
 
 import json
 import re
@@ -24,7 +24,7 @@ _LAYOUT_OF_SUFFIX = {".pth": "blinkdl", ".gguf": "gguf"}
 
 
 def export(options: ExportOptions) -> None:
-    """`rwkv-rlhf export`"""
+    """Writes the model as a `.pth` file, a GGUF file, or a transformers or fla folder."""
     target = Path(options.to).expanduser()
     _check_target(target, options)
     model = _load(options)
@@ -55,13 +55,13 @@ def _check_target(target: Path, options: ExportOptions) -> None:
     if options.dtype == "q8_0" and options.layout != "gguf":
         raise UserError("--dtype q8_0 needs --layout gguf.")
     if read_config(target):
-        raise UserError(f"{target} is one of our model folders. Name another.")
+        raise UserError(f"{target} is a model folder saved by rwkv-rlhf. Name another target.")
 
 
 def _load(options: ExportOptions) -> RWKV:
     refuse_reward_model(options.model)
     if is_transformer(locate(options.model)):
-        raise UserError(f"{options.model} is not RWKV. transformers reads its folder as it is.")
+        raise UserError(f"{options.model} is not RWKV. transformers can load it without export.")
     model = RWKV.load_mmap(options.model)
     if options.state:
         model.load_tuned_state(options.state)
@@ -78,10 +78,10 @@ def _load(options: ExportOptions) -> RWKV:
 def _check_overwrite(paths: list[Path | None], options: ExportOptions) -> None:
     sources = [locate(source).resolve() for source in (options.model, options.state) if source]
     for path in filter(None, paths):
-        fix = f"{path} holds more than an earlier export, so choose another name."
+        fix = f"{path} holds files that no export wrote, so choose another name."
         refuse_foreign_files(foreign_files_at(path), fix)
         if path.resolve() in sources:
-            raise UserError(f"{path} is what is being exported. Choose another name.")
+            raise UserError(f"{path} is the source of this export. Choose another name.")
         if path.exists() and not options.overwrite:
             raise UserError(f"{path} exists. Choose another name, or replace it with --overwrite.")
 
@@ -120,8 +120,8 @@ def _report_rounding(model: RWKV, options: ExportOptions) -> None:
     starting_logits = read_config(locate(options.model)).get("starting_logits")
     if not starting_logits or options.state:
         console.info(
-            f"{options.dtype} rounds the weights. What that loses of a fine-tuning is unknown, as "
-            "this model does not record where it started."
+            f"{options.dtype} rounds the weights. How much of the fine-tuning this loses is "
+            "unknown, as this model does not record where it started."
         )
         return
     if options.layout == "gguf":

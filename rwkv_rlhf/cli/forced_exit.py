@@ -1,4 +1,4 @@
-"""Ends a failed process that would wait for ever for what a user's function left running."""
+"""Forces a failed process to exit when threads or processes left by user code would block it."""
 
 import multiprocessing
 import os
@@ -10,7 +10,10 @@ _PATIENCE = 5  # seconds
 
 
 def force_exit_if_stuck(status: int) -> None:
-    """Does nothing unless the interpreter starts to shut down, and then cannot finish."""
+    """Arranges to exit with `status` if interpreter shutdown hangs for more than 5 seconds.
+
+    Child processes are then killed. Nothing happens before shutdown starts, or if it finishes.
+    """
     others = set(threading.enumerate()) - {threading.current_thread()}
     if all(thread.daemon for thread in others) and not multiprocessing.active_children():
         return

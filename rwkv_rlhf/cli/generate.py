@@ -1,4 +1,4 @@
-"""`rwkv-rlhf generate`"""
+"""The `rwkv-rlhf generate` command, which samples replies to a file of prompts."""
 
 import hashlib
 import json
@@ -39,13 +39,16 @@ if TYPE_CHECKING:
 
 
 def generate(options: GenerateOptions) -> None:
-    """`rwkv-rlhf generate`"""
+    """Samples replies to every prompt, scores them if a reward is given, and writes JSON lines.
+
+    If the output file is incomplete, generation resumes after its last prompt.
+    """
     output, devices = RepliesFile(Path(options.to).expanduser()), _devices(options.device)
     _check_search(options)
     with output.lock():
         tokens = control_tokens_of([options.model], options.trust_remote_code, options.tokenizer)
         records = read_records(options.data, PROMPT_ONLY, options, keep=True, control_tokens=tokens)
-        # One prompt with roles decides as all do, and is less to hand to other processes.
+        # One prompt with roles is enough to choose the template, and is cheap to send to workers.
         with_roles = [record.prompt for record in records if record.has_roles][:1]
         toolset = load_toolset(options.tools, column_names(records))
         model = (load_model := partial(_load_model, options, with_roles or [""]))(None)
@@ -59,7 +62,7 @@ def generate(options: GenerateOptions) -> None:
             console.info(f"{output.path} is complete already. --overwrite starts again.")
             return
         if done:
-            console.info(f"{output.path} has {done:,} of {len(records):,} prompts. Going on.")
+            console.info(f"{output.path} has {done:,} of {len(records):,} prompts. Resuming.")
 
         requests, cut_off, unscored = requests[done:], 0, 0
         job = GenerationJob(
@@ -187,7 +190,10 @@ def _load_reward(
 def _settings(
     options: GenerateOptions, model: Backbone, requests: Sequence[Request]
 ) -> dict[str, Any]:
-    """What decides the output, beyond rounding. The keys are stored."""
+    """Returns the settings that determine the output, apart from floating-point rounding.
+
+    They are stored with the output and compared on resuming, so the keys must stay stable.
+    """
     prompts = hashlib.sha256()
     for request in requests:
         prompts.update(np.array([len(request.tokens), *request.tokens]).astype("<i4").tobytes())
@@ -203,7 +209,7 @@ def _settings(
 
 
 def _in_order(results: Iterable[Result]) -> Iterator[list[Result]]:
-    """Each run of results that no earlier one is missing from."""
+    """Reorders results by prompt index, yielding each batch once all earlier ones have arrived."""
     held: dict[int, list[Reply]] = {}
     start = end = 0
     for index, replies in results:
@@ -221,7 +227,11 @@ def _scored(
     chat_format: ChatFormat,
     options: GenerateOptions,
 ) -> Iterator[list[Request]]:
-    """A server gets enough replies at a time to keep it busy, while generation goes on."""
+    """Scores the finished requests, if there is a reward, and yields them in batches.
+
+    For async sources such as servers, a batch is large enough to keep the server busy while
+    generation continues.
+    """
     if not reward:
         yield from ready
         return
@@ -242,7 +252,7 @@ def _scored(
 
 
 def _input_columns(record: Record) -> dict[str, Any]:
-    """Returns the prompt's row, in which a column that has one of our names is renamed."""
+    """Returns the record's columns, prefixing `input_` to names that the output uses itself."""
     row = dict(record.columns or {})
     for name in filter(row.__contains__, OWN_COLUMNS):
         kept_as = name

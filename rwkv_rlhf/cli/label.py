@@ -1,4 +1,4 @@
-"""`rwkv-rlhf label`"""
+"""The `rwkv-rlhf label` command, which serves a web page for labelling preference pairs."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -25,10 +25,12 @@ from rwkv_rlhf.storage.label_database import SUFFIXES, LabelDatabase
 
 
 def label(options: LabelOptions) -> None:
-    """`rwkv-rlhf label`"""
+    """Serves the labelling page, and stores the answers in the database `--to`."""
     path = Path(options.to).expanduser()
     if path.suffix.lower() not in SUFFIXES:
-        raise UserError(f"--to must end in {' or '.join(SUFFIXES)}, by which training knows it.")
+        raise UserError(
+            f"--to must end in {' or '.join(SUFFIXES)}, so that training recognises it."
+        )
 
     def build(key: str) -> object:
         from rwkv_rlhf.serve.labelling.routes import build_label_app
@@ -39,14 +41,18 @@ def label(options: LabelOptions) -> None:
         lock = FileLock(path.with_name(f".{path.name}.lock")).acquire(blocking=False)
     except Timeout:
         raise UserError(
-            f"Another command has {path} open. Several people can use its page."
+            f"Another `label` command has {path} open. Several people can share its page."
         ) from None
     with lock:
         run_server(options, build, f"Answers go to {path}. The page is")
 
 
 def build_queue(options: LabelOptions) -> LabelQueue:
-    """Opens the database, and adds the pairs to it."""
+    """Opens the label database, and returns the queue of reply pairs to ask about.
+
+    Replies come from the data or from `--policy`. With `--reward_model`, the pairs on which its
+    heads disagree most come first.
+    """
     kind, policies = (PROMPT_ONLY, [options.policy]) if options.policy else (SCORABLE, [])
     tokens = control_tokens_of(policies or options.reward_model, options.trust_remote_code)
     records = read_records(options.data, kind, options, control_tokens=tokens)
@@ -85,14 +91,14 @@ def _sample(options: LabelOptions, source: str, records: Sequence[Record]) -> li
 
 
 def _score(options: LabelOptions, records: Sequence[Record]) -> Sequence[Tensor]:
-    """[responses, members] for each, in log-odds."""
+    """Returns, for each record, the reward ensemble's scores in log-odds: [responses, members]."""
     from rwkv_rlhf.rewards.model import ModelReward  # which imports Lightning
 
     reward = ModelReward(options.reward_model, normalize=False, trusted=options.trust_remote_code)
     if reward.size < 2 or not all(model.gives_log_odds for model in reward.models):
         raise UserError(
-            "--reward_model needs several heads to disagree. Train it on preferences, with "
-            "--rm.heads 8."
+            "--reward_model needs several heads, to measure their disagreement. Train it on "
+            "preferences, with --rm.heads 8."
         )
     reward.to(best_device(options.device), getattr(torch, options.dtype))
     members = [model.score_heads(records, show_progress=True) for model in reward.models]

@@ -1,4 +1,4 @@
-"""`rwkv-rlhf score`"""
+"""The `rwkv-rlhf score` command, which scores responses with a reward model."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
@@ -22,7 +22,7 @@ from rwkv_rlhf.text.messages import as_json, content
 
 
 def score(options: ScoreOptions) -> None:
-    """`rwkv-rlhf score`"""
+    """Scores the responses in `--response` or `--data`, and prints a table or JSON lines."""
     if bool(options.data) == bool(options.response):
         raise UserError("Give --response TEXT (once for each response), or else --data FILE.")
     if options.data and options.image:
@@ -60,7 +60,7 @@ def score(options: ScoreOptions) -> None:
 def _score_records(
     reward: ModelReward, records: Sequence[Record], options: ScoreOptions
 ) -> Iterator[dict[str, Any]]:
-    """The JSON fields of each."""
+    """Yields, for each record, a dict of its scores and any details that the options ask for."""
     by_model = [iter(model.predict(records, show_progress=True)) for model in reward.models]
     for record in records:
         predictions = [list(islice(own, len(record.responses))) for own in by_model]

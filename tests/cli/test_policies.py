@@ -145,7 +145,7 @@ def test_compare(grpo, tmp_path, capsys, error_of):
     assert found["metrics"]["val/score"]["b"] == summary(tmp_path / "b")["val/score"]
     assert "optim.lr" in printed(capsys, "compare", *names, "--metrics=train/kl")
     assert (tmp_path / "compare.png").read_bytes().startswith(b"\x89PNG")
-    assert "no earlier comparison" in error_of("compare", *names, "--to=sum.jsonl")
+    assert "not an earlier comparison" in error_of("compare", *names, "--to=sum.jsonl")
     assert "Did you mean val/score" in error_of("compare", *names, "--metrics=val/scor")
     assert "no config.yaml" in error_of("compare", "b", "policy")
     assert "at least two" in error_of("compare", "b", "./b")

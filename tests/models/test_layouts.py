@@ -78,4 +78,4 @@ def test_an_export_that_would_change_the_model_is_refused(tmp_path, error_of):
     ]
     assert "is for RWKV-4" in error_of(*command, "--layout=transformers")
     assert "epsilon" in error_of(*command, "--layout=fla")
-    assert "more than an earlier export" in error_of(*command, "--layout=fla", f"--to={tmp_path}")
+    assert "files that no export wrote" in error_of(*command, "--layout=fla", f"--to={tmp_path}")
