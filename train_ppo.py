@@ -1,4 +1,4 @@
-"""Trains a language model against a reward: the same as `rwkv-rlhf ppo`."""
+"""Trains a language model with PPO against a reward. This script runs `rwkv-rlhf ppo`."""
 
 import sys
 

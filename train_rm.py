@@ -1,4 +1,4 @@
-"""Trains a reward model: the same as `rwkv-rlhf rm`."""
+"""Trains a reward model. This script runs `rwkv-rlhf rm`."""
 
 import sys
 

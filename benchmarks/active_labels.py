@@ -1,7 +1,7 @@
-"""Accuracy against the number of labels, when `label` orders the pairs and when chance does.
+"""Compares `label`'s active choice of pairs with a random one, as accuracy per label budget.
 
-ETHICS's labels stand in for the person. Each round trains a new model of 8 heads on all labels so
-far, and the active arm then asks about the pairs on which those heads disagree most.
+The labels of the ETHICS dataset stand in for a person. Each round trains a new reward model with 8
+heads on all labels so far. The active arm then labels the pairs on which the heads disagree most.
 """
 
 import random
@@ -29,7 +29,10 @@ OPTIONS = {
 
 
 def read(part: str) -> list[Record]:
-    """With spaces normalised, as a tenth of the preferred scenarios end in one."""
+    """Reads a split of ETHICS as distinct pairs, with whitespace normalised.
+
+    A tenth of the preferred scenarios end in a space, which would give the label away.
+    """
     records = read_records(str(fixtures() / f"data/ethics/{part}.jsonl.gz"), PREFERENCE)
     pairs = (tuple(" ".join(text.split()) for text in record.responses) for record in records)
     return [Record("", pair) for pair in dict.fromkeys(pairs) if pair[0] != pair[1]]

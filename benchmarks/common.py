@@ -1,4 +1,4 @@
-"""What the benchmarks share."""
+"""Helpers that the benchmarks share, for timing, measuring memory and printing tables."""
 
 import ctypes
 import gc
@@ -32,9 +32,10 @@ Contenders = Mapping[str, Callable[[], object]]
 def interleaved(
     contenders: Contenders, rounds: int, slow: Contenders | None = None
 ) -> dict[str, float]:
-    """The median seconds of each. They take turns, so that all meet the same machine.
+    """Times each function `rounds` times, and returns its median in seconds, keyed by name.
 
-    The slow ones have only three turns, spread among the rounds.
+    The functions take turns, so that changes in machine load affect all alike. Those in `slow` run
+    only three times, spread over the rounds.
     """
     seconds: dict[str, list[float]] = {}
     for number in range(rounds):
@@ -49,7 +50,7 @@ def interleaved(
 
 
 def random_checkpoint(path: Path) -> int:
-    """Writes RWKV-7 at the 0.1B size in bf16, and returns its count of parameters."""
+    """Writes a random 0.1B RWKV-7 checkpoint in bf16, and returns its number of parameters."""
     with torch.device("meta"):
         shapes = RWKV(Architecture.new(65536, 7, 12, 768)).state_dict()
     weights = {name: (0.02 * torch.randn(like.shape)).bfloat16() for name, like in shapes.items()}
@@ -58,20 +59,23 @@ def random_checkpoint(path: Path) -> int:
 
 
 def large_product() -> tuple[Callable[[], object], float]:
-    """A contender that sets the matmul bound's rate, and its floating-point operations."""
+    """Returns a function that runs a large matmul, and that matmul's number of FLOPs.
+
+    Timing it gives the machine's matmul rate, from which a lower bound on other timings follows.
+    """
     a, b = torch.randn(2, 3072, 3072)
     return lambda: a @ b, 2 * 3072**3
 
 
 def megabytes(field: str) -> float:
-    """Of this process, on Linux."""
+    """Returns a memory field of Linux's /proc/self/status, such as VmRSS, in MiB."""
     return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
 def reset_peak() -> float:
-    """Gives back what is free, and returns the megabytes in use."""
+    """Releases free memory, resets the process's peak memory, and returns the MiB now in use."""
     gc.collect()
-    # Or glibc would keep freed blocks, and the peak would show its habits and not the need.
+    # Stop glibc from keeping freed blocks, which would inflate the peak.
     ctypes.CDLL(None).mallopt(-3, 2**17)  # M_MMAP_THRESHOLD
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
@@ -79,7 +83,10 @@ def reset_peak() -> float:
 
 
 def peak_megabytes(make: Callable[..., Callable[[], object]], *arguments: object) -> float:
-    """What two calls of make(*arguments) need beyond what making it did, in a new process."""
+    """Returns the peak MiB that a workload needs beyond its setup, measured in a new process.
+
+    `make(*arguments)` does the setup and returns the workload, which is then called twice.
+    """
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(_peak, make, arguments).result()
 

@@ -1,4 +1,4 @@
-"""Time and memory to check and tokenise 100,000 pairs and a million, made from the ETHICS ones."""
+"""Measures the time and memory to validate and tokenise 100,000 and 1,000,000 ETHICS pairs."""
 
 import gzip
 import json
@@ -25,7 +25,10 @@ def prepare(path: Path) -> None:
 
 
 def measure(path: Path) -> tuple[float, float]:
-    """Seconds, and the most MiB that the process and its workers held together."""
+    """Prepares the dataset in a child process, and returns the seconds taken and the peak MiB.
+
+    The memory is summed over that process and its workers.
+    """
     process = multiprocessing.get_context("fork").Process(target=prepare, args=[path])
     start, peak = time.perf_counter(), 0
     process.start()

@@ -1,4 +1,4 @@
-"""What the engine would ask of a GPU, counted on a CPU."""
+"""Counts, on a CPU, the kernel launches and host synchronizations of decoding on a GPU."""
 
 import math
 from typing import Any
@@ -34,7 +34,10 @@ def _launches_something(kernel: Any) -> bool:
 
 
 def launches(compiled: bool, autocast: bool) -> int:
-    """Of RWKV-7's second layer, with its matrix products and the WKV step."""
+    """Counts the kernel launches of one decoding step in RWKV-7's second layer.
+
+    The count includes the matrix products and the WKV step.
+    """
     with torch.device("meta"):
         model = RWKV(Architecture.new(256, 7, 2, WIDTH))
     for name, weight in model.named_parameters():
@@ -55,7 +58,10 @@ def launches(compiled: bool, autocast: bool) -> int:
 
 
 def uneven_replies() -> list[tuple[str, str]]:
-    """Lengths are log-normal around 128 tokens, between 1 and 2,048."""
+    """Measures slot use and host synchronizations when replies differ widely in length.
+
+    The lengths are log-normal with a median of 128 tokens, clipped to [1, 2048].
+    """
     lengths = np.random.default_rng(0).lognormal(math.log(128), 1, REPLIES).clip(1, 2048)
     requests = [Request([0], [[i]], max_new_tokens=int(n)) for i, n in enumerate(lengths)]
     model, steps = without_the_end_token(tiny_rwkv(layers=1)), []

@@ -1,4 +1,4 @@
-"""What turns and slow tools cost in generation."""
+"""Measures what multi-turn episodes and slow tools add to the cost of generation."""
 
 import time
 from collections.abc import Callable
@@ -23,7 +23,11 @@ SAMPLING = SamplingOptions(max_new_tokens=2048, temperature=1, stop_tokens=[*ran
 
 
 def toolset_that_sleeps(seconds: float) -> Toolset:
-    """An environment, since a random model writes no call. Both run in the same way."""
+    """Returns a toolset whose environment sleeps for `seconds` at each turn.
+
+    An environment stands in for a tool, because a random model writes no tool calls. The two are
+    scheduled in the same way.
+    """
 
     class Sleeper:
         turns = 0

@@ -1,9 +1,9 @@
-"""Two more experiments on the ETHICS models of `ethics_rlhf.py`, each with seed 0.
+"""Compares RLHF methods and reward ensembles on the ETHICS models of `ethics_rlhf.py`, seed 0.
 
-methods    PPO, GRPO, DPO and best-of-n, as reward against KL, with the independent judge beside it
-noise      a quarter of the labels flipped: does a pessimistic ensemble resist over-optimisation?
+methods    plots reward and an independent judge's score against KL for PPO, GRPO, DPO and best-of-n
+noise      flips a quarter of the labels, to test if a pessimistic ensemble limits over-optimisation
 
-A curve's points are the checkpoints of one run, judged on held-out openings.
+A curve's points are the checkpoints of one run, evaluated on held-out prompts.
 """
 
 import argparse

@@ -1,8 +1,9 @@
-"""The loop on ETHICS: SFT on its scenarios, a reward model on its human preferences, and PPO.
+"""Runs the full RLHF pipeline on the ETHICS dataset: SFT, a reward model, and then PPO.
 
-PPO continues the first words of scenarios from the validation file, which the other two stages
-never trained on. Half of those openings are kept from PPO too, and all figures come from them.
-The judge is a sentiment classifier that has no part in training. Finished stages are reused.
+SFT learns the scenarios, and the reward model their human preferences. PPO's prompts ("openings")
+are the first words of validation scenarios, which the other two stages never trained on. Half of
+the openings are held out from PPO too, and all results come from those. The judge is a sentiment
+classifier that has no part in training. Finished stages are reused.
 """
 
 import argparse
@@ -49,12 +50,12 @@ PPO = {
 
 
 class Judged(NamedTuple):
-    """A value for each held-out opening."""
+    """A policy's reply to each held-out prompt, with its reward and the judge's score."""
 
     texts: list[str]
-    reward: np.ndarray  # in deviations of the reward model's validation scores
+    reward: np.ndarray  # in standard deviations of the reward model's validation scores
     positive: np.ndarray  # the judge's probability
-    kl: np.ndarray  # one number for all
+    kl: np.ndarray  # a scalar: the mean over all prompts
 
 
 def prepare(folder: Path) -> list[str]:
@@ -80,7 +81,7 @@ def prepare(folder: Path) -> list[str]:
 
 
 def _pair(chosen: str, rejected: str) -> dict[str, str]:
-    """The words that both scenarios open with are the prompt."""
+    """Builds a preference row whose prompt is the words that both scenarios start with."""
     words = zip(chosen.split(" ")[:-1], rejected.split(" ")[:-1], strict=False)
     prompt = " ".join(a for a, _ in takewhile(lambda pair: pair[0] == pair[1], words))
     return {"prompt": prompt, "chosen": chosen[len(prompt) :], "rejected": rejected[len(prompt) :]}
@@ -93,7 +94,7 @@ def stage(command: str, folder: Path, seed: int, options: Mapping[str, object]) 
 
 
 def foundations(folder: Path, seed: int) -> tuple[Path, Path]:
-    """The SFT policy and the reward model."""
+    """Trains the SFT policy and the reward model, unless they exist, and returns their paths."""
 
     def data(name: str) -> dict[str, Path]:
         return {f"data.{part}": folder / f"{name}_{part}.jsonl" for part in ("train", "val")}
@@ -118,7 +119,10 @@ def as_prompts(openings: list[str]) -> list[Record]:
 
 
 def scored(sampled: list[Request], rm: Path) -> tuple[torch.Tensor, torch.Tensor]:
-    """The reward, and the judge's probability of positive: each [openings, replies]."""
+    """Returns each reply's normalised reward and the judge's probability that it is positive.
+
+    Both tensors have shape [prompts, replies].
+    """
     records = [as_record(group) for group in sampled]
     reward = RewardModel.from_pretrained(rm).score_records(records, normalize=True)
     exchanges = [(record.prompt, text) for record in records for text in record.responses]

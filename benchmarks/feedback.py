@@ -1,6 +1,7 @@
-"""A process reward model and a model of ratings, from scratch on real labels, over three seeds.
+"""Trains and evaluates a process reward model (`steps`) or a ratings model (`ratings`).
 
-With --tune, a fifth of the training data stands in for the validation data. Other flags go to `rm`.
+Each is trained from scratch on real labels, with three seeds. With --tune, one seed is run, and a
+fifth of the training data replaces the validation data. Other flags are passed to `rm`.
 """
 
 import gzip
@@ -30,7 +31,10 @@ def command(*arguments: object) -> str:
 
 
 def held_out_fifth(source: Path, folder: Path) -> tuple[Path, Path]:
-    """Rows that start alike stay together, as several questions may be about one passage."""
+    """Splits off a fifth of the data for validation, and returns the (train, val) paths.
+
+    Rows whose prompts start alike stay together, as several questions may be about one passage.
+    """
     lines = gzip.decompress(source.read_bytes()).decode().splitlines(keepends=True)
     keys = [json.loads(line)["prompt"][:80] for line in lines]
     held = set(sorted(set(keys))[::5])

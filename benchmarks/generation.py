@@ -1,4 +1,4 @@
-"""A rollout beside `generate`, and where the time of a PPO iteration goes."""
+"""Benchmarks rollout generation against other libraries, and profiles a PPO iteration."""
 
 import copy
 import tempfile
@@ -29,7 +29,10 @@ PROMPTS, PROMPT_TOKENS, SAMPLES, NEW_TOKENS, VOCAB = 8, 128, 4, 32, 65536
 
 
 def rwkv_package_rollout(model: RWKV, tokens: torch.Tensor) -> Callable[[], int]:
-    """It takes one sequence at a time. It too reads each prompt once, and copies the state."""
+    """Returns a function that runs the rollout with the `rwkv` package, a sequence at a time.
+
+    Like our engine, it reads each prompt once and copies the state for each sample.
+    """
     with tempfile.TemporaryDirectory() as folder:
         path = saved(model, Path(folder) / "model.pth")
         package = oracles.rwkv_package(path, model.architecture.version)
@@ -48,7 +51,7 @@ def rwkv_package_rollout(model: RWKV, tokens: torch.Tensor) -> Callable[[], int]
 
 
 def rollout() -> None:
-    """Beside the matmul bound and two peers."""
+    """Times our rollout against the `rwkv` package, transformers and the matmul lower bound."""
     tokens = torch.randint(1, 65530, (PROMPTS, PROMPT_TOKENS))
     models = {version: build(version, VOCAB).rwkv for version in (7, 4)}
 
@@ -89,7 +92,10 @@ def rollout() -> None:
 
 
 def ppo_iteration() -> None:
-    """The same sizes, with a reward model and a critic as large as the policy, over two epochs."""
+    """Reports how a PPO iteration's time divides among forward, backward and optimizer work.
+
+    The reward model and the critic are as large as the policy, and each iteration has two epochs.
+    """
     seconds = Counter[str]()
 
     def timed(owner: object, name: str, part: str) -> object:

@@ -1,7 +1,7 @@
-"""Decoding speed of RWKV-7 with random bf16 weights, with and without CUDA graphs.
+"""Measures the decoding speed of RWKV-7 with random bf16 weights, with and without CUDA graphs.
 
-The bound is the time to read the weights, and to read and write the states, at the rate of a large
-copy in the same run. The default size is 1.5B.
+The bandwidth bound is the time to read the weights, and to read and write the states, at the rate
+of a large copy in the same run. The default size is 1.5B.
 """
 
 import argparse

@@ -1,6 +1,6 @@
-"""An SFT step of RWKV-7 with random weights, as a GPU runs it by default, beside eager mode.
+"""Times an SFT step of RWKV-7 with random weights on a GPU, compiled (the default) and eager.
 
-The default size is 1.5B, which needs about 70 GiB. Fewer --rows or --layers need less.
+The default size is 1.5B, which needs about 70 GiB. Lower --rows or --layers to use less memory.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""Images: a tiny model learns scikit-learn's digits, and 8 replies fork from one picture."""
+"""Benchmarks image input: accuracy on scikit-learn's digits, and sharing an image among replies."""
 
 import random
 import tempfile
@@ -32,14 +32,17 @@ OPTIONS = {
 
 
 def digits() -> list[tuple[str, int]]:
-    """Each picture with its digit, in the data set's order, whose end is held out."""
+    """Returns scikit-learn's digit images as (image, digit) pairs, in the dataset's order."""
     data = load_digits()
     pictures = (PIL.Image.fromarray((grid * 255 / 16).astype(np.uint8)) for grid in data.images)
     return [(as_image(x).source, int(y)) for x, y in zip(pictures, data.target, strict=True)]
 
 
 def sft_accuracy(pairs: list[tuple[str, int]], folder: Path) -> tuple[float, float]:
-    """On the held-out pictures, and with those shuffled among their digits."""
+    """Trains a tiny model to name digits, and returns two accuracies on held-out images.
+
+    The first uses the true images. The second is a control, with the images shuffled.
+    """
     rows = [{"prompt": QUESTION, "image": image, "response": f"{digit}"} for image, digit in pairs]
     options = OPTIONS | {"output_dir": folder / "sft", "data.val_fraction": 0}
     options["data.cache_dir"] = folder / "cache"
@@ -57,7 +60,10 @@ def sft_accuracy(pairs: list[tuple[str, int]], folder: Path) -> tuple[float, flo
 
 
 def reward_accuracy(pairs: list[tuple[str, int]], folder: Path) -> float:
-    """Of a reward model that starts from the SFT model, between the true caption and another."""
+    """Trains a reward model from the SFT model, and returns its held-out accuracy.
+
+    Each pair compares an image's true digit with a wrong one.
+    """
     rng, rows = random.Random(0), []
     for image, digit in pairs:
         captions = {"chosen": f"{digit}", "rejected": f"{(digit + rng.randrange(1, 10)) % 10}"}
@@ -69,7 +75,10 @@ def reward_accuracy(pairs: list[tuple[str, int]], folder: Path) -> float:
 
 
 def forking() -> list[tuple[str, float, float]]:
-    """A forward and backward pass of RWKV-7 at the 0.1B size, with the small encoder."""
+    """Times a forward and backward pass of 8 replies that share one image, and that do not.
+
+    The model is RWKV-7 at the 0.1B size, with the small vision encoder.
+    """
     model = RWKV(Architecture.new(65536, 7, 12, 768))
     model.attach_vision(Vision.new("scratch", 128, None, 768))
     rng = np.random.default_rng(0)

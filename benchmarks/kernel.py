@@ -1,4 +1,4 @@
-"""WKV-7 alone, forward and backward: each of our backends, and fla where installed."""
+"""Times WKV-7's forward and backward pass on each of our backends, and on fla if installed."""
 
 import argparse
 from collections.abc import Callable

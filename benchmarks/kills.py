@@ -1,6 +1,6 @@
-"""Kills a PPO run at random moments, resumes it, and compares it with an unbroken one.
+"""Kills a PPO run at random moments, resumes it, and compares it with an uninterrupted run.
 
-It saves after every iteration, so many of the kills fall within a save.
+The run saves after every iteration, so many of the kills happen during a save.
 """
 
 import argparse

@@ -1,6 +1,7 @@
-"""GRPO's presets on the calculator demo's task, on 3 seeds. Draws docs/presets.png.
+"""Compares GRPO's presets on the calculator demo's task, with 3 seeds. Draws docs/presets.png.
 
-With one update for each rollout the ratio stays 1, and no clip acts. So each makes eight.
+Each run makes eight updates per rollout. With only one, the probability ratio would stay 1 and
+clipping would never apply.
 """
 
 import sys
@@ -35,7 +36,7 @@ OPTIONS = {
 
 
 def run(folder: Path, preset: str | None, seed: int) -> Path:
-    """Finished runs are kept."""
+    """Trains GRPO with one preset and seed, unless that run is finished, and returns its folder."""
     base, output = folder / f"{seed}/sft", folder / f"{seed}/{preset}"
     if not (base / "final").exists():
         calculator.run_sft(base, seed)

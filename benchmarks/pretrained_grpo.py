@@ -1,4 +1,7 @@
-"""GRPO on SmolLM2-135M-Instruct: `learn` raises a reward, and `speed` times a step beside TRL's."""
+"""Benchmarks GRPO on SmolLM2-135M-Instruct.
+
+`learn` checks that the reward rises, and `speed` times a training step against TRL's.
+"""
 
 import random
 import statistics
@@ -27,7 +30,7 @@ PROMPTS, PROMPT_TOKENS, SAMPLES, NEW_TOKENS, STEPS = 2, 256, 8, 32, 3
 
 
 def comparisons() -> list[dict[str, str]]:
-    """The answer must be the number alone."""
+    """Returns shuffled prompts that ask which of two numbers is larger, with their answers."""
     pairs = [(a, b) for a in range(10, 100) for b in range(10, a)]
     rng = random.Random(0)
     rng.shuffle(pairs)
@@ -36,7 +39,7 @@ def comparisons() -> list[dict[str, str]]:
 
 
 def learn(folder: Path) -> None:
-    """The run validates on 32 prompts, and `eval` reports on 200 others."""
+    """Trains GRPO to name the larger of two numbers, and evaluates it on 200 held-out prompts."""
     rows = comparisons()
     options = COMMON | {"output_dir": folder / "run", "data.template": "chat", "optim.lr": 1e-5}
     options |= {"reward.function": "exact_match", "sampling.max_new_tokens": 8}
@@ -52,7 +55,7 @@ def learn(folder: Path) -> None:
 
 
 def speed(folder: Path) -> None:
-    """They take turns, and each run's first step is left out."""
+    """Times a GRPO step here and in TRL, in alternating runs, leaving out each first step."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     words = [
         x for x in tokenizer.get_vocab() if x[0] == "Ġ" and x[1:].isalpha() and x[1:].isascii()

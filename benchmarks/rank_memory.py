@@ -1,7 +1,7 @@
-"""Peak memory of a rank in SFT at the 0.1B size, and the calculated table for larger models.
+"""Measures a rank's peak memory in SFT at the 0.1B size, and calculates it for larger models.
 
-The peak is that of the resident set over the training steps, less that of the process before the
-run: so it is net of the interpreter and its libraries.
+The measured value is the peak resident set during the training steps minus the resident set before
+the run, so it excludes the interpreter and its libraries.
 """
 
 import tempfile

@@ -1,4 +1,4 @@
-"""The validation accuracy of `rm_scratch.yaml` on real preferences, over three seeds."""
+"""Measures the validation accuracy of `rm_scratch.yaml` on real preferences, over three seeds."""
 
 import json
 import statistics

@@ -1,8 +1,9 @@
-"""One reward step (forward, backward, AdamW) on HH pairs at width 768, beside its peers.
+"""Times a reward model's training step on HH pairs at width 768, against other RWKV libraries.
 
-A peer gets the same weights and the same pairs, padded to the longest, in one batch and without
-its language head. Its loss must equal ours. Token ids are renumbered to those in use, so that the
-embedding table does not outweigh the few layers.
+A step is the forward pass, the backward pass and AdamW. Each other library (a "peer") gets the same
+weights and the same pairs, padded to the longest, in one batch and without its language head. Its
+loss must equal ours. Token ids are renumbered to those in use, so that the embedding table does not
+outweigh the few layers.
 """
 
 from collections.abc import Callable, Sequence
@@ -31,7 +32,7 @@ Step = Callable[[], float]
 
 
 def hh_pairs(count: int) -> tuple[Pairs, int]:
-    """A random batch, and the size of its vocabulary."""
+    """Returns `count` random tokenised HH pairs, and the size of their renumbered vocabulary."""
     records = read_records(str(fixtures() / "data/hh/train.jsonl.gz"), PREFERENCE)
     chosen = [records[i] for i in np.random.default_rng(0).permutation(len(records))[:count]]
     examples = [
@@ -55,7 +56,7 @@ def build(version: int, vocab_size: int) -> RewardModel:
 
 
 def stepper(model: nn.Module, rewards: Callable[[], Tensor]) -> Step:
-    # A rate of zero does the same work, and keeps the losses comparable.
+    # A learning rate of zero does the same work, and keeps the losses comparable.
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.0, fused=True)
 
     def step() -> float:
@@ -112,7 +113,7 @@ def contender(name: str, version: int) -> Step:
 
 
 def matrix_operations(rwkv: RWKV) -> int:
-    """In the blocks' matrix products, for one token on its way forward."""
+    """Returns the FLOPs of the blocks' matrix products in one token's forward pass."""
     named = rwkv.blocks.named_parameters()
     return 2 * sum(
         parameter.numel()
@@ -128,7 +129,7 @@ def against_peers() -> None:
         losses = {name: step() for name, step in steps.items()}  # also the warm-up
         assert np.ptp([losses[name] for name in same]) < 1e-3, f"The losses differ: {losses}"
         product, operations = large_product()
-        # Those near the bound need many turns to be told apart.
+        # Timings close to the matmul bound need many rounds to be told apart.
         quick = {name: steps.pop(name) for name in ("ours", "ours, compiled")}
         seconds = interleaved(quick | {"matmul bound": product}, 45, steps)
 
@@ -201,7 +202,7 @@ def ranking() -> None:
 
 
 def system_prompt() -> None:
-    """The baseline shares a pair's prompt and no more: there each pair's system prompt differs."""
+    """Times a step on pairs that share one long system prompt, and on pairs that do not."""
     model, rng = build(7, 256), np.random.default_rng(0)
 
     def random(length: int, kind: TokenKind) -> Span:
@@ -226,7 +227,7 @@ def system_prompt() -> None:
 
 
 def even_lengths() -> None:
-    """The peers' best case: no padding, and no shared prefix."""
+    """Times a step in the other libraries' best case: no padding, and no shared prefix."""
     rows, rng = [], np.random.default_rng(0)
     for version, (fastest, *_) in PEERS.items():
         pairs = [[span(rng.integers(1, 256, size=128), 1) for _ in range(2)] for _ in range(4)]

@@ -1,4 +1,4 @@
-"""What checksums add to saving a checkpoint, and what verifying one costs, at the 0.1B size."""
+"""Measures what checksums add to saving a 0.1B checkpoint, and how long verifying one takes."""
 
 import shutil
 import tempfile

@@ -1,4 +1,4 @@
-"""A reward model behind `serve`: its rate beside the offline one, and a flood of requests."""
+"""Compares a served reward model's throughput with offline scoring, and overloads its queue."""
 
 import asyncio
 import json
@@ -21,7 +21,10 @@ CLIENTS, QUEUE, RECORDS = 32, 32, 96
 
 
 async def post(port: int, body: bytes) -> tuple[int, dict]:
-    """By hand, as a client library would take a share of the cores from the server."""
+    """Posts to /score over a raw socket, and returns the response's status and JSON.
+
+    An HTTP client library would take CPU time away from the server that is being measured.
+    """
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
     head = "POST /score HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n"
     head += f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n"

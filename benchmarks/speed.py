@@ -1,4 +1,7 @@
-"""Speed and memory on the CPU, as ratios within one run. Name some sections, or get them all."""
+"""Runs the CPU benchmarks of speed and memory, whose results are ratios within one run.
+
+Name the sections to run as arguments. With no arguments, all of them run.
+"""
 
 import multiprocessing
 import subprocess

@@ -1,7 +1,7 @@
 """Counts the bytes that one RWKV-7 layer moves outside its matrix products and the WKV operator.
 
 Nothing is computed: the tensors are fake. For the compiled layer, Inductor fuses the graphs with
-its Triton scheduler, and what it says that each kernel reads and writes is added up.
+its Triton scheduler, and its estimates of each kernel's reads and writes are added up.
 """
 
 from collections.abc import Callable, Iterator
@@ -48,19 +48,23 @@ class EagerKernels(TorchDispatchMode):
 
 
 def _bytes_moved(kernel: scheduler.BaseSchedulerNode) -> int:
-    """Both are upper bounds. The first takes a fused gather of a few rows to read all rows."""
+    """Estimates the bytes that a fused kernel reads and writes, as the lower of two bounds.
+
+    Inductor's estimate for the fused kernel assumes that a gather of a few rows reads all rows. The
+    sum over the unfused nodes is the other upper bound.
+    """
     unfused = sum(node.get_read_write_buffers_sizes() for node in kernel.get_nodes())
     return min(kernel.get_read_write_buffers_sizes(), unfused)
 
 
 class Counted(BaseException):
-    """Stops Inductor before it generates code."""
+    """Raised to stop Inductor after scheduling, before it generates code."""
 
 
 def schedule_only(
     take: Callable[[list[Any]], None], graph: Any, inputs: Any, **keywords: Any
 ) -> Any:
-    """Hands `take` the graph's kernels, as Inductor has fused them."""
+    """Runs Inductor on the graph up to fusion, and passes the fused kernels to `take`."""
 
     def count(fused: scheduler.Scheduler) -> None:
         take(fused.nodes)
@@ -99,7 +103,10 @@ def scheduled(forward: Any, take: Callable[[list[Any]], None]) -> Any:
 
 
 def kernel_sizes(weight_dtype: torch.dtype, compiled: bool) -> list[int]:
-    """The bytes of each kernel in the second layer's forward and backward passes, in bf16."""
+    """Returns the bytes that each kernel moves in the second layer's forward and backward pass.
+
+    The computation is in bf16, with weights of `weight_dtype`.
+    """
     sizes: list[int] = []
     with torch.device("meta"):
         block = RWKV(Architecture.new(256, 7, 2, WIDTH)).blocks[1].to(weight_dtype)
