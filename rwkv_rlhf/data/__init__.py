@@ -1,1 +1,1 @@
-"""From files to records, to token ids, to the batches of each step."""
+"""Turns data files into records, records into token ids, and those into each step's batches."""

@@ -1,4 +1,4 @@
-"""The one path from the data options to training and validation examples."""
+"""Loads the training and validation examples that a run's data options name."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -21,15 +21,15 @@ from rwkv_rlhf.text import ChatFormat
 
 
 class DatasetSplits(NamedTuple):
-    """A run's examples."""
+    """A run's training and validation examples, with the digests that a resumed run checks."""
 
     train: Sequence[Example]
     val: Sequence[Example]
     chat_format: ChatFormat  # with its template resolved
     digest: str  # of the training examples
     val_digest: str
-    release_1_digest: Callable[[], str]  # reads the data again
-    columns: list[str]  # of prompts, for a reward function
+    release_1_digest: Callable[[], str]  # computes the digest of fingerprint version 1, slowly
+    columns: list[str]  # the column names of prompt rows, which a reward function receives
     stored_split_seed: int | None
 
 
@@ -42,7 +42,7 @@ def load_dataset(
 ) -> DatasetSplits:
     """Checks and tokenises the data, or finds it in the cache, and splits off validation data.
 
-    `stored_split_seed` is for a run from release 1 or 2, whose split followed its seed.
+    `stored_split_seed` is given when resuming a run whose validation split depended on its seed.
     """
     if not options.train:
         raise UserError("Name the training data with --data.train FILE.")

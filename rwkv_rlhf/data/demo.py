@@ -1,7 +1,7 @@
 """The demo's task, which is synthetic: a shop answers a customer who asks after an order.
 
 A reply is a greeting, news of an item, and a closing. `true_score` is the rule behind the
-preferences. Training never sees it, so it can judge what was learned.
+preferences. Training never sees that rule, so it can be used to judge what a model has learned.
 
 `python -m rwkv_rlhf.data.demo` writes the files in `configs/demo/`.
 """
@@ -55,7 +55,10 @@ WORST = -4
 
 
 def true_score(reply: str) -> int:
-    """From -3 to 3, one point for each part. A reply out of form scores WORST."""
+    """Returns a reply's true score, from -3 to 3, or `WORST` if the reply is malformed.
+
+    The greeting, the news and the closing each add -1, 0 or 1.
+    """
     parts = _REPLY.fullmatch(reply.strip())
     if not parts or parts[2] not in _ITEMS:
         return WORST
@@ -66,7 +69,7 @@ def true_score(reply: str) -> int:
 
 
 def files() -> dict[str, str]:
-    """The content of each data file of the demo, by name."""
+    """Returns the content of each of the demo's data files, by file name."""
     rng = random.Random(0)
     made = {
         "pairs.jsonl": list(_pairs(rng, 1200)),
@@ -82,7 +85,7 @@ def files() -> dict[str, str]:
 
 
 def questions(count: int, seed: int) -> list[str]:
-    """Customers' prompts."""
+    """Returns `count` random customer questions, which are the demo's prompts."""
     rng = random.Random(seed)
     return [_question(rng)[0] for _ in range(count)]
 

@@ -1,4 +1,4 @@
-"""What is worth knowing of a data set before training on it."""
+"""Computes the statistics of a data set that `rwkv-rlhf data` reports."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -18,7 +18,11 @@ from rwkv_rlhf.text import ChatFormat
 
 
 def longer_wins(example: Example) -> float | None:
-    """How often the longer response is the better one. Equal lengths count a half."""
+    """Returns the share of an example's comparisons that the longer response wins.
+
+    Lengths are in characters, and equal lengths count as half a win. Ties are left out, and the
+    result is None if there are only ties.
+    """
     lengths = example.characters
     strict = [(lengths[i], lengths[j]) for i, j, chance in example.comparisons() if chance > 0.5]
     return sum((a > b) + (a == b) / 2 for a, b in strict) / len(strict) if strict else None
@@ -30,13 +34,13 @@ def length_baseline(longer_win_rate: float) -> float:
 
 
 def length_rule(longer_win_rate: float) -> str:
-    """Returns the rule whose accuracy is the `length_baseline`."""
+    """Returns a description of the length rule whose accuracy is the `length_baseline`."""
     return f"the {'longer' if longer_win_rate >= 0.5 else 'shorter'} response wins"
 
 
 @dataclass
 class DataStatistics:
-    """Lengths and counts over a data set."""
+    """A data set's token lengths, and its counts of ties, duplicates and other problems."""
 
     first: Example | None = None
     lengths: dict[str, list[int]] = field(default_factory=dict)  # in tokens, before cutting
@@ -45,7 +49,7 @@ class DataStatistics:
     ties: int = 0
     duplicates: int = 0  # records that repeat an earlier one
     contradictions: int = 0  # pairs that an earlier record has the other way round
-    overlap: int = 0  # validation records whose prompt is here too
+    overlap: int = 0  # validation records whose prompt is in the training data too
     longer: list[float] = field(default_factory=list)
 
 
@@ -55,7 +59,10 @@ def compute_statistics(
     chat_format: ChatFormat,
     truncation: Truncation,
 ) -> DataStatistics:
-    """What `rwkv-rlhf data` reports."""
+    """Tokenises the records and returns the statistics that `rwkv-rlhf data` reports.
+
+    `val` is only used to count the validation records whose prompt is among `records` too.
+    """
     found = DataStatistics(
         lengths={"Prompt": [], "Response": [], "Prompt and longest response": []}
     )

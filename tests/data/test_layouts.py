@@ -303,7 +303,7 @@ def test_paths_reach_into_nested_records(data, suffix):
     assert orders(data(rows, option % "outs[0].t", suffix=suffix)[0]) == ["q: a > b"]
     assert orders(data(rows, option % "a.b", suffix=suffix)[0]) == ["q: a > c"]
     assert "outs[5].t is empty" in data(rows, option % "outs[5].t", suffix=suffix)[1]
-    assert "no JMESPath" in data(rows, option % "outs..t", suffix=suffix)[1]
+    assert "or a JMESPath" in data(rows, option % "outs..t", suffix=suffix)[1]
 
 
 def test_a_quote_never_merges_rows_in_silence(data):

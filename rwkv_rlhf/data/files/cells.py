@@ -1,4 +1,4 @@
-"""What was written into a table's cell: a column's name, a list, or messages."""
+"""Parses what a table's cell holds: a column name, a list, or messages."""
 
 import ast
 import json
@@ -16,7 +16,7 @@ _ROLE = re.compile(r"""['"]role['"]: ['"](system|user|assistant)""")
 
 
 def normalize_name(name: object) -> str:
-    """Case, spaces and underscores in a column's name do not count."""
+    """Returns a column name in lower case, without spaces, underscores or punctuation."""
     return _PUNCTUATION.sub("", str(name).lower())
 
 
@@ -35,7 +35,7 @@ def messages_in(cell: object) -> Any:
 
 
 def parse_cell(text: str) -> Any:
-    """What JSON, or pandas by way of `repr`, has written into a cell."""
+    """Parses a cell as JSON, or as the `repr` that pandas writes. Other text is returned as is."""
 
     def from_repr(text: str) -> Any:
         return ast.literal_eval(_ITEM.sub(lambda found: found[1] + "," * bool(found[2]), text))

@@ -1,6 +1,6 @@
-"""JSON Lines, and JSON: an array, objects one after another, or an object around an array.
+"""Reads JSON Lines and JSON: an array, consecutive objects, or an object that wraps an array.
 
-What the file holds decides which it is, not its name. An array is read piece by piece.
+The file's content decides which form it is, not its name. An array is read incrementally.
 """
 
 import json
@@ -23,7 +23,7 @@ _TOO_DEEP = f"it is nested more than {MAX_NESTING} deep"
 
 
 def json_rows(file: TextIO, options: ReadOptions) -> Iterator[Row]:
-    """The rows of JSON Lines, or of one JSON value that holds them."""
+    """Yields the rows of a JSON Lines file or a JSON file."""
     start = file.read(_PIECE).lstrip()
     file.seek(0)
     is_array = start.startswith("[") and not _opens_with_a_message(start)
@@ -56,7 +56,7 @@ def _opens_with_a_message(start: str) -> bool:
 
 
 def _is_turn(value: object) -> bool:
-    """The rows of a message tree have a role too."""
+    """Tells whether the value is a chat message, and not a message tree's row with a role."""
     return isinstance(value, dict) and is_message(value) and _TREE_KEYS.isdisjoint(value)
 
 
@@ -71,7 +71,7 @@ _DECODER = json.JSONDecoder(object_pairs_hook=_object)
 
 def _lines(file: TextIO) -> Iterator[Row]:
     for line, text in enumerate(bounded_lines(file), 1):
-        if text := text.strip().lstrip("\ufeff"):  # files that were joined keep their marks
+        if text := text.strip().lstrip("\ufeff"):  # joined files keep their byte-order marks
             try:
                 yield _row(line, _DECODER.decode(text), text.count("[") + text.count("{"))
             except RecursionError:
@@ -82,7 +82,7 @@ def _lines(file: TextIO) -> Iterator[Row]:
 
 def _values(file: TextIO, in_array: bool) -> Iterator[Row]:
     text, at, line, blank = "", 0, 1, 0
-    brackets = "[]" if in_array else ""  # still to come
+    brackets = "[]" if in_array else ""  # the array's brackets that have not been read yet
 
     def move(to: int) -> None:
         nonlocal at, line

@@ -1,4 +1,4 @@
-"""From what a user names (files, globs, saved data sets, hub ids) or passes to rows."""
+"""Reads rows from what a user gives: files, globs, saved data sets, hub ids or Python objects."""
 
 import glob
 import hashlib
@@ -29,24 +29,24 @@ _BATCH = 128  # rows, which may hold images
 
 
 class Source(ABC):
-    """Where rows come from."""
+    """A file, a data set or a list that rows are read from."""
 
     name: str
-    unit = "row"  # what the number in a message counts
-    is_table = False  # whose cells are all text
-    folder = Path()  # to which the paths of images are relative
+    unit = "row"  # what error messages call a position in this source: row or line
+    is_table = False  # true for CSV, TSV and xlsx, whose cells are all text
+    folder = Path()  # image paths are relative to this folder
 
     @abstractmethod
     def rows(self, options: ReadOptions) -> Iterator[Row]:
-        """Each call starts from the first."""
+        """Yields the source's rows. Each call starts again from the first row."""
 
     @abstractmethod
     def digest(self) -> str:
-        """Changes when the content does."""
+        """Returns a hash that changes whenever the source's content changes."""
 
 
 class File(Source):
-    """A data file, read as its suffix says."""
+    """A data file, whose suffix decides the format that it is read in."""
 
     def __init__(self, path: Path, part: str | None) -> None:
         self.path, self.part, self.name = path, part, str(path)
@@ -101,7 +101,7 @@ class File(Source):
 
 
 class HuggingFaceDataset(Source):
-    """A `datasets.Dataset`."""
+    """A source whose rows come from a `datasets.Dataset`."""
 
     def __init__(self, name: str, dataset: Any) -> None:
         self.name, self.dataset = name, dataset
@@ -114,7 +114,7 @@ class HuggingFaceDataset(Source):
 
 
 class DictList(Source):
-    """Rows from Python. They are read as their JSON would be."""
+    """A source whose rows are Python dicts. They are read as if they had been saved as JSON."""
 
     def __init__(self, name: str, rows: Iterable[Any]) -> None:
         self.name, self._rows = name, list(rows)
@@ -159,7 +159,10 @@ def _from_python(name: str, data: Any) -> Source:
 def _load_dataset(
     name: str, part: str | None, splits: Sequence[str], revision: str | None = None
 ) -> Source:
-    """One that `datasets` saved to a folder, or one on the hub. Its code is never run."""
+    """Loads a data set from a folder that `datasets` saved, or from the hub.
+
+    Code that comes with the data set is never run.
+    """
     import datasets
 
     subset, _, split = (part or "").rpartition("/")
@@ -170,11 +173,11 @@ def _load_dataset(
             if saved
             else datasets.load_dataset(name, subset or None, revision=revision)
         )
-    except Exception as error:  # its errors are of many kinds
+    except Exception as error:  # the library raises many kinds of errors
         where = "" if Path(name).exists() else f"{describe_missing_path(Path(name))} "
         raise UserError(
             f"{where}Cannot load the data set {name}: {first_line(error)}. "
-            "A subset and its split are named so: NAME#SUBSET/SPLIT"
+            "Name a subset and its split as NAME#SUBSET/SPLIT"
         ) from error
     if isinstance(found, dict):
         split = split or next((usual for usual in splits if usual in found), "")
@@ -187,13 +190,16 @@ def _load_dataset(
 
 
 def find_sources(names: Sequence[str], held_out: bool = False) -> list[Source]:
-    """With `held_out`, a data set's default split is its validation one."""
+    """Returns the sources that the given paths, globs and hub ids refer to.
+
+    A data set's default split is `train`, or with `held_out` its validation or test split.
+    """
     splits = ("validation", "val", "test") if held_out else ("train",)
     return [source for name in names for source in _found(name, splits)]
 
 
 def split_part(name: str) -> tuple[str, str | None]:
-    """`NAME#PART` as its name and its part, unless a file is so named."""
+    """Splits `NAME#PART` into the name and the part, unless a file has that whole name."""
     whole = bundled.resolve(name).exists() or "#" not in name
     return (name, None) if whole else (name.rpartition("#")[0], name.rpartition("#")[2])
 
@@ -230,7 +236,7 @@ def _arrow_rows(batches: Iterable[Any]) -> Iterator[Row]:
 
 
 def _with_images_as_text(value: Any) -> Any:
-    """The Image feature becomes a data URI or a path, so that a row can be written as JSON."""
+    """Replaces each Image feature with a data URI or a path, so that a row can be saved as JSON."""
     if isinstance(value, list):
         return list(map(_with_images_as_text, value))
     if not isinstance(value, dict):
@@ -241,7 +247,7 @@ def _with_images_as_text(value: Any) -> Any:
 
 
 def _without_null_arguments(value: Any, in_arguments: bool = False) -> Any:
-    """Arrow gives each tool call the arguments of all the others, as nulls."""
+    """Removes the null arguments that Arrow adds to give all tool calls the same keys."""
     if isinstance(value, list):
         return [_without_null_arguments(item, in_arguments) for item in value]
     if not isinstance(value, dict):

@@ -1,4 +1,4 @@
-"""CSV, TSV and xlsx. Every cell is text, so `007`, `NA` and `null` stay as they are."""
+"""Reads CSV, TSV and xlsx. Every cell is text, so `007`, `NA` and `null` stay as they are."""
 
 import csv
 import io
@@ -20,7 +20,7 @@ _NO_QUOTES = "Add --data.quoting false if quotes are only text in this file"
 
 
 class Line(NamedTuple):
-    """A table's line, as its cells."""
+    """One line of a table: its number, its cells, and any reason why it could not be read."""
 
     number: int
     cells: Sequence[str]
@@ -28,7 +28,10 @@ class Line(NamedTuple):
 
 
 def csv_rows(file: TextIO, options: ReadOptions, likeliest: str) -> Iterator[Row]:
-    """The delimiter and the header are found from the first lines."""
+    """Returns the rows of a CSV or TSV file, finding the delimiter and header in its first lines.
+
+    `likeliest` is the delimiter that the file's suffix suggests.
+    """
     csv.field_size_limit(MAX_CHARACTERS)
 
     def fit(dialect: tuple[str, bool]) -> tuple[int, bool, int, int]:
@@ -50,7 +53,7 @@ def csv_rows(file: TextIO, options: ReadOptions, likeliest: str) -> Iterator[Row
 
 
 def sheet_rows(path: Path, sheet: str | None, options: ReadOptions) -> Iterator[Row]:
-    """The rows of an xlsx sheet, with each cell as text."""
+    """Yields the rows of an xlsx sheet, with each cell as text."""
     import openpyxl
     from openpyxl.utils.escape import unescape
 
@@ -93,7 +96,7 @@ def sheet_rows(path: Path, sheet: str | None, options: ReadOptions) -> Iterator[
         except UserError:
             raise
         except Exception as error:  # a damaged workbook can fail in any way
-            raise UserError(f"it is no sound workbook: {first_line(error)}") from error
+            raise UserError(f"it is not a valid workbook: {first_line(error)}") from error
 
 
 def _lines(file: TextIO, delimiter: str, spaced: bool, quoting: bool | None) -> Iterator[Line]:
@@ -125,7 +128,10 @@ def _lines(file: TextIO, delimiter: str, spaced: bool, quoting: bool | None) -> 
 
 
 def _are_whole_rows(cells: Sequence[str], delimiter: str) -> bool:
-    """Indented code has tabs and prose has commas, and neither is taken for rows."""
+    """Tells whether a record that spans several lines looks like rows joined by a stray quote.
+
+    Tabs that indent code, and commas in prose, are not taken for delimiters.
+    """
     lines = list(filter(str.strip, delimiter.join(cells).split("\n")))
     is_whole = [line.count(delimiter) + 1 == len(cells) for line in lines]
     if len(lines) < 2 or len(cells) < 2 or lines[-1].startswith(delimiter):
@@ -137,7 +143,10 @@ def _are_whole_rows(cells: Sequence[str], delimiter: str) -> bool:
 
 
 def _named(lines: Iterator[Line], options: ReadOptions, ragged: bool) -> Iterator[Row]:
-    """A `ragged` row may leave out empty cells at its end."""
+    """Finds the header, and yields each later line as a row with named cells.
+
+    With `ragged`, a line may leave out empty cells at its end.
+    """
     lines = (line for line in lines if line.problem or any(cell.strip() for cell in line.cells))
     if not (first := list(islice(lines, _HEADER_WITHIN))):
         return
@@ -164,6 +173,6 @@ def _named(lines: Iterator[Line], options: ReadOptions, ragged: bool) -> Iterato
                 problem += f". A quote joins it to the next line. {_NO_QUOTES}"
         if problem:
             yield Row(number, {}, problem)
-        elif [cell.strip("\ufeff ") for cell in cells[:width]] != header:  # files that were joined
+        elif [cell.strip("\ufeff ") for cell in cells[:width]] != header:  # joined files repeat it
             filled = {name: cell for name, cell in zip(names, cells, strict=False) if cell}
             yield Row(number, dict.fromkeys(names) | filled)

@@ -1,4 +1,4 @@
-"""Message trees, as OpenAssistant has them: a row for each set of replies to one message."""
+"""Flattens OpenAssistant's message trees into a row for each set of replies to one message."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -11,7 +11,10 @@ Node = Mapping[str, Any]
 
 
 def flatten_trees(rows: Iterable[Row]) -> Iterator[Row]:
-    """A tree is nested in one row, or is a table of messages that name their parents."""
+    """Yields a row for each set of replies in a message tree, and all other rows unchanged.
+
+    A tree is either nested in one row, or is a table of messages that name their parents.
+    """
     messages: list[Row] = []
     for row in rows:
         values = row.values
@@ -37,7 +40,7 @@ def flatten_trees(rows: Iterable[Row]) -> Iterator[Row]:
 def _from_table(messages: list[Row]) -> Iterator[Row]:
     nodes = {str(row.values["message_id"]): {**row.values, "replies": []} for row in messages}
     if len(nodes) < len(messages) or not any("parent_id" in node for node in nodes.values()):
-        yield from messages  # no tree after all
+        yield from messages  # these rows are not a tree
         return
     for node in nodes.values():
         if str(node.get("parent_id")) in nodes:
@@ -63,7 +66,7 @@ def _replies(node: Node) -> list[Node]:
 
 
 def _forks(line: int, root: Node, columns: Mapping[str, Any]) -> Iterator[Row]:
-    """Depth first. Rank 0 is the best."""
+    """Yields a row for each set of replies in a tree, depth first. Rank 0 is the best reply."""
     pending: list[tuple[Node, list[Any]]] = [(root, [])]
     while pending:
         node, before = pending.pop()

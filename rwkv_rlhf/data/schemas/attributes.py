@@ -1,4 +1,4 @@
-"""The ratings of a response, one for each named attribute."""
+"""Reads a response's ratings, one for each named attribute."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -16,7 +16,10 @@ _MISSING = ("", "nan", "na", "n/a", "null", "none")
 
 
 def read_ratings(row: Fields, attributes: Sequence[str], responses: int) -> Ratings:
-    """For that many responses, in the order of the row's record."""
+    """Returns a row's ratings by response and attribute, with None for a missing rating.
+
+    `responses` is the number of responses. Their order is that of the row's record.
+    """
     if responses == 1 and "scores" not in row.names:
         return (tuple(_rating(row, name) for name in attributes),)
     scores = _listed_scores(row)
@@ -29,7 +32,7 @@ def read_ratings(row: Fields, attributes: Sequence[str], responses: int) -> Rati
 
 
 def numeric_columns(row: Fields) -> list[str]:
-    """Those with no role that could be attributes, for a message."""
+    """Returns the numeric columns that have no role, for an error to suggest as attributes."""
     names = []
     for name in row.row.keys() - row.names.values():
         with suppress(UserError):
@@ -39,7 +42,7 @@ def numeric_columns(row: Fields) -> list[str]:
 
 
 def _listed_scores(row: Fields) -> list[float]:
-    """A record has its responses best first, unless the row says which was chosen."""
+    """Returns the scores in the record's order: best first, or chosen before rejected."""
     if "scores" in row.names:
         return sorted((row.number("scores", x) for x in row.items("scores")), reverse=True)
     if row.names.keys() >= {"chosen_score", "rejected_score"}:
@@ -69,7 +72,7 @@ def _rating(row: Fields, attribute: str) -> float | None:
 
 
 def _cell(row: Fields, attribute: str) -> tuple[str, Any]:
-    """The column's name and its value, which is None if the row lacks it."""
+    """Returns the name of an attribute's column, and its value or None if the row lacks it."""
     for role in {SCORE: ["score"], THUMBS: ["thumbs", "label", "score"]}.get(attribute, []):
         if role in row.names:
             return row.names[role], row.get(role)

@@ -1,4 +1,4 @@
-"""Which column plays which role."""
+"""Decides which column of a row plays which role, such as prompt, chosen or label."""
 
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
@@ -12,7 +12,7 @@ from rwkv_rlhf.options.run import ReadOptions
 from rwkv_rlhf.text.message_formats import OTHER_MEDIA
 
 _SIDES = "response{0} answer{0} output{0} completion{0} text{0} reply{0} conversation{0}"
-# Each role's names, the likeliest first. Case, spaces and underscores do not count.
+# Each role's column names, by priority. Case, spaces and underscores do not count.
 ROLES = {
     "prompt": "prompt question query context",
     "instruction": "instruction",
@@ -45,14 +45,14 @@ ROLES = {
     "label": "label winner preference choice better_response_id",
     "thumbs": "kto_tag thumbs thumbs_up feedback",
 }
-_THIRD = " ".join(map(_SIDES.format, "abc0123"))  # any that the two sides leave over
+_THIRD = " ".join(map(_SIDES.format, "abc0123"))  # names of a third response, which is refused
 _PROMPTS = {"prompt", "instruction", "input", "messages"}
 
 
 class ColumnRoles(NamedTuple):
-    """Where a row holds each role."""
+    """The column or JMESPath that holds each role of a row, and the meanings of its labels."""
 
-    names: dict[str, str]  # a column, or what to call a path in a message
+    names: dict[str, str]  # by role: the column's name, or what error messages call the path
     paths: dict[str, ColumnPath]
     labels: Mapping[Any, str]  # what the values of the label mean
 
@@ -66,7 +66,7 @@ _KNOWN |= set(map(normalize_name, [*LAYOUT_COLUMNS, "problem"]))
 
 
 def count_known_columns(cells: Iterable[str], options: ReadOptions) -> int:
-    """How much a row looks like a header."""
+    """Counts the cells that are known column names, which tells a header from other rows."""
     return len(
         set(map(normalize_name, cells))
         & (_KNOWN | set(map(normalize_name, options.columns.values())))
@@ -77,7 +77,7 @@ def check_roles(options: ReadOptions) -> None:
     """Raises UserError if `data.columns` names a role that does not exist."""
     for role in options.columns.keys() - ROLES.keys():
         raise UserError(
-            f"data.columns maps roles to columns, and {role} is no role."
+            f"data.columns maps roles to columns, and {role} is not a role."
             f"{did_you_mean(role, ROLES)} There are: {', '.join(ROLES)}."
         )
     if {str, int} <= set(map(type, options.columns.values())):
@@ -87,7 +87,7 @@ def check_roles(options: ReadOptions) -> None:
 def resolve_columns(
     columns: Iterable[str], options: ReadOptions, layout: Layout | None
 ) -> ColumnRoles:
-    """`data.columns` comes first, then the layout, and then the usual names."""
+    """Assigns roles to columns: by `data.columns`, then by the layout, then by the usual names."""
     labels = tuple((str(value), meaning) for value, meaning in options.labels.items())  # True == 1
     return _resolve(tuple(columns), tuple(options.columns.items()), labels, layout)
 
@@ -126,7 +126,7 @@ def _resolve(
         name = next((alias for alias in map(normalize_name, names.split()) if alias in free), "")
         if name and role not in found and role not in given:
             found[role] = free.pop(name)
-    if "problem" in free and _PROMPTS.isdisjoint(found):  # beside those, it says it again
+    if "problem" in free and _PROMPTS.isdisjoint(found):  # otherwise it repeats the prompt
         found["prompt"] = free.pop("problem")
     for twins in found.values():
         if len(twins) > 1:
@@ -137,7 +137,10 @@ def _resolve(
 def _layout_paths(
     layout: Layout, columns: tuple[str, ...], given: Mapping[str, Any], has_labels: bool
 ) -> dict[str, ColumnPath]:
-    """Those that the user leaves to it. Who gives its columns other roles keeps only its prompt."""
+    """Returns the layout's path for each role that `data.columns` does not override.
+
+    If the user gives one of the layout's columns another role, only the layout's prompt is kept.
+    """
     paths = {role: parse_path(path, columns) for role, path in layout.columns.items()}
     used = {column for path in paths.values() for column in path.columns}
     if any(name in used and role not in paths for role, name in given.items()):
@@ -154,5 +157,5 @@ def _layout_paths(
 
 
 def format_columns(columns: Iterable[str]) -> str:
-    """The first few names, for a message."""
+    """Formats the first few column names for an error message."""
     return join_first([f"{name!r:.30}" for name in columns], 12)

@@ -1,4 +1,7 @@
-"""What a row means. `SCHEMAS` is the one table."""
+"""Defines the schemas, each of which reads a row that has certain roles into records.
+
+`SCHEMAS` lists them all.
+"""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -19,14 +22,17 @@ from rwkv_rlhf.text.message_formats import is_message
 from rwkv_rlhf.text.messages import as_messages, content
 from rwkv_rlhf.text.transcripts import as_conversation, split_conversations
 
-MAX_RANKED = 2000  # the pairs grow as its square
+MAX_RANKED = 2000  # responses in one ranking, whose pairs grow as the square of this
 TOO_MANY_RANKED = f"over {MAX_RANKED:,} responses are ranked for one prompt; split them up"
 _ITEM_TEXTS = ("response", "answer", "completion", "text", "content")
 _ITEM_SCORES = ("score", "overallscore", "rating", "reward", "rank")
 
 
 def _ranked(row: Fields, sides: Sequence[Text], scores: Sequence[float] | None = None) -> Record:
-    """Without scores, the best is first."""
+    """Builds a record from the row's prompt and the responses in `sides`.
+
+    They are sorted by `scores` if those are given, and are otherwise taken to be best first.
+    """
     prompt = read_prompt(row)
     if not all(isinstance(side, str) for side in sides):
         prompt, sides = split_conversations(prompt, sides)
@@ -68,7 +74,10 @@ def _chosen_alone(row: Fields) -> list[Record]:
 
 
 def _alternatives(row: Fields, role: str) -> list[Text]:
-    """A list of texts, or of conversations, is several responses. One of messages is one."""
+    """Returns the responses in a role's cell.
+
+    A list of texts or of conversations is several responses. A list of messages is one response.
+    """
     value = row.value(role)
     if _has_list_cells(row):
         value = parse_cell(value)
@@ -78,7 +87,10 @@ def _alternatives(row: Fields, role: str) -> list[Text]:
 
 
 def _has_list_cells(row: Fields) -> bool:
-    """In a table, only where both sides are lists of texts: one alone may be an answer."""
+    """Tells whether a table's chosen and rejected cells both hold lists of texts.
+
+    If only one does, the list may be the text of an answer.
+    """
     cells = (row.peek("chosen"), row.peek("rejected")) if row.is_table else ("",)
     lists = (parse_cell(cell) if str(cell).startswith("[") else None for cell in cells)
     return all(isinstance(x, list) and x and all(isinstance(y, str) for y in x) for x in lists)
@@ -103,7 +115,7 @@ def _pair(row: Fields) -> Record | list[Record]:
 
 
 def _both_lists(row: Fields) -> Record:
-    """Each response once, to be scored."""
+    """Reads each chosen and each rejected response once, for scoring rather than for pairing."""
     chosen, rejected = _alternatives(row, "chosen"), _alternatives(row, "rejected")
     if len(chosen) == len(rejected) == 1:
         pair = _pair(row)
@@ -154,7 +166,7 @@ def _compared_in_pairs(row: Fields) -> Record | list[Record]:
 
 
 def _self_scored(row: Fields) -> Record:
-    """Each response is an object that holds its own score, or its rank from the best."""
+    """Reads responses that are objects, each with its own score or rank. A lower rank is better."""
     sides, scores = [], []
     for item in row.items("responses"):
         cells = item if isinstance(item, dict) else {}
@@ -193,7 +205,7 @@ def _ranking(row: Fields, role: str = "ranking") -> Record:
 
 
 def _completion(row: Fields) -> Record:
-    """In Alpaca's schema, a list of texts is a ranking."""
+    """Reads a prompt and its reply. A list of texts is a ranking, as in Alpaca's schema."""
     value = row.value("response")
     if isinstance(value, list) and all(isinstance(item, str) for item in value):
         return _ranking(row, "response")
@@ -208,19 +220,22 @@ def _completion(row: Fields) -> Record:
 
 
 def _conversation(row: Fields, role: str = "messages") -> Record:
-    """All from the assistant's first turn to its last. Text with no roles is a document."""
+    """Reads a conversation, whose response runs from the first trained turn to the last.
+
+    Text with no roles is read as a document.
+    """
     turns = row.text(role, read=as_conversation) if role == "messages" else read_response(row, role)
     if isinstance(turns, str):
         return Record("", (turns,), document=True)
     if role == "messages" and turns[-1].role != "assistant" and "response" in row.names:
         return _completion(row)
     if not (own := [number for number, turn in enumerate(turns) if turn.is_trained]):
-        raise UserError("no turn is the assistant's to train, so there is nothing to learn")
+        raise UserError("it has no assistant turn to train on, so there is nothing to learn")
     return Record(with_system(row, turns[: own[0]]), (turns[own[0] : own[-1] + 1],))
 
 
 def _candidates(row: Fields) -> Record:
-    """In the file's order, unless they hold their own scores."""
+    """Reads responses to score. They keep the file's order unless they hold their own scores."""
     with suppress(UserError):
         return _self_scored(row)
     sides = []
@@ -245,27 +260,27 @@ def _steps(row: Fields) -> list[Record]:
 
 
 class Content(Flag):
-    """What a schema's rows can serve as."""
+    """The kinds of data that a schema's rows can be used as."""
 
-    PAIRS = auto()  # responses, and the winner of each two, which may form a cycle
+    PAIRS = auto()  # responses, and the winner of each pair; the wins may form a cycle
     COMPARISON = auto()  # responses, and which is better
     REPLY = auto()  # one response to imitate
-    REPLY_OR_RANKING = auto()  # only the cell tells whether it lists several, best first
+    REPLY_OR_RANKING = auto()  # one reply, or a ranking if the cell is a list of texts
     PROMPT = auto()
     CANDIDATES = auto()  # responses to score, which need no label
     STEPS = auto()  # a response whose steps are each good or bad
 
 
 class Schema(NamedTuple):
-    """A layout of columns."""
+    """A set of column roles, and the function that reads a row with those roles into records."""
 
     content: Content
-    roles: str  # that its row has
+    roles: str  # the roles that a row must have, separated by spaces
     read: Callable[[Fields], Record | list[Record]]
 
 
 RATED = "a response and its score"  # rows that share a prompt are joined into a ranking
-# Of those with the content that is wanted, the first that fits a row is taken.
+# Among the schemas whose content a command can use, the first that fits a row is taken.
 SCHEMAS = {
     "responses compared in pairs": Schema(
         Content.PAIRS, "responses scores winners", _compared_in_pairs
@@ -313,6 +328,6 @@ SCHEMAS = {
 
 
 def schemas_with(*contents: Content) -> list[str]:
-    """The names of the schemas that have the first content, then the second, and so on."""
+    """Returns the names of the schemas that have any of the `contents`, ordered by content."""
     names = (name for content in contents for name in SCHEMAS if content in SCHEMAS[name].content)
     return list(dict.fromkeys(names))

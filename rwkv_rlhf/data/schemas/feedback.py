@@ -1,4 +1,4 @@
-"""Which kind of feedback a reward model's data holds: preferences, ratings or step labels."""
+"""Detects which feedback a reward model's data holds: preferences, ratings or step labels."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -24,7 +24,10 @@ from rwkv_rlhf.options.run import ReadOptions
 
 
 def first_rows(sources: Sequence[Source], options: ReadOptions) -> Iterator[Fields]:
-    """Enough to tell what the data is. Bad ones are passed over, as a `Reader` reports them."""
+    """Yields the first source's first 100 rows, which are enough to tell what the data holds.
+
+    Bad rows are skipped here, since a `Reader` reports them later.
+    """
     for row in flatten_trees(islice(sources[0].rows(options), 100)):
         with suppress(UserError):
             if not row.problem:
@@ -32,7 +35,10 @@ def first_rows(sources: Sequence[Source], options: ReadOptions) -> Iterator[Fiel
 
 
 def detect_feedback(sources: Sequence[Source], options: ReadOptions) -> DatasetKind:
-    """Preferences, unless the data cannot be read as those and can be as something else."""
+    """Returns the kind of feedback that the data holds: step labels, ratings or preferences.
+
+    The result is preferences unless the data can only be read as one of the other kinds.
+    """
     rows = list(first_rows(sources, options))
     if any("steps" in row.names for row in rows):
         return STEPWISE
@@ -45,7 +51,10 @@ def detect_feedback(sources: Sequence[Source], options: ReadOptions) -> DatasetK
 
 
 def detect_attributes(sources: Sequence[Source], options: ReadOptions) -> tuple[str, ...]:
-    """Of data that is said to hold ratings. Raises UserError if the user must name them."""
+    """Returns the names of the rated attributes in data that holds ratings.
+
+    Raises UserError if they cannot be detected, so that the user must name them.
+    """
     rows = list(first_rows(sources, options))
     if attributes := _find_attributes(rows):
         return attributes
@@ -55,7 +64,7 @@ def detect_attributes(sources: Sequence[Source], options: ReadOptions) -> tuple[
 
 
 def is_rated_alone(row: Fields) -> bool:
-    """Whether the row has one response, so that any label or rating is about that."""
+    """Tells whether the row has a single response, to which any label or rating then refers."""
     is_listed = isinstance(listed := row.peek("response"), list) and str in map(type, listed)
     return is_single_reply(row) and not is_listed
 

@@ -1,4 +1,4 @@
-"""A row, read by role."""
+"""Gives access to a row's cells by role, whatever the columns are named."""
 
 import math
 import re
@@ -19,12 +19,15 @@ from rwkv_rlhf.text.message_formats import OTHER_MEDIA
 
 
 class Fields:
-    """A row, by role."""
+    """A row whose cells are looked up by role, such as `prompt`.
+
+    It tracks which columns are used.
+    """
 
     def __init__(
         self, row: Mapping[str, Any], options: ReadOptions, is_table: bool = False
     ) -> None:
-        """In a table that `is_table`, every cell is text, also one that holds a list."""
+        """Finds the row's layout and roles. With `is_table`, every cell is text, even a list."""
         self.is_table, self.notes = is_table, Counter[str]()  # for the report on the file
         self.original, self.options = row, options
         self.layout, row = find_layout(row)
@@ -40,7 +43,7 @@ class Fields:
                 raise UserError(f"it has {kind}, and only text and images can be read")
 
     def _fall_back_to_answer(self) -> None:
-        """Takes `answer` as the response if `solution` is empty, as it is in some rows of a set."""
+        """Takes the `answer` column as the response if this row's `solution` is empty."""
         is_solution = normalize_name(self.names.get("response")) == "solution"
         if is_solution and not self.is_named("response") and self.peek("response") in (None, ""):
             for name in self.row.keys() - self.names.values():
@@ -48,14 +51,17 @@ class Fields:
                     self.names = self.names | {"response": name}
 
     def get(self, role: str) -> Any:
-        """None if the column is absent or the cell empty."""
+        """Returns the role's value and marks its column as used.
+
+        An absent or empty cell is None.
+        """
         if role not in self.names:
             return None
         self.read.update(self._paths[role].columns if role in self._paths else [self.names[role]])
         return self.peek(role)
 
     def peek(self, role: str) -> Any:
-        """As `get`, and the column does not yet count as used."""
+        """Returns the role's value or None, without marking its column as used."""
         if role not in self.names:
             return None
         path = self._paths.get(role)
@@ -65,21 +71,21 @@ class Fields:
         return None if value == [] else value
 
     def ignore(self, role: str) -> None:
-        """Its column was looked at and holds something else, so it counts as unused."""
+        """Marks the role's column as unused, for when it turns out to hold something else."""
         self.read.discard(self.names.get(role, ""))
 
     def is_named(self, role: str) -> bool:
-        """By the user."""
+        """Tells whether the user has named this role in `data.columns`."""
         return role in self.options.columns
 
     def value(self, role: str) -> Any:
-        """The cell of that role. Raises UserError if it is empty."""
+        """Returns the role's value. Raises UserError if the cell is empty."""
         if (value := self.get(role)) is None:
             raise UserError(f"{self.names[role]} is empty")
         return value
 
     def text(self, role: str, value: Any = None, read: Callable[[Any], Text] = as_text) -> Text:
-        """The cell, or `value` from within it, as text or messages."""
+        """Reads the role's cell, or the item `value` of that cell, as a string or as messages."""
         value = self.value(role) if value is None else value
         try:
             value = messages_in(value)
@@ -88,7 +94,7 @@ class Fields:
             raise UserError(f"in {self.names[role]}, {error}") from None
 
     def items(self, role: str) -> list[Any]:
-        """The cell as a list."""
+        """Returns the role's cell as a list. Raises UserError unless it is a non-empty list."""
         value = self.value(role)
         if not isinstance(held := parse_cell(value) if isinstance(value, str) else value, list):
             raise UserError(f"{self.names[role]} must be a list, and is {value!r:.40}")
@@ -97,11 +103,14 @@ class Fields:
         return held
 
     def number(self, role: str, value: Any = None) -> float:
-        """The cell, or `value` from within it, as a number."""
+        """Reads the role's cell, or the item `value` of that cell, as a number."""
         return as_number(self.value(role) if value is None else value, self.names[role])
 
     def number_or_none(self, role: str) -> float | None:
-        """For a column that may hold anything. It counts as used only if it has a number."""
+        """Returns the role's value if it is a number, and otherwise None.
+
+        The column is marked as used only if it holds a number.
+        """
         if (value := self.peek(role)) in (None, ""):
             return None
         try:
@@ -113,7 +122,10 @@ class Fields:
 
 
 def as_number(value: Any, column: str) -> float:
-    """As a spreadsheet may have written it. Raises UserError unless it is a finite one."""
+    """Parses a number as a spreadsheet may have written it, such as with a decimal comma.
+
+    Raises UserError, naming `column`, unless the value is a finite and unambiguous number.
+    """
     value = unicodedata.normalize("NFKC", value) if isinstance(value, str) else value
     if isinstance(value, str) and re.fullmatch(r"\s*-?[1-9]\d{0,2},\d{3}\s*", value):
         raise UserError(f"the comma in {value.strip()} may mark decimals or thousands; use a point")

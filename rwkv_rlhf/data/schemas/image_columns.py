@@ -1,4 +1,4 @@
-"""Puts the images of a row's column at the marks in its messages."""
+"""Attaches the images in a row's `images` column to the `<image>` marks in its messages."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,7 +14,10 @@ from rwkv_rlhf.text.messages import as_messages
 
 
 def attach_images(record: Record, row: Fields, folder: Path) -> Record:
-    """Paths are relative to the folder. It opens nothing. Raises UserError."""
+    """Returns the record with the row's images attached, and paths resolved against `folder`.
+
+    No image file is opened. Raises UserError if the numbers of marks and images differ.
+    """
     if "images" in row.names:
         record = _with_column(record, _read_column(row))
     if not record.has_images:
@@ -30,7 +33,7 @@ def _read_column(row: Fields) -> list[Image]:
 
 
 def _with_column(record: Record, images: list[Image]) -> Record:
-    """The prompt's marks come first, and then each response's later turns take the rest."""
+    """Gives the images first to the prompt's marks, and the rest to the marks of each response."""
     prompt = as_messages(record.prompt, "user") if record.prompt else ()
     totals = {_open_marks(prompt) + _open_marks(x) for x in record.responses or [()]}
     if totals == {0}:
@@ -49,7 +52,7 @@ def _with_column(record: Record, images: list[Image]) -> Record:
 
 
 def _open_marks(text: Text) -> int:
-    """Those that have no image yet. A response that is plain text is the assistant's."""
+    """Counts the `<image>` marks in user turns that have no image yet. A string has none."""
     turns = as_messages(text, "assistant")
     marks = sum(turn.content.count(MARK) for turn in turns if turn.role == "user")
     return marks - sum(bool(image.source) for image in images_in(turns))

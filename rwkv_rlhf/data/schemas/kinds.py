@@ -1,4 +1,4 @@
-"""What each command needs of a row, and so which schemas it picks from."""
+"""Defines the kinds of data that commands need, and which schemas each kind may be read from."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -28,21 +28,27 @@ from rwkv_rlhf.text.templates.renderer import join_prefill
 
 
 class LeftOut(Exception):
-    """A sound row that has nothing to teach. The message follows a count of such rows."""
+    """Raised for a valid row that has nothing to teach.
+
+    The message is shown after the count of such rows, as in "3 left out, as deleted".
+    """
 
 
 @dataclass(frozen=True, eq=False)
 class DatasetKind:
-    """What a command needs of a row."""
+    """A kind of data that a command needs, such as preferences, and how rows are read as it."""
 
     name: str
     schemas: Sequence[str]  # the first that fits is taken
     example_roles: str
     finish: Callable[[Record, Fields], Record | None] = lambda record, _: record
-    attributes: tuple[str, ...] = ()  # that are rated
+    attributes: tuple[str, ...] = ()  # the names of the rated attributes, for ratings
 
     def read(self, row: Fields) -> tuple[str, list[Record]]:
-        """The schema's name, and the row's records. Raises UserError or LeftOut."""
+        """Returns the name of the schema that fits the row, and the row's records.
+
+        Raises UserError for a bad row, and LeftOut for a valid row that has nothing to teach.
+        """
         if row.layout:
             self._check_layout(row)
         read = SCHEMAS[schema := self.schema(row)].read(row)
@@ -51,7 +57,7 @@ class DatasetKind:
         return schema, [record for record in finished if record]
 
     def schema(self, row: Fields) -> str:
-        """The name of the schema that fits the row. Raises UserError if none does."""
+        """Returns the name of the schema that fits the row. Raises UserError if none does."""
         if not (name := _first_fit(self, tuple(row.names), tuple(row.options.columns))):
             raise UserError(self._explain_no_schema(row))
         return name
@@ -83,7 +89,7 @@ class DatasetKind:
         roles = self.example_roles.split()
         named = ", ".join(f"{role}: NAME" for role in dict.fromkeys(["prompt", *roles]))
         fix = (
-            f"Name yours, perhaps so: {guess}"
+            f"Name yours, perhaps with {guess}"
             if guess
             else f"Name yours: --data.columns '{{{named}}}'"
         )
@@ -95,7 +101,7 @@ class DatasetKind:
 
 @lru_cache(maxsize=256)
 def _first_fit(kind: DatasetKind, roles: tuple[str, ...], named: tuple[str, ...]) -> str | None:
-    """What the user has named goes first."""
+    """Returns the first schema that fits the roles, preferring those whose roles the user named."""
     fitting = {name: set(SCHEMAS[name].roles.split()) for name in kind.schemas}
     fitting = {name: needed for name, needed in fitting.items() if needed.issubset(roles)}
     return max(fitting, key=lambda name: len(fitting[name].intersection(named)), default=None)
@@ -131,7 +137,7 @@ def _with_cut_off(records: list[Record], row: Fields) -> list[Record]:
 
 
 def is_single_reply(row: Fields) -> bool:
-    """Whether a label or a score in it is about one reply, and not about a comparison."""
+    """Tells whether the row has one reply, so that a label or score is not about a comparison."""
     is_pair = "rejected" in row.names and not isinstance(row.peek("rejected"), bool)
     return not is_pair and row.names.keys().isdisjoint(("first", "responses", "ranking"))
 
@@ -143,7 +149,7 @@ def _as_preference(record: Record, row: Fields) -> Record:
         is_labelled = "label" in row.names or thumbs(row)
         kind = "a reply that is labelled by itself" if is_labelled else "one response"
         fix = (
-            f". Name the columns, perhaps so: {guess}" if (guess := suggest_option(row, 2)) else ""
+            f". Name the columns, perhaps with {guess}" if (guess := suggest_option(row, 2)) else ""
         )
         if not fix and (rated := numeric_columns(row)):
             fix = f". If {format_columns(rated)} are ratings, rm learns those in --rm.attributes"
@@ -154,7 +160,10 @@ def _as_preference(record: Record, row: Fields) -> Record:
 
 
 def _as_supervised(record: Record, row: Fields) -> Record | None:
-    """Takes the best response that was not cut off. Returns None if a sampled one is of no use."""
+    """Returns the record with only its best response that was not cut off, for SFT.
+
+    Returns None if the responses were sampled and all are cut off, or the best is empty.
+    """
     if are_both_bad(row) or (not record.document and is_single_reply(row) and thumbs(row) == "bad"):
         raise LeftOut(THUMBS_DOWN)
     cut_off = record.cut_off or (False,)
@@ -184,7 +193,11 @@ def _from_turn(prompt: Text, turns: Turns, start: int) -> Record:
 
 
 def _as_unpaired(record: Record, row: Fields) -> Record:
-    """A label covers the reply to the user's last message. A pair gives a good and a bad reply."""
+    """Labels the record's responses as good or bad, for KTO.
+
+    A label covers only the last reply, and earlier turns join the prompt. A preference pair gives
+    one good and one bad reply.
+    """
     if len(record.responses) > 2:
         raise UserError(
             "it ranks several responses, and only thumbs or pairs can be read as labels"
@@ -224,7 +237,10 @@ def _as_rated(attributes: Sequence[str], record: Record, row: Fields) -> Record:
 
 
 def ratings_kind(attributes: Sequence[str]) -> DatasetKind:
-    """Responses that are rated on those attributes. Some ratings may be missing."""
+    """Returns the kind for responses that are rated on `attributes`.
+
+    Some ratings may be missing.
+    """
     scored = ["responses and their scores", "two responses and their scores", "chosen and rejected"]
     schemas, finish = [*scored, *schemas_with(Content.REPLY)], partial(_as_rated, attributes)
     return DatasetKind("ratings", schemas, "response", finish, tuple(attributes))
@@ -270,5 +286,5 @@ SCORABLE = DatasetKind(
     ],
     "response",
 )
-# A command that reads each kind.
+# For each kind, one command that reads it.
 BY_TASK = {"rm": PREFERENCE, "sft": SUPERVISED, "ppo": PROMPT_ONLY, "kto": UNPAIRED}

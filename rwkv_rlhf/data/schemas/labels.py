@@ -31,7 +31,7 @@ _MAX_VALUES_KEPT = 100  # of a column that holds free text
 
 
 def label_key(value: object) -> str:
-    """Returns the same key for each spelling of a label."""
+    """Normalises a label, so that `Yes` and `true`, or `1.0` and `1`, give the same key."""
     word = str(value).strip().strip(":").lower().replace(",", ".")
     word = {"yes": "true", "no": "false"}.get(word, word)  # as YAML reads them in data.labels
     if word.lstrip("+-")[:1].isdigit():
@@ -40,7 +40,10 @@ def label_key(value: object) -> str:
 
 
 def winner(row: Fields) -> str:
-    """Returns first, second or tie. Raises UserError if the label does not say."""
+    """Returns which response won: "first", "second" or "tie".
+
+    Raises UserError if the row's label does not say.
+    """
     label = row.value("label")
     named = {normalize_name(row.names[side]): side for side in ("first", "second")}
     named = {name: side for name, side in named.items() if not name.isdigit()}
@@ -82,9 +85,9 @@ def are_both_bad(row: Fields) -> bool:
 
 
 def thumbs(row: Fields, is_target: bool = False) -> str | None:
-    """Returns good or bad for a reply that is labelled by itself, or None if no column says.
+    """Returns the unpaired label of a row's reply: "good", "bad", or None if no column says.
 
-    `is_target` says that the label is what is learned, so it may equal the reply's text.
+    `is_target` means that the label is what is learned, so it may equal the reply's text.
     """
     found = set()
     for cell in _label_cells(row, is_target):
@@ -95,7 +98,7 @@ def thumbs(row: Fields, is_target: bool = False) -> str | None:
 
 
 def thumbs_of_word(row: Fields, word: str) -> str | None:
-    """Returns good or bad, by `data.labels` or by the usual words, or None if it is neither."""
+    """Returns "good" or "bad" for a word, by `data.labels` or the usual words, or else None."""
     meaning = (_THUMBS | _given_meanings(row)).get(label_key(word))
     return meaning if meaning in ("good", "bad") else None
 
@@ -115,7 +118,7 @@ class LabelColumns:
         self._unknown: dict[tuple[str, str], dict[str, object]] = {}
 
     def add(self, row: Fields) -> None:
-        """Takes a row that has a single reply."""
+        """Collects the label values of a row that has a single reply."""
         if "bad" in row.labels.values():  # the user has said which values are bad
             return
         for role, value, meaning in _label_cells(row, self._is_target):
@@ -129,7 +132,7 @@ class LabelColumns:
     def check(self) -> None:
         """Raises UserError for a column in which only some values read as thumbs."""
         for key, values in self._known.items():
-            if values.keys() >= {"-1", "0"}:  # beside -1, 0 may be neutral
+            if values.keys() >= {"-1", "0"}:  # in a column that also holds -1, 0 may mean neutral
                 self._unknown.setdefault(key, {})["0"] = values.pop("0")
         for role, column in sorted(self._known.keys() & self._unknown.keys()):
             known, unknown = (list(x[role, column].values()) for x in (self._known, self._unknown))
@@ -161,7 +164,7 @@ def _label_cells(row: Fields, is_target: bool) -> Iterator[_LabelCell]:
             yield _LabelCell(role, value, given[key] if given[key] in ("good", "bad") else None)
         elif not _is_number(key):
             yield _LabelCell(role, value, _THUMBS.get(key))
-        elif role != "score":  # where a number is a rating. The user's scale replaces 1 and 0
+        elif role != "score":  # a numeric score is a rating. A user's scale replaces 1 and 0
             yield _LabelCell(role, value, None if any(map(_is_number, given)) else _THUMBS.get(key))
 
 
@@ -174,7 +177,10 @@ def _is_number(word: str) -> bool:
 
 
 def _given_meanings(row: Fields) -> dict[str, str]:
-    """Returns `data.labels` by key. If it names only true, false, 1 or 0, those are one scale."""
+    """Returns the meanings in `data.labels`, by `label_key`.
+
+    If only true, false, 1 or 0 are given, true also stands for 1 and false for 0, and vice versa.
+    """
     given = {label_key(value): meaning for value, meaning in row.labels.items()}
     if given.keys() <= _SAME_FLAG.keys():
         return {_SAME_FLAG[key]: meaning for key, meaning in given.items()} | given

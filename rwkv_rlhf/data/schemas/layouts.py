@@ -1,6 +1,7 @@
-"""Public data sets and exports whose columns have no usual names. `LAYOUTS` is the one table.
+"""Describes public data sets and exports whose columns do not have the usual names.
 
-A layout only says where each role is, as a JMESPath expression. The schemas then read it.
+`LAYOUTS` lists them all. A layout only says where each role is, as a JMESPath expression, and the
+schemas then read the row.
 """
 
 from collections.abc import Mapping
@@ -13,7 +14,10 @@ from rwkv_rlhf.data.schemas.paths import search
 
 
 class Omission(NamedTuple):
-    """Rows that are sound and have nothing to teach. They are left out and counted."""
+    """A rule for a layout's valid rows that have nothing to teach.
+
+    They are left out and counted.
+    """
 
     when: str
     reason: str
@@ -22,7 +26,7 @@ class Omission(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Layout:
-    """It is known by its columns."""
+    """A public data format: the columns that identify it, and the JMESPath of each role."""
 
     name: str
     has: tuple[str, ...]
@@ -30,11 +34,11 @@ class Layout:
     labels: Mapping[Any, str] = field(default_factory=dict)  # as `data.labels`
     may_have: tuple[str, ...] = ()
     lacks: tuple[str, ...] = ()
-    when: str | None = None  # must hold too
+    when: str | None = None  # a JMESPath condition that a row must also meet
     lifted: str | None = None  # an object whose keys count as columns
     markers: tuple[str, ...] = ()  # columns that only its omissions read
     omissions: tuple[Omission, ...] = ()
-    is_exclusive: bool = False  # whether no other column plays a role by its name
+    is_exclusive: bool = False  # if true, other columns get no role from their names
     is_sampled: bool = False  # a model wrote its responses, so they are never transcripts
     ratings: tuple[str, ...] = ()  # its rated attributes, the overall one first
 
@@ -190,7 +194,7 @@ LAYOUTS = (
         when="type(data) == 'object'",
         lifted="data",
         columns={
-            # The share of the annotators who chose the left one. Who chose neither counts half.
+            # The share of the annotators who chose the left one. Choosing neither counts half.
             "probability": f"avg(({_ANNOTATIONS} | [?type == 'pairwise'].value.selected)"
             "[].to_number((@ == 'left' && `1`) || (@ == 'right' && `0`) || `0.5`))",
             "thumbs": f"{_ANNOTATIONS}.value.choices[] | [0]",
@@ -235,11 +239,14 @@ LAYOUTS = (
     ),
 )
 LAYOUT_COLUMNS = {"human_ref_A", "human_ref_B", "generations", "summaries"}
-"""Beside the usual names, those by which a header is known."""
+"""Column names that identify a table's header, in addition to the roles' usual names."""
 
 
 def find_layout(row: Mapping[str, Any]) -> tuple[Layout | None, Mapping[str, Any]]:
-    """The first that fits, and the row with its columns spelled as that layout spells them."""
+    """Returns the first layout that fits the row, or None, and the row itself.
+
+    The row's columns are renamed to the layout's spelling.
+    """
     for layout, names in _with_columns(tuple(row)):
         renamed = dict(zip(names, row.values(), strict=True))
         if not layout.when or search(layout.when, renamed, layout.has):

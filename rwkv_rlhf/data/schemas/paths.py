@@ -1,4 +1,4 @@
-"""JMESPath expressions over a row, with the functions that the layouts need."""
+"""Evaluates JMESPath expressions over a row, with the extra functions that the layouts need."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -18,14 +18,17 @@ _NAME = re.compile(r"""'[^']*'|`[^`]*`|(\.\s*)?(?:"([^"]+)"|(\w+))(\()?""")
 
 
 class ColumnPath(NamedTuple):
-    """An expression, and the columns that it starts from."""
+    """A JMESPath expression, and the columns of the row that it reads."""
 
     expression: str
     columns: tuple[str, ...]
 
 
 def parse_path(expression: str, columns: Sequence[str]) -> ColumnPath:
-    """Raises UserError if it names one of the columns, and yet is no JMESPath."""
+    """Finds which of the `columns` a JMESPath expression reads.
+
+    Raises UserError if the expression looks like a path into a column but is not valid JMESPath.
+    """
     found = _NAME.findall(expression)
     names = (quoted or name for dot, quoted, name, call in found if not dot and not call)
     path = ColumnPath(expression, tuple(dict.fromkeys(name for name in names if name in columns)))
@@ -34,7 +37,7 @@ def parse_path(expression: str, columns: Sequence[str]) -> ColumnPath:
     except JMESPathError as error:
         if path.columns and re.search(r"[.\[]", expression):
             raise UserError(
-                f"{expression} is no column and no JMESPath ({first_line(error).rstrip(':')}). A "
+                f"{expression} is not a column or a JMESPath ({first_line(error).rstrip(':')}). A "
                 "name with other than ASCII letters goes in double quotes"
             ) from None
         return ColumnPath(expression, ())
@@ -42,7 +45,10 @@ def parse_path(expression: str, columns: Sequence[str]) -> ColumnPath:
 
 
 def search(expression: str, row: Mapping[str, Any], columns: Sequence[str] = ()) -> Any:
-    """The `columns` that it goes into may be a table's cells that hold JSON."""
+    """Evaluates a JMESPath expression on a row.
+
+    Any of the `columns` that the expression indexes into is parsed first if it holds JSON as text.
+    """
     nested = {
         name: parse_cell(row[name])
         for name in columns
@@ -62,7 +68,7 @@ def search(expression: str, row: Mapping[str, Any], columns: Sequence[str] = ())
 
 
 def _takes(*types: str) -> Callable[[Function], Function]:
-    """The JMESPath types of a function's arguments. Empty is any."""
+    """Declares the JMESPath types of a function's arguments. An empty string allows any type."""
     arguments: list[Any] = [{"types": [kind] if kind else []} for kind in types]
     return signature(*arguments)
 
@@ -84,7 +90,7 @@ class _Functions(Functions):
 
     @_takes("array")
     def _func_one_hot(self, flags: list[Any]) -> int:
-        """The index of the one that is set, or the last if that column is absent and none is."""
+        """Returns the index of the set flag. If none is set, an absent last flag counts as set."""
         values = [parse_cell(str(flag or 0).strip().lower()) for flag in flags]
         if flags[-1] is None and values.count(0) == len(values):
             return len(values) - 1
@@ -94,7 +100,10 @@ class _Functions(Functions):
 
     @_takes("array", "number")
     def _func_wins(self, winners: list[Any], count: int) -> list[int]:
-        """From 1, 2 or 0 (a tie) for each pair in turn: how many others each response beats."""
+        """Returns how many other responses each of `count` responses beats.
+
+        `winners` has 1 (the first), 2 (the second) or 0 (a tie) for each pair in turn.
+        """
         pairs = list(combinations(range(count), 2))
         if len(winners) != len(pairs) or not all(winner in (0, 1, 2) for winner in winners):
             raise UserError(f"its preferences must be {len(pairs)} numbers, each 0, 1 or 2")
@@ -116,7 +125,7 @@ class _Functions(Functions):
 
     @_takes("array", "array")
     def _func_scored(self, items: list[Any], scores: list[Any]) -> list[Any]:
-        if len(items) != len(scores):  # which the schema will report
+        if len(items) != len(scores):  # the schema reports this mismatch
             return items
         return [item for item, score in zip(items, scores, strict=True) if score is not None]
 

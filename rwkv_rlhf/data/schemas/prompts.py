@@ -75,7 +75,7 @@ def as_response(value: object, prompt: Text) -> Text:
 
 
 def with_system(row: Fields, prompt: Text) -> Text:
-    """Adds the system message and the tools."""
+    """Returns the prompt with the row's system message and tool definitions added."""
     if row.get("system"):
         turns = as_messages(prompt, "user") if prompt else ()
         if turns and turns[0].role == "system" and not turns[0].content:  # it only holds tools
@@ -85,14 +85,17 @@ def with_system(row: Fields, prompt: Text) -> Text:
     if not (tools := row.get("tools")):
         return prompt
     has_definitions = "{" in str(tools) and str(tools).lstrip().startswith(("[", "{"))
-    if not has_definitions and not row.is_named("tools"):  # names, or code
+    if not has_definitions and not row.is_named("tools"):  # it holds names or code
         row.ignore("tools")
         return prompt
     return with_tools(prompt, parse_cell(tools) if isinstance(tools, str) else tools)
 
 
 def before_the_reply(turns: Text) -> Text:
-    """Of a conversation. A last turn that is marked so, or still reasoning, is a prefill."""
+    """Returns the prompt of a conversation, by removing the assistant turns at its end.
+
+    A last turn that is marked as a prefix, or whose reasoning is not closed, stays as a prefill.
+    """
     while not isinstance(turns, str) and turns and turns[-1].role == "assistant":
         words = turns[-1].content.strip()
         if turns[-1].prefix or (words.startswith(OPEN) and CLOSE not in words):

@@ -1,4 +1,4 @@
-"""Rows that each rate one response. What they mean shows only once all of them are read."""
+"""Handles rows that each rate one response, and so can be compared only once all are read."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -11,7 +11,7 @@ THUMBS_DOWN = "left out, as their label marks the reply as bad"
 
 
 class Rated(NamedTuple):
-    """A record with one response."""
+    """A record that has one response, with its score and its place in the data."""
 
     place: Place
     record: Record
@@ -19,7 +19,7 @@ class Rated(NamedTuple):
 
 
 def group_by_prompt(rows: Sequence[Rated]) -> list[list[Rated]]:
-    """In the order of each prompt's first row."""
+    """Groups the rows by prompt, in the order of each prompt's first row."""
     groups: dict[Text, list[Rated]] = {}
     for row in rows:
         groups.setdefault(row.record.prompt, []).append(row)
@@ -27,7 +27,7 @@ def group_by_prompt(rows: Sequence[Rated]) -> list[list[Rated]]:
 
 
 def as_ranking(group: Sequence[Rated]) -> Record:
-    """Of the responses to one prompt."""
+    """Joins the rated responses to one prompt into a single record, sorted best first."""
     responses = tuple(row.record.responses[0] for row in group)
     return sort_by_score(
         group[0].record._replace(responses=responses), [row.score or 0 for row in group]
@@ -35,7 +35,11 @@ def as_ranking(group: Sequence[Rated]) -> Record:
 
 
 def best_replies(rows: Sequence[Rated], notes: Counter[str]) -> Iterator[Rated]:
-    """For SFT, in order. Scores of only 1, 0 and -1 are thumbs, and others rank within a prompt."""
+    """Yields the rows that SFT learns from, in their order, and counts the others in `notes`.
+
+    If every score is 1, 0 or -1, the scores are thumbs and only 1 is learned. Otherwise the replies
+    with the highest score for each prompt are learned. Rows with no score are always learned.
+    """
     scores = {row.score for row in rows if row.score is not None}
     are_thumbs = scores in ({-1}, {-1, 1}, {0, 1}, {-1, 0, 1})
     rated = [row for row in rows if row.score is not None]

@@ -1,4 +1,4 @@
-"""Turns rows into records, and keeps account of those that are bad."""
+"""Turns rows into records, and reports the rows that are bad."""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -60,13 +60,13 @@ class Reader:
         keep: bool = False,
         control_tokens: ControlTokens = tuple,
     ) -> None:
-        """With `keep`, each record holds its row."""
+        """Prepares to read the sources as `kind`. With `keep`, each record also holds its row."""
         check_roles(options)
         self.sources, self.kind, self.options, self.keep = sources, kind, options, keep
         self._control_tokens = cache(control_tokens)
         self.name = join_first([source.name for source in sources], 3)
         self.schemas, self.notes = Counter[str](), Counter[str]()
-        self.decodes_images = True  # to find the bad ones. Off where workers do that in parallel
+        self.decodes_images = True  # to find bad images; false if workers do that in parallel
         self._columns: dict[str, Any] = {}  # as an ordered set
         self._read: set[str] = set()
         self._rows = 0
@@ -74,13 +74,13 @@ class Reader:
         self._first_row: Fields | None = None
 
     def __iter__(self) -> Iterator[tuple[Place, Record]]:
-        held: list[Rated] = []  # until all are read
+        held: list[Rated] = []  # rated rows wait here until all rows are read
         for place, row, schema, record in self._records():
             if self.kind is PREFERENCE and schema == RATED:
                 held.append(Rated(place, record, row.number("score")))
             elif self.kind is SUPERVISED and not record.document and is_single_reply(row):
                 score = row.number_or_none("score")
-                if held or score is not None:  # all that follow too, for their order
+                if held or score is not None:  # later rows wait too, to keep the order
                     held.append(Rated(place, record, score))
                 else:
                     yield place, record
@@ -92,7 +92,7 @@ class Reader:
             yield from ((row.place, row.record) for row in best_replies(held, self.notes))
 
     def remarks(self) -> list[str]:
-        """On the columns that were not used, once all is read."""
+        """Returns notes and warnings about unused columns and labels. Call it after reading."""
         if not (row := self._first_row):
             return []
         but = ", except by a reward function" if self.kind is PROMPT_ONLY else ""
@@ -205,11 +205,16 @@ class Reader:
         return [name for name in self._columns if name not in self._read]
 
     def reject(self, place: Place, cause: str) -> None:
-        """Notes a bad record, for the report."""
+        """Records that the row at `place` is bad, and why, for `check_bad_records` to report."""
         self._problems.setdefault((place[0], cause), []).append(place[1])
 
     def check_bad_records(self, complete: bool = False) -> str:
-        """Raises if a bad record stops the work. Otherwise says which were left out, if any."""
+        """Reports the bad records, after all rows have been read.
+
+        Raises UserError if no record is valid, or if any is bad and `data.on_error` is `stop`.
+        Otherwise returns a list of those that were left out, as text that is empty if there are
+        none. With `complete`, the list is not shortened.
+        """
         if not self._rows:
             raise UserError(f"{self.name} holds no records.")
         if not (count := sum(map(len, self._problems.values()))):
@@ -235,7 +240,7 @@ class Reader:
 
 
 def _is_a_document(row: Fields) -> bool:
-    """Tells whether the row has only a text that nobody says, so that any label is a class."""
+    """Tells whether the row is only a plain text with no roles, so that any label is a class."""
     has_reply = not row.names.keys().isdisjoint(("response", "chosen", "messages"))
     return not has_reply and isinstance(as_conversation(str(row.peek("text"))), str)
 
@@ -248,7 +253,7 @@ def read_records(
     held_out: bool = False,
     control_tokens: ControlTokens = tuple,
 ) -> list[Record]:
-    """All records of those sources, in memory."""
+    """Reads all records of the named sources into a list, and reports those that are left out."""
     sources = find_sources([names] if isinstance(names, str) else names, held_out)
     reader = Reader(sources, kind, options or ReadOptions(), keep, control_tokens)
     records = [record for _, record in reader]

@@ -1,4 +1,4 @@
-"""Solutions whose steps are each labelled good or bad."""
+"""Reads solutions whose steps are each labelled good or bad."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,7 +9,10 @@ Steps = list[tuple[str, bool]]
 
 
 def marked_steps(text: str, labelled: str, marker: str) -> Steps:
-    """Math-Shepherd's: `labelled` is `text` with + or - in place of the marker after each step."""
+    """Returns the steps of a Math-Shepherd solution, each with whether it is good.
+
+    `labelled` is `text` with + or - in place of the `marker` after each step.
+    """
     steps, end = [], 0
     for step in map(str.strip, text[max(text.find("Step 1:"), 0) :].split(marker)[:-1]):
         start = labelled.find(step, end)
@@ -21,7 +24,10 @@ def marked_steps(text: str, labelled: str, marker: str) -> Steps:
 
 
 def rated_step_paths(steps: Sequence[Mapping[str, Any]]) -> list[Steps]:
-    """PRM800K's: the path that was followed, then each rated step that leaves it. 0 is good."""
+    """Returns the labelled solutions in a PRM800K row. A rating of 0 counts as good.
+
+    They are the path that the labeller followed, and a branch for each rated step off that path.
+    """
     path, others = Steps(), list[Steps]()
     for step in steps:
         options, chosen = step["completions"] or [], step["chosen_completion"]
@@ -34,6 +40,6 @@ def rated_step_paths(steps: Sequence[Mapping[str, Any]]) -> list[Steps]:
             path.append((options[chosen]["text"], (options[chosen]["rating"] or 0) >= 0))
         elif written := step["human_completion"]:
             path.append((written["text"] if isinstance(written, Mapping) else written, True))
-        else:  # it ends at an error, and the steps that were tried there hold the path
+        else:  # the solution ends at an error, and the branches there include the whole path
             break
     return others if any(other[:-1] == path for other in others) else [path, *others]

@@ -1,4 +1,4 @@
-"""Guesses at `data.columns` from the names of columns. They only ever go into messages."""
+"""Suggests values of `data.columns` from column names. The guesses are only used in messages."""
 
 import json
 import re
@@ -13,7 +13,7 @@ from rwkv_rlhf.data.schemas.columns import ROLES
 from rwkv_rlhf.data.schemas.fields import Fields
 
 _REPLY = "response|reply|replies|answer|completion|output|generation|prediction|candidate|solution"
-# The first that a column's name matches is its role.
+# A column's guessed role is the first one whose pattern matches its name.
 _PATTERNS = {
     "score": "score|rating|reward|stars|helpfulness|correctness|quality|grade",
     "label": "label|preference|choice|vote|^winner$",
@@ -42,12 +42,12 @@ _SCHEMAS = (
 
 
 def columns_option(columns: Mapping[str, Any]) -> str:
-    """As it is pasted into a shell."""
+    """Formats a `--data.columns` option with this mapping, quoted for pasting into a shell."""
     return mapping_option("columns", columns)
 
 
 def mapping_option(name: str, mapping: Mapping[Any, Any]) -> str:
-    """Returns the option `data.NAME` with that value, as it is pasted into a shell."""
+    """Formats a `--data.NAME` option with this mapping, quoted for pasting into a shell."""
 
     def written(value: Any) -> str:
         is_plain = re.fullmatch(r"\w[\w .-]*", str(value)) and yaml.safe_load(str(value)) == value
@@ -60,7 +60,10 @@ def mapping_option(name: str, mapping: Mapping[Any, Any]) -> str:
 
 
 def suggest_option(row: Fields, responses: int = 1) -> str | None:
-    """An option by which the row would have that many responses, if its names hint at one."""
+    """Returns a `--data.columns` option that the row's column names hint at, or None.
+
+    With the option, the row would have at least `responses` responses (1 or 2).
+    """
     guesses: dict[str, str] = {}
     taken = {name for role, name in row.names.items() if role != "thumbs"}
     for path, name, value in _leaves(row.row):
@@ -80,7 +83,7 @@ def suggest_option(row: Fields, responses: int = 1) -> str | None:
 
 
 def rating_columns(row: Fields) -> list[str]:
-    """Those that nothing has read, and that have a number under a name for one."""
+    """Returns the unused columns that hold a number and whose names hint at a rating."""
     return [
         name
         for name, value in row.row.items()
@@ -111,7 +114,7 @@ def _guess_role(name: str, value: Any) -> str | None:
 
 
 def _leaves(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str, Any]]:
-    """Each value's path, its own name and the value, down to the third level."""
+    """Yields the JMESPath, the key and the value of each nested value, down to the third level."""
     for name, value in values.items():
         step = (
             name if name.isascii() and name.isidentifier() else json.dumps(name, ensure_ascii=False)

@@ -1,7 +1,7 @@
-"""Which examples each rank takes in each step.
+"""Decides which examples each rank takes in each step.
 
-All of it follows from the seed and the step's number. So a resumed run needs no loader state, and
-every rank knows what the others hold without asking.
+Everything follows from the seed and the step's number. So a resumed run needs no loader state, and
+every rank knows what the others hold without communicating.
 """
 
 import heapq
@@ -25,7 +25,7 @@ class MicroBatch(NamedTuple):
 
     @property
     def loss_weight(self) -> float:
-        """0 for padding, which must add nothing to the gradient."""
+        """The factor on the loss: 1, or 0 for padding, which must add nothing to the gradient."""
         return 0.0 if self.is_padding else 1.0
 
 
@@ -41,15 +41,18 @@ class BatchPlan:
 
     @property
     def global_batch_size(self) -> int:
-        """The examples in a step, over all ranks."""
+        """The number of examples in one optimizer step, over all ranks."""
         return self.batch_size * self.accumulation_steps * self.world_size
 
     def steps_per_epoch(self, examples: int) -> int:
-        """The last of them may be short."""
+        """Returns the number of steps in an epoch, counting a last step that is not full."""
         return math.ceil(examples / self.global_batch_size)
 
     def step_indices(self, step: int, examples: int) -> list[int]:
-        """The examples of all ranks. An epoch's last step takes what is left."""
+        """Returns the indices of a step's examples, over all ranks.
+
+        An epoch's last step takes the examples that are left, so it may be smaller.
+        """
         epoch, within = divmod(step, self.steps_per_epoch(examples))
         start = within * self.global_batch_size
         return list(
@@ -57,19 +60,23 @@ class BatchPlan:
         )
 
     def full_step_indices(self, step: int, examples: int) -> list[int]:
-        """Always a whole step: it runs on into the next epoch."""
+        """Returns the indices of a step's examples, filled from the next epoch to a full batch."""
         places = range(step * self.global_batch_size, (step + 1) * self.global_batch_size)
         return [int(_shuffled(examples, self.seed, at // examples)[at % examples]) for at in places]
 
     def sequential_batches(self, examples: int) -> Iterator[list[int]]:
-        """Every example once, in order, a step's worth at a time."""
+        """Yields the index of every example once, unshuffled, in batches of the global size."""
         for start in range(0, examples, self.global_batch_size):
             yield list(range(start, min(start + self.global_batch_size, examples)))
 
     def split_microbatches(
         self, indices: Sequence[int], tokens: Sequence[int], rank: int
     ) -> list[MicroBatch]:
-        """This rank's micro-batches. All ranks get as many, with about as many tokens in each."""
+        """Splits a step's examples into micro-batches, and returns those of this rank.
+
+        `tokens` has each example's length. Every rank gets the same number of micro-batches, with
+        about the same number of tokens in each.
+        """
         budget = max(self.max_tokens or sum(tokens), *tokens)
         fewest = max(len(indices) / self.batch_size, sum(tokens) / budget)
         for per_rank in count(math.ceil(fewest / self.world_size)):
@@ -85,7 +92,10 @@ class BatchPlan:
 def _balance(
     indices: Sequence[int], tokens: Sequence[int], size: int
 ) -> tuple[list[list[int]], int]:
-    """Puts the longest first, each in the emptiest bin. Also returns the fullest's tokens."""
+    """Spreads the examples over `size` bins, longest first and each into the emptiest bin.
+
+    Returns the bins, and the number of tokens in the fullest.
+    """
     bins: list[list[int]] = [[] for _ in range(size)]
     loads = [(0, bin_index) for bin_index in range(size)]
     for length, index in sorted(zip(tokens, indices, strict=True), reverse=True):

@@ -1,4 +1,7 @@
-"""Tokenises a data set once, in parallel. Whichever rank comes first does it, and the rest wait."""
+"""Tokenises a data set once, in parallel, and caches it.
+
+The first rank to arrive builds the cache, and the other ranks wait for it.
+"""
 
 import hashlib
 import json
@@ -31,11 +34,11 @@ from rwkv_rlhf.storage.ownership import list_files
 from rwkv_rlhf.text import ChatFormat
 
 _CHUNK, _CHUNK_WITH_IMAGES, _MAX_WORKERS = 1000, 50, 8
-_job: tuple[ChatFormat, Truncation]  # which workers inherit, as a tokenizer may not be picklable
+_job: tuple[ChatFormat, Truncation]  # workers inherit it, as a tokenizer may not be picklable
 
 
 def cache_folder(options: DataOptions) -> Path:
-    """`data.cache_dir`, or the user's cache."""
+    """Returns the cache folder, creating it if needed: `data.cache_dir`, or one in `~/.cache`."""
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     folder = Path(options.cache_dir).expanduser() if options.cache_dir else home / "rwkv_rlhf/data"
     try:
@@ -51,7 +54,11 @@ def cache_folder(options: DataOptions) -> Path:
 def load_or_build_cache(
     reader: Reader, chat_format: ChatFormat, truncation: Truncation, options: DataOptions
 ) -> tuple[Path, dict[str, Any]]:
-    """The store's folder, and what was found while making it."""
+    """Tokenises the reader's records into the cache, unless they are there already.
+
+    Returns the cache entry's folder and its `about.json`, which holds counts, remarks and the
+    template that was chosen.
+    """
     folder = cache_folder(options) / _key(reader, chat_format, truncation, options)
     with FileLock(folder.with_suffix(".lock")):
         if not _is_whole(folder):
@@ -67,7 +74,7 @@ def load_or_build_cache(
 
 
 def cache_entries(folder: Path) -> dict[Path, int]:
-    """What we have cached in that folder, with its bytes. The folder may hold other things."""
+    """Returns the size in bytes of each cache entry in the folder. Other files are ignored."""
     entries = {}
     own_files = {"about.json", *(f"{part}.bin" for part in PARTS)}
     for path in sorted(folder.iterdir()):
@@ -83,7 +90,7 @@ def cache_entries(folder: Path) -> dict[Path, int]:
 
 
 def remove_cache_entry(path: Path) -> bool:
-    """False if a run is building it just now."""
+    """Deletes a cache entry and returns True, or returns False if a run is building it."""
     lock_file = path.with_suffix(".lock")
     try:
         with FileLock(lock_file).acquire(blocking=False):
@@ -140,7 +147,7 @@ def _build(
     options: DataOptions,
 ) -> None:
     with ExitStack() as stack:
-        # All is checked first, and only all of it tells the template. Records wait on disk.
+        # All records are read first, to check them and to choose the template. They wait on disk.
         waiting = stack.enter_context(tempfile.TemporaryFile(dir=folder))
         reader.decodes_images = False
         size = _CHUNK_WITH_IMAGES if chat_format.image_tokens else _CHUNK
@@ -185,7 +192,7 @@ def _build(
 def _in_parallel(
     work: Iterable[Any], chunks: int, chat_format: ChatFormat, truncation: Truncation
 ) -> Iterator[Chunk]:
-    """In order, with few chunks in memory at a time."""
+    """Tokenises chunks in worker processes and yields them in order, holding few at a time."""
     global _job
     _job = (chat_format, truncation)
     if sys.platform != "linux" or chunks < 4:

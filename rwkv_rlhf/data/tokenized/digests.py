@@ -1,7 +1,7 @@
-"""Digests of training data, by which a resume knows that it has not changed.
+"""Computes digests of training data, by which a resumed run checks that the data is unchanged.
 
-Checkpoints store them, so neither may depend on the cache's layout, and neither may change. A new
-field of `Example` enters `example_digest` only where it is not at its default.
+Checkpoints store the digests, so they must never change or depend on the cache's layout. A new
+field of `Example` may enter `example_digest` only where it differs from its default.
 """
 
 import hashlib
@@ -23,7 +23,7 @@ _RELEASE_1_CHUNK = 1000
 
 
 def example_digest(example: Example) -> bytes:
-    """8 bytes that follow from the tokens, the loss mask, the labels and a prompt's columns."""
+    """Returns an 8-byte hash of an example's tokens, loss mask, labels and prompt columns."""
     parts = (example.prompt, *example.responses)
     labels = [list(map(len, parts)), example.margin, example.ranks, example.probability]
     columns = example.record.columns if example.record else None
@@ -44,7 +44,10 @@ def release_1_digest(
     truncation: Truncation,
     validation_mask: NDArray[np.bool_] | None,
 ) -> str:
-    """As in version 1 of the fingerprint: a hash of the bytes that its cache would have had."""
+    """Returns the data digest that version 1 of a checkpoint's fingerprint holds.
+
+    It is a hash of the records in a fixed byte layout, and of any validation mask.
+    """
     digest, count, remaining = hashlib.sha256(), 0, iter(records)
     while chunk := list(islice(remaining, _RELEASE_1_CHUNK)):
         tokens, notes, sizes, keys = [], [], [], []

@@ -1,4 +1,4 @@
-"""Records as token ids, cut to length."""
+"""Tokenises records into examples, and truncates them to the maximum length."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -25,20 +25,26 @@ EARLIER_REASONING = (
 
 
 class Fork(NamedTuple):
-    """A turn as it was written, where the rest of its response shows it changed."""
+    """A branch off a response, which holds a turn as the model would have written it.
+
+    It is needed where later turns see that turn changed, for example without its reasoning.
+    """
 
     response: int
-    start: int  # the tokens of that response which it follows
+    start: int  # the number of that response's tokens that come before the branch
     tokens: Span
 
 
 class Example(NamedTuple):
-    """A record as tokens. Each token's kind says whether it carries loss."""
+    """A tokenised record: a prompt and its responses.
+
+    Each token has a kind, which says whether it carries loss.
+    """
 
     prompt: Span
     responses: tuple[Span, ...]
     margin: float = 0.0
-    characters: tuple[int, ...] = ()  # in each response before it was cut
+    characters: tuple[int, ...] = ()  # the length of each response before truncation
     ranks: tuple[int, ...] = ()
     probability: float = 1.0
     record: Record | None = None  # kept for a prompt, whose text a reward will need
@@ -49,31 +55,31 @@ class Example(NamedTuple):
 
     @property
     def num_tokens(self) -> int:
-        """With what the sequences share counted once."""
+        """The number of tokens in the example, counting the prompt and any shared prefix once."""
         in_forks = sum(len(fork.tokens) for fork in self.forks)
         return len(self.prompt) + sum(map(len, self.responses)) + in_forks
 
     @property
     def longest_response(self) -> int:
-        """The most tokens that follow the prompt."""
+        """The number of tokens after the prompt in the example's longest sequence."""
         in_forks = (fork.start + len(fork.tokens) for fork in self.forks)
         return max([*map(len, self.responses), *in_forks], default=0)
 
     @property
     def response_lengths(self) -> list[int]:
-        """The tokens that carry loss, in each response with its forks."""
+        """The number of tokens that carry loss in each response, including its forks."""
         return [
             sum(int((branch[:, 1] == TokenKind.RESPONSE).sum()) for branch in self.branches(index))
             for index in range(len(self.responses))
         ]
 
     def branches(self, index: int) -> list[Span]:
-        """What follows the prompt in each fork of that response, and then the response itself."""
+        """Returns the tokens after the prompt for each fork of a response, then the response."""
         response, forks = self.responses[index], [f for f in self.forks if f.response == index]
         return [*(np.concatenate([response[: f.start], f.tokens]) for f in forks), response]
 
     def sequences(self) -> list[Span]:
-        """The prompt joined with each branch of each response."""
+        """Returns every whole sequence: the prompt joined with each branch of each response."""
         return [
             np.concatenate([self.prompt, branch])
             for index in range(len(self.responses))
@@ -81,12 +87,12 @@ class Example(NamedTuple):
         ]
 
     def comparisons(self) -> list[tuple[int, int, float]]:
-        """For each two responses: their indices, and the probability that the first wins."""
+        """Returns (i, j, P(i is preferred to j)) for each pair i < j of the responses."""
         return comparisons(len(self.responses), self.ranks, self.probability)
 
 
 class Truncation(NamedTuple):
-    """The most tokens in a prompt and one response."""
+    """The limit on the tokens in a prompt plus one response, and whether the end token is kept."""
 
     max_length: int
     # A reward is always read at the end token. A language model must not learn to stop mid-word.
@@ -94,7 +100,7 @@ class Truncation(NamedTuple):
 
     @property
     def for_reward(self) -> bool:
-        """Whether the examples are a reward model's."""
+        """Whether the examples are for a reward model rather than a language model."""
         return self.keep_eos
 
 
@@ -138,26 +144,35 @@ def encode(record: Record, chat_format: ChatFormat, for_reward: bool) -> Example
 
 
 def images_of(examples: Iterable[Example]) -> Images:
-    """All that they show."""
+    """Returns all images in the examples, by digest."""
     return {digest: image for example in examples for digest, image in example.images.items()}
 
 
 def steps_of(record: Record, separator: str) -> list[list[str]]:
-    """Of each response. Those that the data gives may hold the separator themselves."""
+    """Returns the steps of each response, split at `separator` unless the data lists them.
+
+    Steps that the data lists may contain the separator.
+    """
     if record.steps:
         return [[text for text, _ in record.steps]]
     return [split_steps(response, separator) for response in record.responses]
 
 
 def step_span(chat_format: ChatFormat, step: str, is_first: bool, with_roles: bool) -> Span:
-    """Only its last token carries loss. There a process reward model is read."""
+    """Tokenises one step for a process reward model.
+
+    Only the last token is marked as carrying loss, since the step's reward is read there.
+    """
     tokens = span(chat_format.encode_step(step, is_first, with_roles), TokenKind.PROMPT)
     tokens[-1, 1] = TokenKind.RESPONSE
     return tokens
 
 
 def count_earlier_reasoning(record: Record, chat_format: ChatFormat, counts: Counter[str]) -> None:
-    """Templates differ on whether a reply sees it, so a user should know which this one does."""
+    """Counts the record in `counts` if a reply in it sees the reasoning of earlier turns.
+
+    Templates differ in this, so the user is told when RWKV's template shows that reasoning.
+    """
     if chat_format.drop_earlier_reasoning or not isinstance(chat_format.renderer, RWKVRenderer):
         return
     turns = as_messages(record.prompt, "user")
@@ -167,9 +182,11 @@ def count_earlier_reasoning(record: Record, chat_format: ChatFormat, counts: Cou
 
 
 def truncate(example: Example, truncation: Truncation) -> Example:
-    """The prompt loses its start, but keeps a quarter of the length. Responses lose their end.
+    """Truncates an example so that its prompt plus any one response fits the maximum length.
 
-    The prompt keeps its images, and a response is never cut within one. Raises UserError.
+    The prompt loses its start but keeps at least a quarter of the length, and then responses lose
+    their end. The prompt keeps its images, and a response is never cut inside an image. Raises
+    UserError if the images leave no room for text.
     """
     max_length, longest = truncation.max_length, example.longest_response
     if len(example.prompt) + longest <= max_length:
@@ -197,7 +214,7 @@ def truncate(example: Example, truncation: Truncation) -> Example:
 
 
 def _before_any_image(tokens: Span, end: int) -> int:
-    """That end; or if it lies within an image, the start of that."""
+    """Returns the position `end`, moved back to the start of any image that it lies inside."""
     if not 0 <= end < len(tokens) or tokens[end, 0] >= 0:
         return end
     return max(end - int(digests_and_places(tokens[end, 0])[1]), 0)
@@ -206,7 +223,10 @@ def _before_any_image(tokens: Span, end: int) -> int:
 def truncate_and_count(
     whole: Example, truncation: Truncation, counts: Counter[str]
 ) -> Example | None:
-    """Counts all that is cut or dropped."""
+    """Truncates an example, and adds to `counts` what was cut or dropped.
+
+    Returns None if the responses are identical, or if no token is left to train on.
+    """
     example = truncate(whole, truncation)
     if _identical(example.responses) and not (example.forks or example.ratings):
         why = "identical" if _identical(whole.responses) else "identical once cut"

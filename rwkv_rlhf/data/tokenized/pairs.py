@@ -1,4 +1,4 @@
-"""All comparisons within some examples, as indices into their responses."""
+"""Lists the pairwise comparisons in a batch of examples, as indices into their responses."""
 
 from collections.abc import Callable, Sequence
 
@@ -10,7 +10,11 @@ from rwkv_rlhf.objectives.preference import pairwise_accuracy
 
 
 class Pairs:
-    """`chosen`, `rejected`, `probability` and `margin` are each [pairs]."""
+    """All pairwise comparisons in a batch of examples, as tensors of shape [pairs].
+
+    `chosen` and `rejected` index the responses of all examples, in order. `probability` is the soft
+    label P(chosen is preferred), and `margin` is the margin that the loss asks for.
+    """
 
     def __init__(self, examples: Sequence[Example], margin: float, device: torch.device) -> None:
         places, labels, start = [], [], 0
@@ -33,17 +37,27 @@ class Pairs:
         )
 
     def mean_per_example(self, values: Tensor) -> Tensor:
-        """[pairs, ...] -> [examples, ...], so that a long ranking weighs as much as a pair."""
+        """Averages values of shape [pairs, ...] within each example, giving [examples, ...].
+
+        A long ranking then weighs as much as a single pair.
+        """
         return self._all_mean(values)
 
     def expected_loss(self, loss: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-        """[pairs]: `loss(winner indices, loser indices)`, with both orders mixed by the label."""
+        """Returns p * loss(chosen, rejected) + (1 - p) * loss(rejected, chosen) for each pair.
+
+        p is the soft label. `loss` takes the indices of the winners and of the losers, and returns
+        a tensor of shape [pairs, ...].
+        """
         reversed_loss = loss(self.rejected, self.chosen)
         probability = self.probability.to(reversed_loss).view(-1, *[1] * (reversed_loss.ndim - 1))
         return reversed_loss.lerp(loss(self.chosen, self.rejected), probability)
 
     def accuracy_and_margin(self, rewards: Tensor) -> dict[str, Tensor]:
-        """From [responses]; a value for each example that is not all ties."""
+        """Computes the accuracy and the mean reward margin from `rewards` of shape [responses].
+
+        Each result has one value for every example whose responses are not all tied.
+        """
         chosen, rejected = (
             rewards.detach()[side[self._decided]] for side in (self.chosen, self.rejected)
         )
@@ -54,7 +68,10 @@ class Pairs:
 
 
 class _GroupMean:
-    """Averages the rows that have one label. The host finds them, so the device never waits."""
+    """Averages the rows of a tensor that share a label.
+
+    The groups are found on the CPU, so that no device synchronisation is needed.
+    """
 
     def __init__(self, labels: Tensor, device: torch.device) -> None:
         _, groups, sizes = labels.unique(return_inverse=True, return_counts=True)

@@ -14,21 +14,25 @@ from rwkv_rlhf.text.messages import content
 
 
 def text_key(text: Text) -> int:
-    """A hash that ignores white space."""
+    """Returns a hash of a text's words and images that ignores differences in white space."""
     words = " ".join(content(text).split()).encode()
     words += b"".join(image.digest.to_bytes(6) for image in images_in(text))
     return _hash(words)
 
 
 def split_keys(record: Record) -> list[int]:
-    """What a record must not share with the other side: its prompt, or else its responses."""
+    """Returns hashes of the record's prompt, or of its responses if it has no prompt.
+
+    Records that share a hash must not be split between training and validation.
+    """
     return list(map(text_key, [record.prompt] if record.prompt else record.responses))
 
 
 def token_keys(record: Record, *examples: Example) -> list[int]:
-    """Returns keys for what the model reads of the record, whole and cut. All are negative.
+    """Returns hashes of the prompt's tokens in each example, such as before and after truncation.
 
-    Two prompts may differ as text, and be the same once they are templated or truncated.
+    Two prompts may differ as text, and be the same once they are templated or truncated. A record
+    with no prompt gives hashes of its responses. All are negative, unlike those of `split_keys`.
     """
     spans = (span for x in examples for span in ([x.prompt] if record.prompt else x.responses))
     return list(dict.fromkeys(-1 - _hash(span[:, 0].tobytes()) for span in spans))
@@ -41,9 +45,10 @@ def _hash(data: bytes) -> int:
 def validation_mask(
     count: int, keys: Iterable[tuple[int, int]], fraction: float, seed: int
 ) -> NDArray[np.bool_]:
-    """True for about `fraction` of the records, or for none if all are linked.
+    """Returns a mask that holds out about `fraction` of the `count` records for validation.
 
-    `keys` pairs a record's number with each of its keys. Records linked by any key stay together.
+    `keys` pairs a record's index with each of its keys. Records that are linked by any key stay on
+    the same side, so nothing is held out if all are linked.
     """
     leader = list(range(count))
 

@@ -1,4 +1,4 @@
-"""Examples on disk, read through memory maps, so the ranks share one copy of any size.
+"""Stores examples on disk and reads them through memory maps, so that the ranks share one copy.
 
     tokens.bin    uint32, or with a vision encoder int64: a token's id times two, plus its kind
     notes.bin     a JSON list for each example: the lengths of its parts, and its labels
@@ -7,7 +7,7 @@
     digests.bin   each example's `example_digest`
     files.bin     a JSON line for each image file: `describe_file`
 
-It is a cache, keyed by the code that wrote it too, and so has no version.
+The format has no version, because the cache's key includes the code that wrote it.
 """
 
 import hashlib
@@ -41,7 +41,7 @@ PARTS = ("tokens", "notes", "sizes", "keys", "digests", "files")
 
 
 class Chunk(NamedTuple):
-    """Some tokenised records, and what was counted and refused among them."""
+    """Some tokenised records as the cache stores them, with their counts and their bad records."""
 
     tokens: bytes
     notes: bytes
@@ -56,7 +56,7 @@ class Chunk(NamedTuple):
 def tokenize_chunk(
     records: Sequence[tuple[Place, Record]], chat_format: ChatFormat, truncation: Truncation
 ) -> Chunk:
-    """A worker's job: some records, as the cache stores them."""
+    """Tokenises and truncates some records into the cache's format. Worker processes run this."""
     spans, notes, sizes, keys = [np.empty((0, 2), np.int64)], list[bytes](), [], []
     digests, counts, problems = [], Counter[str](), []
     for place, record in records:
@@ -95,7 +95,7 @@ def tokenize_chunk(
 
 
 def describe_file(path: str) -> bytes:
-    """A line that starts with its path, and changes when the file does."""
+    """Returns a JSON line with a file's path, size and modification time, to detect changes."""
     try:
         found = Path(path).stat()
     except (OSError, ValueError):
@@ -104,7 +104,7 @@ def describe_file(path: str) -> bytes:
 
 
 class ExampleStore(Sequence[Example]):
-    """The examples in a cache folder, or those that a mask selects."""
+    """A sequence of the examples in a cache folder, or of those that the mask `chosen` selects."""
 
     def __init__(self, folder: Path, chosen: NDArray[Any] | None = None) -> None:
         self.folder = folder
@@ -148,10 +148,13 @@ class ExampleStore(Sequence[Example]):
         )
 
     def digest(self) -> str:
-        """Of the examples and their order."""
+        """Returns a hash of the selected examples and their order."""
         digests = np.fromfile(self.folder / "digests.bin", np.uint8).reshape(len(self._sizes), -1)
         return hashlib.sha256(digests[self._chosen].tobytes()).hexdigest()
 
     def keys(self) -> NDArray[np.int64]:
-        """[keys, 2]: an example's index, and a key that the two splits must not share."""
+        """Returns the split keys of all examples in the folder, as an array of shape [keys, 2].
+
+        Each row is an example's index and a key that training and validation data must not share.
+        """
         return np.fromfile(self.folder / "keys.bin", np.int64).reshape(-1, 2)
