@@ -1,4 +1,4 @@
-"""From text and conversations to token ids, and back."""
+"""Turns text and conversations into token ids, and token ids back into text."""
 
 from rwkv_rlhf.text.message_formats import as_text
 from rwkv_rlhf.text.messages import Message, Text

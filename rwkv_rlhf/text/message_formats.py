@@ -1,4 +1,4 @@
-"""Reads messages from the forms that users have."""
+"""Reads chat messages in OpenAI's, ShareGPT's and other common formats."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -28,7 +28,7 @@ _SPAN_KEYS = ("train_detail", "training_detail")
 
 
 def as_text(value: object) -> Text:
-    """Reads a string, a message or a list of messages. A string stays one, whatever it holds."""
+    """Reads a string, a message or a list of messages. A string is never parsed into turns."""
     if isinstance(value, str):
         return _checked(value)
     if isinstance(value, Mapping | Message):
@@ -39,7 +39,7 @@ def as_text(value: object) -> Text:
 
 
 def with_tools(prompt: Text, definitions: object) -> Text:
-    """The prompt's system message holds them, and is added if there is none."""
+    """Returns the prompt with tool definitions on its system message, which is added if needed."""
     if not (tools := read_tools(definitions)):
         return prompt
     turns = as_messages(prompt, "user") if prompt else ()
@@ -49,14 +49,14 @@ def with_tools(prompt: Text, definitions: object) -> Text:
 
 
 def is_message(value: object) -> bool:
-    """Whether it is a dict with a role, and content or tool calls."""
+    """Tells whether the value is a dict with a known role, and with content or tool calls."""
     if not isinstance(value, Mapping) or not value.keys() & {"content", "value", "tool_calls"}:
         return False
     return role_of(value) is not None
 
 
 def role_of(message: Mapping[str, Any]) -> str | None:
-    """Our name for it, or None if it has no role that we know."""
+    """Returns the standard name of a message's role, such as user for human, or None if unknown."""
     return _ROLES.get(str(message.get("role", message.get("from"))).lower())
 
 
@@ -64,12 +64,13 @@ def _checked(text: str) -> str:
     try:
         text.encode()
     except UnicodeEncodeError as error:
-        raise UserError(f"the text holds half a character, {text[error.start]!a}") from None
+        half = text[error.start]
+        raise UserError(f"the text holds half a character (the lone surrogate {half!a})") from None
     return text
 
 
 def _with_calls_joined(values: Sequence[object]) -> Turns:
-    """ShareGPT gives a call a message of its own. It belongs to any assistant's turn before it."""
+    """Reads messages, merging ShareGPT's separate call messages into the assistant turn before."""
     turns: list[Message] = []
     for value in values:
         turn, last = _message(value), turns[-1] if turns else None
@@ -118,7 +119,7 @@ def _message(value: object) -> Message:
 
 
 def _message_with_images(words: Any, listed: Any) -> Message:
-    """`listed` is Ollama's key for them, and ours."""
+    """Reads a user message whose images are content parts, or are `listed` under `images`."""
     parts: list[Any] = words if isinstance(words, list) else [words or ""]
     held = [
         next(filter(None, map(part.get, ("image", "image_url", "url", "path", "value"))), None)
@@ -161,7 +162,10 @@ def _assistant_message(value: Mapping[str, Any], words: Any, is_call: bool) -> M
 
 
 def _is_trained(message: Mapping[str, Any], parts: list[Any], text: str) -> bool:
-    """Reads the loss flags of a message, and of any parts or spans of it, which must agree."""
+    """Tells whether a message carries loss, from its own flags and those of its parts or spans.
+
+    Raises UserError if only a part of the message is marked.
+    """
 
     def is_on(fields: Mapping[str, Any]) -> bool:
         flags = (str(fields.get(key)).lower() for key in _LOSS_KEYS)
@@ -179,7 +183,7 @@ def _is_trained(message: Mapping[str, Any], parts: list[Any], text: str) -> bool
 
 
 def _spans_cover(spans: Any, text: str) -> bool:
-    """Tells whether the spans hold all of the text but white space. `end_offset` is inclusive."""
+    """Tells whether the spans cover all of the text but white space. `end_offset` is inclusive."""
     covered, offsets = set[int](), range(len(text))
     with suppress(TypeError, ValueError, KeyError, OverflowError):
         for span in spans:

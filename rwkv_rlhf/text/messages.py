@@ -1,4 +1,4 @@
-"""Text with or without roles, and its JSON form."""
+"""Defines `Message` and `Text`, which is a string or a tuple of messages, and their JSON forms."""
 
 import json
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ class ToolCall(NamedTuple):
     id: str = ""
 
     def as_json(self) -> dict[str, Any]:
-        """In OpenAI's layout, with the arguments parsed as chat templates expect them."""
+        """Returns the call in OpenAI's format, with the arguments parsed for a chat template."""
         function = {"name": self.name, "arguments": json.loads(self.arguments)}
         return ({"id": self.id} if self.id else {}) | {"type": "function", "function": function}
 
@@ -25,22 +25,22 @@ class Message(NamedTuple):
 
     role: str  # system, user, assistant or tool
     content: str
-    reasoning_content: str = ""  # if it came in a field of its own, and not in tags
+    reasoning_content: str = ""  # reasoning from a separate field, not from <think> tags
     tool_calls: tuple[ToolCall, ...] = ()
-    tool_call_id: str = ""  # these two say which call a tool's message answers
+    tool_call_id: str = ""  # with `name`, says which call a tool message answers
     name: str = ""
-    tools: str = ""  # a JSON list of their definitions, on the opening system message
+    tools: str = ""  # a JSON list of tool definitions, on the first system message
     loss: bool = True  # false for an assistant's turn that is only context
-    prefix: bool = False  # a prompt's last message, which the reply continues
+    prefix: bool = False  # true for a prefill: a prompt's last message, which the reply continues
     images: tuple[Image, ...] = ()  # one for each <image> in the content
 
     @property
     def is_trained(self) -> bool:
-        """Whether it would carry loss in a response."""
+        """Whether this message carries loss when it is part of a response."""
         return self.role == "assistant" and self.loss
 
     def as_json(self) -> dict[str, Any]:
-        """With no field that is at its default."""
+        """Returns the message as a dict, leaving out fields that have their default value."""
         fields = self._asdict() | {
             "tool_calls": [call.as_json() for call in self.tool_calls] or (),
             "tools": self.tools and json.loads(self.tools),
@@ -50,7 +50,7 @@ class Message(NamedTuple):
         return {name: value for name, value in fields.items() if value != defaults.get(name)}
 
     def assistant_text(self) -> str:
-        """Reasoning, content and tool calls, as RWKV's G1 models write them."""
+        """Returns the reasoning, content and tool calls as one string, in RWKV G1's format."""
         if not (self.reasoning_content or self.tool_calls):
             return self.content
         calls = (
@@ -66,39 +66,39 @@ Text = str | Turns
 
 
 def compact_json(value: object) -> str:
-    """With no spaces, and no escapes for letters."""
+    """Returns the value as JSON, without optional spaces or escapes for non-ASCII characters."""
     return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
 
 
 def as_messages(text: Text, role: str) -> Turns:
-    """Plain text becomes one turn in that role."""
+    """Returns the text as messages. A string becomes one message with the given role."""
     return (Message(role, text),) if isinstance(text, str) else text
 
 
 def as_json(text: Text) -> str | list[dict[str, Any]]:
-    """Messages become dicts, which `as_text` reads back."""
+    """Returns a string unchanged, and messages as dicts that `as_text` can read back."""
     return text if isinstance(text, str) else [message.as_json() for message in text]
 
 
 def messages_and_tools(turns: Turns) -> tuple[list[dict[str, Any]], list[Any] | None]:
-    """The two arguments of `apply_chat_template`."""
+    """Returns the turns as the `messages` and `tools` arguments of `apply_chat_template`."""
     messages = [turn.as_json() for turn in turns]
     tools = messages[0].pop("tools", None) if messages else None
     return messages[1:] if tools and not messages[0]["content"] else messages, tools
 
 
 def content(text: Text) -> str:
-    """The words alone."""
+    """Returns the text as one string without roles. Messages are joined by blank lines."""
     return text if isinstance(text, str) else "\n\n".join(turn.assistant_text() for turn in text)
 
 
 def split_prefill(turns: Turns) -> tuple[Turns, str]:
-    """A prompt's finished turns, and the start of the reply that it holds."""
+    """Splits a prompt into its finished turns and its prefill, the given start of the reply."""
     if turns and (turns[-1].prefix or turns[-1] == Message("assistant", "")):
         return turns[:-1], turns[-1].assistant_text()
     return turns, ""
 
 
 def without_prefill(prompt: Text) -> Text:
-    """For a reader that is given the whole reply."""
+    """Returns the prompt without its prefill, for use with a reply that includes the prefill."""
     return prompt if isinstance(prompt, str) else split_prefill(prompt)[0]

@@ -1,4 +1,4 @@
-"""A Hugging Face model's own tokenizer and chat template."""
+"""Wraps a Hugging Face model's own tokenizer and chat template."""
 
 import tempfile
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from rwkv_rlhf.text.tokenizers import Tokenizer
 
 
 class PretrainedTokenizer(Tokenizer):
-    """Wraps a tokenizer of transformers."""
+    """A `Tokenizer` that wraps a tokenizer from the transformers library."""
 
     name = "transformers"
 
@@ -65,14 +65,14 @@ class PretrainedTokenizer(Tokenizer):
 
 
 def load_pretrained_chat_format(path: Path, trust_remote_code: bool) -> ChatFormat:
-    """A Hugging Face model's own tokenizer and chat template."""
+    """Loads the tokenizer and chat template of a Hugging Face model folder as a `ChatFormat`."""
     import transformers
 
     try:
         inner = transformers.AutoTokenizer.from_pretrained(
             path, trust_remote_code=trust_remote_code
         )
-    except Exception as error:  # its errors are of many kinds
+    except Exception as error:  # the library raises many kinds of errors
         raise UserError(f"Cannot load the tokenizer of {path}: {first_line(error)}.") from error
     if inner.eos_token_id is None or len(inner) < 16:
         raise UserError(f"{path} has no tokenizer with an end token.")

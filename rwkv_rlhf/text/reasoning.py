@@ -1,20 +1,23 @@
-"""Reasoning between `<think>` and `</think>`."""
+"""Reads and writes the reasoning that a reply holds between `<think>` and `</think>`."""
 
 import re
 from itertools import takewhile
 
-# With no `>`: a G1 model writes that itself, as it may be one token with what follows.
+# OPEN has no `>`. A G1 model writes the `>` itself, as it may share a token with what follows.
 OPEN, CLOSE = "<think", "</think>"
 _AT_THE_END = re.compile(r"<think(>\s*(</think>?\s*)?)?\Z")
 
 
 def with_reasoning(reasoning: str, answer: str) -> str:
-    """Puts any reasoning before the answer, in tags."""
+    """Returns the answer, preceded by any reasoning in `<think>` tags."""
     return f"{OPEN}>\n{reasoning.strip()}\n{CLOSE}\n{answer}" if reasoning.strip() else answer
 
 
 def split_reasoning(reply: str) -> tuple[str, str]:
-    """The reasoning and the answer. Some templates open the block, so a reply may only close it."""
+    """Splits a reply into its reasoning and its answer.
+
+    Some templates write the opening `<think>` themselves, so a reply may have only the closing tag.
+    """
     before, closed, answer = reply.partition(CLOSE)
     if before.lstrip().startswith(OPEN):
         return before.lstrip()[len(OPEN) :].removeprefix(">").strip(), answer.lstrip()
@@ -22,13 +25,13 @@ def split_reasoning(reply: str) -> tuple[str, str]:
 
 
 def opening_tags(prompt: str) -> str:
-    """The open or the empty block of reasoning that a rendered prompt ends with, if any."""
+    """Returns the open `<think>` or empty reasoning block that ends a rendered prompt, if any."""
     found = _AT_THE_END.search(prompt)
     return found[0] if found else ""
 
 
 def continue_prefill(prefill: str, rest: str) -> str:
-    """Joins them. If both open the reasoning, it is opened once."""
+    """Joins a prefill and the rest of the reply. If both open with `<think`, it is written once."""
     if prefill.lstrip().startswith(OPEN) and rest.lstrip().startswith(OPEN):
         rest = rest.lstrip()[common_length(prefill.lstrip(), rest.lstrip()) :]
     elif prefill.strip() in (OPEN, f"{OPEN}>") and rest and not rest.startswith(">"):
@@ -38,5 +41,5 @@ def continue_prefill(prefill: str, rest: str) -> str:
 
 
 def common_length(first: str, second: str) -> int:
-    """How many characters they share at their start."""
+    """Returns the length of the common prefix of two strings."""
     return sum(takewhile(bool, map(str.__eq__, first, second)))

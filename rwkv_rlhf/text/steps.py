@@ -1,4 +1,4 @@
-"""A response as steps, which is how a process reward model reads it."""
+"""Splits a response into the steps that a process reward model scores."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -10,24 +10,25 @@ DEFAULT_SEPARATOR = "\n"
 
 
 def split_steps(response: Text, separator: str) -> list[str]:
-    """Blank ones do not count, but an empty response is one step."""
+    """Splits a response into steps. Blank steps are dropped, but an empty response is one step."""
     return complete_steps(content(response) + separator, separator) or [""]
 
 
 def complete_steps(text: str, separator: str) -> list[str]:
-    """Of a response that is still being written: those that a separator follows."""
+    """Returns the steps that a separator follows, in a response that is still being generated."""
     return list(filter(None, map(trim_step, text.split(separator)[:-1])))
 
 
 def trim_step(step: str) -> str:
-    """It keeps its indentation."""
+    """Strips a step's leading line breaks and trailing white space, but keeps its indentation."""
     return step.rstrip().lstrip("\r\n")
 
 
 def find_step_ends(steps: Sequence[str], token_texts: Sequence[str]) -> list[int | None]:
-    """The token that completes each step. None for one that began in the prompt's prefill.
+    """Returns the index of the token that ends each step, or None if it began in the prefill.
 
-    It searches from the end, as reasoning that was not scored may come first.
+    `token_texts` has the text of each token of the reply. The search runs from the end, since
+    reasoning that was not scored may come first.
     """
     text, token_ends = "".join(token_texts), list(accumulate(map(len, token_texts)))
     ends, limit = list[int | None](), len(text)

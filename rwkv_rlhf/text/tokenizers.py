@@ -1,4 +1,4 @@
-"""The tokenizers: World, bytes, and any `tokenizer.json`."""
+"""Defines the tokenizers: RWKV's World tokenizer, raw bytes, and any `tokenizer.json`."""
 
 import ast
 import re
@@ -17,34 +17,37 @@ from rwkv_rlhf.support.extras import require_extra
 
 
 class Tokenizer(ABC):
-    """Text to token ids and back."""
+    """The interface of all tokenizers, which turn text into token ids and back."""
 
     name: str
     size: int  # one more than the largest id
     eos_token_id = 0  # the token between documents
-    special_tokens: tuple[str, ...] = ()  # that a user added; they have the last ids
+    special_tokens: tuple[str, ...] = ()  # tokens that the user added, which have the last ids
     bos_token = eos_token = "<|rwkv_tokenizer_end_of_text|>"  # as a Jinja template writes them
-    chat_template = ""  # the Jinja source that comes with it
+    chat_template = ""  # the Jinja template that comes with the tokenizer, if any
 
     @abstractmethod
     def encode(self, text: str) -> list[int]:
-        """With no start or end token added."""
+        """Returns the token ids of the text, without adding a start or end token."""
 
     @abstractmethod
     def decode(self, ids: Sequence[int]) -> str:
-        """Never fails: partial UTF-8 becomes U+FFFD, and an unused id becomes nothing."""
+        """Returns the text of the ids. Partial UTF-8 becomes U+FFFD, and unused ids are skipped."""
 
     @abstractmethod
     def files(self) -> dict[str, bytes]:
-        """What a model folder holds of this tokenizer."""
+        """Returns the files that store this tokenizer in a model folder, as bytes by file name."""
 
     def pieces(self) -> list[bytes]:
-        """Each id's bytes, if it always takes the longest match. Without any special token."""
+        """Returns the bytes of each token id, without the special tokens that the user added.
+
+        The list is empty unless the tokenizer works by greedy longest match.
+        """
         return []
 
     @property
     def start_tokens(self) -> list[int]:
-        """What a text with no roles starts with."""
+        """The token ids that are put before a plain text, which has no roles."""
         return [self.eos_token_id]
 
     @property
@@ -58,7 +61,7 @@ class Tokenizer(ABC):
         return [self.eos_token]
 
     def apply_chat_template(self, messages: list[Any], source: str | None, **options: Any) -> str:
-        """As the method of transformers, whose dialect of Jinja the templates are written in."""
+        """Renders messages to a string with the Jinja template `source`, as transformers does."""
         require_extra("hf", "A Jinja template", "transformers")
         from transformers.utils.chat_template_utils import render_jinja_template
 
@@ -68,7 +71,7 @@ class Tokenizer(ABC):
         )
 
     def encode_rendered(self, text: str) -> list[int]:
-        """As `encode`, for what a template wrote, in which `eos_token` stands for the end token."""
+        """Tokenises a chat template's output, in which the text `eos_token` is the end token."""
         first, *others = text.split(self.eos_token)
         ids = self.encode(first)
         for part in others:
@@ -76,7 +79,10 @@ class Tokenizer(ABC):
         return ids
 
     def decode_each(self, ids: Sequence[int]) -> list[str]:
-        """What each token adds to the text. A character goes to the token that completes it."""
+        """Returns the text that each token adds.
+
+        A character that spans several tokens goes to the token that completes it.
+        """
         pieces, context, start = [], 0, 0
         for end, token in enumerate(ids, 1):
             # Some decoders drop a space at the very start, so the last piece is decoded too.
@@ -88,15 +94,15 @@ class Tokenizer(ABC):
         return pieces
 
     def __deepcopy__(self, _: object) -> "Tokenizer":
-        return self  # it never changes
+        return self  # a tokenizer is immutable
 
     def equals(self, other: "Tokenizer") -> bool:
-        """Whether both give the same ids."""
+        """Tells whether the two tokenizers give the same ids for any text."""
         return (self.files(), self.special_tokens) == (other.files(), other.special_tokens)
 
 
 class ByteTokenizer(Tokenizer):
-    """A token for each byte of UTF-8."""
+    """A tokenizer that has one token for each byte of UTF-8."""
 
     name = "bytes"
     size = 256
@@ -160,7 +166,7 @@ def _world_piece(token: int) -> bytes:
 
 
 class JsonTokenizer(Tokenizer):
-    """From a `tokenizer.json`."""
+    """A tokenizer that is loaded from a Hugging Face `tokenizer.json` file."""
 
     name = "tokenizer.json"
     _ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
@@ -170,7 +176,7 @@ class JsonTokenizer(Tokenizer):
             self._inner = tokenizers.Tokenizer.from_file(str(path))
         except Exception as error:  # the library raises nothing narrower
             raise UserError(f"{path} is not a tokenizer.json: {first_line(error)}.") from error
-        # The file may ask for either, and would then change the data unseen.
+        # The file may turn on truncation or padding, which would silently change the data.
         self._inner.no_truncation()
         self._inner.no_padding()
         vocabulary = self._inner.get_vocab()
@@ -202,7 +208,7 @@ class JsonTokenizer(Tokenizer):
 
 
 class ExtendedTokenizer(Tokenizer):
-    """Another tokenizer, and special tokens after its own."""
+    """A tokenizer that wraps another one and adds special tokens after its vocabulary."""
 
     def __init__(self, inner: Tokenizer, special_tokens: Sequence[str]) -> None:
         if not all(special_tokens):

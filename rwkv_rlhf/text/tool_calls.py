@@ -10,9 +10,9 @@ from rwkv_rlhf.text.messages import Message, ToolCall
 from rwkv_rlhf.text.reasoning import CLOSE, OPEN, split_reasoning
 from rwkv_rlhf.text.tool_json import read_tool_calls
 
-# A JSON string is passed over whole, since an argument may hold what would end the call.
+# A JSON string is skipped whole, since an argument may contain the call's closing marker.
 _BODY = r'(?>"(?:[^"\\\n]|\\.)*+"|.)*?'
-# G1's fenced block, the tags of Hermes and Qwen, and Llama's bare object. A stop may cut the end.
+# G1's fenced block, the tags of Hermes and Qwen, and Llama's bare object. The end may be missing.
 _CALL = re.compile(
     rf"```json\b(?P<fenced>{_BODY})(?:(?<=[\n}}\]]) *```(?=\s|\Z)|\Z)"
     rf"|<tool_call>(?P<tagged>{_BODY})(?:</tool_call>|\Z)"
@@ -22,21 +22,25 @@ _CALL = re.compile(
 
 
 class ParsedTurn(NamedTuple):
-    """An assistant's turn."""
+    """A generated assistant turn, parsed into a message and its tool calls."""
 
     message: Message
-    calls: list[ToolCall | str]  # in order; text says why one cannot be read
+    calls: list[ToolCall | str]  # in order; a string is the error for a malformed call
 
 
 def parse_turn(text: str, tool_names: Collection[str]) -> ParsedTurn:
-    """Reasoning holds no calls. JSON that is plainly no call is a part of the answer."""
+    """Parses a generated turn into its reasoning, its answer and its tool calls.
+
+    Calls inside the reasoning are ignored, and JSON that is clearly not a call stays in the answer.
+    If any call is malformed, the message keeps the whole text and has no calls.
+    """
     reasoning, answer = ("", text) if _closes_in_an_argument(text) else split_reasoning(text)
     calls: list[ToolCall | str] = []
 
     def take(block: re.Match[str]) -> str:
         source = block[block.lastgroup or 0]
         try:
-            is_bare = block.lastgroup == "bare"  # which words may follow
+            is_bare = block.lastgroup == "bare"  # text may follow a bare object
             value = json.JSONDecoder().raw_decode(source)[0] if is_bare else json.loads(source)
             if block.lastgroup != "tagged" and not _is_a_call(value, tool_names):
                 return block[0]

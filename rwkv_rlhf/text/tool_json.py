@@ -11,14 +11,14 @@ from rwkv_rlhf.text.messages import ToolCall
 
 
 def read_tools(definitions: object) -> str:
-    """As a JSON list in OpenAI's layout. Empty if there are none."""
+    """Returns tool definitions as a JSON list in OpenAI's format, or "" if there are none."""
     functions = [_without_nulls(function) for function, _ in _functions(definitions, "a tool")]
     tools = [{"type": "function", "function": function} for function in functions]
     return _dumps(tools) if tools else ""
 
 
 def read_tool_calls(calls: object) -> tuple[ToolCall, ...]:
-    """From one call or a list of them, either of which may be JSON text."""
+    """Reads one tool call or a list of tool calls, given as objects or as JSON text."""
     found = []
     for function, call_id in _functions(calls, "a tool call"):
         given = function.get("arguments", function.get("parameters"))
@@ -30,7 +30,7 @@ def read_tool_calls(calls: object) -> tuple[ToolCall, ...]:
 
 
 def _functions(value: object, what: str) -> list[tuple[Mapping[str, Any], str]]:
-    """Each one's own fields, and its id."""
+    """Returns the function object and the id of each tool definition or call in `value`."""
     value, found = _parsed(value, what) or [], []
     for given in value if isinstance(value, list | tuple) else [value]:
         item = _parsed(given, what)
@@ -55,13 +55,13 @@ def _dumps(value: object) -> str:
     try:
         return json.dumps(value, ensure_ascii=False, default=str).encode().decode()
     except UnicodeEncodeError:
-        raise UserError("a tool or its call holds half a character") from None
+        raise UserError("a tool or its call holds half a character (a lone surrogate)") from None
     except TypeError:
         raise UserError("a tool or its call has a key that JSON cannot hold") from None
 
 
 def _without_nulls(value: Any) -> Any:
-    """Parquet gives each definition the keys of all the others, as nulls."""
+    """Removes the null values that Parquet adds to give all tool definitions the same keys."""
     if not isinstance(value, Mapping):
         return value
     return {key: _without_nulls(item) for key, item in value.items() if item is not None}

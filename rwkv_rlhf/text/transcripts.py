@@ -21,7 +21,7 @@ _LINE_BREAKS = re.compile(rf"\n\s*(?P<marker>{_MARKER})?")
 
 
 def as_conversation(value: object) -> Text:
-    """Reads messages or a transcript. Any other string stays text."""
+    """Reads messages, or a `User:` and `Assistant:` transcript. Any other string stays text."""
     text = as_text(value)
     if not isinstance(text, str):
         return text
@@ -42,7 +42,7 @@ def as_prompt(value: object) -> Text:
 
 
 def prompt_turns(prompt: str) -> Turns:
-    """Returns the turns of a prompt that is written in the `User:` template, or else one turn."""
+    """Splits a prompt that is written with `User:` markers into turns. Any other is one turn."""
     preamble, *parts = _LOOSE_TURN.split(prompt.replace("\r\n", "\n"))
     turns = _turns(parts)
     if not any(turn.role == "user" for turn in turns):
@@ -67,7 +67,11 @@ def continues_prompt(conversation: Turns, prompt: Text) -> bool:
 
 
 def split_conversations(prompt: Text, responses: Sequence[Text]) -> tuple[Text, tuple[Text, ...]]:
-    """Returns a prompt and its replies. Whole conversations give what they share before a reply."""
+    """Returns the prompt and the replies, given responses that may be whole conversations.
+
+    For whole conversations, the prompt is the longest opening that they share before an assistant
+    turn. Raises UserError if they share none.
+    """
     if all(isinstance(response, str) for response in responses):
         return prompt, tuple(responses)
     sides = [as_messages(response, "assistant") for response in responses]

@@ -1,4 +1,4 @@
-"""How a prompt and a response become the tokens that a model sees, in training and in use.
+"""Turns a prompt and a response into the tokens that a model sees, in training and in inference.
 
 Messages are always shown as a chat. For text with no roles the template decides: `chat` makes it a
 turn, and `plain` shows `<end>prompt` and then `response<end>`.
@@ -27,35 +27,36 @@ LATEST_TEMPLATE_VERSION = 2
 
 @dataclass(frozen=True)
 class ChatFormat:
-    """A tokenizer and a template: all that decides how text becomes tokens."""
+    """A tokenizer, a template and their settings, which together decide how text becomes tokens."""
 
     tokenizer: Tokenizer
     template: Template | None = None  # None until a training run has resolved it
-    # In 1, a reply ends with no blank line, and a prompt is taken as it is written.
+    # In version 1, a reply ends with no blank line, and a prompt is taken as it is written.
     version: int = 1
     jinja: str | None = None  # the user's own chat template
     drop_earlier_reasoning: bool = False
     thinking: bool | None = None  # for generation; None leaves it to the model
     tools: str = ""  # definitions that every prompt is given, as JSON. They are not stored
-    generation_config: Mapping[str, Any] | None = None  # of transformers, handed on unchanged
+    generation_config: Mapping[str, Any] | None = None  # generation_config.json, kept unchanged
     step_separator: str = ""  # only a process reward model has one
-    image_tokens: int = 0  # that an image becomes. It is the vision encoder's, and not stored here
+    image_tokens: int = 0  # tokens per image, which the vision encoder decides; not stored
 
     def resolve(self, wanted: Template | None, has_roles: bool) -> "ChatFormat":
-        """Decides, once for a run, whether it is a chat.
+        """Returns the format with its template, `chat` or `plain`, decided for a whole run.
 
-        The user's choice comes first. Then come messages in the input, and the model's own.
+        The user's choice `wanted` comes first. Otherwise it is `chat` if the data has roles, then
+        the model's own template, and then `plain`.
         """
         return replace(self, template=wanted or ("chat" if has_roles else self.template) or "plain")
 
     def with_settings(self, **settings: Any) -> "ChatFormat":
-        """Replaces the fields that are not given as None."""
+        """Returns a copy with the given fields replaced. Arguments that are None are ignored."""
         return replace(
             self, **{name: value for name, value in settings.items() if value is not None}
         )
 
     def as_stored(self) -> dict[str, Any]:
-        """As model folders and adapters hold it. Never rename a key."""
+        """Returns the settings as model folders and adapters store them. Never rename a key."""
         settings = {
             "version": self.version,
             "chat_template": self.jinja,
@@ -66,7 +67,10 @@ class ChatFormat:
         return {"template": self.template, "chat_format": settings}
 
     def with_stored(self, stored: Mapping[str, Any]) -> "ChatFormat":
-        """Reads `as_stored`. Release 1 stored the template alone."""
+        """Returns a copy with the settings that `as_stored` wrote.
+
+        If only the template was stored, the format has version 1.
+        """
         settings = stored.get("chat_format") or {}
         return replace(
             self,
@@ -80,14 +84,14 @@ class ChatFormat:
 
     @cached_property
     def renderer(self) -> Renderer:
-        """A Jinja template's, if the user or the tokenizer has one, and otherwise RWKV's."""
+        """The Jinja renderer if the user or the tokenizer has a template, and otherwise RWKV's."""
         if self.jinja or self.tokenizer.chat_template:
             return JinjaRenderer(self.tokenizer, self.drop_earlier_reasoning, self.jinja)
         return RWKVRenderer(self.tokenizer, self.drop_earlier_reasoning)
 
     @property
     def is_chat(self) -> bool:
-        """What `resolve` decided."""
+        """Whether the template is `chat`, so that text with no roles is shown as turns too."""
         return self.template == "chat"
 
     @property
@@ -97,7 +101,10 @@ class ChatFormat:
 
     @property
     def stop_tokens(self) -> set[int]:
-        """The end token; and with a Jinja template, those of `generation_config.json`."""
+        """The token ids that end a reply.
+
+        They are the end token and, with a Jinja template, those in `generation_config.json`.
+        """
         listed = (self.generation_config or {}).get("eos_token_id")
         if not isinstance(self.renderer, JinjaRenderer):
             listed = None
@@ -106,11 +113,11 @@ class ChatFormat:
         return {self.tokenizer.eos_token_id, *known}
 
     def shows_roles(self, *texts: Text) -> bool:
-        """Whether these are rendered as turns. Messages are, even outside a chat."""
+        """Tells whether the texts are rendered as turns: in a chat, or if any is messages."""
         return self.is_chat or not all(isinstance(text, str) for text in texts)
 
     def encode_prompt(self, prompt: Text, with_roles: bool) -> list[int]:
-        """All that the model sees before its reply."""
+        """Returns all token ids that the model sees before it writes its reply."""
         if with_roles or not isinstance(prompt, str):
             return self.renderer.encode_prompt(*self._history_and_prefill(prompt), self.thinking)
         tokens = self.tokenizer.encode(prompt.removesuffix(self.trailing_spaces(prompt)))
@@ -158,7 +165,10 @@ class ChatFormat:
         return sequences[-1:] if for_reward else sequences
 
     def encode_step(self, step: str, is_first: bool, with_roles: bool) -> list[int]:
-        """With the separator after it. Steps are tokenised apart, so that one can be added."""
+        """Tokenises one step of a response, with the step separator after it.
+
+        Each step is tokenised separately, so that appending a step leaves earlier tokens unchanged.
+        """
         text = without_forged_turns(trim_step(step))
         separator = self.tokenizer.encode(self.step_separator)
         if not is_first:
@@ -170,7 +180,10 @@ class ChatFormat:
         return tokens if with_roles else separator + tokens
 
     def reply_opening(self, prompt: Text) -> str:
-        """What the prompt holds of the reply. A block that only turns thinking off is no part."""
+        """Returns the start of the reply that the rendered prompt holds: a prefill, or `<think`.
+
+        An empty reasoning block that only turns thinking off does not count.
+        """
         if not self.shows_roles(prompt):
             return ""
         history, prefill = self._history_and_prefill(prompt)
@@ -178,13 +191,16 @@ class ChatFormat:
         return "" if not prefill and CLOSE in opening else opening
 
     def trailing_spaces(self, prompt: Text) -> str:
-        """Of a plain prompt. They go to the reply, as a word's token holds the space before it."""
+        """Returns the spaces at the end of a plain prompt, which are moved to the reply.
+
+        They are moved because a word's token includes the space before it. Version 1 moves none.
+        """
         if self.version == 1 or not isinstance(prompt, str):
             return ""
         return prompt[len(prompt.rstrip(" ")) :]
 
     def with_own_tools(self, prompt: Text) -> Text:
-        """Adds `tools` to any other definitions that the prompt has."""
+        """Returns the prompt with this format's `tools` added to its own tool definitions."""
         if not self.tools:
             return prompt
         given = "" if isinstance(prompt, str) or not prompt else prompt[0].tools

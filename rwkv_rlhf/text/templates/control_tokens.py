@@ -1,8 +1,8 @@
 """Keeps a control token that is typed inside a message from acting as one.
 
 A chat template turns messages into one string, in which typed and real control tokens look alike.
-So a typed one is broken by a mark before the template runs, and each side of the mark is tokenised
-by itself. The mark is half a character, which no user's text can hold.
+So a break mark is inserted into each typed token before the template runs, and the two sides of the
+mark are tokenised separately. The mark is a lone surrogate, which no user's text can hold.
 """
 
 import re
@@ -12,7 +12,7 @@ from rwkv_rlhf.text.messages import Message, ToolCall
 from rwkv_rlhf.text.tokenizers import Tokenizer
 
 _BREAK = "\ud801"
-# A reply writes these itself, and none of them ends its turn.
+# A model writes these tags in its replies, and none of them ends the turn.
 _REPLY_TAGS = {"<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>"}
 # Any start or end tokens, which plain text may have too, and then the first mark of a template:
 # ChatML, Llama, Mistral, Gemma, GLM, DeepSeek, Command R, Nemotron, EXAONE and others.
@@ -25,7 +25,7 @@ _TEMPLATE_START = re.compile(
 
 
 class TypedTokens:
-    """Breaks each of some control tokens where a message holds it."""
+    """Splits control tokens that are typed inside messages, so that they are tokenised as text."""
 
     def __init__(self, tokens: Collection[str]) -> None:
         self._anywhere = _first_letters(tokens)
@@ -33,13 +33,16 @@ class TypedTokens:
 
     @classmethod
     def of_template(cls, tokenizer: Tokenizer, written: str = "") -> "TypedTokens":
-        """Takes the reserved tokens, and those in the tokenizer's template or in `written`."""
+        """Builds an instance for the reserved tokens and the control tokens that a template uses.
+
+        The template's text is the tokenizer's own template plus `written`.
+        """
         written += tokenizer.chat_template
         used = (token for token in tokenizer.control_tokens if token in written)
         return cls({*tokenizer.reserved_tokens, *used})
 
     def break_in(self, turn: Message) -> Message:
-        """Breaks them in every field that a template may show."""
+        """Returns the message with a break mark inside each control token, in every text field."""
         pattern = self._in_a_reply if turn.role == "assistant" else self._anywhere
         return turn._replace(
             content=pattern.sub(rf"\g<0>{_BREAK}", turn.content),

@@ -1,7 +1,8 @@
-"""A Jinja chat template: a Hugging Face model's own, or the user's.
+"""Renders conversations with a Jinja chat template: a Hugging Face model's own, or the user's.
 
-A template only says how a whole conversation looks. So each turn is rendered as it was when it was
-the newest, and goes on in the sequence of the turn before if that is still a prefix of its prompt.
+A template only says how a whole conversation looks. So each assistant turn is rendered as if it
+were the last. It extends the previous turn's token sequence if that sequence is a prefix of its
+prompt, and otherwise it starts a new sequence.
 """
 
 from collections.abc import Sequence
@@ -32,7 +33,7 @@ from rwkv_rlhf.text.templates.renderer import (
 )
 from rwkv_rlhf.text.transcripts import without_forged_turns
 
-# Stand in for a message's text, to see what the template writes around it.
+# These characters stand in for a message's text, to see what the template writes around it.
 _ASKED, _SAID, _THOUGHT = "\ue000", "\ue001", "\ue002"
 _QUESTION, _ANSWER = Message("user", _ASKED), Message("assistant", _SAID)
 # The role of a prompt that holds the template already. It stands for all turns up to the reply.
@@ -40,16 +41,19 @@ _TEMPLATED = "templated"
 
 
 class _Turn(NamedTuple):
-    """An assistant's turn, as text."""
+    """A rendered assistant turn: the text before it, the reply itself, and the text after it."""
 
     prompt: str
-    reply: str  # up to and with what stops it
+    reply: str  # including the token or text that ends the turn
     tail: str  # what the template closes a conversation with
 
 
 @dataclass(frozen=True)
 class JinjaRenderer(Renderer):
-    """Reasoning that the template would delete from the newest turn is kept."""
+    """A renderer that applies a Jinja chat template.
+
+    The last turn keeps its reasoning even if the template would delete it.
+    """
 
     source: str | None  # None for the tokenizer's own
 
@@ -105,7 +109,7 @@ class JinjaRenderer(Renderer):
                 sequences[-1] += [Piece(context[len(known) :], False), Piece(reply, True)]
                 known = context + reply
         if not sequences:
-            raise UserError("a response has no turn of the assistant's")
+            raise UserError("a response has no assistant turn")
         sequences[-1].append(Piece(encode(tail), False))
         return sequences
 
@@ -181,7 +185,7 @@ class JinjaRenderer(Renderer):
         return _Turn(prompt, reply, tail)
 
     def _rebuild_reply(self, history: Turns, turn: Message, prompt: str, prefill: str) -> str:
-        """For a template that shows a finished turn otherwise than it opens one."""
+        """Builds the reply's text if the rendered turn does not continue the generation prompt."""
         reasoning, answer = reasoning_and_answer(turn)
         bare = turn._replace(content=answer.strip(), reasoning_content="")
         marked = self._render((*history, bare._replace(content=_SAID + bare.content)))
@@ -246,7 +250,7 @@ class JinjaRenderer(Renderer):
 
     @cached_property
     def _after_question(self) -> str:
-        """What lies between a question and its reply, if that has a control token to know it by."""
+        """The template's text between a question and its reply, if that has a control token."""
         text = self._render((_QUESTION,), opens_reply=True).rpartition(_ASKED)[2]
         text = text.removesuffix(opening_tags(text)).strip()
         return text if any(token in text for token in self.tokenizer.control_tokens) else ""
@@ -276,7 +280,7 @@ class JinjaRenderer(Renderer):
         return text
 
     def _as_expected(self, turn: Message) -> Message:
-        """Puts reasoning where the template reads it, so that a field and tags come out alike."""
+        """Moves a turn's reasoning to where the template reads it: a field, or `<think>` tags."""
         reasoning, answer = reasoning_and_answer(turn)
         if reasoning and self._reasoning_field:
             return turn._replace(content=answer, reasoning_content=reasoning)
@@ -285,7 +289,7 @@ class JinjaRenderer(Renderer):
 
 
 def _check_tools_are_shown(text: str, turns: Turns, tools: list[Any]) -> None:
-    """Some templates know nothing of tools, and pass over them."""
+    """Raises UserError if the text lacks a tool or a call, since some templates ignore tools."""
     names = [tool["function"]["name"] for tool in tools]
     names += [call.name for turn in turns for call in turn.tool_calls]
     for name in names:

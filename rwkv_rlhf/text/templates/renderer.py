@@ -1,4 +1,4 @@
-"""What turns a conversation into tokens."""
+"""Defines the interface of renderers, which turn a conversation into tokens, and their helpers."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ class Piece(NamedTuple):
 
 
 Pieces = list[Piece]
-"""A sequence from its first token on."""
+"""A whole token sequence, as consecutive pieces."""
 
 
 class Ending(Enum):
@@ -33,9 +33,11 @@ class Ending(Enum):
 
 @dataclass(frozen=True)
 class Renderer(ABC):
-    """A turn is trained after exactly the tokens that `encode_prompt` gives for what precedes it.
+    """The interface that turns a conversation into tokens, for both training and generation.
 
-    `history` is a prompt's finished turns, and `prefill` the start of the reply that it holds.
+    A turn is trained after exactly the tokens that `encode_prompt` gives for what precedes it. In
+    the methods, `history` is a prompt's finished turns, and `prefill` is the given start of the
+    reply.
     """
 
     tokenizer: Tokenizer
@@ -48,28 +50,34 @@ class Renderer(ABC):
 
     @abstractmethod
     def reply_opening(self, history: Turns, prefill: str, thinking: bool | None) -> str:
-        """What `encode_prompt` holds of the reply: the prefill, or the template's own tags."""
+        """Returns the start of the reply that the prompt holds: a prefill, or `<think>` tags."""
 
     @abstractmethod
     def encode_prompt(
         self, history: Turns, prefill: str, thinking: bool | None = None
     ) -> list[int]:
-        """All that the model sees before it writes."""
+        """Returns all token ids that the model sees before it writes its reply."""
 
     @abstractmethod
     def encode_response(
         self, history: Turns, prefill: str, prompt: list[int], turns: Turns, ending: Ending
     ) -> list[Pieces]:
-        """The last sequence is the whole conversation. Any others hold turns that it shows changed.
+        """Returns the token sequences that train the response `turns`, with their loss masks.
 
-        `prompt` is the result of `encode_prompt`.
+        The last sequence is the whole conversation. Any others train the turns that the last one
+        shows changed, for example without their reasoning. `prompt` is the result of
+        `encode_prompt`.
         """
 
     @abstractmethod
     def encode_continuation(
         self, sampled: Sequence[int], turns: Turns, thinking: bool | None
     ) -> list[int]:
-        """What follows a turn's tokens: the rest of its end, those turns, and the next start."""
+        """Returns the tokens to append after a sampled turn, so that the conversation continues.
+
+        They are whatever the `sampled` tokens lack of the turn's end marker, then the new `turns`,
+        and then the opening of the next assistant turn.
+        """
 
     def split_string_prompt(self, prompt: str) -> tuple[Turns, str]:
         """Returns the history and the prefill of a prompt that may hold the template already."""
@@ -80,25 +88,28 @@ class Renderer(ABC):
         return reply
 
     def visible(self, turns: Turns) -> Turns:
-        """As the model is shown them."""
+        """Returns the turns as the model sees them, which may be without earlier reasoning."""
         return without_earlier_reasoning(turns) if self.drop_earlier_reasoning else turns
 
 
 def without_earlier_reasoning(turns: Turns) -> Turns:
-    """Only the turns since the user's last keep theirs. A tool's result is not the user's."""
+    """Removes the reasoning from the turns before the last user message.
+
+    A tool's result does not count as a user message.
+    """
     last = max((index for index, turn in enumerate(turns) if turn.role == "user"), default=0)
     return (*map(turn_without_reasoning, turns[:last]), *turns[last:])
 
 
 def reasoning_and_answer(turn: Message) -> tuple[str, str]:
-    """Whether the reasoning came in its own field or in tags."""
+    """Returns a turn's reasoning and its answer, whether the reasoning is in a field or in tags."""
     if turn.reasoning_content or turn.role != "assistant":
         return turn.reasoning_content.strip(), turn.content
     return split_reasoning(turn.content)
 
 
 def join_prefill(prefill: str, turns: Turns) -> Turns:
-    """The response, with the prefill as the start of its first turn."""
+    """Returns the response's turns with the prefill prepended to the first one."""
     if not prefill or turns[0].role != "assistant":
         return turns
     rest = turns[0]._replace(tool_calls=()).assistant_text()
@@ -107,7 +118,10 @@ def join_prefill(prefill: str, turns: Turns) -> Turns:
 
 
 def unsaid_part(turn_end: str, said: str) -> str:
-    """What is missing of the text that ends a turn. The last token may have run past it."""
+    """Returns the rest of the end marker `turn_end` that the generated text `said` still lacks.
+
+    The result is empty if the text contains the marker, as its last token may run past the marker.
+    """
     if turn_end in said:
         return ""
     lengths = (length for length in range(len(turn_end)) if said.endswith(turn_end[:length]))
@@ -115,7 +129,7 @@ def unsaid_part(turn_end: str, said: str) -> str:
 
 
 def turn_without_reasoning(turn: Message) -> Message:
-    """Whether that came in its own field or in tags."""
+    """Returns the turn without its reasoning, whether that is in a field or in `<think>` tags."""
     if not turn.reasoning_content and "think" not in turn.content:
         return turn
     return turn._replace(content=reasoning_and_answer(turn)[1], reasoning_content="")

@@ -2,7 +2,7 @@
 
     <end>System: …\\n\\nUser: …\\n\\nAssistant:    then    ` …\\n\\n<end>`
 
-The end token opens a text as it does in pre-training, where it parts the documents. Some of RWKV's
+The end token opens a text as it does in pre-training, where it separates documents. Some of RWKV's
 tools stop a reply at a blank line and others at the end token, so the last reply has both.
 """
 
@@ -31,7 +31,11 @@ _BLANK_LINES = re.compile(r"\n{2,}")
 
 
 class RWKVRenderer(Renderer):
-    """Each of the assistant's turns is tokenised by itself, in a prompt as in a response."""
+    """A renderer for RWKV's `User:` and `Assistant:` template.
+
+    Each assistant turn is tokenised separately, so it has the same tokens in a prompt as in a
+    response.
+    """
 
     @property
     def stop_strings(self) -> list[str]:
@@ -88,7 +92,10 @@ class RWKVRenderer(Renderer):
         return encode_with_images(text, self.tokenizer.encode)
 
     def _new_starts(self, turns: Turns, first: int, has_prefill: bool) -> Iterator[int]:
-        """The assistant's turns whose history differs from how it was when it was written."""
+        """Yields the indices of the assistant turns that need a new sequence.
+
+        Such a turn sees an earlier turn changed from how that one was generated.
+        """
         if not (has_prefill or self.drop_earlier_reasoning):
             return
         own = [index for index in range(first, len(turns)) if turns[index].role == "assistant"]
@@ -99,7 +106,10 @@ class RWKVRenderer(Renderer):
 
 
 def _texts(turns: Turns, is_last: bool = True) -> list[tuple[str, bool]]:
-    """With whether each is trained. The assistant also says the next speaker's name, to stop."""
+    """Returns the turns as pieces of text, each with whether it is trained.
+
+    The next speaker's name is trained with an assistant turn, since writing it stops the reply.
+    """
     texts, by_assistant = [("", False)], False
     for number, turn in enumerate(turns):
         text, is_trained = texts.pop()
@@ -132,7 +142,7 @@ def _words(message: Message) -> str:
 
 
 def _tool_entry(function: dict[str, Any]) -> str:
-    """G1 lists the arguments alone. Which are required is added where not all are."""
+    """Formats a tool definition as G1 lists it, with `required` if some arguments are optional."""
     schema: Any = next(
         filter(None, map(function.get, ("parameters", "arguments", "input_schema"))), {}
     )

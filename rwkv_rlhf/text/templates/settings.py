@@ -13,7 +13,10 @@ from rwkv_rlhf.text.templates.chat_format import LATEST_TEMPLATE_VERSION, ChatFo
 def with_chat_options(
     chat_format: ChatFormat, options: ChatFormatOptions, thinking: bool | None
 ) -> ChatFormat:
-    """What is unset stays as the model has it. A template that cannot render is refused here."""
+    """Applies the chat options to a model's format. Unset options keep the model's values.
+
+    Raises UserError if a given Jinja template cannot be read or does not render the messages.
+    """
     chat_format = chat_format.with_settings(
         drop_earlier_reasoning=options.drop_earlier_reasoning, thinking=thinking
     )
@@ -27,7 +30,7 @@ def with_chat_options(
         raise UserError(f"Cannot use the chat template {options.chat_template}: {error}") from error
     if not source or "Hello?" not in chat_format.tokenizer.decode(asked):
         raise UserError(
-            f"{options.chat_template} is no chat template: it does not show `messages`."
+            f"{options.chat_template} is not a chat template: it does not show `messages`."
         )
     return chat_format
 
@@ -35,7 +38,11 @@ def with_chat_options(
 def for_training(
     chat_format: ChatFormat, options: DataOptions, generates: bool, thinking: bool | None
 ) -> ChatFormat:
-    """A method that generates nothing learns from its data when to think, and so forgets that."""
+    """Returns a model's chat format with a training run's data options applied.
+
+    Unless the method `generates` replies, the thinking switch is cleared, since the model then
+    learns from its data when to think.
+    """
     version = options.template_version or LATEST_TEMPLATE_VERSION
     chat_format = with_chat_options(replace(chat_format, version=version), options, thinking)
     return chat_format if generates else replace(chat_format, thinking=None)
@@ -44,7 +51,10 @@ def for_training(
 def for_generation(
     chat_format: ChatFormat, prompts: Iterable[Text], thinking: bool | None
 ) -> ChatFormat:
-    """Outside training. The prompts decide whether it is a chat, as a run's data does."""
+    """Returns the chat format for generating from these prompts outside training.
+
+    As in a training run, it is a chat if any prompt is a list of messages.
+    """
     has_roles = not all(isinstance(prompt, str) for prompt in prompts)
     chat_format = chat_format.with_settings(thinking=thinking).resolve(None, has_roles)
     if thinking is not None and not chat_format.is_chat:
