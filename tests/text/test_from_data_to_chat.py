@@ -139,7 +139,7 @@ def test_transformers_reads_them_back(sft, tmp_path):
 
 @pytest.mark.parametrize(
     ("source", "message"),
-    [("{% if %}", "refuses it"), ("Hello.", "is no chat template"), (None, "No such file")],
+    [("{% if %}", "refuses it"), ("Hello.", "is not a chat template"), (None, "No such file")],
 )
 def test_a_bad_template_is_refused_at_once(sft, tmp_path, error_of, source, message):
     if source:
