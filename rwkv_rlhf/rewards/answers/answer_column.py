@@ -1,5 +1,6 @@
 """Reads the right answers from the column or the path that `reward.answer_column` names."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,9 +11,11 @@ from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.data.schemas.paths import parse_path, search
 from rwkv_rlhf.errors import UserError, join_first
 
+_OPENS_WITH_STRING = re.compile(r"""\s*+(?:\[\s*+\{?|\{)\s*+["']""")
+
 
 class AnswerColumn:
-    """Takes a name or a JMESPath expression, as `data.columns` does."""
+    """Reads a record's right answers, by a column's name or by a JMESPath expression."""
 
     def __init__(self, name: str, columns: Sequence[str]) -> None:
         spellings = (x for x in columns if normalize_name(x) == normalize_name(name))
@@ -22,17 +25,18 @@ class AnswerColumn:
         self.exists = bool(self._column or self._path_columns)
 
     def cell(self, record: Record) -> Any:
-        """Returns the value as the file holds it, or None."""
+        """Returns the record's answer as the data file holds it, or None if it has none."""
         row = record.columns or {}
         if self._path_columns:
             return search(self.name, row, self._path_columns)
         return row.get(self._column or self.name)
 
     def answers(self, record: Record) -> list[str]:
-        """Returns each answer as text. Raises UserError for an object, which no reply can equal."""
-        cell = self.cell(record)
-        if isinstance(cell, str) and cell.startswith(('{"', "{'")):  # a table's cell
-            cell = held if isinstance(held := parse_cell(cell), Mapping) else cell
+        """Returns each of the record's right answers as text.
+
+        Raises UserError if an answer is an object, which no reply can equal.
+        """
+        cell = _decoded(self.cell(record))
         values = cell if isinstance(cell, list) else [cell]
         for value in values:
             if isinstance(value, Mapping):
@@ -45,6 +49,17 @@ class AnswerColumn:
                 )
         texts = (_as_text(value) for value in values if value is not None and value == value)
         return list(filter(str.strip, texts))
+
+
+def _decoded(cell: Any) -> Any:
+    """Returns the object or list that a CSV cell holds as text, or else the cell unchanged.
+
+    Only text that opens with a quoted string is decoded, since `[1, 2]` can be an interval.
+    """
+    if not (isinstance(cell, str) and _OPENS_WITH_STRING.match(cell)):
+        return cell
+    held = parse_cell(cell.strip())
+    return held if isinstance(held, Mapping | list) else cell
 
 
 def _as_text(value: object) -> str:

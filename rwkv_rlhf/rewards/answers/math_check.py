@@ -1,4 +1,4 @@
-"""Checks maths answers in worker processes, as one can take for ever to evaluate."""
+"""Compares maths answers in worker processes, because evaluating one may never finish."""
 
 import asyncio
 import json
@@ -21,7 +21,10 @@ _MAX_WORKERS = 4
 
 
 class MathChecker:
-    """Workers start as they are needed, and end with it."""
+    """Compares answers by their value, with a limit on the CPU time for each reply.
+
+    Worker processes start when they are needed, and end when the checker is garbage-collected.
+    """
 
     def __init__(self) -> None:
         require_extra("math", "The reward math", "math_verify")
@@ -30,13 +33,15 @@ class MathChecker:
         weakref.finalize(self, _end_workers, self._idle)
 
     async def check_all(self, cases: Sequence[tuple[list[MathValue], MathValue]]) -> list[str]:
-        """Returns right, wrong or timeout for each list of right answers and a reply's answer."""
+        """Returns "right", "wrong" or "timeout" for each (right answers, reply's answer) pair."""
         return await event_loop.gather(self._check_when_free(*case) for case in cases)
 
     async def _check_when_free(self, golds: list[MathValue], given: MathValue) -> str:
         golds = [gold for gold in golds if not gold.conflicts_with(given)]
         if any(gold.spelling == given.spelling for gold in golds):
             return "right"
+        if given.is_equation:  # math-verify would pay x + y = 0 for its right side
+            golds = [gold for gold in golds if "=" in gold.expression]
         pairs = [pair for gold in golds if not gold.is_words for pair in _readings(gold, given)]
         if not pairs or not given.expression or given.is_words:
             return "wrong"
@@ -70,7 +75,7 @@ def _readings(gold: MathValue, given: MathValue) -> list[tuple[str, str]]:
 
 
 def _start_worker() -> subprocess.Popen[str]:
-    """In a session of its own, as the step needs it after Ctrl-C."""
+    """Starts a worker in its own session, so that it survives Ctrl-C and the step can finish."""
     script = Path(__file__).with_name("math_worker.py")
     command = [sys.executable, "-P", str(script), str(SECONDS_A_REPLY)]
     return subprocess.Popen(

@@ -1,6 +1,8 @@
-"""A process that checks maths answers: a JSON line in, and a verdict out.
+"""The worker process that compares maths answers with math-verify.
 
-It is run by its path, so that it imports neither torch nor the user's script.
+Each line of its input is a JSON list of [right answer, reply's answer] pairs, and it prints "right"
+or "wrong" for each line. Its one argument is the limit of CPU seconds for a line. It is run by its
+path, so that it imports neither torch nor the user's script.
 """
 
 import json
@@ -14,9 +16,9 @@ from typing import Any
 import sympy
 from math_verify import LatexExtractionConfig, LatexNormalizationConfig, parse, verify
 
-_DIGITS = 60  # to which two irrational numbers are compared
-_MIN_ROUNDED_DIGITS = 6  # that a decimal needs to pass for a value that no decimal can write
-# Its own removal of units would turn 2m into 2, so units are taken off before this process.
+_DIGITS = 60  # the precision at which two irrational numbers are compared
+_MIN_ROUNDED_DIGITS = 6  # how many digits a decimal needs to pass for a value such as 1/3
+# math-verify's removal of units would turn 2m into 2, so `math_value` removes them instead.
 _LATEX = LatexExtractionConfig(
     normalization_config=LatexNormalizationConfig(
         basic_latex=True, units=False, malformed_operators=True, nits=True, boxed="last"
@@ -35,7 +37,7 @@ def _are_equal(gold_text: str, given_text: str) -> bool:
         return False
     if _rounds_to(gold, given_text) or _rounds_to(given, gold_text):
         return True
-    return bool(
+    return not _differ_as_numbers(gold, given) and bool(
         verify(
             gold,
             given,
@@ -46,8 +48,22 @@ def _are_equal(gold_text: str, given_text: str) -> bool:
     )
 
 
+def _differ_as_numbers(gold: Any, given: Any) -> bool:
+    """Tells whether two numbers provably differ. math-verify takes any tiny difference for 0."""
+    if not all(isinstance(x, sympy.Expr) and x.is_number for x in (gold, given)):
+        return False
+    try:
+        difference = (gold - given).evalf(_DIGITS, strict=True)
+    except Exception:  # SymPy raises if every digit cancels, and on much that it cannot evaluate
+        return False
+    return bool(difference.is_finite) and difference.is_zero is False
+
+
 def _parsed(text: str) -> Any:
-    """Decimals become exact fractions, since math-verify would round them to six places."""
+    """Parses LaTeX into SymPy, or returns None.
+
+    Decimals become exact fractions, since math-verify would round them to six places.
+    """
 
     def as_fraction(decimal: re.Match[str]) -> str:
         whole, places = decimal.groups()
@@ -61,7 +77,7 @@ def _parsed(text: str) -> Any:
 
 
 def _rounds_to(value: Any, text: str) -> bool:
-    """Tells whether the text is a long decimal for a value such as 1/3, which has no exact one."""
+    """Tells whether the text is a long rounded decimal of a value with no finite one, like 1/3."""
     if not (re.fullmatch(r"-?\d*\.\d+", text) and getattr(value, "is_number", False)):
         return False
     _, digits, exponent = Decimal(text).as_tuple()
