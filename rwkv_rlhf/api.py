@@ -1,4 +1,4 @@
-"""`train()`: any training command, from Python."""
+"""Defines `train()`, which runs any training command from Python."""
 
 import os
 import sys
@@ -42,24 +42,27 @@ def train(
     callbacks: Any = None,
     logger: Any = None,
 ) -> Run:
-    """Runs a training command, and returns its model's folder and its last metrics.
+    """Runs a training command, and returns a `Run` with the final model's folder and metrics.
 
     Args:
         method: `sft`, `rm`, `dpo`, `kto`, `ppo`, `grpo` or `distill`.
-        config: A YAML file, as for `--config`.
-        options: Dotted or nested, as on the command line. They win over `config`.
+        config: The path of a YAML file of options, as for `--config`.
+        options: Option values by dotted or nested name, such as `{"optim.lr": 1e-5}`. They
+            override `config`.
         train_data: A path or hub id, a list of those, a list of dicts, or a `datasets.Dataset`.
-        val_data: The same. Unset: split off the training data.
-        reward_functions: Callables, called as `f(prompts=, completions=, **columns)`.
+        val_data: Validation data, in the same forms as `train_data`. If unset, a part of the
+            training data is held out.
+        reward_functions: Functions that return one reward per completion. As in TRL, they are
+            called as `f(prompts=..., completions=..., **columns)`.
         tools: Functions that the model may call, with type hints and docstrings.
-        environment: A class with `reset` and `step`.
-        loss: A pure function in place of the method's objective.
+        environment: The class of a multi-turn environment, with `reset` and `step` methods.
+        loss: A custom loss, which is a pure function that replaces the method's objective.
         callbacks: Lightning callbacks.
         logger: A Lightning logger, or several.
 
     Raises:
-        UserError: For bad input.
-        TrainingError: When the run cannot go on. Its message says what was saved.
+        UserError: If an option, a file or an argument is invalid.
+        TrainingError: If training has to stop. The message says what was saved.
         KeyboardInterrupt: On Ctrl-C, after a checkpoint has been saved.
     """
     options_class = find_method(method).options_class
@@ -117,7 +120,10 @@ def _holds_objects(name: str, value: Any, input_options: Sequence[str]) -> bool:
 
 
 def _as_specs(name: str, value: Any) -> list[Any]:
-    """The values for an option: text where that can stand for the object, and else the object."""
+    """Converts the Python objects given for an option into a list of option values.
+
+    Paths and importable objects become strings. Other objects are wrapped in `PythonObject`.
+    """
     items = as_list(value)
     if not _is_data(name):
         return [_as_spec(item) for item in items]

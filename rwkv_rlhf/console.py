@@ -1,4 +1,4 @@
-"""What the commands print. Reports go to standard output, and all else to standard error."""
+"""Terminal output of the commands. Reports go to standard output, the rest to standard error."""
 
 import os
 import re
@@ -19,13 +19,16 @@ _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud
 
 
 def escape_controls(text: str) -> str:
-    """Spells out control characters, so that a file or a model cannot drive a terminal."""
+    """Escapes control characters, so that text from a file or model cannot control the terminal."""
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def is_rank_zero() -> bool:
-    """Works before the ranks have met, under Lightning's launcher, torchrun and SLURM."""
-    # torchrun's RANK stands alone: it may run within any of SLURM's tasks.
+    """Returns whether this process is global rank 0, judging by its environment variables.
+
+    It works before the process group exists, under Lightning's launcher, torchrun and SLURM.
+    """
+    # Under torchrun only RANK counts, since torchrun may itself run inside any SLURM task.
     names = (
         ["RANK"]
         if "TORCHELASTIC_RUN_ID" in os.environ
@@ -41,19 +44,19 @@ def info(text: str, style: str | None = None) -> None:
 
 
 def format_cell(value: object) -> str:
-    """Floats get three decimals."""
+    """Formats a value for a table cell, with three decimals for a float."""
     return f"{value:.3f}" if isinstance(value, float) else str(value)
 
 
 def format_bytes(count: float) -> str:
-    """In MiB or GiB."""
+    """Formats a number of bytes as MiB or GiB."""
     return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.3g} MiB"
 
 
 def progress(
     description: str, unit: str, total: int | None = None, items: Iterable[Any] | None = None
 ) -> Any:
-    """A tqdm bar that appears only once the work has turned out to be long."""
+    """Returns a tqdm progress bar, which appears on rank 0 only and after a few seconds' delay."""
     from tqdm import tqdm
 
     return tqdm(
@@ -70,7 +73,7 @@ def progress(
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], title: str = "") -> Table:
-    """Its cells are text, never markup."""
+    """Builds a rich table whose cells are shown literally, and never parsed as markup."""
     made = Table(*map(escape_controls, header), title=escape_controls(title), title_justify="left")
     for row in rows:
         made.add_row(

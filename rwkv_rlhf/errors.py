@@ -13,22 +13,22 @@ from rwkv_rlhf.redaction import hide_in_urls
 
 
 class UserError(ValueError):
-    """A mistake in an option, a path, a file or an argument. Names the cause and the fix."""
+    """A mistake in an option, path, file or argument. The message names the cause and the fix."""
 
     def __init__(self, message: str) -> None:
         super().__init__(hide_in_urls(message))
 
 
 class TrainingError(RuntimeError):
-    """A run that cannot go on without ruining the model."""
+    """Raised when training has to stop, because continuing would ruin the model."""
 
 
 class RewardError(TrainingError):
-    """A reward or an environment failed. The model is untouched, so the run can be resumed."""
+    """Raised when a reward or an environment fails. The model is intact, so the run can resume."""
 
 
 class Interrupted(KeyboardInterrupt):
-    """A signal stopped the run, and a checkpoint was saved."""
+    """Raised after a signal has stopped the run and a checkpoint has been saved."""
 
     def __init__(self, message: str, signal_number: int) -> None:
         super().__init__(message)
@@ -36,7 +36,10 @@ class Interrupted(KeyboardInterrupt):
 
 
 def without_stop_iteration(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Turns its StopIteration into an error. Lightning would take it for the end of the data."""
+    """Wraps a function so that a StopIteration from it is raised as a RuntimeError.
+
+    Lightning would otherwise mistake the StopIteration for the end of the data.
+    """
 
     @wraps(function)
     def guarded(*arguments: Any, **keywords: Any) -> Any:
@@ -50,37 +53,41 @@ def without_stop_iteration(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def join_first(items: Sequence[str], limit: int = 5, separator: str = ", ") -> str:
-    """The first few items, and how many were left out."""
+    """Joins the first `limit` items for a message, and adds "and N more" for the rest."""
     rest = [f"and {len(items) - limit:,} more"] if len(items) > limit else []
     return separator.join([*items[:limit], *rest])
 
 
 def did_you_mean(typed: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest known name, or nothing."""
+    """Returns " Did you mean X?" for the known name closest to `typed`, or "" if none is close."""
     close = difflib.get_close_matches(typed, list(known), n=1)
     return f" Did you mean {close[0]}?" if close else ""
 
 
 def first_line(error: BaseException) -> str:
-    """A library's error, cut to what fits inside one of our messages."""
+    """Returns the first line of an exception's message, to quote inside another message."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".")
 
 
 def unsafe_global(error: BaseException) -> str | None:
-    """The class or function that `torch.load(weights_only=True)` refused, if that is the error."""
+    """Returns the class or function that `torch.load(weights_only=True)` refused to unpickle.
+
+    Returns None if `error` is any other error.
+    """
     found = re.search(r"GLOBAL (\S+)", str(error))
     return found[1] if found and isinstance(error, pickle.UnpicklingError) else None
 
 
 def describe_exception(error: BaseException) -> str:
-    """An error in a user's own code, and where it arose."""
+    """Returns one line with an exception's type and message, and the file and line that raised
+    it."""
     frame = traceback.extract_tb(error.__traceback__)[-1]
     where = "" if isinstance(error, SyntaxError) else f" ({frame.filename}, line {frame.lineno})"
     return f"{type(error).__name__}: {first_line(error)}{where}"
 
 
 def describe_missing_path(path: Path) -> str:
-    """A sentence that says so, and offers the nearest name in that folder."""
+    """Returns a message that `path` does not exist, which suggests a similar name nearby."""
     if found := re.match(r"(\w\w+):/", str(path)):  # a Path has lost one of a URL's slashes
         return f"A {found[1]} URL cannot be read. Download the file, and give its path."
     neighbours = map(str, path.parent.iterdir()) if path.parent.is_dir() else []

@@ -1,1 +1,1 @@
-"""The run folder, with its logs and plots."""
+"""Manages a training run's output folder, with its logs and plots."""

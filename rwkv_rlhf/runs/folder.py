@@ -1,4 +1,4 @@
-"""The run folder: what is in it, and which of that a run wrote."""
+"""The layout of a run's output folder, and which of its files the run wrote itself."""
 
 import time
 from contextlib import suppress
@@ -18,7 +18,7 @@ from rwkv_rlhf.storage.ownership import (
     refuse_foreign_files,
 )
 
-MOVE_OR_CHOOSE_ANOTHER = "Move that away, or choose another --output_dir."
+MOVE_OR_CHOOSE_ANOTHER = "Move them away, or choose another --output_dir."
 
 
 class RunFolder:
@@ -35,32 +35,35 @@ class RunFolder:
 
     @classmethod
     def from_options(cls, options: RunOptions, method_name: str) -> Self:
-        """`output_dir`, or its default."""
+        """Returns the run folder at `options.output_dir`, or at runs/METHOD if that is unset."""
         return cls(Path(options.output_dir or f"runs/{method_name}").expanduser())
 
     @classmethod
     def containing(cls, checkpoint: Path) -> Self | None:
-        """The folder of the run that wrote that checkpoint, unless it has been moved out."""
+        """Returns the run folder that holds this checkpoint, or None if it is not in one."""
         parent = checkpoint.absolute().parent
         folder = cls(parent.parent)
         return folder if parent.name == "checkpoints" and folder.own_outputs() else None
 
     def outputs(self) -> list[Path]:
-        """All that a run may write, beside checkpoints and the logs of the user's loggers."""
+        """Returns every path that a run may write, except checkpoints and other loggers' files."""
         files = [self.config, self.metrics, self.summary, self.curves, self.samples]
         return [*files, self.final, self.last_good]
 
     def own_outputs(self) -> list[Path]:
-        """Those that the marker lists, unless the user has since put a file of theirs there."""
+        """Returns the existing outputs that a run wrote, as opposed to the user.
+
+        An output counts if the marker file lists it and its content still looks like a run's.
+        """
         written = [path for path in self.outputs() if self._looks_like_ours(path)]
         if (names := read_manifest(self.path, self.marker.name)) is not None:
             return [path for path in written if path.name in names]
-        # Release 1 wrote no marker.
+        # A folder without a marker is a run's if it has a config, and metrics or checkpoints.
         is_a_run = self.config in written and (self.metrics in written or self.checkpoints())
         return written if is_a_run else []
 
     def foreign_files_at(self, output: Path) -> list[Path]:
-        """What writing that output would destroy."""
+        """Returns the user's files that writing this output would destroy."""
         if output not in self.own_outputs() and (output.is_symlink() or output.exists()):
             inside = sorted(list_files(output)) if output.is_dir() else []
             return [output / name for name in inside] or [output]
@@ -69,7 +72,10 @@ class RunFolder:
         )
 
     def claim(self, output: Path) -> Path:
-        """Enters an output in the marker, before it is written. Raises if it is the user's."""
+        """Records in the marker file that the run is about to write `output`, and returns it.
+
+        Raises UserError if that would replace a user's file.
+        """
         refuse_foreign_files(self.foreign_files_at(output), MOVE_OR_CHOOSE_ANOTHER)
         names = {path.name for path in [*self.own_outputs(), output]}
         if read_manifest(self.path, self.marker.name) != names | {self.marker.name}:
@@ -77,21 +83,25 @@ class RunFolder:
         return output
 
     def checkpoint(self, step: int) -> Checkpoint:
-        """Where that step's checkpoint is, or would be."""
+        """Returns the checkpoint for this step, whether or not it exists on disk."""
         return Checkpoint(self.checkpoints_folder / f"step-{step:06}")
 
     def entries_named_as_checkpoints(self) -> list[Checkpoint]:
-        """Oldest first, whoever wrote them."""
+        """Returns all `checkpoints/step-N` entries, oldest first, even those a run did not
+        write."""
         names = {path.name for path in self.checkpoints_folder.glob("step-*")}
         numbers = {int(name[5:]) for name in names if name[5:].isdecimal()}
         return [self.checkpoint(step) for step in sorted(numbers) if f"step-{step:06}" in names]
 
     def checkpoints(self) -> list[Checkpoint]:
-        """Oldest first. Some may be damaged."""
+        """Returns the checkpoints that a run wrote here, oldest first, including corrupt ones."""
         return list(filter(Checkpoint.was_written_by_a_run, self.entries_named_as_checkpoints()))
 
     def best_checkpoint(self, since: int) -> Checkpoint | None:
-        """Returns the newest of those that validated best, from step `since` on."""
+        """Returns the checkpoint with the best validation metric from step `since` on, or None.
+
+        The newest one wins a tie.
+        """
         validated = []
         for checkpoint in reversed(self.checkpoints()):
             with suppress(DamagedCheckpointError):
@@ -101,7 +111,11 @@ class RunFolder:
         return max(validated, key=lambda pair: pair[0])[1] if validated else None
 
     def prune_checkpoints(self, keep: int, best_since: int | None) -> None:
-        """Removes all but the newest `keep`, the best since that step, and any with user files."""
+        """Deletes old checkpoints.
+
+        It keeps the newest `keep`, the best from step `best_since` on (unless that is None), and
+        any that hold a user's files or whose `checkpoint.json` is unreadable.
+        """
         best = None if best_since is None else self.best_checkpoint(best_since)
         for old in self.checkpoints()[:-keep]:
             with suppress(DamagedCheckpointError):
@@ -109,7 +123,10 @@ class RunFolder:
                     atomic.remove_atomically(old.path)
 
     def wait_until_visible(self) -> bool:
-        """Whether this node sees the opened folder. A network file system may take a while."""
+        """Waits up to a minute for `config.yaml` to appear, and returns whether it did.
+
+        On a network file system, other nodes may see rank 0's files only after a delay.
+        """
         deadline = time.monotonic() + 60
         while not (seen := self.config.exists()) and time.monotonic() < deadline:
             time.sleep(1)
@@ -123,7 +140,7 @@ class RunFolder:
             self.curves: b"\x89PNG",
         }
         try:
-            if output == self.config:  # the user may have edited it, to go on
+            if output == self.config:  # the user may have edited it before resuming
                 config = read_config_file(str(output))
                 resolved = (config["optim"]["lr"], config["data"]["template"], config["output_dir"])
                 return "format_version" in config and None not in resolved
@@ -136,7 +153,10 @@ class RunFolder:
 
 
 def foreign_files_in_checkpoint(checkpoint: Checkpoint) -> list[Path]:
-    """What the user has added. Raises DamagedCheckpointError if that cannot be told."""
+    """Returns the files that the user has added to a checkpoint's folder.
+
+    Raises DamagedCheckpointError if the checkpoint's list of its own files cannot be read.
+    """
     if checkpoint.path.is_symlink():
         return [checkpoint.path]
     unlisted = sorted(list_files(checkpoint.path) - checkpoint.listed_files())

@@ -1,4 +1,4 @@
-"""Reads back `metrics.csv` and `samples.jsonl`, also of a run that is under way or was killed."""
+"""Reads a run's `metrics.csv` and `samples.jsonl`, even if it is still running or was killed."""
 
 import csv
 import json
@@ -16,19 +16,19 @@ _INTEGER_COLUMNS = ("step", "train/skipped")
 
 
 def read_metrics(path: Path, last_step: float = math.inf) -> list[Metrics]:
-    """The rows up to that step."""
+    """Returns the rows of a `metrics.csv` file, up to and including `last_step`."""
     header, *lines = _complete_lines(path) or [""]
     columns = next(csv.reader([header.replace("\r", "")]), [])
     return [row for _, row in _parse_lines(path, lines, partial(_parse_row, columns), last_step)]
 
 
 def read_sample_lines(path: Path, last_step: int) -> list[str]:
-    """As they are written, up to that step."""
+    """Returns the raw lines of a `samples.jsonl` file, up to and including `last_step`."""
     return [line for line, _ in _parse_lines(path, _complete_lines(path), json.loads, last_step)]
 
 
 def as_row(values: Mapping[str, Any]) -> Metrics:
-    """With each value as the kind of number that its column holds."""
+    """Converts a row of metrics to numbers: int for counters such as the step, and else float."""
     return {
         name: int(float(value)) if name in _INTEGER_COLUMNS else float(value)
         for name, value in values.items()
@@ -43,7 +43,10 @@ def _parse_row(columns: Sequence[str], line: str) -> Metrics:
 def _parse_lines(
     path: Path, lines: Sequence[str], parse: Callable[[str], Any], last_step: float
 ) -> list[tuple[str, Any]]:
-    """Each line up to that step, with what it holds. Junk must not stand in a resume's way."""
+    """Returns (line, parsed value) for each line up to `last_step`.
+
+    An unreadable line is skipped with a warning, so that it cannot prevent resuming.
+    """
     kept = []
     for line in filter(str.strip, lines):
         try:
@@ -58,6 +61,6 @@ def _parse_lines(
 
 
 def _complete_lines(path: Path) -> list[str]:
-    """A kill may have left half of the last one."""
+    """Returns a file's lines, without the unfinished last line that a killed run may leave."""
     lines = path.read_bytes().split(b"\n")[:-1] if path.is_file() else []
     return [line.decode(errors="replace") + "\n" for line in lines]

@@ -19,18 +19,21 @@ from rwkv_rlhf.runs.history import Metrics, as_row, read_metrics, read_sample_li
 from rwkv_rlhf.storage import atomic
 from rwkv_rlhf.support.json_files import to_json
 
-_FIRST_COLUMNS = ("step", "epoch", "seconds")  # by which the run folder knows the file
+_FIRST_COLUMNS = ("step", "epoch", "seconds")  # `RunFolder` recognises the file by these
 MIN_SECONDS_BETWEEN_PLOTS = 20
-_PLOT_FRACTION = 0.02  # of the run's time, at most
+_PLOT_FRACTION = 0.02  # the largest share of the run's time that plotting may take
 
 
 class RunFolderLogger(Logger):
-    """One row for each logged step. Every rank keeps the rows, and rank 0 writes them."""
+    """A Lightning logger that writes metrics, samples and plots into the run folder.
+
+    There is one row for each logged step. Every rank keeps the rows, and only rank 0 writes them.
+    """
 
     def __init__(self, folder: RunFolder, trainer: Trainer, total_steps: int) -> None:
         self.folder, self.rows = folder, list[Metrics]()
         self._trainer, self._total_steps = trainer, total_steps
-        self._columns: list[str] = []  # of the file
+        self._columns: list[str] = []  # the header of metrics.csv
         self._last_line_bytes = 0
         self._next_plot_time = time.monotonic() + MIN_SECONDS_BETWEEN_PLOTS
         self._earlier_samples: list[str] = []
@@ -49,7 +52,7 @@ class RunFolderLogger(Logger):
         return str(self.folder.logs)
 
     def load_history(self, earlier_run: RunFolder, step: int) -> None:
-        """Takes over what that run logged up to the step from which this one resumes."""
+        """Loads the metrics and samples that an earlier run logged up to the resumed step."""
         own = earlier_run.own_outputs()
         if earlier_run.metrics in own:
             self.rows = read_metrics(earlier_run.metrics, step)
@@ -57,7 +60,7 @@ class RunFolderLogger(Logger):
             self._earlier_samples = read_sample_lines(earlier_run.samples, step)
 
     def start_writing(self) -> None:
-        """On rank 0, once the folder is this run's."""
+        """Enables writing to disk. Call it on rank 0, once this run has taken over the folder."""
         self._is_writing = True
         if self._earlier_samples or self.folder.samples in self.folder.own_outputs():
             atomic.write_text(
@@ -65,16 +68,16 @@ class RunFolderLogger(Logger):
             )
 
     def last_values(self) -> Metrics:
-        """The last value of each metric."""
+        """Returns the most recently logged value of each metric."""
         return {name: value for row in self.rows for name, value in row.items()}
 
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
-        # Callbacks count steps from 0, so what they log would else land in the row before.
+        # Callbacks count steps from 0, which would put their values in the previous row.
         step = min(compat.step_in_progress(self._trainer), self._total_steps)
         self.log_row({"step": step, **metrics})
 
     def log_row(self, values: Mapping[str, float]) -> None:
-        """They hold the step."""
+        """Logs metrics for the step in `values["step"]`, merging them into that step's row."""
         row = as_row(values)
         extends_last_row = bool(self.rows) and self.rows[-1]["step"] == row["step"]
         if extends_last_row:
@@ -99,7 +102,7 @@ class RunFolderLogger(Logger):
                 file.writelines(lines)
 
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
-        """`config.yaml` holds them."""
+        """Does nothing, since the run's `config.yaml` already holds the hyperparameters."""
 
     def finalize(self, status: str) -> None:
         if not (self._is_writing and self.rows):

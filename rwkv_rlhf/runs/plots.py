@@ -1,4 +1,4 @@
-"""Draws `curves.png`, and several runs together."""
+"""Plots a run's training curves (`curves.png`), and comparisons of several runs."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -27,7 +27,7 @@ Rows = Sequence[Mapping[str, float]]
 
 
 def plot_curves(rows: Rows, target: Path) -> None:
-    """Writes a PNG with a panel for each usual metric that the rows hold."""
+    """Writes a PNG with one panel of training and validation curves for each main metric."""
     logged = dict.fromkeys(name.partition("/")[2] for row in rows for name in row)
     sources = [name for name in logged if name.startswith("reward/")]
     panels = [name for name in _PANELS if name in logged] + (sources if len(sources) > 1 else [])
@@ -50,7 +50,7 @@ def plot_curves(rows: Rows, target: Path) -> None:
 
 
 def usual_metrics(runs: Mapping[str, Rows]) -> list[str]:
-    """Those by which to compare these runs."""
+    """Returns the metrics to compare by default: the main ones that any of the runs logged."""
     logged = {name for rows in runs.values() for row in rows for name in row}
     wanted = [f"{stage}/{name}" for name in _COMPARED for stage in ("val", "train")]
     return [name for name in wanted if name in logged]

@@ -1,4 +1,4 @@
-"""How a run takes over its folder: what it resumes from, what it removes, and what it refuses."""
+"""Prepares the output folder for a run: finds the checkpoint to resume, and what to delete."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -25,7 +25,11 @@ from rwkv_rlhf.storage.ownership import refuse_foreign_files
 
 @dataclass(frozen=True)
 class TakeoverPlan:
-    """Decided before the long work starts, and carried out once all other checks have passed."""
+    """What a run will resume from, and what it will delete from its output folder.
+
+    The plan is made before the model and data are loaded, and carried out only after all other
+    checks have passed.
+    """
 
     folder: RunFolder
     resume_from: Checkpoint | None
@@ -34,8 +38,11 @@ class TakeoverPlan:
     damaged_checkpoints: list[Checkpoint]
 
     def carry_out(self, config: str) -> None:
-        """On rank 0. It ends by writing `config.yaml`."""
-        self.folder.claim(self.folder.config)  # first, so that a kill leaves a known folder
+        """Renames corrupt checkpoints, deletes the replaced outputs, and writes `config.yaml`.
+
+        Call it on rank 0 only. `config` is the file's text.
+        """
+        self.folder.claim(self.folder.config)  # first, so a killed run's folder is recognised
         for checkpoint in self.damaged_checkpoints:  # the run will need their names
             suffixes = (f".damaged{number or ''}" for number in count())
             free = (
@@ -49,13 +56,17 @@ class TakeoverPlan:
 
 @contextmanager
 def lock_run_folder(folder: RunFolder) -> Iterator[None]:
-    """Refuses a second live run. The lock dies with its process. A refused run leaves no trace."""
+    """Locks the run folder, and raises UserError if it is unwritable or another run is using it.
+
+    The lock is released if the process dies. If the run fails before it writes any output, the lock
+    file and any new folders are removed.
+    """
     lineage = [folder.path.absolute(), *folder.path.absolute().parents]
     missing = list(takewhile(lambda path: not path.exists(), lineage))
     nearest = lineage[len(missing)]
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise UserError(
-            f"Cannot write to output_dir {folder.path}: {nearest} is no writable folder."
+            f"Cannot write to output_dir {folder.path}: {nearest} is not a writable folder."
         )
     if not console.is_rank_zero():
         yield
@@ -78,7 +89,11 @@ def lock_run_folder(folder: RunFolder) -> Iterator[None]:
 
 
 def plan_takeover(folder: RunFolder, options: RunOptions, inputs: Sequence[Path]) -> TakeoverPlan:
-    """Raises UserError for a run that would lose something. `inputs` are what it will read."""
+    """Decides what a run resumes from and deletes in its output folder, without changing it.
+
+    Raises UserError if the run would destroy a user's file, an earlier run (without `overwrite`),
+    or one of `inputs`, the paths that it will read.
+    """
     checkpoints = folder.checkpoints()
     resume_from, damaged = _find_resume_checkpoint(options.resume, checkpoints)
     newest_sound = [checkpoint for checkpoint in checkpoints if checkpoint not in damaged][-1:]
@@ -106,11 +121,11 @@ def plan_takeover(folder: RunFolder, options: RunOptions, inputs: Sequence[Path]
     has_weights = checkpoints or folder.final in earlier or folder.last_good in earlier
     may_start_again = options.resume == "auto" and not has_weights
     if (earlier or checkpoints) and not (options.overwrite or may_start_again):
-        going_on = "go on with --resume auto, " if checkpoints else ""
+        going_on = "resume it with --resume auto, " if checkpoints else ""
         if resume_from and resume_from.path.parent.resolve() == folder.checkpoints_folder.resolve():
             raise UserError(
-                f"{folder.path} has checkpoints after {resume_from.path.name}. To go on from that "
-                "one, choose another --output_dir; or from the newest, use --resume auto."
+                f"{folder.path} has checkpoints after {resume_from.path.name}. To resume from that "
+                "one, choose another --output_dir. To resume from the newest, use --resume auto."
             )
         raise UserError(
             f"{folder.path} holds an earlier run. Choose another --output_dir, {going_on}"
@@ -131,7 +146,7 @@ def plan_takeover(folder: RunFolder, options: RunOptions, inputs: Sequence[Path]
 def _find_resume_checkpoint(
     resume: str | None, checkpoints: Sequence[Checkpoint]
 ) -> tuple[Checkpoint | None, list[Checkpoint]]:
-    """The checkpoint that `resume` names, verified; and the damaged ones after it."""
+    """Returns the verified checkpoint that `resume` selects, and the corrupt ones after it."""
     if not resume:
         return None, []
     named = None if resume == "auto" else Checkpoint(Path(resume).expanduser())
@@ -148,7 +163,7 @@ def _find_resume_checkpoint(
         try:
             if not (named and named.path.resolve() == checkpoint.path.resolve()):
                 checkpoint.verify()
-                if named:  # a newer one is sound
+                if named:  # a newer checkpoint is valid
                     return named, []
         except DamagedCheckpointError as error:
             problems[checkpoint] = str(error)
@@ -157,13 +172,15 @@ def _find_resume_checkpoint(
             console.info(f"Warning: {problem} Falling back to {checkpoint.path}.", "yellow")
         return checkpoint, list(problems)
     if problems:
-        found = " ".join(problems.values())
-        raise UserError(f"{found} No checkpoint there is sound. {_weights_alone(checkpoints[-1])}")
+        found, newest = " ".join(problems.values()), checkpoints[-1]
+        raise UserError(
+            f"{found} Every checkpoint in {newest.path.parent} is corrupt. {_weights_alone(newest)}"
+        )
     return None, []
 
 
 def _weights_alone(checkpoint: Checkpoint) -> str:
     return (
-        "To go on from the weights alone, if those are whole, use a new --output_dir and no "
+        "To train from the weights alone, if they are intact, use a new --output_dir and no "
         f"--resume: --model.base {checkpoint.model_folder}"
     )

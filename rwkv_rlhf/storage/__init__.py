@@ -1,1 +1,1 @@
-"""Finding, reading and writing model files."""
+"""Finds, reads and writes models, checkpoints and the commands' other stored files."""

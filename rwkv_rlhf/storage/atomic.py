@@ -1,4 +1,4 @@
-"""Writes that appear whole or not at all."""
+"""Atomic writes: a file or folder is prepared under a temporary name, then renamed into place."""
 
 import errno
 import json
@@ -19,12 +19,15 @@ _FAILED_WRITE = re.compile(r"I/O error|IoError|inline_container|PytorchStreamWri
 
 
 def staging_path(target: Path) -> Path:
-    """The hidden neighbour in which `target` is prepared. No file of the user's has such a name."""
+    """Returns the hidden sibling path at which `target` is prepared before it is renamed.
+
+    The suffix names this package, so that the path never collides with a user's file.
+    """
     return target.with_name(f".{target.name}{_STAGED}")
 
 
 def remove(path: Path) -> None:
-    """A file or a folder, if it exists. A link is not followed."""
+    """Deletes a file or a folder, if it exists. A symlink is deleted, not followed."""
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:
@@ -32,21 +35,21 @@ def remove(path: Path) -> None:
 
 
 def remove_atomically(path: Path) -> None:
-    """Removes a file or folder so that no half of it is ever seen under its name."""
+    """Deletes a file or folder after renaming it, so it is never seen half deleted."""
     if path.exists():
         remove(staging_path(path))
         remove(path.rename(staging_path(path)))
 
 
 def flush(path: Path) -> None:
-    """Waits until a file, or all files in a folder, are on disk."""
+    """Calls fsync on a file, or on every file in a folder."""
     for file in filter(Path.is_file, [path, *path.rglob("*")]):
         with file.open("rb+") as opened:
             os.fsync(opened.fileno())
 
 
 def commit(target: Path) -> None:
-    """Flushes what was staged to disk, and moves it into place."""
+    """Flushes the file or folder at `staging_path(target)` to disk, and renames it to `target`."""
     staged, old = staging_path(target), staging_path(target).with_suffix(".old")
     flush(staged)
     if target.is_dir():  # a rename cannot replace a folder that holds files
@@ -58,7 +61,10 @@ def commit(target: Path) -> None:
 
 @contextmanager
 def naming_failures(target: Path) -> Iterator[None]:
-    """Raises any failed write as an OSError with a path. A full disk's own error names none."""
+    """Re-raises any failed write in the block as an OSError that has a file name.
+
+    The error of a full disk, or of torch or safetensors, names no path, so `target` is used.
+    """
     try:
         yield
     except OSError as error:
@@ -76,7 +82,10 @@ def naming_failures(target: Path) -> Iterator[None]:
 
 @contextmanager
 def writing(target: Path) -> Iterator[Path]:
-    """Yields a path at which to make a file or folder. It becomes `target` if all goes well."""
+    """Yields a temporary path at which to create a file or folder.
+
+    It atomically becomes `target` if the block succeeds, and is deleted if the block raises.
+    """
     target = target.absolute()
     target.parent.mkdir(parents=True, exist_ok=True)
     remove(staging_path(target))
@@ -89,7 +98,10 @@ def writing(target: Path) -> Iterator[Path]:
 
 
 def write_shared(target: Path, write: Callable[[Path], None]) -> None:
-    """For a file that several processes may write at once, each with the same content."""
+    """Atomically writes a file that several processes may write at once, with equal content.
+
+    `write` is called with a temporary path that is unique to this call.
+    """
     own = target.with_name(f"{target.name}.{uuid.uuid4().hex}")
     with writing(own) as staged:
         write(staged)
@@ -97,11 +109,11 @@ def write_shared(target: Path, write: Callable[[Path], None]) -> None:
 
 
 def write_text(target: Path, text: str) -> None:
-    """As UTF-8."""
+    """Atomically writes text to a file, as UTF-8."""
     with writing(target) as path:
         path.write_text(text, encoding="utf-8", newline="")
 
 
 def write_json(target: Path, value: object) -> None:
-    """Indented."""
+    """Atomically writes a value to a file, as indented JSON."""
     write_text(target, json.dumps(value, indent=2) + "\n")

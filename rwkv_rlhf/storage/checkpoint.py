@@ -1,4 +1,4 @@
-"""A checkpoint on disk.
+"""Reads, writes and verifies a training checkpoint, which is a folder with these entries:
 
 checkpoint.json    the step, the module's counters, what a resumed run must not change, checksums
 model/             a whole model folder, so any command can read the weights
@@ -38,19 +38,19 @@ _ADDED_IN_VERSION_3 = {"best_criterion": None, "best_since": 0, "stopped_plan": 
 
 
 class DamagedCheckpointError(UserError):
-    """An older checkpoint may still be sound."""
+    """Raised for a corrupt or incomplete checkpoint. An older one may still be valid."""
 
 
 @dataclass(frozen=True)
 class CheckpointMetadata:
-    """What `checkpoint.json` holds."""
+    """The step, validation results and training state that `checkpoint.json` stores."""
 
     step: int
     signed_monitor_value: float | int | None  # higher is better; None if not validated here
     best_signed_monitor_value: float | int | None  # of the run so far
     best_criterion: str | None  # a digest of all that decides the monitored metric, if known
     best_since: int  # the first step whose value can be compared with this one's
-    stopped_plan: str | None  # the length and the callbacks of a run that a callback ended here
+    stopped_plan: str | None  # if a callback stopped the run here: its length and callbacks
     training_state: dict[str, Any]
     fingerprint: dict[str, Any]
     fingerprint_version: int
@@ -66,9 +66,12 @@ class Checkpoint:
         self.metadata_file = path / "checkpoint.json"
 
     def write_metadata(self, metadata: CheckpointMetadata) -> None:
-        """Comes last, as it also lists all other files."""
+        """Writes `checkpoint.json`, with the sizes and checksums of all other files.
+
+        Call it last, once those files are written.
+        """
         names = sorted(list_files(self.path))
-        with ThreadPoolExecutor(1) as thread:  # they are read from memory while the disk is busy
+        with ThreadPoolExecutor(1) as thread:  # hash the cached files while the disk flushes
             checksums = thread.submit(compute_checksums, self.path, names)
             atomic.flush(self.path)
         stored = {key: getattr(metadata, name) for name, key in _STORED_KEYS.items()}
@@ -79,26 +82,31 @@ class Checkpoint:
         )
 
     def read_metadata(self) -> CheckpointMetadata:
-        """Raises DamagedCheckpointError unless it is complete. It reads no other file."""
+        """Reads `checkpoint.json` alone, and raises DamagedCheckpointError if it is invalid."""
         stored = self._read_stored()
         return CheckpointMetadata(**{name: stored[key] for name, key in _STORED_KEYS.items()})
 
     def verify(self, only: str = "") -> None:
-        """Reads every file whose path starts with `only`, and raises if it has changed."""
+        """Checks the size and checksum of every file whose relative path starts with `only`.
+
+        Raises DamagedCheckpointError if a file has changed, and UserError if the path is not a
+        checkpoint.
+        """
         if not self.path.exists():
             raise UserError(f"Cannot resume: {describe_missing_path(self.path)}")
         if not self.was_written_by_a_run():
             raise UserError(
                 f"{self.path} is not a checkpoint. Name a folder such as checkpoints/step-000500, "
-                "or use --resume auto. To start anew from a model's weights, use --model.base."
+                "or use --resume auto. To start a new run from a model's weights, use "
+                "--model.base."
             )
         stored = self._read_stored()
         sizes = {name: size for name, size in stored["sizes"].items() if name.startswith(only)}
         if damaged := find_damaged_file(self.path, sizes, stored["checksums"]):
-            raise self.damage_error(f"{damaged} is not as it was written")
+            raise self.damage_error(f"{damaged} has changed since it was written")
 
     def was_written_by_a_run(self) -> bool:
-        """Also true of a damaged one."""
+        """Returns whether the folder is one of this package's checkpoints, even a corrupt one."""
         for file in (self.metadata_file, self.model_folder / "config.json"):
             with suppress(UserError):
                 if "format_version" in read_json(file):
@@ -106,11 +114,14 @@ class Checkpoint:
         return False
 
     def listed_files(self) -> set[str]:
-        """Those that were written with it. Version 1 does not list its model folder."""
+        """Returns the relative paths of the files that were written as part of the checkpoint.
+
+        Format version 1 does not list the files of its model folder.
+        """
         return {self.metadata_file.name, *self._read_stored()["sizes"]}
 
     def damage_error(self, cause: str) -> DamagedCheckpointError:
-        """An error that names this checkpoint."""
+        """Returns a DamagedCheckpointError whose message names this checkpoint and the cause."""
         return DamagedCheckpointError(f"{self.path} is damaged: {cause}.")
 
     def _read_stored(self) -> dict[str, Any]:
@@ -136,17 +147,20 @@ class Checkpoint:
         if wrong:
             raise self.damage_error(f"checkpoint.json has a wrong value for {' or '.join(wrong)}")
         if changed:
-            raise self.damage_error("checkpoint.json is not as it was written")
+            raise self.damage_error("checkpoint.json has changed since it was written")
         return stored
 
 
 def with_checksum(stored: dict[str, Any]) -> dict[str, Any]:
-    """The content of `checkpoint.json`, with a checksum of all the rest of it."""
+    """Returns the content of `checkpoint.json` with a "checksum" key, a CRC of all other keys."""
     rest = {key: value for key, value in stored.items() if key != "checksum"}
     return rest | {"checksum": zlib.crc32(json.dumps(rest).encode())}
 
 
 def _migrate_version_1(stored: dict[str, Any]) -> dict[str, Any]:
-    """It had no checksums, and left out PPO's KL coefficient unless that adapted."""
+    """Upgrades the content of a version 1 `checkpoint.json`.
+
+    Version 1 has no checksums, and omits PPO's KL coefficient unless it is adaptive.
+    """
     defaults = {"kl_coef": None} if stored["identity"]["the command"] == "ppo" else {}
     return stored | {"task": defaults | stored["task"], "fingerprint_version": 1, "checksums": {}}

@@ -1,4 +1,4 @@
-"""Finds damage in stored files."""
+"""Computes and verifies checksums, to detect corrupt files."""
 
 import hashlib
 import zipfile
@@ -10,7 +10,10 @@ import xxhash
 
 
 def compute_checksums(folder: Path, names: Iterable[str]) -> dict[str, str]:
-    """Of those files. What `torch.save` wrote has CRCs of its own, and is left out."""
+    """Returns a checksum for each of the named files in `folder`.
+
+    `.pt` files are left out if `torch.save` gives them CRCs of their own.
+    """
     has_crcs = torch.serialization.get_crc32_options()
     return {
         name: _checksum(folder / name) for name in names if not (has_crcs and name.endswith(".pt"))
@@ -20,7 +23,7 @@ def compute_checksums(folder: Path, names: Iterable[str]) -> dict[str, str]:
 def find_damaged_file(
     folder: Path, sizes: Mapping[str, int], checksums: Mapping[str, str]
 ) -> str | None:
-    """The first of the files in `sizes` that is no longer as it was written."""
+    """Returns the first file in `sizes` that is missing or has changed, or None."""
     for name, size in sizes.items():
         file = folder / name
         try:

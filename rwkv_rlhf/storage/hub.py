@@ -1,6 +1,6 @@
 """Parses names on the Hugging Face hub, and downloads models from there.
 
-Files are asked for by name, one at a time, as transformers does. Some mirrors serve files but
+Files are requested by name, one at a time, as transformers does. Some mirrors serve files but
 cannot list a repository.
 """
 
@@ -51,14 +51,17 @@ class HubName(NamedTuple):
 
 
 def parse_hub_name(text: str) -> HubName | None:
-    """Returns None if the text cannot name anything on the hub."""
+    """Parses `owner/repo[@revision][/file]`. Returns None if the text does not have that form."""
     match = _NAME.fullmatch(text)
     return HubName(**match.groupdict()) if match else None
 
 
 @cache  # a command locates its model several times
 def download(name: HubName, main_files: Sequence[str]) -> Path:
-    """Returns the named file, or a folder with the small files and the first main file found.
+    """Downloads a file or a model from the hub, and returns its path in the local cache.
+
+    If `name` has no file, the result is a folder with the config and tokenizer files, and the
+    first of `main_files` that exists.
 
     Raises ConnectionError if the hub cannot be reached and the cache lacks the file, and
     FileNotFoundError if nothing shows that the repository exists.
@@ -92,7 +95,7 @@ class _Repository:
         self.failure: str | None = None
 
     def fetch(self, file: str) -> Path | None:
-        """Returns None if the repository has no such file, or if the connection failed."""
+        """Downloads one file and returns its path, or None if it is absent or unreachable."""
         from huggingface_hub import hf_hub_download
         from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
@@ -113,7 +116,10 @@ class _Repository:
         return Path(path)
 
     def fetch_folder(self, main_files: Sequence[str]) -> Path | None:
-        """The main file comes last, so a cache that holds it holds the small files too."""
+        """Downloads a model's files, and returns their folder, or None if it has no weights.
+
+        The main file is fetched last, so a cache that holds it also holds the config and tokenizer.
+        """
         for file in _SMALL_FILES:
             self.fetch(file)
         self._fetch_code()
@@ -128,7 +134,7 @@ class _Repository:
         return main.parent
 
     def _fetch_code(self) -> None:
-        """Fetches the modules that `model.trust_remote_code` would run, and runs none of them."""
+        """Downloads the Python modules that `model.trust_remote_code` would run, but runs none."""
         configs = (read_json(self.fetched[name]) for name in _CONFIGS if name in self.fetched)
         pending = {module for config in configs for module in _own_modules(config.get("auto_map"))}
         while pending:
@@ -138,7 +144,10 @@ class _Repository:
 
 
 def _own_modules(auto_map: object) -> Iterator[str]:
-    """Yields the module of each `module.Class`. One with `--` lies in another repository."""
+    """Yields the module of each `module.Class` in a config's `auto_map`.
+
+    An entry that contains `--` refers to another repository, and is skipped.
+    """
     if isinstance(auto_map, str) and "--" not in auto_map:
         yield auto_map.partition(".")[0]
     elif isinstance(auto_map, dict | list):

@@ -1,4 +1,4 @@
-"""The SQLite file in which `label` keeps people's answers. No answer is ever deleted from it."""
+"""The SQLite database in which the `label` command stores answers. No answer is ever deleted."""
 
 import hashlib
 import json
@@ -43,7 +43,7 @@ Winner = Literal["first", "second", "tie", "both bad", "skip"]
 
 
 class Pair(NamedTuple):
-    """Each is text, or a list of messages."""
+    """A prompt and two responses to compare. Each is a string or a list of messages."""
 
     prompt: Any
     first: Any
@@ -51,13 +51,13 @@ class Pair(NamedTuple):
 
     @property
     def digest(self) -> str:
-        """The same in either order."""
+        """Returns a hash that identifies the pair, whatever the order of its two responses."""
         texts = [json.dumps(part, sort_keys=True) for part in self]
         return hashlib.sha256("\n".join([texts[0], *sorted(texts[1:])]).encode()).hexdigest()
 
 
 class Answer(NamedTuple):
-    """One that stands."""
+    """One labeller's verdict on one pair, which has not been undone."""
 
     pair_id: int
     labeller: str
@@ -65,7 +65,10 @@ class Answer(NamedTuple):
 
 
 class LabelDatabase:
-    """Each change is on the disk when its method returns. Use it from one thread at a time."""
+    """Stores pairs of responses and the labellers' answers in an SQLite file.
+
+    Each change is committed before its method returns. Use it from one thread at a time.
+    """
 
     def __init__(self, path: Path, create: bool = False) -> None:
         is_new = create and not (path.exists() and path.stat().st_size)
@@ -85,7 +88,7 @@ class LabelDatabase:
         check_format(path, version, FORMAT_VERSION)
 
     def add_pairs(self, pairs: Sequence[Pair]) -> list[int]:
-        """Returns their ids. One that it has already keeps its id and its order."""
+        """Inserts pairs and returns their ids. A known pair keeps its id and its response order."""
         insert = "INSERT OR IGNORE INTO pairs (digest, prompt, first, second) VALUES (?, ?, ?, ?)"
         rows = [(pair.digest, *map(json.dumps, pair)) for pair in pairs]
         with self._connection:
@@ -94,23 +97,23 @@ class LabelDatabase:
         return [ids[digest] for digest, *_ in rows]
 
     def pair(self, pair_id: int) -> Pair | None:
-        """None if there is none with that id."""
+        """Returns the pair with this id, or None if there is none."""
         select = "SELECT prompt, first, second FROM pairs WHERE id = ?"
         row = self._connection.execute(select, [pair_id]).fetchone()
         return Pair(*map(json.loads, row)) if row else None
 
     def answers(self) -> list[Answer]:
-        """Oldest first."""
+        """Returns all answers that have not been undone, oldest first."""
         select = "SELECT pair_id, labeller, winner FROM labels WHERE NOT undone ORDER BY id"
         return list(map(Answer._make, self._connection.execute(select)))
 
     def answered_digests(self) -> set[str]:
-        """Of the pairs that have an answer."""
+        """Returns the digests of the pairs that have at least one answer that is not undone."""
         select = "SELECT digest FROM pairs JOIN labels ON pairs.id = pair_id WHERE NOT undone"
         return {digest for (digest,) in self._connection.execute(select)}
 
     def add_answer(self, answer: Answer, comment: str, first_on_left: bool) -> None:
-        """In place of any that this person gave before."""
+        """Stores an answer, and marks the labeller's earlier answer to the same pair as undone."""
         insert = """INSERT INTO labels (pair_id, labeller, winner, comment, first_on_left)
             VALUES (?, ?, ?, ?, ?)"""
         with self._connection:
@@ -118,7 +121,7 @@ class LabelDatabase:
             self._connection.execute(insert, [*answer, comment, first_on_left])
 
     def undo_last(self, labeller: str) -> tuple[int, str] | None:
-        """Takes back that person's newest answer. Returns its pair's id, and its comment."""
+        """Undoes the labeller's newest answer, and returns its pair id and comment, or None."""
         select = """SELECT pair_id, comment FROM labels WHERE labeller = ? AND NOT undone
             ORDER BY id DESC"""
         with self._connection:
@@ -127,7 +130,7 @@ class LabelDatabase:
         return (last[0], last[1]) if last else None
 
     def rows(self) -> Iterator[dict[str, Any]]:
-        """A training row for each answer, but for skips."""
+        """Yields a row of preference training data for each answer that is not a skip or undone."""
         select = """SELECT prompt, first, second, winner, labeller, comment, created
             FROM labels JOIN pairs ON pairs.id = pair_id
             WHERE NOT undone AND winner != 'skip' ORDER BY labels.id"""
@@ -136,7 +139,7 @@ class LabelDatabase:
             yield dict(zip(names, [*map(json.loads, row[:3]), *row[3:]], strict=True))
 
     def close(self) -> None:
-        """Nothing is left to write."""
+        """Closes the connection. All changes have already been committed."""
         self._connection.close()
 
     def _mark_undone(self, pair_id: int, labeller: str) -> None:

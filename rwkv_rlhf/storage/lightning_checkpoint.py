@@ -1,4 +1,4 @@
-"""Reads what a user's own Lightning Trainer saved of a model, with or without DeepSpeed."""
+"""Loads a model from a checkpoint of a user's own Lightning Trainer, with or without DeepSpeed."""
 
 import tempfile
 from collections.abc import Mapping
@@ -15,12 +15,18 @@ _KEY = "rwkv_rlhf_files"
 
 
 def embed_model_files(checkpoint: dict[str, Any], files: Mapping[str, bytes]) -> None:
-    """Adds a model folder's files, all but the weights, in a form that `weights_only` loads."""
+    """Stores a model's config and tokenizer files inside a Lightning checkpoint dict.
+
+    They are stored as strings, so that `torch.load(weights_only=True)` can read them.
+    """
     checkpoint[_KEY] = {name: data.decode("latin-1") for name, data in files.items()}
 
 
 def as_model_folder(path: Path) -> Path:
-    """A temporary model folder for a Lightning checkpoint. Any other path is returned as it is."""
+    """Unpacks a Lightning checkpoint into a temporary model folder, and returns the folder.
+
+    Any other path is returned unchanged.
+    """
     if not (is_zero_checkpoint(path) or (path.is_file() and path.suffix == ".ckpt")):
         return path
     written = (path / "latest" if path.is_dir() else path).stat().st_mtime_ns
@@ -28,7 +34,7 @@ def as_model_folder(path: Path) -> Path:
     return Path(folder.name) if folder else path
 
 
-@lru_cache(maxsize=8)  # it also keeps the folders alive
+@lru_cache(maxsize=8)  # the cache also keeps the temporary folders from being deleted
 def _unpack(path: Path, written: int) -> tempfile.TemporaryDirectory[str] | None:
     weights, checkpoint = (
         read_zero_checkpoint(path) if path.is_dir() else (None, read_torch_file(path))

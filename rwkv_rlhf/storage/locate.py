@@ -10,7 +10,7 @@ from rwkv_rlhf.storage.lightning_checkpoint import as_model_folder
 
 _SUFFIXES = (".pth", ".pt", ".bin", ".ckpt", ".safetensors", ".json", ".txt")
 
-# Tried in turn, so that one copy of the weights is fetched, and never a whole shelf of .pth files.
+# Tried in order, so that only one copy of the weights is downloaded, and not every .pth in a repo.
 _MODEL_FILES = (
     "model.safetensors",
     "model.safetensors.index.json",
@@ -20,7 +20,11 @@ _MODEL_FILES = (
 
 
 def locate(source: str | Path, main_files: tuple[str, ...] = _MODEL_FILES) -> Path:
-    """Downloads what is on the hub. A checkpoint gives its model folder, verified."""
+    """Returns the local path of a model, which is downloaded first if `source` is a hub id.
+
+    For a training checkpoint, it verifies and returns the checkpoint's model folder. `main_files`
+    are the files to look for in a hub repository, in order of preference.
+    """
     path = Path(source).expanduser()
     if str(source) and path.exists():
         if path.name == "model.safetensors" and path.with_name("config.json").is_file():

@@ -1,4 +1,4 @@
-"""The model folder: `model.safetensors`, the tokenizer, and `config.json`."""
+"""Reads and writes model folders, which hold `model.safetensors`, a tokenizer and `config.json`."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -28,7 +28,7 @@ from rwkv_rlhf.text.templates.chat_format import LATEST_TEMPLATE_VERSION
 FORMAT_VERSION = 1
 ADAPTER = "adapter"
 _GENERATION_CONFIG = "generation_config.json"
-# Release 1 wrote no manifest, and only these.
+# The files that count as ours in a model folder that has no manifest.
 _RELEASE_1_FILES = {"config.json", "model.safetensors", JsonTokenizer.name, WorldTokenizer.FILE}
 _RELEASE_1_FILES |= {"tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"}
 _RELEASE_1_FILES |= {"vocab.json", "merges.txt", "added_tokens.json", "tokenizer.model"}
@@ -39,7 +39,7 @@ _RELEASE_1_FILES |= {
 
 
 def model_files(chat_format: ChatFormat | None, config: dict[str, Any]) -> dict[str, bytes]:
-    """`config.json` and the tokenizer's files, by name."""
+    """Returns the contents of a model folder's `config.json` and tokenizer files, by file name."""
     text = {
         "tokenizer": chat_format and chat_format.tokenizer.name,
         "special_tokens": chat_format.tokenizer.special_tokens if chat_format else (),
@@ -53,7 +53,7 @@ def model_files(chat_format: ChatFormat | None, config: dict[str, Any]) -> dict[
 
 
 def chat_format_files(chat_format: ChatFormat) -> dict[str, bytes]:
-    """The tokenizer, and what other tools read of the chat format."""
+    """Returns the tokenizer files and any Jinja template and generation config, by file name."""
     files = dict(chat_format.tokenizer.files())
     if chat_format.jinja:
         files["chat_template.jinja"] = chat_format.jinja.encode()
@@ -64,7 +64,11 @@ def chat_format_files(chat_format: ChatFormat) -> dict[str, bytes]:
 
 @contextmanager
 def writing_model(folder: Path, weights: Weights, files: Mapping[str, bytes]) -> Iterator[Path]:
-    """Yields the folder before it is moved into place, for more to be added."""
+    """Atomically writes a model folder with these weights and files.
+
+    It yields the temporary folder before moving it into place, so that the caller can add files.
+    Raises UserError if `folder` holds files that this package did not write.
+    """
     fix = f"{folder} holds something other than a model folder, so name another."
     refuse_foreign_files(foreign_files_in_model_folder(folder), fix)
     with atomic.writing(folder) as staged:
@@ -78,7 +82,7 @@ def writing_model(folder: Path, weights: Weights, files: Mapping[str, bytes]) ->
 
 
 def foreign_files_in_model_folder(folder: Path) -> list[Path]:
-    """What replacing it would destroy: everything, unless it is one of our model folders."""
+    """Returns the user's files that replacing `folder` with a new model would destroy."""
     try:
         config = read_config(folder)
     except UserError:
@@ -88,7 +92,7 @@ def foreign_files_in_model_folder(folder: Path) -> list[Path]:
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    """Our `config.json`. Empty for a file, and for a folder that another tool wrote."""
+    """Returns a model folder's `config.json`, or {} for a file or another tool's folder."""
     config = read_json(path / "config.json") if (path / "config.json").is_file() else {}
     if "format_version" not in config:
         return {}
@@ -97,7 +101,11 @@ def read_config(path: Path) -> dict[str, Any]:
 
 
 def read_chat_format(path: Path, vocab_size: int) -> ChatFormat | None:
-    """The tokenizer that a folder holds, or else the only one that the vocabulary's size allows."""
+    """Returns the tokenizer and chat settings that are stored with a model.
+
+    If no tokenizer is stored, it is inferred from `vocab_size`: bytes for 256, and World for
+    65,536. Otherwise the result is None.
+    """
     name = (read_config(path) or _read_text_settings(path)).get("tokenizer")
     tokenizer: Tokenizer
     if name == JsonTokenizer.name or (not name and (path / JsonTokenizer.name).is_file()):
@@ -110,7 +118,8 @@ def read_chat_format(path: Path, vocab_size: int) -> ChatFormat | None:
 
 
 def with_stored_settings(chat_format: ChatFormat, path: Path) -> ChatFormat:
-    """Adds the special tokens, the template and the generation settings that a folder holds."""
+    """Returns `chat_format` with a model folder's special tokens, template and generation
+    config."""
     config = _read_text_settings(path)
     if (path / _GENERATION_CONFIG).is_file():
         chat_format = replace(chat_format, generation_config=read_json(path / _GENERATION_CONFIG))
@@ -124,13 +133,13 @@ def with_stored_settings(chat_format: ChatFormat, path: Path) -> ChatFormat:
 
 
 def _read_text_settings(path: Path) -> dict[str, Any]:
-    """The config of one of our folders, or of an export, which has no version."""
+    """Returns `config.json` if this package wrote it, for a model or an export, and else {}."""
     config = read_json(path / "config.json") if (path / "config.json").is_file() else {}
     return {} if config.keys().isdisjoint(["format_version", "chat_format"]) else config
 
 
 def load_tokenizer(source: str) -> Tokenizer:
-    """`world`, `bytes`, a path or a hub id."""
+    """Loads the tokenizer that `source` names: `world`, `bytes`, a path or a hub id."""
     for kind in (WorldTokenizer, ByteTokenizer):
         if source.lower() == kind.name:
             return kind()
@@ -146,11 +155,14 @@ def load_tokenizer(source: str) -> Tokenizer:
 
 
 def is_reward_model(source: str) -> bool:
-    """Whether its weights have a reward head."""
+    """Returns whether the weights of the model at this path or hub id include a reward head."""
     return any("pred_reward." in name for name in read_weights(locate(source)))
 
 
 def refuse_reward_model(source: str | None) -> None:
-    """Its backbone has moved on without its language head."""
+    """Raises UserError if `source` is a reward model, where a language model is needed.
+
+    A reward model's backbone was trained without the language model head, so it cannot generate.
+    """
     if source and is_reward_model(source):
         raise UserError(f"{source} is a reward model. Name a language model.")

@@ -1,4 +1,4 @@
-"""The JSON Lines file that `generate` appends to, and the hidden file that says what it is of."""
+"""The JSON Lines output of the `generate` command, and the hidden file that stores its settings."""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
@@ -20,7 +20,10 @@ _MARKER_COLUMN = "finish_reasons"
 
 
 class RepliesFile:
-    """A line for each prompt, in order. So the count of its lines says where to go on."""
+    """The resumable output file of the `generate` command.
+
+    It has one line per prompt, in order, so the number of lines says where to resume.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -28,9 +31,9 @@ class RepliesFile:
 
     @contextmanager
     def lock(self) -> Iterator[None]:
-        """Refuses a path that cannot be written, and one that another process is writing."""
+        """Locks the output file. Raises UserError if it is unwritable or already locked."""
         if self.path.exists() and not self.path.is_file():
-            raise UserError(f"{self.path} is no file. Name one with --to.")
+            raise UserError(f"{self.path} is not a file. Name one with --to.")
         try:
             if self.path.exists():
                 self.path.open("ab").close()
@@ -47,9 +50,10 @@ class RepliesFile:
     def prepare(
         self, settings: Mapping[str, Any], inputs: Iterable[Mapping[str, Any]], overwrite: bool
     ) -> int:
-        """Readies the file for `append`, and returns how many lines it keeps.
+        """Prepares the file for `append`, and returns the number of prompts already done.
 
-        `inputs` are the columns that each line takes over from its prompt's row.
+        Unless `overwrite` is set, existing lines are kept. UserError is raised if they were made
+        with other `settings`, or differ from `inputs`, the columns copied from each prompt's row.
         """
         lines, size = self._count_whole_lines()
         if lines and not overwrite:
@@ -63,9 +67,9 @@ class RepliesFile:
         return lines
 
     def append(self, rows: Iterable[Mapping[str, Any]]) -> None:
-        """Each has the column `finish_reasons`."""
+        """Appends one line per row. Each row needs `finish_reasons`, which marks a line as ours."""
         lines = [to_json(row, ensure_ascii=False) + "\n" for row in rows]
-        # A lone surrogate becomes the escape that JSON has for it.
+        # backslashreplace writes a lone surrogate as its JSON escape.
         with (
             atomic.naming_failures(self.path),
             self.path.open("a", encoding="utf-8", errors="backslashreplace", newline="") as file,
@@ -73,7 +77,10 @@ class RepliesFile:
             file.writelines(lines)
 
     def _count_whole_lines(self) -> tuple[int, int]:
-        """And their bytes. Raises UserError if the file holds anything that we did not write."""
+        """Returns the number of complete lines and their total size in bytes.
+
+        Raises UserError if the file holds a line that `generate` did not write.
+        """
         lines = size = 0
         if not self.path.exists():
             return lines, size
@@ -91,12 +98,12 @@ class RepliesFile:
     def _check_settings(self, settings: Mapping[str, Any]) -> None:
         stored = {x: hide_in_options(y, x) for x, y in read_json(self.settings_path).items()}
         check_format(self.settings_path, stored.get("format_version"), FORMAT_VERSION)
-        # One that a later release adds is absent from what is stored, and so not compared.
+        # A setting that the stored file lacks, such as a newer option, is not compared.
         changed = [name for name, value in settings.items() if stored.get(name, value) != value]
         if changed:
             raise UserError(
-                f"{self.path} was begun with other settings: {', '.join(changed)}. Repeat that "
-                "command to go on, name another file with --to, or start again with --overwrite."
+                f"{self.path} was started with other settings: {', '.join(changed)}. Repeat that "
+                "command to resume, name another file with --to, or start again with --overwrite."
             )
 
     def _check_lines(self, count: int, inputs: Iterator[Mapping[str, Any]]) -> None:

@@ -17,7 +17,10 @@ _STANDARD = ("model.safetensors", "pytorch_model.bin")
 
 
 def read_weights(path: Path) -> Weights:
-    """The tensors may be mapped from the file: copy them before it can change."""
+    """Reads a state dict from a weights file or a model folder.
+
+    The tensors may be memory-mapped, so copy them before the file can change.
+    """
     if not path.is_dir():
         return _read_file(path)
     for name in _STANDARD:
@@ -40,7 +43,10 @@ def read_weights(path: Path) -> Weights:
 
 
 def read_torch_file(path: Path) -> Any:
-    """What a safetensors file or `torch.save` holds, if that is only tensors and plain values."""
+    """Loads a safetensors or `torch.save` file that holds only tensors and plain values.
+
+    Raises UserError if the file is corrupt, or holds a pickled object that could run code.
+    """
     try:
         with path.open("rb") as file:
             start = file.read(64)

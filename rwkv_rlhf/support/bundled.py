@@ -6,13 +6,13 @@ PREFIX = "bundled:"
 
 
 def folder(name: str) -> Path:
-    """Such as `configs` or `cuda`."""
+    """Returns the path of a folder that ships with the package, such as `configs` or `cuda`."""
     package = Path(__file__).parents[1]
     return package / name if (package / name).is_dir() else package.parent / name
 
 
 def resolve(path: str) -> Path:
-    """`bundled:NAME` is a file in `configs/`, wherever the package is installed."""
+    """Converts a string to a path. `bundled:NAME` means the file NAME in the shipped `configs/`."""
     if path.startswith(PREFIX):
         return folder("configs") / path.removeprefix(PREFIX)
     return Path(path).expanduser()

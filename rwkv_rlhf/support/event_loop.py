@@ -1,6 +1,7 @@
 """One event loop for all of a process's async work, on a thread of its own.
 
-It lasts, so a client that a user's function keeps stays usable, and a notebook's is left alone.
+The loop lives as long as the process, so an async client that a user's function keeps between
+calls stays usable. A notebook's own event loop is not touched.
 """
 
 import asyncio
@@ -20,14 +21,18 @@ _Job = tuple[Callable[[], Any], Future[Any]]
 
 
 def submit(awaitable: Awaitable[T]) -> Future[T]:
-    """Starts it on the loop. Cancelling the future cancels it."""
+    """Schedules an awaitable on the shared event loop.
+
+    Cancelling the returned future cancels it.
+    """
     return asyncio.run_coroutine_threadsafe(_without_exit(awaitable), _loop(os.getpid()))
 
 
 class CallThread:
-    """Runs plain functions one after another, on a thread that ends when this is let go.
+    """A daemon thread that runs synchronous functions one at a time, for async callers.
 
-    At exit it is abandoned, where a pool's thread that hangs would be waited for.
+    The thread ends when this object is garbage-collected. Unlike a thread pool's worker, it does
+    not block the interpreter's exit if a function hangs.
     """
 
     def __init__(self) -> None:
@@ -35,7 +40,10 @@ class CallThread:
         self._start()
 
     async def run(self, function: Callable[[], Any]) -> Any:
-        """If an earlier call was given up and still runs, this one gets a new thread."""
+        """Runs `function` on the thread, and returns its result.
+
+        If an earlier call was cancelled but is still running, a new thread is started.
+        """
         if self._abandoned and self._abandoned.running():
             self._end()
             self._start()
@@ -54,7 +62,10 @@ class CallThread:
 
 
 async def call(function: Callable[[], Any], thread: CallThread | None = None) -> Any:
-    """Awaits a user's function. A plain one runs on that thread, or on a new one."""
+    """Calls a user's async or synchronous function, and returns its result.
+
+    A synchronous function runs on `thread`, or on a new thread if that is None.
+    """
     try:
         if iscoroutinefunction(function):
             return await _without_exit(function())
@@ -63,11 +74,11 @@ async def call(function: Callable[[], Any], thread: CallThread | None = None) ->
     except asyncio.CancelledError as error:
         if (task := asyncio.current_task()) and task.cancelling():
             raise
-        raise RuntimeError("CancelledError()") from error  # the function's own
+        raise RuntimeError("CancelledError()") from error  # raised by the function itself
 
 
 async def gather(awaitables: Iterable[Awaitable[T]]) -> list[T]:
-    """Unlike asyncio's, it cancels the rest when one fails."""
+    """Awaits all results like `asyncio.gather`, but cancels the others when one fails."""
     tasks = list(map(asyncio.ensure_future, awaitables))
     try:
         return await asyncio.gather(*tasks)
@@ -98,7 +109,10 @@ async def _without_exit(awaitable: Awaitable[T]) -> T:
 
 @cache
 def _loop(process_id: int) -> asyncio.AbstractEventLoop:
-    """By process, as a forked one has lost the thread."""
+    """Returns this process's shared event loop, which is started on first use.
+
+    It is cached by process id, since a forked child does not inherit the loop's thread.
+    """
     loop = asyncio.new_event_loop()
 
     def run() -> None:

@@ -1,7 +1,8 @@
-"""The placeholder tokens of an image.
+"""Encodes an image in a token sequence as placeholder tokens.
 
-Each is a negative id that holds the image's digest and the token's place in it. So two prompts
-share a prefix past an image only if it is the same image, and no model can sample one.
+Each placeholder is a negative id that encodes the image's digest and the token's index within the
+image. Two prompts therefore share a prefix past an image only if it is the same image, and no model
+can sample a placeholder.
 """
 
 from typing import Any
@@ -13,10 +14,10 @@ MAX_IMAGE_TOKENS = 4096
 
 
 def placeholder_tokens(digest: int, count: int) -> list[int]:
-    """Of the image that has this digest."""
+    """Returns the `count` negative token ids that stand for the image with this digest."""
     return [~(digest * MAX_IMAGE_TOKENS + place) for place in range(count)]
 
 
 def digests_and_places(placeholders: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
-    """The inverse of `placeholder_tokens`."""
+    """Decodes placeholder token ids into their images' digests and their indices in the images."""
     return np.divmod(~placeholders, MAX_IMAGE_TOKENS)

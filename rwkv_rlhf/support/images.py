@@ -1,4 +1,4 @@
-"""An image in a message: where it is, and its pixels as a viewer shows them."""
+"""Loads and validates the images in messages, and converts them to RGB as a viewer shows them."""
 
 import base64
 import binascii
@@ -18,45 +18,53 @@ if TYPE_CHECKING:
     import PIL.Image
 
 MAX_PIXELS, MAX_FILE_BYTES = 80_000_000, 2**28
-_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")  # none runs a program
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")  # no external decoders
 
 
 @dataclass(frozen=True)
 class Image:
-    """A path is opened only after `located`, so that no request to a server can name a file."""
+    """A reference to an image in a message, as a file path or a data URI.
 
-    source: str  # a path or a data URI. Empty for a mark that the row's column has yet to fill
+    A path can be opened only on the copy that `located` returns, so that a request to a server
+    cannot read local files.
+    """
+
+    source: str  # a path or a data URI. Empty until it is filled from the row's image column
     may_open_path: bool = field(default=False, compare=False)
 
     @property
     def is_inline(self) -> bool:
-        """Whether it is a data URI."""
+        """Returns whether the image is given as a data URI, and not as a path."""
         return self.source.startswith("data:")
 
     @cached_property
     def digest(self) -> int:
-        """48 bits, of the content. It decodes the image, and so raises UserError for a bad one."""
+        """Returns a 48-bit hash of the image's bytes. Raises UserError if it cannot be decoded."""
         self._decode(data := self._read())
         return int.from_bytes(hashlib.blake2b(data, digest_size=6).digest())
 
     @classmethod
     def checked_earlier(cls, source: str, digest: int) -> "Image":
-        """One from our own cache, which need not be decoded to learn its digest."""
+        """Returns an image whose digest is known from the data cache, and so skips decoding it."""
         vars(image := cls(source, may_open_path=True))["digest"] = digest
         return image
 
     def located(self, folder: Path) -> "Image":
-        """With a path that is absolute, and may be opened."""
+        """Returns a copy that may be opened, with its path made absolute relative to `folder`."""
         if self.is_inline or not self.source:
             return self
         return Image(str(folder.absolute() / os.path.expanduser(self.source)), True)  # noqa: PTH111
 
     def load(self) -> "PIL.Image.Image":
-        """In RGB. Raises UserError."""
+        """Returns the decoded RGB image. Raises UserError if it is unreadable or too large."""
         return self._decode(self._read())
 
     def as_data_uri(self, longest_side: int | None = None) -> str:
-        """The file as it is; or with a size, a JPEG that any browser or API can show."""
+        """Returns the image as a data URI.
+
+        By default it holds the original bytes. With `longest_side`, it holds a JPEG of at most that
+        many pixels a side, which any browser or API can show.
+        """
         if longest_side is None:
             return self.source if self.is_inline else _data_uri(self._read())
         picture, data = self.load(), io.BytesIO()
@@ -74,9 +82,9 @@ class Image:
             except (binascii.Error, ValueError):
                 raise UserError("an image's data URI is not base64") from None
         if not self.source:
-            raise UserError("a message has a part of type image that holds none")
+            raise UserError("a message has a part of type image, but no image for it")
         if not self.may_open_path:
-            raise UserError("no file is opened here. Send the image as a data URI")
+            raise UserError("image paths are not allowed here. Send the image as a data URI")
         try:
             if not (path := Path(self.source)).is_file():
                 raise UserError(f"{self} is missing")
@@ -100,14 +108,15 @@ class Image:
         except PIL.Image.DecompressionBombError:
             pass
         except PIL.UnidentifiedImageError:
-            raise UserError(f"{self} is none of {', '.join(_FORMATS)}") from None
+            raise UserError(f"{self} is not in a supported format: {', '.join(_FORMATS)}") from None
         except Exception as error:  # a decoder may raise anything
             raise UserError(f"{self} is damaged: {first_line(error)}") from error
         raise too_large
 
 
 def as_image(value: Any) -> Image:
-    """From a path, a data URI, bytes, Pillow's image, `{bytes, path}` or `{url}`."""
+    """Builds an Image from a path, a data URI, bytes, a Pillow image, `{bytes, path}` or
+    `{url}`."""
     if isinstance(value, Mapping):
         value = next(filter(None, map(value.get, ("bytes", "path", "url"))), None)
     if isinstance(value, bytes):
@@ -118,12 +127,12 @@ def as_image(value: Any) -> Image:
     if not isinstance(value, str | Path) or not value:
         raise UserError(f"an image must be a path or a data URI, and is {value!r:.40}")
     if "://" in str(value)[:16]:
-        raise UserError(f"the image {value:.80} is a URL, and none is fetched. Download it first")
+        raise UserError(f"the image {value:.80} is a URL, which is not fetched. Download it first")
     return Image(str(value))
 
 
 def is_pillow_image(value: object) -> bool:
-    """Without importing Pillow."""
+    """Returns whether `value` is a Pillow image, without importing Pillow."""
     return any(kind.__module__ == "PIL.Image" for kind in type(value).__mro__)
 
 
@@ -132,7 +141,10 @@ def _data_uri(data: bytes, kind: str = "application/octet-stream") -> str:
 
 
 def _as_viewed(picture: "PIL.Image.Image") -> "PIL.Image.Image":
-    """A plain conversion would clip 16 bits to white, and show what transparency hides."""
+    """Converts a picture to RGB as a viewer shows it: upright, 8-bit, and on a white background.
+
+    A plain `convert("RGB")` would clip 16-bit values to white, and reveal transparent pixels.
+    """
     import numpy as np
     import PIL.Image
     from PIL import ImageCms, ImageOps

@@ -1,4 +1,4 @@
-"""Users' functions and classes: named in an option, or passed to `train()` as objects."""
+"""Imports and inspects users' functions and classes, named in options or passed to `train()`."""
 
 import hashlib
 import inspect
@@ -23,7 +23,10 @@ from rwkv_rlhf.support.user_files import import_user_file
 
 
 class PythonObject(str):
-    """An option's value that is an object. As text, and so in config.yaml, it is a label."""
+    """A string option value that carries a Python object passed to `train()`, in `value`.
+
+    The string itself is a label, `<NAME passed from Python>`, which is what config.yaml stores.
+    """
 
     value: Any
 
@@ -38,12 +41,12 @@ class PythonObject(str):
 
 
 def is_label(value: object) -> bool:
-    """Whether it is what config.yaml kept of a `PythonObject`, without the object."""
+    """Returns whether `value` is a `PythonObject`'s label from config.yaml, without the object."""
     return type(value) is str and bool(re.fullmatch(r"<.* passed from Python>", value))
 
 
 def import_object(spec: str) -> Any:
-    """What `file.py:name`, `module:name` or `module.name` names."""
+    """Imports and returns the object named by `file.py:name`, `module:name` or `module.name`."""
     if isinstance(spec, PythonObject):
         return spec.value
     source, _, name = spec.rpartition(":" if ":" in spec else ".")
@@ -63,7 +66,7 @@ def import_object(spec: str) -> Any:
 
 
 def import_function(spec: str) -> Callable[..., Any]:
-    """As `import_object`, for one that will be called."""
+    """Imports the callable named by `file.py:name` or `module:name`, or raises UserError."""
     function: Callable[..., Any] = import_object(spec)
     if not callable(function):
         raise UserError(f"{spec} must be a function, and is a {type(function).__name__}.")
@@ -71,8 +74,8 @@ def import_function(spec: str) -> Callable[..., Any]:
 
 
 def source_digest(function: Callable[..., Any]) -> str:
-    """Returns a hash of the file that defines it, or in a notebook of its own code."""
-    inner = inspect.unwrap(getattr(function, "func", function))  # of a partial
+    """Returns a hash of the file that defines `function`, or in a notebook of its own source."""
+    inner = inspect.unwrap(getattr(function, "func", function))  # unwraps a partial too
     file = Path(getattr(inspect.getmodule(inner), "__file__", None) or "")
     with suppress(OSError, TypeError):
         source = file.read_bytes() if file.is_file() else inspect.getsource(inner).encode()
@@ -81,7 +84,10 @@ def source_digest(function: Callable[..., Any]) -> str:
 
 
 def wanted_arguments(function: Callable[..., Any], offered: Sequence[str], who: str) -> list[str]:
-    """The offered keywords that the function names, or all if it takes `**kwargs`."""
+    """Returns the names in `offered` that `function` accepts, or all if it takes `**kwargs`.
+
+    Raises UserError if it requires an argument that is not offered. `who` names it in the message.
+    """
     parameters = inspect.signature(function).parameters.values()
     for parameter in parameters:
         variadic = parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
@@ -97,11 +103,13 @@ def wanted_arguments(function: Callable[..., Any], offered: Sequence[str], who: 
 
 
 def _import_module(name: str) -> ModuleType:
-    _add_to_path(Path.cwd())  # as `python -m` has it, and an installed command does not
+    _add_to_path(Path.cwd())  # `python -m` adds it, but an installed command does not
     try:
         return import_module(name)
     except ModuleNotFoundError as error:
-        if not f"{name}.".startswith(f"{error.name}."):  # one that it imports
+        if not f"{name}.".startswith(
+            f"{error.name}."
+        ):  # the module exists, but an import in it failed
             raise
         raise UserError(
             f"There is no module {name}. Install it, or name a file as file.py:name."

@@ -10,7 +10,7 @@ from rwkv_rlhf.errors import UserError, first_line
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """The object in a file. Raises UserError if there is none."""
+    """Returns the JSON object in a file. Raises UserError if it is unreadable or not an object."""
     try:
         value = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError) as error:
@@ -21,7 +21,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def to_json(value: object, **options: Any) -> str:
-    """Returns JSON that any parser reads: a number that is not finite becomes null."""
+    """Serialises a value as strict JSON, in which NaN and infinity become null."""
 
     def finite(item: object) -> object:
         if isinstance(item, Mapping):
@@ -34,7 +34,7 @@ def to_json(value: object, **options: Any) -> str:
 
 
 def check_format(path: Path, found: object, newest: int) -> None:
-    """Raises UserError for a version that this release cannot read."""
+    """Raises UserError unless a file's format version, `found`, is between 1 and `newest`."""
     if found not in range(1, newest + 1):
         raise UserError(
             f"{path} has format version {found}, and this release reads up to {newest}. "

@@ -1,7 +1,8 @@
-"""Imports a user's Python file under a name that other processes can import too.
+"""Imports a user's Python file under a module name that other processes can import too.
 
-A worker that is spawned finds a function by its module's name. So that name holds the file's path,
-and this module, which it imports first, knows how to read it.
+A spawned worker finds a pickled function by its module's name. The name is therefore a submodule of
+this module, and encodes the file's path. Importing this module installs a finder that decodes the
+path.
 """
 
 import hashlib
@@ -13,11 +14,11 @@ from importlib.util import spec_from_file_location
 from pathlib import Path
 from types import ModuleType
 
-__path__: list[str] = []  # which makes it a package
+__path__: list[str] = []  # makes this module a package, so that it can have submodules
 
 
 def import_user_file(path: Path) -> ModuleType:
-    """Runs it once for each content that it has had. The path must be absolute."""
+    """Imports the Python file at an absolute path. It runs again only if its content changes."""
     content = hashlib.sha256(path.read_bytes()).hexdigest()[:12]
     return import_module(f"{__name__}.file{content}_{os.fsencode(path).hex()}")
 

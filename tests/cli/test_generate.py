@@ -177,7 +177,7 @@ def test_mistakes_are_refused_before_any_work(generate, tmp_path, error_of):
     assert "more than 6 tokens: number 1 (7), 2 (7)" in refusal(max_prompt_tokens=6)
     assert "ids below 256" in refusal(**{"sampling.stop_tokens": [300]})
     assert "cannot be used" in refusal(device="cuda:99")
-    assert "is no file" in refusal(to=tmp_path, model="absent")
+    assert "is not a file" in refusal(to=tmp_path, model="absent")
     assert "Cannot write" in refusal(to=generate["data"] / "replies.jsonl", model="absent")
     with RepliesFile(generate["to"]).lock():
         assert "Another command is writing" in refusal()

@@ -63,7 +63,7 @@ def test_each_bad_image_is_named_before_the_first_step(sft, tmp_path, error_of, 
     rows = [{"prompt": "q", "response": "a", "image": name} for name in names]
     options = sft | VISION | {"data.train": write_rows(tmp_path / "x.jsonl", rows)}
     message = error_of("sft", *flags(options))
-    for line, cause in enumerate(["missing", "damaged", "none of", "pixels", "pixels"], 2):
+    for line, cause in enumerate(["missing", "damaged", "format", "pixels", "pixels"], 2):
         (own,) = (text for text in message.split("line ") if text.startswith(f"{line}:"))
         assert names[line - 1] in own and cause in own
     run("sft", options := options | {"data.on_error": "skip", "trainer.max_steps": 1})
@@ -129,8 +129,8 @@ def test_the_layouts(row, expected, tmp_path):
     [
         ({"prompt": "<image><image>", "images": [uri(0)]}, "2 <image> mark.s. for 1 image"),
         ({"prompt": "<image>", "images": []}, "1 <image> mark.s. for 0 image"),
-        ({"prompt": [user(SLOT, TEXT)]}, "holds none"),
-        ({"prompt": "q", "image": "http://127.0.0.1:9/a.png"}, "none is fetched"),
+        ({"prompt": [user(SLOT, TEXT)]}, "no image for it"),
+        ({"prompt": "q", "image": "http://127.0.0.1:9/a.png"}, "not fetched"),
         ({"prompt": [REPLY | {"images": [uri(0)]}, user("q")]}, "only the user"),
         ({"prompt": "q", "image": "data:image/png;base64,A"}, "not base64"),
     ],

@@ -62,7 +62,7 @@ def test_auto_falls_back_to_the_newest_sound_one_and_keeps_the_damaged(
 
     run("sft", sft | {"resume": "auto"})
     said = capsys.readouterr().err
-    assert "step-000008 is damaged" in said and f"Going on from {newest.parent}/step-000006" in said
+    assert "step-000008 is damaged" in said and f"Resuming from {newest.parent}/step-000006" in said
     assert_same_weights(sft["output_dir"], finished)
     assert (newest.with_suffix(".damaged") / "model").is_dir() and (
         newest / "checkpoint.json"
@@ -80,7 +80,7 @@ def test_with_none_sound_nothing_is_started_or_removed(sft, finished, error_of):
     for checkpoint in checkpoints:
         DAMAGE["no metadata"](checkpoint)
     message = error_of("sft", *flags(sft | {"resume": "auto"}))
-    assert "No checkpoint there is sound" in message and all(path.exists() for path in checkpoints)
+    assert "Every checkpoint in" in message and all(path.exists() for path in checkpoints)
     weights = message.partition("--model.base ")[2].strip()
     assert RWKV.from_pretrained(weights).emb.weight.equal(
         RWKV.from_pretrained(finished / "final").emb.weight
@@ -89,14 +89,14 @@ def test_with_none_sound_nothing_is_started_or_removed(sft, finished, error_of):
 
 def test_a_checkpoint_is_verified_as_a_model_too(sft, finished):
     DAMAGE["model"](checkpoint := sft["output_dir"] / "checkpoints/step-000008")
-    with pytest.raises(UserError, match=r"model\.safetensors is not as it was written"):
+    with pytest.raises(UserError, match=r"model\.safetensors has changed since it was written"):
         RWKV.from_pretrained(checkpoint)
 
 
 def test_a_checkpoint_of_release_1_is_verified_by_its_crcs(fixtures, tmp_path, error_of):
     folder = shutil.copytree(fixtures / "release-1/runs/sft", tmp_path / "run")
     DAMAGE["state"](folder / "checkpoints/step-000002")
-    assert "rank-0.pt is not as" in error_of("sft", f"--output_dir={folder}", "--resume=auto")
+    assert "rank-0.pt has changed" in error_of("sft", f"--output_dir={folder}", "--resume=auto")
 
 
 @pytest.mark.parametrize(
