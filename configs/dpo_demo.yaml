@@ -1,4 +1,4 @@
-# The demo's policy learns from the demo's preferences, with no reward model. The data is synthetic.
+# Trains the model from sft_demo.yaml with DPO on synthetic preferences, with no reward model.
 model:
   base: runs/demo/sft/final
 data:

@@ -1,4 +1,5 @@
-# The demo's policy learns from the demo's reward model to answer kindly. The data is synthetic.
+# Trains the model from sft_demo.yaml with PPO to answer kindly, using the reward model from
+# rm_demo.yaml. The data is synthetic.
 model:
   base: runs/demo/sft/final
 reward:

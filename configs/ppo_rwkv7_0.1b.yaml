@@ -1,4 +1,5 @@
-# Follows sft_rwkv7_0.1b.yaml and rm_rwkv7_0.1b.yaml, on a GPU. Add --data.train FILE.
+# PPO on a GPU, with the models from sft_rwkv7_0.1b.yaml and rm_rwkv7_0.1b.yaml, so run those first.
+# Add --data.train FILE.
 # These are usual values: they have not been tuned, or run, on the released weights.
 model:
   base: runs/sft/final

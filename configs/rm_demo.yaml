@@ -1,4 +1,4 @@
-# A tiny RWKV-7 learns which of two shop replies is the more helpful. The data is synthetic.
+# Trains a tiny RWKV-7 reward model to prefer helpful customer service replies, on synthetic data.
 model:
   tokenizer: bytes
 data:

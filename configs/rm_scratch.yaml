@@ -1,4 +1,4 @@
-# A small RWKV-7 from scratch, for your own data on a CPU. Add --data.train FILE.
+# Trains a small RWKV-7 reward model from scratch on your data, on a CPU. Add --data.train FILE.
 # The model is the default: 2 layers of width 128, with the World tokenizer.
 data:
   batch_size: 64

@@ -1,4 +1,4 @@
-# A tiny RWKV-7 learns to answer as a shop does, kindly or not. The data is synthetic.
+# Trains a tiny RWKV-7 from scratch on synthetic customer service replies, both kind and unkind.
 model:
   tokenizer: bytes
 data:

@@ -1,4 +1,4 @@
-# The smallest released RWKV-7, on a GPU. Add --data.train FILE.
+# Fine-tunes the smallest released RWKV-7, on a GPU. Add --data.train FILE.
 # These are usual values: they have not been tuned, or run, on the released weights.
 model:
   base: BlinkDL/rwkv7-g1/rwkv7-g1d-0.1b-20260129-ctx8192.pth

@@ -1,5 +1,6 @@
-# A 7B RWKV-7 on one node with 8 GPUs of 40 GB or more. Add --model.base FILE and --data.train FILE.
-# The sizes are calculated, as in docs/scaling.md: this has not been run.
+# Fine-tunes a 7B RWKV-7 on one node with 8 GPUs of 40 GB or more.
+# Add --model.base FILE and --data.train FILE.
+# The memory use is calculated as in docs/scaling.md. This config has not been run.
 model:
   activation_checkpointing: true
 data:

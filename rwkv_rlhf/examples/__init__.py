@@ -1,1 +1,1 @@
-"""Whole tasks, which run on a CPU with `python -m`."""
+"""Complete examples that run on a CPU with `python -m`."""

@@ -2,8 +2,8 @@
 
     python -m rwkv_rlhf.examples.calculator
 
-In a quarter of SFT's chats the assistant calls the tool, and in the rest it gives up. GRPO rewards
-the right answer alone, and never the call.
+The assistant calls the tool in a quarter of the SFT conversations, and gives up in the rest. GRPO
+then rewards only the correct answer, and never the tool call itself.
 """
 
 import argparse
@@ -55,14 +55,14 @@ def add(a: int, b: int) -> int:
 
 
 def problems(seed: int) -> list[Row]:
-    """All 8,100 sums of two numbers of two digits, shuffled."""
+    """Returns all 8,100 additions of two two-digit numbers as prompts with answers, shuffled."""
     pairs = list(product(range(10, 100), repeat=2))
     random.Random(seed).shuffle(pairs)
     return [{"prompt": f"{a}+{b}", "answer": f"{a + b}"} for a, b in pairs]
 
 
 def chats(rows: list[Row]) -> list[Row]:
-    """For SFT. Every fourth calls the tool."""
+    """Builds SFT conversations. The assistant calls the tool in every fourth, and else gives up."""
     made, tools = [], [Tool(add).definition]
     for number, row in enumerate(rows):
         a, b = map(int, row["prompt"].split("+"))
@@ -80,7 +80,7 @@ def chats(rows: list[Row]) -> list[Row]:
 
 
 def train_tokenizer(conversations: list[Row]) -> Tokenizer:
-    """BPE with a token for each digit. It makes the chats short."""
+    """Trains a BPE tokenizer that keeps these conversations short, with one token per digit."""
     turns = (with_tools(as_text(row["messages"]), row["tools"]) for row in conversations)
     texts = (bytes(ChatFormat(ByteTokenizer()).encode_prompt(x, True)[1:]).decode() for x in turns)
     tokenizer, level = Tokenizer(models.BPE()), pre_tokenizers.ByteLevel
@@ -94,7 +94,7 @@ def train_tokenizer(conversations: list[Row]) -> Tokenizer:
 
 
 def run_sft(folder: Path, seed: int) -> Run:
-    """On the first sums."""
+    """Trains a tiny model from scratch with SFT, on conversations about the first problems."""
     conversations = chats(problems(seed)[:SFT_ROWS])
     with TemporaryDirectory() as temporary:
         train_tokenizer(conversations[:4]).save(tokenizer := f"{temporary}/tokenizer.json")
@@ -103,7 +103,7 @@ def run_sft(folder: Path, seed: int) -> Run:
 
 
 def run_grpo(base: Path, folder: Path, seed: int) -> Run:
-    """On the other sums, of which it holds out some."""
+    """Trains the SFT model with GRPO on the problems that SFT did not see, holding some out."""
     rows = problems(seed)[SFT_ROWS:]
     options = GRPO | {"seed": seed, "model.base": base, "output_dir": folder}
     return train(
@@ -112,7 +112,7 @@ def run_grpo(base: Path, folder: Path, seed: int) -> Run:
 
 
 def main() -> None:
-    """Trains, and shows one episode."""
+    """Runs SFT and then GRPO, and prints one episode of the trained model."""
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--output_dir", type=Path, default=Path("runs/calculator"))
     parser.add_argument("--seed", type=int, default=0)

@@ -1,8 +1,8 @@
-"""What `RWKVRenderer` does to a prompt, in the template languages of other tools."""
+"""Reproduces `RWKVRenderer`'s chat format as Jinja and Ollama templates, for exported models."""
 
 from rwkv_rlhf.text.templates.chat_format import ChatFormat
 
-# It keeps to what both transformers and llama.cpp's own Jinja understand.
+# This uses only the Jinja features that both transformers and llama.cpp support.
 _JINJA = r"""
 {%- macro tight(text) -%}
   {{- text.replace('\r\n', '\n').strip().split('\n') | reject('equalto', '') | join('\n') -}}
@@ -91,7 +91,10 @@ Assistant:"""
 
 
 def jinja_template(chat_format: ChatFormat) -> str:
-    """The user's own, or else RWKV's. Whether the model thinks is fixed as it was trained."""
+    """Returns the model's custom Jinja chat template, or else RWKV's format written in Jinja.
+
+    In RWKV's format, the model's stored `thinking` setting is fixed in the template.
+    """
     if chat_format.jinja:
         return chat_format.jinja
     drops = str(chat_format.drop_earlier_reasoning).lower()
@@ -100,7 +103,7 @@ def jinja_template(chat_format: ChatFormat) -> str:
 
 
 def ollama_template(chat_format: ChatFormat, start_token: str) -> str:
-    """Of RWKV's chat or of plain text, in Go's syntax. It knows no tools."""
+    """Returns RWKV's chat or plain format as an Ollama (Go) template, without tool support."""
     if chat_format.template == "plain":
         return start_token + "{{ .Prompt }}"
     return start_token + _OLLAMA + _opening(chat_format)

@@ -1,4 +1,4 @@
-"""RWKV-6 and 7 as llama.cpp reads them, and a Modelfile for Ollama."""
+"""Exports RWKV-6 and RWKV-7 models as GGUF files for llama.cpp, with a Modelfile for Ollama."""
 
 import re
 from pathlib import Path
@@ -18,13 +18,13 @@ from rwkv_rlhf.storage.weights import Weights
 from rwkv_rlhf.support.extras import require_extra
 from rwkv_rlhf.text import ChatFormat
 
-END_TOKEN = "<|endoftext|>"  # llama.cpp's own converter has <s>, which would capture that HTML tag
+END_TOKEN = "<|endoftext|>"  # not llama.cpp's usual <s>, which is also an HTML tag
 _WRITER_KEY, _MODELFILE_HEADER = "general.exported_by", "# Written by rwkv_rlhf.\n"
 _TYPES = {"float32": "F32", "float16": "F16", "q8_0": "Q8_0"}
 _MATRIX = re.compile(r"(^emb|^head|\.(receptance|key|value|gate|output))\.weight$")
 _TRANSPOSED = re.compile(r"\.([wavg][12]|time_maa_w[12]|time_decay_w[12])$")
 _FUSED = {7: [f"x_{letter}" for letter in "rwkvag"], 6: [f"time_maa_{x}" for x in "wkvrg"]}
-_NAMES = {  # applied in turn
+_NAMES = {  # regex substitutions from our tensor names to llama.cpp's, applied in order
     r"^emb": "token_embd",
     r"^blocks\.0\.ln0": "token_embd_norm",
     r"^ln_out": "output_norm",
@@ -50,17 +50,20 @@ _RANKS = {
 
 
 def modelfile_path(target: Path) -> Path:
-    """Beside the GGUF file."""
+    """Returns the path of the Ollama Modelfile that is written beside a GGUF file."""
     return target.with_suffix(".Modelfile")
 
 
 def is_exported_gguf(path: Path) -> bool:
-    """Whether `export_gguf` wrote that GGUF file or Modelfile."""
+    """Returns whether `path` is a GGUF file or a Modelfile that `export_gguf` wrote."""
     return has_mark(path, "GGUF", _WRITER_KEY, "rwkv_rlhf") or has_mark(path, _MODELFILE_HEADER)
 
 
 def export_gguf(model: RWKV, target: Path, dtype: str) -> None:
-    """Only the large matrices get that type, as llama.cpp needs the rest in fp32."""
+    """Writes the model as a GGUF file, verifies it by reading it back, and adds a Modelfile.
+
+    Only the large matrices are stored in `dtype`, since llama.cpp needs the rest in float32.
+    """
     gguf = _import_gguf()
     _check_fits(model, dtype)
     with atomic.writing(target) as staged:
@@ -84,7 +87,7 @@ def export_gguf(model: RWKV, target: Path, dtype: str) -> None:
 
 
 def rounded_as_gguf(model: RWKV, dtype: str) -> RWKV:
-    """A copy with the values that the file holds."""
+    """Returns a copy of the model with its weights rounded as a GGUF export in `dtype` would be."""
     gguf, rounded = _import_gguf(), clone_sharing_weights(model)
     for name, parameter in rounded.named_parameters():
         if _MATRIX.search(name):
@@ -143,7 +146,7 @@ def _add_vocabulary(writer: Any, chat_format: ChatFormat, size: int) -> None:
     writer.add_token_types([kind for _, kind in tokens])
     writer.add_bos_token_id(0)
     writer.add_eos_token_id(0)
-    # Or the server would strip the template's start token, and never add its own.
+    # Otherwise llama.cpp's server would strip the template's start token, and not add its own.
     writer.add_add_bos_token(False)
     writer.add_chat_template(jinja_template(chat_format))
 
@@ -153,7 +156,7 @@ def _escaped(piece: bytes) -> str:
 
 
 def _tensors(model: RWKV) -> Weights:
-    """Under our names, in llama.cpp's shapes."""
+    """Returns the model's weights in llama.cpp's shapes, still under this package's names."""
     shape, weights = model.architecture, model.state_dict() | model.unread_weights(torch.float32)
     tensors = {}
     for layer in range(shape.layers):
@@ -175,11 +178,11 @@ def _gguf_name(name: str) -> str:
 
 
 def _quantize(name: str, tensor: Tensor, dtype: str) -> tuple[Any, Any]:
-    """Its data in the file, and their type."""
+    """Returns a tensor's data as it is stored in the GGUF file, and its GGML type."""
     gguf = _import_gguf()
     if not _MATRIX.search(name):
         dtype = "float32"
-    elif dtype == "q8_0" and tensor.shape[-1] % 32:  # a block's length
+    elif dtype == "q8_0" and tensor.shape[-1] % 32:  # q8_0 quantises blocks of 32 values
         dtype = "float16"
     if not tensor.to(torch.float32 if dtype == "float32" else torch.float16).isfinite().all():
         raise UserError(f"{name} is not finite in {dtype}, so nothing was exported.")
@@ -188,7 +191,10 @@ def _quantize(name: str, tensor: Tensor, dtype: str) -> tuple[Any, Any]:
 
 
 def _modelfile(chat_format: ChatFormat, target: Path) -> str:
-    """Ollama ignores the file's Jinja, and would send the bare message."""
+    """Returns the text of an Ollama Modelfile.
+
+    It needs its own template: Ollama ignores the GGUF's Jinja, and would send the bare message.
+    """
     lines = [f'FROM "./{target.name}"']
     if not chat_format.jinja:
         lines.append(f'TEMPLATE """{ollama_template(chat_format, END_TOKEN)}"""')

@@ -1,4 +1,4 @@
-"""A tokenizer as the files that transformers' `AutoTokenizer` opens, with no code of its own."""
+"""Exports a tokenizer as files that transformers' `AutoTokenizer` loads without custom code."""
 
 import json
 from collections.abc import Sequence
@@ -11,14 +11,14 @@ from rwkv_rlhf.export.chat_templates import jinja_template
 from rwkv_rlhf.text.templates.chat_format import ChatFormat
 from rwkv_rlhf.text.tokenizers import JsonTokenizer
 
-# ByteLevel's alphabet: a printable byte is itself, and the others follow in turn from 256.
+# ByteLevel's alphabet: a printable byte maps to itself, and the others to code points from 256 up.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _OTHERS = sorted(set(range(256)).difference(_PRINTABLE))
 _AS_LETTERS = {byte: 256 + index for index, byte in enumerate(_OTHERS)}
 
 
 def hf_tokenizer_files(chat_format: ChatFormat) -> dict[str, bytes]:
-    """By name, with the chat template."""
+    """Returns the Hugging Face tokenizer files and the chat template, by file name."""
     ours = chat_format.tokenizer
     if pieces := ours.pieces():
         theirs = _longest_match_tokenizer(pieces, ours.eos_token)
@@ -39,7 +39,10 @@ def hf_tokenizer_files(chat_format: ChatFormat) -> dict[str, bytes]:
 
 
 def _longest_match_tokenizer(pieces: Sequence[bytes], end_token: str) -> Any:
-    """A regular expression cuts off the longest token. WordPiece would take cubic time."""
+    """Builds a Hugging Face tokenizer that greedily takes the longest token, as World does.
+
+    It matches with a regular expression, since WordPiece would take cubic time.
+    """
     words = [piece.decode("latin-1").translate(_AS_LETTERS) for piece in pieces[1:]]
     vocabulary = {word: token for token, word in enumerate([end_token, *words])}
     tokenizer = tokenizers.Tokenizer(models.WordLevel(vocabulary, unk_token=end_token))
@@ -57,7 +60,10 @@ def _longest_match_tokenizer(pieces: Sequence[bytes], end_token: str) -> Any:
 
 
 def _pattern(trie: dict[str, Any]) -> str:
-    """The key "" marks the end of a token. It is tried last, so the longest wins."""
+    """Converts a trie of tokens into a regular expression that matches the longest token.
+
+    The key "" marks the end of a token, and is tried last.
+    """
     branches = [
         (letter if letter.isalnum() or not letter.isascii() else f"\\x{ord(letter):02x}")
         + _pattern(rest)

@@ -24,30 +24,35 @@ _VERSIONS = {"transformers": 4, "fla": 7}
 
 
 def state_file(model: RWKV, target: Path) -> Path | None:
-    """Where a tuned state also goes by itself, as BlinkDL's tools take it."""
+    """Returns the path of the separate file for a model's tuned state, or None if it has none.
+
+    BlinkDL's tools load a tuned state from its own file.
+    """
     return target.with_stem(f"{target.stem}-state") if model.architecture.tuned_state else None
 
 
 def foreign_files_at(target: Path) -> list[Path]:
-    """What exporting there would destroy: all but an earlier export."""
+    """Returns the files that exporting to `target` would destroy, other than an earlier export."""
     is_ours = is_exported_gguf(target)
-    if has_mark(target, "PK", "archive/data.pkl"):  # as `torch.save` begins a file that is open
+    if has_mark(target, "PK", "archive/data.pkl"):  # how `torch.save` starts a file object
         with suppress(UserError):
             is_ours = getattr(read_torch_file(target), "_metadata", None) == _mark(target)
     return [] if is_ours else find_foreign_files(target)
 
 
 def _mark(target: Path) -> dict[str, Any]:
-    """Returns the metadata of an exported state dict, which other tools pass over."""
+    """Returns the state dict metadata that marks a .pth as our export. Other tools ignore it."""
     return {"rwkv_rlhf": {"exported_as": target.name}}
 
 
 def surviving_fraction(
     model: RWKV, starting_logits: Sequence[float], dtype: torch.dtype, exported: RWKV | None = None
 ) -> float:
-    """How much of the last run's change to the logits is left once the weights are rounded.
+    """Returns the fraction of fine-tuning's effect on the logits that survives rounding to `dtype`.
 
-    `exported` is for a format that rounds in its own way.
+    It is max(0, 1 - |rounded - trained| / |trained - starting|), for logits on a fixed probe input.
+    `starting_logits` are from before the last run. Pass `exported`, an already rounded model, for a
+    format that rounds in its own way.
     """
     with computing_in_fp32(model):
         trained = thin_out(probe_logits(model))
@@ -58,7 +63,8 @@ def surviving_fraction(
 
 
 def export(model: RWKV, target: Path, layout: Layout, dtype: torch.dtype) -> None:
-    """Writes the model in another tool's layout, and reads it back."""
+    """Writes the model in BlinkDL's, transformers' or fla's layout, and verifies it by
+    reloading."""
     _check_fits(model, layout)
     weights = {
         name: tensor.to(dtype, copy=True).contiguous()

@@ -1,1 +1,1 @@
-"""A reward model, a policy, or the labelling page, over HTTP."""
+"""Serves a reward model, a language model or the labelling page over HTTP."""

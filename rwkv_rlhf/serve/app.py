@@ -1,4 +1,4 @@
-"""What all our applications have: the guard, a health check, and errors that say their cause."""
+"""Builds the FastAPI app that every server uses: request guard, health check and error replies."""
 
 from collections.abc import Collection
 
@@ -14,8 +14,11 @@ from rwkv_rlhf.serve.guard import Guard, error_response, server_error_response
 def build_app(
     router: APIRouter, key: str, max_body_bytes: int, max_queue: int, public: Collection[str] = ()
 ) -> FastAPI:
-    """`public` paths hold nothing of the user's, and need no key."""
-    app = FastAPI(title="rwkv_rlhf", docs_url=None, redoc_url=None)  # those load from elsewhere
+    """Returns a FastAPI app with the router's routes, `/health`, an API key check and limits.
+
+    Paths in `public` need no key, so they must expose no user data.
+    """
+    app = FastAPI(title="rwkv_rlhf", docs_url=None, redoc_url=None)  # these pages load from a CDN
     app.include_router(router)
     app.add_middleware(Guard, key, max_body_bytes, max_queue, {"/health", *public})
     for kind in (UserError, RequestValidationError, HTTPException, Exception):

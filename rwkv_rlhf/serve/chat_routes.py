@@ -1,4 +1,4 @@
-"""A policy's route, in OpenAI's shape."""
+"""The OpenAI-compatible chat completions route, for serving a language model."""
 
 import asyncio
 import json
@@ -40,7 +40,11 @@ _SAMPLING = {
 
 
 class ChatRequest(BaseModel):
-    """What would change the reply, and is not supported, is refused. Other fields are ignored."""
+    """The body of an OpenAI-style chat completion request.
+
+    Unsupported fields that would change the reply, such as `logit_bias`, are rejected. Other
+    unknown fields are ignored.
+    """
 
     messages: Annotated[list[dict[str, Any]], Field(min_length=1)]
     tools: list[dict[str, Any]] | None = None
@@ -64,7 +68,7 @@ class ChatRequest(BaseModel):
 
 
 class _Completion:
-    """Of one request. Building it raises UserError."""
+    """Generates the response to one chat request. The constructor raises UserError if invalid."""
 
     def __init__(self, body: ChatRequest, queue: GenerationQueue, name: str, limit: int) -> None:
         self.body, self.queue = body, queue
@@ -79,7 +83,7 @@ class _Completion:
         self.sampling = from_keywords(InferenceSamplingOptions, given)
         self.sampling.check_stops(queue.engine.model.architecture.vocab_size)
         if any(len(stop) > _MAX_STOP_CHARACTERS for stop in self.sampling.stop):
-            raise UserError(f"A stop may have at most {_MAX_STOP_CHARACTERS} characters.")
+            raise UserError(f"A stop string may have at most {_MAX_STOP_CHARACTERS} characters.")
         tools = read_tools(None if body.tool_choice == "none" else body.tools)
         self.tool_names = [tool["function"]["name"] for tool in json.loads(tools or "[]")]
         seed = secrets.randbits(64) if body.seed is None else body.seed % 2**64
@@ -108,7 +112,10 @@ class _Completion:
         }
 
     async def events(self) -> AsyncIterator[str]:
-        """A failure becomes the last of them, as the status has been sent by then."""
+        """Yields the server-sent events of a streamed response.
+
+        A failure is sent as a last event, since the HTTP status has already been sent.
+        """
         try:
             async with aclosing(self._events()) as events:
                 async for event in events:
@@ -118,7 +125,10 @@ class _Completion:
             yield f"data: {bytes(server_error_response(error).body).decode()}\n\n"
 
     async def _events(self) -> AsyncGenerator[str, None]:
-        """With tools, a turn comes whole, as only then is it known which part is a call."""
+        """Yields the response's chunks as server-sent events, and lets failures propagate.
+
+        With tools, a turn is sent whole, since only then is it known which part is a tool call.
+        """
         is_live, replies = not self.tool_names, self.request.replies
         for index in range(len(replies)):
             yield self._chunk(index, {"role": "assistant", "content": ""})
@@ -135,7 +145,7 @@ class _Completion:
         yield "data: [DONE]\n\n"
 
     def _message(self, reply: Reply) -> tuple[dict[str, Any], str | None]:
-        """With its finish reason. A call that cannot be read stays text."""
+        """Returns a reply's OpenAI message and finish reason. An unparsable call stays text."""
         turn = parse_turn(reply.text, self.tool_names if reply.stopped else ()).message
         if not turn.tool_calls:
             return {"role": "assistant", "content": reply.text}, reply.finish_reason
@@ -163,7 +173,7 @@ class _Completion:
 
 
 def chat_routes(queue: GenerationQueue, name: str, max_tokens: int) -> APIRouter:
-    """`name` is the model's."""
+    """Returns a router with `/v1/chat/completions`, whose responses call the model `name`."""
     router = APIRouter()
 
     @router.post("/v1/chat/completions")

@@ -1,7 +1,7 @@
-"""Feeds the engine from requests that come and go.
+"""Feeds concurrent HTTP requests to the generation engine, with continuous batching.
 
-The engine samples all slots alike. So requests with the same settings share it, and one with
-others waits until those before it have ended.
+The engine uses one set of sampling options for all slots. Requests with equal options are therefore
+decoded together, and a request with other options waits until the earlier ones have finished.
 """
 
 import asyncio
@@ -33,24 +33,28 @@ class _Job:
 
 
 class GenerationQueue:
-    """One thread runs the engine."""
+    """Queues generation requests from async handlers, and runs the engine on one worker thread."""
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self._arrived: SimpleQueue[_Job] = SimpleQueue()
         self._waiting: deque[_Job] = deque()
-        self._running: dict[_Job, list[int]] = {}  # with the characters of each reply that are told
+        self._running: dict[_Job, list[int]] = {}  # characters streamed so far, per reply
         threading.Thread(target=self._work, daemon=True).start()
 
     def chat_format(self, sampling: InferenceSamplingOptions) -> ChatFormat:
-        """The model's, as a chat."""
+        """Returns the model's chat format, with the chat template and the request's `thinking`."""
         own = self.engine.model.chat_format
         return own.with_settings(template="chat", thinking=sampling.thinking)
 
     async def generate(
         self, request: Request, sampling: InferenceSamplingOptions, is_streamed: bool
     ) -> AsyncGenerator[list[str], None]:
-        """Yields each reply's new text, if streamed. Closing it early frees the slots."""
+        """Generates the request's replies, which are stored in `request.replies`.
+
+        If `is_streamed`, it yields lists with the new text of each reply. Closing the generator
+        early cancels the request, and frees its slots.
+        """
         self._arrived.put(job := _Job(request, sampling, is_streamed))
         try:
             while (event := await job.events.get()) is not None:

@@ -1,4 +1,4 @@
-"""What every request passes first: the key, and the limits on its size and on the queue."""
+"""Checks every request's API key and body size, and limits the number of concurrent requests."""
 
 import hmac
 from collections.abc import Collection
@@ -17,7 +17,7 @@ _ERROR_HEADERS = {
 
 
 def error_response(status: int, message: str) -> JSONResponse:
-    """In OpenAI's shape."""
+    """Returns an HTTP error response with a JSON body in OpenAI's error format."""
     kind = "server_error" if status >= 500 else "invalid_request_error"
     text = message.encode(errors="backslashreplace").decode()
     headers = _ERROR_HEADERS.get(status)
@@ -25,12 +25,19 @@ def error_response(status: int, message: str) -> JSONResponse:
 
 
 def server_error_response(error: Exception) -> JSONResponse:
-    """It names only the kind, as the message may hold paths."""
+    """Returns an HTTP 500 response that names only the exception's type.
+
+    The exception's message is left out, since it may reveal local paths.
+    """
     return error_response(500, f"The server failed with {type(error).__name__}. Its log has more.")
 
 
 class Guard:
-    """ASGI middleware. It holds no body of a request that it turns away."""
+    """ASGI middleware that enforces the API key and the limits on body size and concurrency.
+
+    Without a key, it accepts only requests addressed to localhost. It never buffers more than
+    `max_body_bytes` of a body, and none of an unauthorised request's.
+    """
 
     def __init__(
         self, app: ASGIApp, key: str, max_body_bytes: int, max_queue: int, public: Collection[str]
@@ -82,7 +89,11 @@ class Guard:
 
 
 def _is_from_this_machine(request: Request) -> bool:
-    """A web page could else reach it through a browser, under its own name or from its origin."""
+    """Returns whether the Host header is a loopback address, and any Origin header matches it.
+
+    This keeps other sites' pages from reaching the server through a local browser, by DNS rebinding
+    or by a cross-origin request.
+    """
     host = request.headers.get("Host", "")
     if request.headers.get("Origin", f"http://{host}") != f"http://{host}":
         return False

@@ -1,4 +1,4 @@
-"""The application for one model."""
+"""Builds the web application of the `serve` command, for one language model or reward model."""
 
 import torch
 from fastapi import APIRouter, FastAPI
@@ -19,7 +19,8 @@ from rwkv_rlhf.storage.model_folder import is_reward_model
 
 
 def build_model_app(options: ServeOptions, key: str) -> FastAPI:
-    """Loads the model. Its kind decides the routes."""
+    """Loads the model, and returns an app with chat routes or, for a reward model, scoring
+    routes."""
     name = options.name or options.model
     router = _routes(options, name)
 

@@ -1,4 +1,4 @@
-"""A reward model's routes: ours, OpenRLHF's, and the usual one for reranking."""
+"""The routes that serve a reward model: `/score`, OpenRLHF's `/get_reward`, and `/v1/rerank`."""
 
 import math
 import secrets
@@ -18,7 +18,7 @@ TextOrMessages = str | list[dict[str, Any]]
 
 
 class ScoreRequest(BaseModel):
-    """As the arguments of `RewardModel.score`."""
+    """The body of a `/score` request, whose fields are the arguments of `RewardModel.score`."""
 
     model_config = ConfigDict(extra="forbid")
 
@@ -27,12 +27,16 @@ class ScoreRequest(BaseModel):
     normalize: bool = False
 
     def as_records(self, are_sampled: bool = False) -> list[Record]:
-        """Raises UserError for messages that cannot be read."""
+        """Converts the request to records to score. Raises UserError for malformed messages."""
         return scorable_records(self.prompt, self.responses, are_sampled)
 
 
 class OpenRLHFRequest(BaseModel):
-    """`records` is our own addition: the same exchanges, free of the policy's chat template."""
+    """The body of a `/get_reward` request, in OpenRLHF's format.
+
+    Each `query` is a prompt followed by its reply. `records` is this package's extension: the same
+    prompts and replies, without the policy's chat template applied.
+    """
 
     query: Annotated[list[str], Field(min_length=1)]
     prompts: list[str] | None = None
@@ -40,7 +44,7 @@ class OpenRLHFRequest(BaseModel):
 
 
 class RerankRequest(BaseModel):
-    """As vLLM takes it."""
+    """The body of a `/v1/rerank` request, in vLLM's format."""
 
     query: str
     documents: Annotated[list[str], Field(min_length=1)]
@@ -49,7 +53,8 @@ class RerankRequest(BaseModel):
 
 
 def reward_routes(queue: ScoringQueue, name: str) -> APIRouter:
-    """`name` is the model's."""
+    """Returns a router with `/score`, `/get_reward` and `/v1/rerank` for the model called
+    `name`."""
     router = APIRouter()
 
     @router.post("/score")
@@ -88,8 +93,8 @@ def reward_routes(queue: ScoringQueue, name: str) -> APIRouter:
 
 
 def _split_query(query: str, prompt: str, chat_format: ChatFormat) -> Record:
-    """A query is its prompt, the reply, and what stopped that."""
-    as_text(query)  # refuses half a character
+    """Splits an OpenRLHF query (prompt + reply + stop string or end token) into a record."""
+    as_text(query)  # raises for a lone surrogate
     if not query.startswith(prompt):
         raise UserError(f"A query must start with its prompt, and this does not: {query!r:.80}")
     tokenizer, reply = chat_format.tokenizer, query[len(prompt) :]

@@ -1,4 +1,4 @@
-"""Scores all the requests that have come in meanwhile together, so that they share prefixes."""
+"""Batches concurrent scoring requests together, so that they can share prompt prefixes."""
 
 import asyncio
 import threading
@@ -27,7 +27,7 @@ class _Job(NamedTuple):
 
 
 class Scored(NamedTuple):
-    """The responses of one request."""
+    """The scores of one request's responses, with any details and the number of tokens read."""
 
     scores: list[float]
     details: dict[str, Any]  # as `Readout.details`
@@ -35,7 +35,7 @@ class Scored(NamedTuple):
 
 
 class ScoringQueue:
-    """One thread runs the model."""
+    """Queues scoring requests from async handlers, and runs the reward model on one thread."""
 
     def __init__(self, model: RewardModel, max_tokens: int) -> None:
         self.model, self.max_tokens = model, max_tokens
@@ -43,7 +43,7 @@ class ScoringQueue:
         threading.Thread(target=self._work, daemon=True).start()
 
     async def score(self, records: Sequence[Record], normalize: bool) -> Scored:
-        """Raises UserError past the limit on tokens."""
+        """Scores the records' responses. Raises UserError if they exceed `max_tokens` in total."""
         groups, tokens = await asyncio.to_thread(self._tokenize, records)
         self._jobs.put(job := _Job(groups, record_images(records), Future()))
         predictions = await asyncio.wrap_future(job.predictions)
@@ -53,11 +53,15 @@ class ScoringQueue:
         return Scored(rewards.tolist(), self.model.readout.details(predictions), tokens)
 
     def _tokenize(self, records: Sequence[Record]) -> tuple[list[list[Span]], int]:
-        """A few responses at a time, as each gets a copy of the prompt, which the limit counts."""
+        """Returns each record's token sequences, and the total number of tokens.
+
+        Responses are tokenised a few at a time. Each gets a copy of the prompt, so a request over
+        the limit must be rejected before all the copies are made.
+        """
         groups, tokens = list[list[Span]](), 0
         for record in records:
             groups.append([])
-            if record.has_roles:  # which then holds for each few of them
+            if record.has_roles:  # every slice of the responses must then have roles too
                 turns = tuple(as_messages(response, "assistant") for response in record.responses)
                 record = record._replace(responses=turns)
             for start in range(0, len(record.responses), _RESPONSES_AT_A_TIME):
@@ -78,7 +82,7 @@ class ScoringQueue:
             waiting = [self._jobs.get()]
             waiting += [self._jobs.get() for _ in range(self._jobs.qsize())]
             jobs = [job for job in waiting if job.predictions.set_running_or_notify_cancel()]
-            jobs.sort(key=lambda job: job.groups[0][0].tobytes())  # like prompts into one batch
+            jobs.sort(key=lambda job: job.groups[0][0].tobytes())  # batch similar prompts
             groups = [group for job in jobs for group in job.groups]
             images = {digest: image for job in jobs for digest, image in job.images.items()}
             try:

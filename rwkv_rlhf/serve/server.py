@@ -1,4 +1,4 @@
-"""Listens, and runs an application. It imports the extra only once it knows that it is there."""
+"""Runs a web application with uvicorn, which is imported only after checking it is installed."""
 
 import os
 import socket
@@ -15,7 +15,10 @@ KEY_VARIABLE = "RWKV_RLHF_API_KEY"
 
 
 def run_server(options: ListenOptions, build_app: Callable[[str], Any], what: str) -> None:
-    """`build_app` is given the key. On SIGTERM or Ctrl-C, it finishes the requests that it has."""
+    """Serves the app that `build_app(api_key)` returns, until SIGTERM or Ctrl-C.
+
+    Requests in progress are finished first. `what` describes the server in the start-up message.
+    """
     require_extra("serve", "This command", "fastapi", "uvicorn")
     import uvicorn
 
@@ -29,7 +32,10 @@ def run_server(options: ListenOptions, build_app: Callable[[str], Any], what: st
 
 
 def _bind(options: ListenOptions, has_key: bool) -> socket.socket:
-    """Before the model is loaded, so that a mistake is found at once."""
+    """Opens the listening socket. Raises UserError for a non-loopback address without a key.
+
+    It runs before the model is loaded, so that a wrong address or a busy port fails at once.
+    """
     try:
         family, *_, address = socket.getaddrinfo(
             options.host, options.port, type=socket.SOCK_STREAM

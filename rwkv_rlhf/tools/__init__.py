@@ -1,4 +1,4 @@
-"""Runs the user's tools and environments. It never runs what a model wrote."""
+"""Runs the user's tools and environments for the model. Model output is never executed as code."""
 
 from rwkv_rlhf.tools.toolset import Toolset, load_toolset
 

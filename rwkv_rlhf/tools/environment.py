@@ -1,4 +1,4 @@
-"""A user's environment: a class with `reset` and `step`, or with methods that are tools."""
+"""Runs a user's environment: a class with `reset` and `step`, or with methods that are tools."""
 
 import asyncio
 import inspect
@@ -17,14 +17,17 @@ _OWN_METHODS = ("reset", "step", "get_reward", "close")
 
 
 class Instance(NamedTuple):
-    """An episode's environment. Its methods share a thread, as a database connection needs."""
+    """One episode's instance of the environment class, and the thread on which its methods run.
+
+    All its methods use that one thread, as objects such as database connections require.
+    """
 
     value: Any
     thread: CallThread
 
 
 class StepResult(NamedTuple):
-    """An environment's answer to a turn."""
+    """The observation, reward and done flag that an environment returns for one model turn."""
 
     observation: object
     reward: float | None
@@ -32,12 +35,16 @@ class StepResult(NamedTuple):
 
 
 class Environment:
-    """Calls the instances. Their faults are not the model's, so each raises RewardError."""
+    """Creates and calls instances of a user's environment class, one instance per episode.
+
+    A failure or timeout in `reset`, `step`, `get_reward` or `close` is not the model's fault, and
+    so raises RewardError.
+    """
 
     def __init__(self, spec: str, timeout: float) -> None:
         self.name, self._timeout, self._class = spec, timeout, import_function(spec)
         if not inspect.isclass(self._class):
-            raise UserError(f"tools.environment must name a class, and {spec} is none.")
+            raise UserError(f"tools.environment must name a class, and {spec} is not one.")
         wanted_arguments(self._class, [], f"The environment {spec}")
         methods = dict(inspect.getmembers(self._class, inspect.isroutine))
         self.has_reset, self.has_step, self._has_get_reward, self._has_close = map(
@@ -53,13 +60,16 @@ class Environment:
             raise UserError(f"The environment {spec} has no reset, no step and no other method.")
 
     def check_columns(self, columns: Sequence[str]) -> None:
-        """Raises UserError if `reset` needs one that the data lacks."""
+        """Raises UserError if the class's `reset` requires a column that the data does not have."""
         self._reset_arguments(columns)
 
     async def reset(
         self, row: Mapping[str, Any], thread: CallThread | None
     ) -> tuple[Instance, str]:
-        """A new instance, and any text that it adds to the user's last message."""
+        """Creates an instance for a new episode, and calls its `reset` with the row's columns.
+
+        Returns the instance, and any text from `reset` to add to the user's last message.
+        """
         thread, text = thread or CallThread(), None
         instance = Instance(await self._call("__init__", self._class, thread), thread)
         if self.has_reset:
@@ -72,7 +82,7 @@ class Environment:
         return instance, text or ""
 
     async def step(self, instance: Instance, action: str) -> StepResult:
-        """`action` is the text of the model's turn."""
+        """Passes `action`, the text of the model's turn, to the instance's `step` method."""
         match result := await self._call(
             "step", partial(instance.value.step, action), instance.thread
         ):
@@ -85,7 +95,10 @@ class Environment:
         )
 
     async def end(self, instance: Instance) -> float | None:
-        """Closes it, and returns what any `get_reward` gave before that."""
+        """Ends an episode: calls the instance's `get_reward` and then `close`, where they exist.
+
+        Returns the reward from `get_reward`, or None.
+        """
         reward = None
         if self._has_get_reward:
             reward = await self._call("get_reward", instance.value.get_reward, instance.thread)

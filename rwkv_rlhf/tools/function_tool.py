@@ -1,4 +1,4 @@
-"""A Python function as a tool: its definition, and the check of a call's arguments."""
+"""Wraps a Python function as a tool, with a JSON schema and validation of a call's arguments."""
 
 import inspect
 import json
@@ -22,10 +22,17 @@ class _SchemaWithoutTitles(GenerateJsonSchema):
 
 
 class Tool:
-    """Described by its type hints and its docstring, in Google's, NumPy's or Sphinx's style."""
+    """A Python function that the model may call, with the JSON definition that the model is shown.
+
+    The definition is built from the function's type hints and its docstring, which may be in
+    Google, NumPy or Sphinx style.
+    """
 
     def __init__(self, function: Callable[..., Any], is_method: bool = False) -> None:
-        """A method is given unbound, and called on an episode's environment."""
+        """Builds the definition.
+
+        With `is_method`, `function` is an environment's unbound method.
+        """
         self.function, self.is_method = function, is_method
         self.name: str = getattr(function, "__name__", "")
         if not self.name.isidentifier():
@@ -33,7 +40,7 @@ class Tool:
         try:
             self._arguments = _arguments_adapter(function, is_method)
             schema = self._arguments.json_schema(schema_generator=_SchemaWithoutTitles)
-        except Exception as error:  # of resolving hints, and pydantic's own kinds
+        except Exception as error:  # resolving hints and pydantic raise many kinds
             raise UserError(
                 f"The arguments of the tool {self.name} must have types that JSON can hold: "
                 f"{first_line(error)}."
@@ -47,7 +54,10 @@ class Tool:
         self.definition = {"name": self.name, **described, "parameters": schema}
 
     def parse_arguments(self, arguments: str) -> dict[str, Any]:
-        """From a JSON object. Raises ValueError, with a message for the model."""
+        """Parses and validates a call's arguments, given as a JSON object.
+
+        Raises ValueError, with a message for the model, if they are invalid.
+        """
         try:
             return dict(self._arguments.validate_python(json.loads(arguments)))
         except ValidationError as error:

@@ -1,4 +1,4 @@
-"""All that a model may call, and how a result is shown to it."""
+"""Runs the model's tool calls, and formats their results for the model."""
 
 import asyncio
 import json
@@ -24,10 +24,10 @@ _CUT = " [cut]"
 
 
 class Toolset:
-    """The functions, and the environment with its methods."""
+    """The tools that a model may call: the user's functions, and the environment's methods."""
 
     def __init__(self, options: ToolOptions, columns: Sequence[str] | None = None) -> None:
-        """`columns` are the data's, if they are known yet, which `reset` is checked against."""
+        """Imports the tools. Given the data's `columns`, it checks that `reset` needs no others."""
         self.options = options
         self.environment = (
             Environment(options.environment, options.timeout) if options.environment else None
@@ -45,11 +45,14 @@ class Toolset:
 
     @property
     def gives_reward(self) -> bool:
-        """Whether its environment does."""
+        """Returns whether there is an environment that gives rewards."""
         return bool(self.environment and self.environment.gives_reward)
 
     def add_to(self, chat_format: ChatFormat) -> ChatFormat:
-        """A chat that shows the definitions. Raises UserError if its calls could not be read."""
+        """Returns a copy of `chat_format` that shows the model these tools' definitions.
+
+        Raises UserError if the chat template writes tool calls in a form that cannot be parsed.
+        """
         definitions = read_tools([tool.definition for tool in self.tools.values()])
         chat_format = replace(chat_format, template="chat", tools=definitions or chat_format.tools)
         if self.tools:
@@ -59,7 +62,10 @@ class Toolset:
     async def run_call(
         self, call: ToolCall | str, instance: Instance | None
     ) -> tuple[object, bool]:
-        """The result, and whether it is an error. Text stands for a call that is unreadable."""
+        """Runs one tool call, and returns its result and whether that result is an error.
+
+        If the model's call could not be parsed, `call` is the error message, as a string.
+        """
         if isinstance(call, str):
             return {"error": call}, True
         if not (tool := self.tools.get(call.name)):
@@ -84,12 +90,15 @@ class Toolset:
             return {"error": f"It {late}" if limit.expired() else str(error) or repr(error)}, True
 
     def format_result(self, result: object, tokenizer: Tokenizer) -> str:
-        """As text within `max_result_tokens`, which cannot end its turn or begin another."""
+        """Converts a tool's result to text of at most `tools.max_result_tokens` tokens.
+
+        Control tokens are broken up, so that the result cannot end its turn or begin another.
+        """
         limit = self.options.max_result_tokens
         whole = _as_text(result)
         text = whole[: 64 * limit].encode(errors="replace").decode()
         is_cut = len(text) < len(whole)
-        text = text.replace("\0", "?")  # the end token, in bytes
+        text = text.replace("\0", "?")  # NUL is the byte tokenizer's end token
         for token in tokenizer.control_tokens:
             text = text.replace(token, f"{token[0]} {token[1:]}")
         if len(tokens := tokenizer.encode(text)) <= limit and not is_cut:
@@ -98,16 +107,16 @@ class Toolset:
         return tokenizer.decode(kept).rstrip("\ufffd") + _CUT
 
     def _warn_once(self, name: str, cause: str) -> None:
-        """The fault may be the tool's own, and only the model would hear of it."""
+        """Warns about a tool's first failure, which may be a bug that only the model would see."""
         if name not in self._have_raised:
             self._have_raised.add(name)
             console.info(
-                f"The tool {name} {cause}. The model is told, now and from here on.", "yellow"
+                f"The tool {name} {cause}. This and later errors go to the model.", "yellow"
             )
 
 
 def load_toolset(options: ToolOptions, columns: Sequence[str] | None = None) -> Toolset | None:
-    """None if the options name no function and no environment."""
+    """Builds the Toolset for these options, or returns None if they name no tool or environment."""
     return Toolset(options, columns) if options.enabled else None
 
 

@@ -1,1 +1,1 @@
-"""The page on which people compare replies."""
+"""The web page on which people label which of two replies is better."""

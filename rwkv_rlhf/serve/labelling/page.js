@@ -1,4 +1,4 @@
-// Users' text is only ever set as textContent.
+// The labelling page. Prompts and replies are only ever set as textContent, never parsed as HTML.
 
 const KEYS = {
   1: "left", ArrowLeft: "left", 2: "right", ArrowRight: "right",
@@ -58,12 +58,12 @@ function show(next) {
   byId("pair").hidden = !hasPair;
   byId("finished").hidden = hasPair;
   byId("finished").textContent = view.remaining
-    ? "Others have the last pairs open. This page will look again."
+    ? "Other labellers have the remaining pairs open. This page will check again shortly."
     : "Nothing is left for you. Thank you!";
   byId("undo").disabled = !view.done;
   for (const button of choiceButtons) button.disabled = !hasPair;
   if (hasPair) for (const id of ["prompt", "left", "right"]) showTurns(id, view[id]);
-  // So that the keys scroll it, and Space presses no button again.
+  // Focus the main area, so that keys scroll it and Space does not press the last button again.
   Object.assign(byId("main"), { scrollTop: 0, tabIndex: -1 }).focus();
 }
 
@@ -75,7 +75,7 @@ function askForName() {
   byId("name").focus();
 }
 
-// One call at a time. The page moves on only once the server has stored the answer.
+// Sends one API request at a time. The page moves on only once the server has stored the answer.
 async function call(route, body, onSuccess = async (response) => show(await response.json())) {
   if (isBusy) return;
   isBusy = true;

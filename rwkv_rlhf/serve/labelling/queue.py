@@ -15,7 +15,11 @@ _RESERVED_SECONDS = 600
 
 
 class LabelQueue:
-    """A pair goes to one person, or on to the next if they skip it. A share goes to everyone."""
+    """Assigns pairs of replies to labellers, and records their answers in the database.
+
+    A pair normally goes to one labeller, and to another only if it is skipped. `repeat_fraction` of
+    the pairs go to every labeller, to measure agreement.
+    """
 
     def __init__(
         self, database: LabelDatabase, pairs: Sequence[Pair], repeat_fraction: float
@@ -32,7 +36,10 @@ class LabelQueue:
         self._shown: dict[str, tuple[int, float]] = {}  # to each person: a pair, and since when
 
     def next_pair(self, labeller: str) -> int | None:
-        """The same again, until they answer it."""
+        """Returns the id of the pair to show this labeller, or None if none is available.
+
+        The same pair is returned until they answer it. It is reserved for them for ten minutes.
+        """
         now = time.monotonic()
         others = (shown for name, shown in self._shown.items() if name != labeller)
         reserved = {pair_id for pair_id, since in others if now - since < _RESERVED_SECONDS}
@@ -44,7 +51,7 @@ class LabelQueue:
         return pair_id
 
     def pairs_left(self, labeller: str) -> list[int]:
-        """For that person."""
+        """Returns the ids of the pairs that this labeller can still be asked about, in order."""
         return [
             pair_id
             for pair_id in self.order
@@ -53,15 +60,18 @@ class LabelQueue:
         ]
 
     def count_answers(self, labeller: str) -> int:
-        """With skips."""
+        """Returns the number of pairs that this labeller has answered, including skips."""
         return sum(labeller in winners for winners in self._winners.values())
 
     def is_first_on_left(self, pair_id: int, labeller: str) -> bool:
-        """As by a coin, but the same after a reload."""
+        """Returns whether this labeller sees the pair's first response on the left.
+
+        The side is random, but stays the same when the page is reloaded.
+        """
         return random.Random(f"{pair_id} {labeller}").random() < 0.5
 
     def answer(self, labeller: str, pair_id: int, choice: Choice, comment: str) -> None:
-        """It is stored when this returns."""
+        """Stores a labeller's choice for a pair, mapping left and right to first and second."""
         first_on_left = self.is_first_on_left(pair_id, labeller)
         winner: Winner
         if choice == "left" or choice == "right":
@@ -69,13 +79,13 @@ class LabelQueue:
         else:
             winner = choice
         if self._winners[pair_id].get(labeller, winner) != winner:
-            raise UserError(f"{labeller} has answered this pair otherwise, in another tab. Reload.")
+            raise UserError(f"{labeller} answered this pair differently in another tab. Reload.")
         self.database.add_answer(Answer(pair_id, labeller, winner), comment, first_on_left)
         self._winners[pair_id][labeller] = winner
         self._shown.pop(labeller, None)
 
     def undo(self, labeller: str) -> str:
-        """Their last pair becomes their next. Returns its comment."""
+        """Undoes the labeller's last answer, and returns its comment. That pair is shown next."""
         if not (last := self.database.undo_last(labeller)):
             return ""
         pair_id, comment = last
@@ -84,7 +94,10 @@ class LabelQueue:
         return comment
 
     def agreement(self) -> tuple[int, int]:
-        """How often two people gave one pair the same answer, and how often two answered one."""
+        """Returns (agreements, comparisons), over every two labellers who answered the same pair.
+
+        Skips are not counted.
+        """
         given = ([x for x in own.values() if x != "skip"] for own in self._winners.values())
         same = [one == other for own in given for one, other in combinations(own, 2)]
         return sum(same), len(same)

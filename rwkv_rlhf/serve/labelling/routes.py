@@ -1,4 +1,7 @@
-"""The page's files, and what it calls. All run on the event loop, and so one at a time."""
+"""The routes of the labelling page: its static files, and the API that it calls.
+
+All handlers run on the event loop, and so one at a time.
+"""
 
 import json
 from pathlib import Path
@@ -28,22 +31,25 @@ _IMAGE_SIDE = 1280  # pixels
 
 
 class Person(BaseModel):
-    """Who is asking."""
+    """The body of a request that only names the labeller."""
 
     labeller: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=80)]
 
 
 class Label(Person):
-    """Their answer."""
+    """The body of a request that submits a labeller's answer for one pair."""
 
     pair: Annotated[int, Field(ge=0, lt=2**63)]
-    digest: str  # as the id alone may be of another database, from before a restart
+    digest: str  # after a server restart, the id alone could refer to another database
     choice: Choice
     comment: Annotated[str, StringConstraints(strip_whitespace=True)] = ""
 
 
 def build_label_app(queue: LabelQueue, key: str) -> FastAPI:
-    """It never sends a score, or which reply was first."""
+    """Returns the web application of the labelling page.
+
+    To avoid biasing labellers, a pair is shown without scores or the replies' original order.
+    """
     router = APIRouter()
 
     async def page_file(request: Request) -> Response:

@@ -1,4 +1,4 @@
-"""Which pairs of replies to ask about, and in which order."""
+"""Chooses which pairs of replies to label, and in which order."""
 
 import random
 from collections.abc import Container, Sequence
@@ -14,7 +14,7 @@ from rwkv_rlhf.text.messages import as_json
 
 
 def join_by_prompt(records: Sequence[Record]) -> list[Record]:
-    """A record for each prompt, with each of its replies once."""
+    """Merges records with the same prompt into one record, without duplicate replies."""
     replies: dict[Text, dict[Text, None]] = {}
     for record in records:
         replies.setdefault(record.prompt, {}).update(dict.fromkeys(record.responses))
@@ -28,15 +28,18 @@ def choose_pairs(
     seed: int,
     answered: Container[str] = (),
 ) -> list[Pair]:
-    """Each prompt's first, then each one's second, and so on; at random, or by disagreement.
+    """Returns up to `per_prompt` pairs of replies for each prompt, in the order to label them.
 
-    `rewards` are [responses, members] for each record. Pairs whose digests are `answered` stay.
+    Every prompt's first pair comes before any prompt's second. Pairs are prioritised by an
+    ensemble's disagreement if `rewards` is given, with one [responses, members] tensor per record,
+    and otherwise at random. Pairs whose digests are in `answered` are chosen first, so that they
+    stay selected.
     """
     ranked = []
     for index, record in enumerate(records):
         prompt, responses = as_json(record.prompt), list(map(as_json, record.responses))
         rng = random.Random(f"{seed} {prompt}")
-        # The file's order may be that of a score, which must not show in the labels.
+        # The file may list the replies by score, and that order must not leak into the labels.
         sides = list(combinations(rng.sample(range(len(responses)), len(responses)), 2))
         priorities = [rng.random() for _ in sides]
         if rewards is not None and sides:
