@@ -55,7 +55,7 @@ def evaluate(options: EvalOptions) -> None:
     for section in () if options.json else report.sections:
         if not section.examples:
             console.out.print(console.table(section.header, section.rows, section.title))
-            console.out.print(section.note + "\n" * bool(section.note))
+            console.out.print(f"{section.note}\n" if section.note else "")
     if options.report:
         title = f"{options.policy or ' and '.join(options.model)} on {', '.join(options.data)}"
         write_page(report, title, Path(options.report).expanduser())

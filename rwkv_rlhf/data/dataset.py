@@ -11,7 +11,7 @@ from rwkv_rlhf.data.files.sources import Source, find_sources
 from rwkv_rlhf.data.schemas.kinds import PROMPT_ONLY, DatasetKind
 from rwkv_rlhf.data.schemas.reader import Reader
 from rwkv_rlhf.data.tokenized.cache import load_or_build_cache
-from rwkv_rlhf.data.tokenized.digests import release_1_digest
+from rwkv_rlhf.data.tokenized.digests import version_1_digest
 from rwkv_rlhf.data.tokenized.examples import Example, Truncation
 from rwkv_rlhf.data.tokenized.split import validation_mask
 from rwkv_rlhf.data.tokenized.store import ExampleStore
@@ -28,7 +28,7 @@ class DatasetSplits(NamedTuple):
     chat_format: ChatFormat  # with its template resolved
     digest: str  # of the training examples
     val_digest: str
-    release_1_digest: Callable[[], str]  # computes the digest of fingerprint version 1, slowly
+    version_1_digest: Callable[[], str]  # computes the digest of fingerprint version 1, slowly
     columns: list[str]  # the column names of prompt rows, which a reward function receives
     stored_split_seed: int | None
 
@@ -89,7 +89,7 @@ def load_dataset(
 
     def old_digest() -> str:
         records = (record for _, record in read(sources[0]))
-        return release_1_digest(records, chat_format, truncation, held)
+        return version_1_digest(records, chat_format, truncation, held)
 
     digests = train.digest(), val.digest() if val else ""
     return DatasetSplits(

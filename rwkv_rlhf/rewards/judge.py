@@ -27,8 +27,8 @@ _NUMBER = r"\d+(?:[.,]\d+)?"
 # A grade is a number with an optional scale. The rest of its sentence must contain no other number,
 # which could be a range, a power, or a scale in wording that this pattern does not know.
 _GRADE = re.compile(
-    rf"(?P<points>{_NUMBER})(?:[* ,(]*+(?:points?|pts?|stars?)?[* ,(]*+(?:/|out of|of)[* ]*"
-    rf"(?P<scale>{_NUMBER})|[* ]*(?P<percent>%|percent\b))?+(?!\d)(?P<rest>.*?)(?:[.!;] |\Z)"
+    rf"(?P<points>{_NUMBER})(?>[* ,(]*+(?:points?|pts?|stars?)?[* ,(]*+(?:/|out of|of)[* ]*"
+    rf"(?P<scale>{_NUMBER})|[* ]*(?P<percent>%|percent\b)|)(?!\d)(?P<rest>.*?)(?:[.!;] |\Z)"
 )
 _INSTRUCTIONS = """Grade a reply by this rubric:
 

@@ -29,13 +29,11 @@ FORMAT_VERSION = 1
 ADAPTER = "adapter"
 _GENERATION_CONFIG = "generation_config.json"
 # The files that count as ours in a model folder that has no manifest.
-_RELEASE_1_FILES = {"config.json", "model.safetensors", JsonTokenizer.name, WorldTokenizer.FILE}
-_RELEASE_1_FILES |= {"tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"}
-_RELEASE_1_FILES |= {"vocab.json", "merges.txt", "added_tokens.json", "tokenizer.model"}
-_RELEASE_1_FILES |= {f"{ADAPTER}/{name}.json" for name in ("adapter", "adapter_config")}
-_RELEASE_1_FILES |= {
-    f"{ADAPTER}/{name}.safetensors" for name in ("adapter_model", "heads", "state")
-}
+_UNLISTED_FILES = {"config.json", "model.safetensors", JsonTokenizer.name, WorldTokenizer.FILE}
+_UNLISTED_FILES |= {"tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"}
+_UNLISTED_FILES |= {"vocab.json", "merges.txt", "added_tokens.json", "tokenizer.model"}
+_UNLISTED_FILES |= {f"{ADAPTER}/{name}.json" for name in ("adapter", "adapter_config")}
+_UNLISTED_FILES |= {f"{ADAPTER}/{name}.safetensors" for name in ("adapter_model", "heads", "state")}
 
 
 def model_files(chat_format: ChatFormat | None, config: dict[str, Any]) -> dict[str, bytes]:
@@ -88,7 +86,7 @@ def foreign_files_in_model_folder(folder: Path) -> list[Path]:
     except UserError:
         config = {}
     remote_code = {file.name for file in folder.glob("*.py")} if "auto_map" in config else set()
-    return find_foreign_files(folder, _RELEASE_1_FILES | remote_code if config else ())
+    return find_foreign_files(folder, _UNLISTED_FILES | remote_code if config else ())
 
 
 def read_config(path: Path) -> dict[str, Any]:

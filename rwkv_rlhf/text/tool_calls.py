@@ -11,7 +11,7 @@ from rwkv_rlhf.text.reasoning import CLOSE, OPEN, split_reasoning
 from rwkv_rlhf.text.tool_json import read_tool_calls
 
 # A JSON string is skipped whole, since an argument may contain the call's closing marker.
-_BODY = r'(?>"(?:[^"\\\n]|\\.)*+"|.)*?'
+_BODY = r'(?>"(?>(?:[^"\\\n]|\\.)*)"|.)*?'
 # G1's fenced block, the tags of Hermes and Qwen, and Llama's bare object. The end may be missing.
 _CALL = re.compile(
     rf"```json\b(?P<fenced>{_BODY})(?:(?<=[\n}}\]]) *```(?=\s|\Z)|\Z)"

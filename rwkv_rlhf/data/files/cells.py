@@ -11,7 +11,7 @@ from rwkv_rlhf.text.message_formats import is_message
 
 _PUNCTUATION = re.compile(r"[\W_]+")
 # The end of an item, and the space that numpy writes in place of a comma.
-_ITEM = re.compile(r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|[\d.}\]])(\s+(?=['"{\[\d-]))?""")
+_ITEM = re.compile(r"""('(?:[^'\\]|\\.)*'?|"(?:[^"\\]|\\.)*"?|[\d.}\]])(\s+(?=['"{\[\d-]))?""")
 _ROLE = re.compile(r"""['"]role['"]: ['"](system|user|assistant)""")
 
 
@@ -38,7 +38,7 @@ def parse_cell(text: str) -> Any:
     """Parses a cell as JSON, or as the `repr` that pandas writes. Other text is returned as is."""
 
     def from_repr(text: str) -> Any:
-        return ast.literal_eval(_ITEM.sub(lambda found: found[1] + "," * bool(found[2]), text))
+        return ast.literal_eval(_ITEM.sub(lambda found: found[1] + ("," if found[2] else ""), text))
 
     for parse in (json.loads, from_repr):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):

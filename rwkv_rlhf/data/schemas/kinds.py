@@ -231,7 +231,7 @@ def _as_unpaired(record: Record, row: Fields) -> Record:
 def _as_rated(attributes: Sequence[str], record: Record, row: Fields) -> Record:
     ratings = read_ratings(row, attributes, len(record.responses))
     if all(rating is None for rating in ratings[0]):
-        hint = " (repeat the flag for each attribute)" * ("," in attributes[0])
+        hint = " (repeat the flag for each attribute)" if "," in attributes[0] else ""
         raise LeftOut(f"left out, as they have no rating for {' or '.join(attributes)}{hint}")
     return Record(record.prompt, record.responses, document=record.document, ratings=ratings)
 

@@ -223,7 +223,7 @@ class Reader:
         causes = []
         for (number, cause), lines in self._problems.items():
             source = self.sources[number]
-            where = f"{source.name}, " * (len(self.sources) > 1) + source.unit
+            where = f"{source.name}, {source.unit}" if len(self.sources) > 1 else source.unit
             causes.append(f"{where} {join_first(list(map(str, lines)), everything or 10)}: {cause}")
         report = f"{self.name} has {count:,} bad of {self._rows:,} records:\n  "
         report += join_first(causes, everything or 20, "\n  ")

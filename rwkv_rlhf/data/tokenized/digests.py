@@ -19,7 +19,7 @@ from rwkv_rlhf.data.tokenized.split import split_keys
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.text import ChatFormat
 
-_RELEASE_1_CHUNK = 1000
+_VERSION_1_CHUNK = 1000
 
 
 def example_digest(example: Example) -> bytes:
@@ -38,7 +38,7 @@ def example_digest(example: Example) -> bytes:
     return digest.digest()
 
 
-def release_1_digest(
+def version_1_digest(
     records: Iterable[Record],
     chat_format: ChatFormat,
     truncation: Truncation,
@@ -49,7 +49,7 @@ def release_1_digest(
     It is a hash of the records in a fixed byte layout, and of any validation mask.
     """
     digest, count, remaining = hashlib.sha256(), 0, iter(records)
-    while chunk := list(islice(remaining, _RELEASE_1_CHUNK)):
+    while chunk := list(islice(remaining, _VERSION_1_CHUNK)):
         tokens, notes, sizes, keys = [], [], [], []
         for record in chunk:
             try:

@@ -113,7 +113,7 @@ def _texts(turns: Turns, is_last: bool = True) -> list[tuple[str, bool]]:
     texts, by_assistant = [("", False)], False
     for number, turn in enumerate(turns):
         text, is_trained = texts.pop()
-        text += "\n\n" * (number > 0) + _SPEAKERS[turn.role]
+        text += ("\n\n" if number else "") + _SPEAKERS[turn.role]
         if by_assistant or turn.role == "assistant":
             texts += [(text, is_trained), (_words(turn), turn.is_trained)]
         else:

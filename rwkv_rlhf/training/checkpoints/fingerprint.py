@@ -82,7 +82,7 @@ def check_resumable(
     """
     stored = checkpoint.read_metadata()
     if stored.fingerprint_version == 1:
-        fingerprint = fingerprint | {_DATA_KEY: context.data.release_1_digest()[:16]}
+        fingerprint = fingerprint | {_DATA_KEY: context.data.version_1_digest()[:16]}
     changes = [
         f"\n  {name}: was {stored.fingerprint.get(name, 'not stored')}, is {value}"
         for name, value in fingerprint.items()

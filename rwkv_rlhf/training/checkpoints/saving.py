@@ -104,7 +104,7 @@ def _write_or_stop_all(write: Callable[[], None], target: Path) -> None:
     except (OSError, RuntimeError, SafetensorError) as error:
         cause = error.__context__ if isinstance(error.__context__, OSError) else error
         reason = getattr(cause, "strerror", None) or first_line(cause)
-        problem = f"Saving {target} failed: {reason}. Free some space, then use --resume auto."
+        problem = f"Saving {target} failed: {reason}. Fix that, then use --resume auto."
     if problem := next(filter(None, all_gather_object(problem)), None):
         if not dist.is_initialized() or dist.get_rank() == 0:
             atomic.remove(atomic.staging_path(target))
