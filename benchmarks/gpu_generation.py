@@ -12,7 +12,6 @@ import torch
 from benchmarks.common import interleaved, report
 from rwkv_rlhf import RWKV
 from rwkv_rlhf.generation import Engine, Request
-from rwkv_rlhf.generation.decoding.engine import state_bytes
 from rwkv_rlhf.models import Architecture
 from rwkv_rlhf.options.generation import EngineOptions, SamplingOptions
 from rwkv_rlhf.text import WorldTokenizer
@@ -50,7 +49,7 @@ def main() -> None:
         graphs = engines["graphs"].graphs
         assert not (graphs and graphs.has_failed), "The CUDA graph failed: see the warning."
         seconds = interleaved(runs, 3)
-        step_bytes = weight_bytes + 2 * batch * state_bytes(model.architecture)
+        step_bytes = weight_bytes + 2 * batch * model.architecture.state_bytes
         bound = batch / step_bytes * 2 * source.nbytes / seconds["copy"]
         speeds = [counts[engine] / seconds[name] for name, engine in engines.items()]
         rows.append((batch, *map(round, (*speeds, bound)), f"{speeds[0] / bound:.0%}"))

@@ -87,13 +87,13 @@ def calculate() -> None:
     rows = []
     for name, stage, ranks in cases:
         layout = MemoryLayout(ranks, stage, "adalomo" if "Lomo" in name else "adamw", 2, True)
-        sizes = [(b, a, c) if "LoRA" in name else (a, 0, c) for a, b, c in counts.values()]
+        sizes = [(b, 2 * a, c) if "LoRA" in name else (a, 0, c) for a, b, c in counts.values()]
         rows.append(
             (
                 name,
                 ranks,
                 *(
-                    f"{model_state_bytes(*counts_of_size, layout) / 2**30:.1f}"
+                    f"{sum(model_state_bytes(*counts_of_size, layout).values()) / 2**30:.1f}"
                     for counts_of_size in sizes
                 ),
             )

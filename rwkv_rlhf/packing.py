@@ -67,9 +67,9 @@ class Segments(NamedTuple):
         """Returns a slice of the table's rows for each depth of the forest, roots first."""
         return [slice(first, end) for first, end in pairwise(self.levels.tolist())]
 
-    def to(self, device: torch.device) -> "Segments":
+    def to(self, device: torch.device, non_blocking: bool = True) -> "Segments":
         """Returns a copy whose table is on `device`. `levels` stays on the CPU."""
-        return Segments(self.table.to(device, non_blocking=True), self.levels)
+        return Segments(self.table.to(device, non_blocking=non_blocking), self.levels)
 
 
 class SlotSegments(Segments):
@@ -93,9 +93,10 @@ class BatchImages(NamedTuple):
     indices: Tensor  # [placeholders]: the index of its image in `images`
     places: Tensor  # [placeholders]: its index among that image's tokens
 
-    def to(self, device: torch.device) -> "BatchImages":
+    def to(self, device: torch.device, non_blocking: bool = True) -> "BatchImages":
         """Returns a copy whose index tensors are on `device`. No pixels are loaded yet."""
-        return BatchImages(self.images, *(x.to(device, non_blocking=True) for x in self[1:]))
+        moved = (x.to(device, non_blocking=non_blocking) for x in self[1:])
+        return BatchImages(self.images, *moved)
 
 
 class PackedBatch(NamedTuple):
@@ -114,6 +115,8 @@ class PackedBatch(NamedTuple):
     segments: Segments
     roots: int
     images: BatchImages | None = None  # `tokens` is 0 at the images' positions
+    # [roots]: true for the roots that begin a text. It is only set if the others continue one.
+    fresh_roots: Tensor | None = None
 
     @property
     def ends(self) -> Tensor:
@@ -122,9 +125,20 @@ class PackedBatch(NamedTuple):
 
     def to(self, device: torch.device) -> "PackedBatch":
         """Returns a copy of the batch on `device`, using non-blocking transfers."""
-        *tensors, segments, roots, images = self
-        moved = [tensor.to(device, non_blocking=True) for tensor in tensors]
-        return PackedBatch._make([*moved, segments.to(device), roots, images and images.to(device)])
+        return PackedBatch._make(
+            x if x is None or isinstance(x, int) else x.to(device, non_blocking=True) for x in self
+        )
+
+
+class Chunk(NamedTuple):
+    """A run of a batch's tokens, packed as a batch of its own on the CPU."""
+
+    batch: PackedBatch
+    start: int  # the position of its first token in the whole batch
+    segments: range  # the whole batch's segments, of which its own are the parts in this run
+    # For each of its roots, the whole batch's segment whose latest state it starts from. That is
+    # the root's parent or, if it has none or began in an earlier chunk, the segment itself.
+    sources: list[int]
 
 
 @dataclass
@@ -218,7 +232,35 @@ def pack_segments(
         torch.tensor(array, dtype=torch.int64) for array in arrays
     )
     segments = Segments(table_tensor, levels_tensor.cpu())
-    return PackedBatch._make([*tensors, segments, levels[1], _find_images(tokens, images)])
+    return PackedBatch._make([*tensors, segments, levels[1], _find_images(tokens, images), None])
+
+
+def cut(batch: PackedBatch, max_tokens: int) -> list[Chunk]:
+    """Cuts a batch into chunks of at most `max_tokens`, through prompts, forks and replies alike.
+
+    Every token is stored after the tokens that it follows, so any run of them is a forest again,
+    and the chunks can be computed in order. Only the first chunk can be shorter than the limit.
+    """
+    tokens, total = span(batch.tokens.cpu(), batch.kinds.cpu()), len(batch.tokens)
+    starts, lengths, parents = batch.segments.table.cpu().numpy().T
+    images = batch.images and batch.images.to(torch.device("cpu"), non_blocking=False)
+    ends = starts + lengths
+    chunks, start = [], 0
+    for end in reversed(range(total, 0, -max_tokens)):
+        # An empty segment at a cut goes to the earlier chunk, with the segment before it.
+        first = int(np.searchsorted(ends, start, "right")) if start else 0
+        past = max(int(np.searchsorted(ends, end, "right")), int(np.searchsorted(starts, end)))
+        own = range(first, past)
+        spans = [tokens[max(starts[at], start) : min(ends[at], end)] for at in own]
+        packed = pack_segments(spans, np.maximum(parents[first:past] - first, -1).tolist(), [0])
+        sources = [
+            at if parents[at] < 0 or starts[at] < start else int(parents[at])
+            for at in own[: packed.roots]
+        ]
+        packed = packed._replace(images=images and _images_within(images, start, end))
+        chunks.append(Chunk(packed, start, own, sources))
+        start = end
+    return chunks
 
 
 def pack_rows(tokens: Tensor) -> PackedBatch:
@@ -254,6 +296,16 @@ def _find_images(tokens: NDArray[np.int64], images: Images) -> BatchImages | Non
     distinct, indices = np.unique(digests, return_inverse=True)
     shown = [images[digest] for digest in distinct.tolist()]
     return BatchImages(shown, *map(torch.from_numpy, (positions, indices, places)))
+
+
+def _images_within(shown: BatchImages, start: int, end: int) -> BatchImages | None:
+    """An image that lies across a cut is in both chunks, and so is encoded for each."""
+    within = (shown.positions >= start) & (shown.positions < end)
+    if not within.any():
+        return None
+    used, indices = shown.indices[within].unique(return_inverse=True)
+    images = [shown.images[index] for index in used.tolist()]
+    return BatchImages(images, shown.positions[within] - start, indices, shown.places[within])
 
 
 def _prefix_tree(sequences: Sequence[Span]) -> _Node:

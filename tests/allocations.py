@@ -29,5 +29,6 @@ class AllocationCounter(TorchDispatchMode):
 
 
 def _storages(tree):
-    found = [leaf.untyped_storage() for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+    tensors = [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+    found = [tensor.untyped_storage() for tensor in tensors if not tensor.is_meta]
     return {id(storage): storage for storage in found}

@@ -17,9 +17,10 @@ from rwkv_rlhf.redaction import hide_remembered
 
 _OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory|ALLOC_FAILED")
 _ADVICE = """Out of memory. These options reduce memory use:
-  activations     --model.activation_checkpointing, --data.max_tokens, --data.max_length
-  weights         --adapter.kind lora, --optim.name adalomo
-  across devices  --trainer.strategy deepspeed_stage_2, _stage_3 or _stage_3_offload"""
+  activations     --data.max_tokens, --model.activation_checkpointing
+  weights         --adapter.kind lora, --model.quantization nf4, --optim.name adamw_8bit
+  across devices  --trainer.strategy deepspeed_stage_2, _stage_3 or _stage_3_offload
+`rwkv-rlhf plan` shows where a run's memory goes."""
 
 
 def main(argv: Sequence[str] | None = None) -> None:

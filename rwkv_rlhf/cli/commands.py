@@ -7,6 +7,7 @@ from typing import Any
 
 from rwkv_rlhf import console
 from rwkv_rlhf.cli.allocator import keep_freed_memory
+from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.methods import METHODS
 from rwkv_rlhf.methods.launch import parse_run_options, run_method
 from rwkv_rlhf.options import commands
@@ -24,6 +25,7 @@ _OTHER_COMMANDS: dict[str, tuple[Any, str]] = {
     "label": (commands.LabelOptions, "label"),
     "compare": (commands.CompareOptions, "compare"),
     "export": (commands.ExportOptions, "export"),
+    "plan": (commands.PlanOptions, "plan"),
     "data": (commands.DataCommandOptions, "data"),
     "cache": (commands.CacheOptions, "cache"),
     "doctor": (commands.DoctorOptions, "doctor"),
@@ -42,6 +44,9 @@ def run_command(name: str, arguments: Sequence[str]) -> None:
     keep_freed_memory()
     if name in METHODS:
         _train(name, arguments)
+        return
+    if name == "plan":
+        _plan(arguments)
         return
     options_class, module = _OTHER_COMMANDS[name]
     options = parse(name, options_class, name_positionals(name, arguments))
@@ -63,6 +68,28 @@ def _train(method_name: str, arguments: Sequence[str]) -> None:
             _run_demo(method_name, arguments)
     else:
         run_method(method_name, parse_run_options(method_name, arguments))
+
+
+def _plan(arguments: Sequence[str]) -> None:
+    """Separates `plan`'s own options and the method's name from the options of that method."""
+    own, of_the_run, remaining = list[str](), list[str](), list(arguments)
+    while remaining:
+        name, has_value, _ = (argument := remaining.pop(0)).partition("=")
+        if name not in ("--size", "--memory", "--json", "--help", "-h"):
+            of_the_run.append(argument)
+            continue
+        own.append(argument)
+        is_followed = remaining and (
+            name in ("--size", "--memory") or remaining[0] in ("true", "false")
+        )
+        if is_followed and not has_value:
+            own.append(remaining.pop(0))
+    options = parse("plan", commands.PlanOptions, own)
+    if not of_the_run or of_the_run[0].startswith("-"):
+        raise UserError(f"Name the method first: rwkv-rlhf plan {{{','.join(METHODS)}}} [options]")
+    method_name, *of_the_run = of_the_run
+    run_options = parse_run_options(method_name, of_the_run)
+    import_module("rwkv_rlhf.cli.plan").plan(method_name, options, run_options)
 
 
 def _demo_config(method_name: str) -> str:

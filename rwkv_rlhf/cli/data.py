@@ -37,8 +37,11 @@ from rwkv_rlhf.data.tokenized.examples import (
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.methods.launch import find_method
 from rwkv_rlhf.models.factory import load_chat_format
+from rwkv_rlhf.models.hf.model import is_transformer
 from rwkv_rlhf.options.commands import DataCommandOptions
+from rwkv_rlhf.options.run import UNCUT_MAX_LENGTH
 from rwkv_rlhf.packing import TokenKind
+from rwkv_rlhf.storage.locate import locate
 from rwkv_rlhf.support.json_files import to_json
 from rwkv_rlhf.text import ChatFormat
 from rwkv_rlhf.text.image_marks import decode_with_marks
@@ -69,7 +72,10 @@ def data(options: DataCommandOptions) -> None:
         has_images |= record.has_images
     if left_out := checked.check_bad_records(complete=True):
         console.info(left_out, "yellow")
-    truncation, generates = _truncation(options, kind), kind is kinds.PROMPT_ONLY
+    max_length = given.max_length
+    if options.model.base and is_transformer(locate(options.model.base)):
+        max_length = max_length or UNCUT_MAX_LENGTH
+    truncation, generates = _truncation(options, kind, max_length), kind is kinds.PROMPT_ONLY
     chat_format = for_training(model_format, given, generates, options.sampling.thinking).resolve(
         given.template, has_roles
     )
@@ -100,7 +106,7 @@ def data(options: DataCommandOptions) -> None:
             console.out.print(
                 console.table(kind.attributes, [["" if x is None else x for x in ratings]])
             )
-    _summarise(found, given.max_length, len(val))
+    _summarise(found, max_length, len(val))
 
 
 def _choose_kind(sources: list[Source], options: DataCommandOptions) -> kinds.DatasetKind:
@@ -132,13 +138,14 @@ def _likeliest(sources: list[Source], options: DataCommandOptions) -> kinds.Data
     return kinds.PREFERENCE
 
 
-def _truncation(options: DataCommandOptions, kind: kinds.DatasetKind) -> Truncation:
-    max_length = options.data.max_length
+def _truncation(
+    options: DataCommandOptions, kind: kinds.DatasetKind, max_length: int | None
+) -> Truncation:
     if kind is not kinds.PROMPT_ONLY:
         is_compared = kind is kinds.PREFERENCE and options.task != "dpo"
         return Truncation(max_length, keep_eos=is_compared or bool(kind.attributes))
     # Training refuses limits that leave no room for the prompt, but the data can still be shown.
-    for_prompt = max_length - options.sampling.max_new_tokens
+    for_prompt = (max_length or 0) - options.sampling.token_limit()
     return Truncation(for_prompt if for_prompt > 1 else max_length)
 
 
@@ -209,7 +216,7 @@ def _show(example: Example, chat_format: ChatFormat, for_reward: bool) -> None:
         console.out.print(shown, soft_wrap=True)
 
 
-def _summarise(found: DataStatistics, max_length: int, val: int) -> None:
+def _summarise(found: DataStatistics, max_length: int | None, val: int) -> None:
     rows = [
         (name, *(f"{length:,.0f}" for length in np.percentile(lengths, [0, 50, 90, 99, 100])))
         for name, lengths in found.lengths.items()
@@ -221,10 +228,9 @@ def _summarise(found: DataStatistics, max_length: int, val: int) -> None:
         for what, n in (+found.cut).items()
         if "cut" in what
     }
-    facts: dict[str, object] = {
-        "Records": found.records,
-        **(cut or {f"Cut at max_length {max_length}": 0}),
-    }
+    facts: dict[str, object] = {"Records": found.records}
+    if max_length:
+        facts |= cut or {f"Cut at max_length {max_length}": 0}
     if count := found.cut.pop(EARLIER_REASONING, 0):  # a table would wrap the option's name
         console.out.print(f"{count:,} records {EARLIER_REASONING}.", soft_wrap=True)
     facts |= {what.capitalize(): n for what, n in (+found.cut).items() if "cut" not in what}

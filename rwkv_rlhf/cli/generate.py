@@ -198,6 +198,7 @@ def _settings(
     for request in requests:
         prompts.update(np.array([len(request.tokens), *request.tokens]).astype("<i4").tobytes())
     sampling = {f"sampling.{name}": value for name, value in asdict(options.sampling).items()}
+    sampling["sampling.max_new_tokens"] = options.sampling.token_limit(model.chat_format.thinking)
     reward = options.reward.deciding_values()
     tools = {f"tools.{name}": value for name, value in asdict(options.tools).items()}
     del tools["tools.timeout"], tools["tools.concurrency"]

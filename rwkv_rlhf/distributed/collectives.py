@@ -31,3 +31,11 @@ def all_reduce_sum(values: Tensor) -> Tensor:
 def any_rank(flag: bool, device: torch.device) -> bool:
     """Returns whether `flag` is true on at least one rank."""
     return bool(all_reduce_sum(torch.tensor(int(flag), device=device)))
+
+
+def max_over_ranks(value: int, device: torch.device) -> int:
+    """Returns the largest `value` that any rank passes."""
+    if not dist.is_initialized() or dist.get_world_size() == 1:
+        return value
+    dist.all_reduce(largest := torch.tensor(value, device=device), dist.ReduceOp.MAX)
+    return int(largest)

@@ -1,5 +1,6 @@
 """Accesses parameters in the same way, whether replicated or sharded by ZeRO-3 or FSDP2."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -63,17 +64,19 @@ def full_tensor(x: Any) -> Tensor:
 
 
 def full_state_dict(
-    model: nn.Module, include_frozen: bool = True, from_master_weights: bool = False
+    model: nn.Module,
+    include: Callable[[str, Tensor], bool] | None = None,
+    from_master_weights: bool = False,
 ) -> dict[str, Tensor]:
     """Gathers the model's state dict onto rank 0's CPU, and returns an empty dict on other ranks.
 
     Unsharded tensors that are already on the CPU are not copied. With `from_master_weights`,
-    DeepSpeed's fp32 copies are used where they exist.
+    DeepSpeed's fp32 copies are used where they exist. `include` chooses among the tensors.
     """
     is_rank_zero = not dist.is_initialized() or dist.get_rank() == 0
     weights = {}
     for name, parameter in model.state_dict(keep_vars=True).items():
-        if include_frozen or parameter.requires_grad:
+        if include is None or include(name, parameter):
             value = _master_weight(parameter) if from_master_weights else None
             value = full_tensor(parameter) if value is None else value
             if is_rank_zero:

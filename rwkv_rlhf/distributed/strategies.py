@@ -1,11 +1,14 @@
 """Builds the Lightning strategy that `trainer.strategy` names."""
 
+from pathlib import Path
+
 from pytorch_lightning.strategies import DDPStrategy, Strategy, StrategyRegistry
 
 from rwkv_rlhf.distributed.compat import SingleProcessWithoutLauncher
 from rwkv_rlhf.distributed.zero import deepspeed_strategy
 from rwkv_rlhf.errors import UserError, did_you_mean
 from rwkv_rlhf.options.run import TrainerOptions
+from rwkv_rlhf.support.json_files import read_json
 
 
 class UnwrappedDDPStrategy(SingleProcessWithoutLauncher, DDPStrategy):
@@ -49,3 +52,12 @@ def build_strategy(
             f"{did_you_mean(name, names)}"
         )
     return FSDP2Strategy() if name == "fsdp" else name
+
+
+def shards_weights(name: str) -> bool:
+    """Returns whether the strategy that `trainer.strategy` names is FSDP or ZeRO-3."""
+    if name.endswith(".json"):
+        return bool(
+            read_json(Path(name).expanduser()).get("zero_optimization", {}).get("stage") == 3
+        )
+    return name == "fsdp" or name.startswith("deepspeed_stage_3")

@@ -104,7 +104,7 @@ class BeamSearch:
 
     def _next_request(self, beam: _Beam, seeds: Sequence[Sequence[int]]) -> Request:
         tokens = () if beam.paused else beam.request.tokens
-        remaining = self.sampling.max_new_tokens - len(beam.reply.token_ids)
+        remaining = self.sampling.token_limit(self.chat_format.thinking) - len(beam.reply.token_ids)
         return Request(tokens, seeds, beam.request.prompt, beam.paused, remaining, pause=True)
 
     def _extended(self, beam: _Beam, request: Request, index: int) -> _Beam:
@@ -112,7 +112,7 @@ class BeamSearch:
         tokens, log_probs = old.token_ids + new.token_ids, old.log_probs + new.log_probs
         end = self.detokenizer.find_stop(tokens, len(old.token_ids))  # a stop may span two steps
         reply = Reply(token_ids=tokens[:end], log_probs=log_probs[:end])
-        if end is None and len(tokens) < self.sampling.max_new_tokens:
+        if end is None and len(tokens) < self.sampling.token_limit(self.chat_format.thinking):
             text = self.chat_format.reply_opening(prompt) + self.chat_format.tokenizer.decode(
                 tokens
             )

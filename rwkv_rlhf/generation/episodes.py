@@ -142,7 +142,9 @@ class EpisodeRunner:
 
     def _submit(self, running: _Running, turn: Request) -> None:
         turn.pause = True
-        turn.max_new_tokens = self.options.max_new_tokens - len(running.episode.token_ids)
+        turn.max_new_tokens = self.options.token_limit(self.chat_format.thinking) - len(
+            running.episode.token_ids
+        )
         self.decoding[turn] = running
         self.engine.submit(turn)
 
@@ -197,7 +199,9 @@ class EpisodeRunner:
         tokens = chat_format.renderer.encode_continuation(
             turn.replies[0].token_ids, messages, chat_format.thinking
         )
-        if len(episode.token_ids) + len(tokens) >= self.options.max_new_tokens:
+        if len(episode.token_ids) + len(tokens) >= self.options.token_limit(
+            self.chat_format.thinking
+        ):
             self._finish(running, stopped=False)
             return
         episode.token_ids += tokens

@@ -7,7 +7,7 @@ import torch
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.models import Backbone, load_backbone_mmap
 from rwkv_rlhf.models.factory import assume_chat_if_world
-from rwkv_rlhf.models.parameters import materialize
+from rwkv_rlhf.models.frozen import place_frozen
 from rwkv_rlhf.options.run import ChatFormatOptions, Template
 from rwkv_rlhf.storage.model_folder import refuse_reward_model
 from rwkv_rlhf.text import Text
@@ -60,4 +60,4 @@ def load_policy(
     chosen = _DTYPES.get(str(dtype).removeprefix("torch."))
     if chosen is None:
         raise UserError(f"dtype cannot be {dtype}. It takes: auto, {', '.join(_DTYPES)}.")
-    return materialize(model, device, chosen).eval().requires_grad_(False)
+    return place_frozen(model, device, chosen)

@@ -36,7 +36,7 @@ class StepScorer:
 
     def __init__(self, model: RewardModel) -> None:
         self.model, self.chat_format = model, model.rwkv.chat_format
-        self.prefiller = Prefiller(build_state_pool(model.rwkv, 0, model.hidden_states), None)
+        self.prefiller = Prefiller(build_state_pool(model.rwkv, 0), None, model.hidden_states)
 
     @torch.no_grad()
     def start(self, prompts: Sequence[Text]) -> list[ScoredSteps]:

@@ -14,7 +14,7 @@ from rwkv_rlhf.generation.decoding.engine import Engine
 from rwkv_rlhf.generation.decoding.requests import Reply, Request
 from rwkv_rlhf.generation.text_generation import finished_requests
 from rwkv_rlhf.models import Backbone
-from rwkv_rlhf.models.parameters import materialize
+from rwkv_rlhf.models.frozen import place_frozen
 from rwkv_rlhf.options.generation import EngineOptions, SamplingOptions, SearchOptions
 from rwkv_rlhf.options.tools import ToolOptions
 from rwkv_rlhf.tools import load_toolset
@@ -82,7 +82,7 @@ class GenerationJob:
         from rwkv_rlhf.generation.step_scorer import StepScorer, open_step_model
 
         step_model = open_step_model(self.search.model, self.trust_remote_code)
-        materialize(step_model, model.device, model.head.weight.dtype)
+        place_frozen(step_model, model.device, model.head.weight.dtype)
         return BeamSearch(engine, StepScorer(step_model), self.sampling, self.search).run(requests)
 
     def _work(self, device: torch.device, taken: Any, results: Connection, threads: int) -> None:

@@ -5,23 +5,25 @@ A saved model has the change merged into its weights.
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import save_file
-from torch import nn
+from torch import Tensor, nn
 
 from rwkv_rlhf.distributed import compat
 from rwkv_rlhf.errors import UserError, first_line, join_first
-from rwkv_rlhf.models.parameters import clone_sharing_weights, weights_digest
+from rwkv_rlhf.models.merged_adapter import LORA_FILE, LORA_PREFIX, MergedAdapter
+from rwkv_rlhf.models.parameters import block_linears, clone_sharing_weights, weights_digest
 from rwkv_rlhf.models.rwkv.layers import MatrixMixer
-from rwkv_rlhf.models.rwkv.weight_names import REWARD_KEYS, VISION
+from rwkv_rlhf.models.rwkv.weight_names import REWARD_KEYS
 from rwkv_rlhf.storage import atomic
 from rwkv_rlhf.storage.model_folder import ADAPTER
-from rwkv_rlhf.storage.weights import Weights, read_weights
+from rwkv_rlhf.storage.weights import LazyWeights, getters, read_weights
 from rwkv_rlhf.support.extras import require_extra
 from rwkv_rlhf.support.json_files import check_format, read_json
 
@@ -36,6 +38,9 @@ class Adapter(ABC):
 
     def __init__(self, model: nn.Module) -> None:
         self.base = weights_digest(model)
+        self.earlier: MergedAdapter | None = getattr(model, "merged_adapter", None)
+        # The format that the base is held in, or that an earlier run has rounded it to.
+        self.quantization = self.earlier.quantization if self.earlier else None
         model.requires_grad_(False)
 
     @abstractmethod
@@ -43,24 +48,26 @@ class Adapter(ABC):
         """Returns a context manager in which the model computes what it did before training."""
 
     @abstractmethod
-    def merge_weights(self, weights: Weights) -> Weights:
+    def merge_weights(self, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
         """Merges the adapter into `weights`, and returns the equivalent plain state dict."""
 
     @abstractmethod
-    def _write(self, folder: Path, weights: Weights) -> None: ...
+    def _write(self, folder: Path, weights: Mapping[str, Tensor]) -> None: ...
 
-    def write(self, folder: Path, weights: Weights, settings: dict[str, Any]) -> None:
+    def write(self, folder: Path, weights: Mapping[str, Tensor], settings: dict[str, Any]) -> None:
         """Saves the adapter to `folder`, without the base model's weights.
 
         A reward model's head and token-kind embeddings are saved with it.
         """
         folder.mkdir()
-        self._write(
-            folder, {name.removeprefix("rwkv."): tensor for name, tensor in weights.items()}
-        )
+        own = {name.removeprefix("rwkv."): get for name, get in getters(weights).items()}
+        self._write(folder, LazyWeights(own))
+        if self.earlier:
+            self.earlier.write_as_earlier(folder)
         if heads := {name: weights[name] for name in REWARD_KEYS if name in weights}:
             save_file(heads, folder / HEADS)
         about = {"kind": self.kind, "base": self.base, "template": None} | settings
+        about |= {"quantization": self.quantization} if self.quantization else {}
         atomic.write_json(folder / "adapter.json", {"format_version": ADAPTER_FORMAT} | about)
 
 
@@ -81,19 +88,20 @@ class StateTuning(Adapter):
     def reference_mode(self) -> AbstractContextManager[None]:
         return _setting(self.mixers, "changed", False)
 
-    def merge_weights(self, weights: Weights) -> Weights:
-        merged = {name: tensor for name, tensor in weights.items() if not name.endswith("_change")}
-        for name in weights.keys() - merged.keys():
-            state = name.removesuffix("_change")
-            merged[state] = weights[name].float() + merged.get(state, 0)
-        return merged
+    def merge_weights(self, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        def changed(state: str) -> Tensor:
+            return weights[f"{state}_change"].float() + weights.get(state, 0)
 
-    def _write(self, folder: Path, weights: Weights) -> None:
-        states = {
-            name: tensor
-            for name, tensor in self.merge_weights(weights).items()
-            if "time_state" in name
-        }
+        merged = getters(weights)
+        for name in [name for name in weights if name.endswith("_change")]:
+            del merged[name]
+            state = name.removesuffix("_change")
+            merged[state] = partial(changed, state)
+        return LazyWeights(merged)
+
+    def _write(self, folder: Path, weights: Mapping[str, Tensor]) -> None:
+        merged = self.merge_weights(weights)
+        states = {name: merged[name] for name in merged if "time_state" in name}
         save_file(states, folder / "state.safetensors")
 
 
@@ -101,16 +109,13 @@ class Lora(Adapter):
     """A LoRA adapter. It is built with peft, and saved in a format that peft can load."""
 
     kind = "lora"
-    _FILE, _PREFIX = "adapter_model.safetensors", "base_model.model."
 
     def __init__(self, model: nn.Module, rank: int, alpha: int, targets: Sequence[str]) -> None:
         require_extra("hf", "LoRA", "peft")
         import peft
 
         super().__init__(model)
-        linear = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
-        linear = [name for name in linear if re.search(r"\.\d+\.", name)]  # in the blocks
-        linear = [name for name in linear if not name.startswith(VISION)]
+        linear = list(block_linears(model))
         kinds = sorted({re.split(r"\.\d+\.", name)[-1] for name in linear})
         for target in targets:
             if not any(f".{name}".endswith(f".{target}") for name in linear):
@@ -142,13 +147,13 @@ class Lora(Adapter):
                 f"{folder} was trained on another model.base. Set model.base to that model, or "
                 "leave adapter.path unset to continue from the merged model."
             )
-        stored = read_weights(folder / cls._FILE)
+        stored = read_weights(folder / LORA_FILE)
         lora._start = ["start"] if reference else []
         for name, layer in lora.layers.items():
             for part, modules in (("lora_A", layer.lora_A), ("lora_B", layer.lora_B)):
                 try:
                     modules["default"].weight.data.copy_(
-                        stored[f"{cls._PREFIX}{name}.{part}.weight"]
+                        stored[f"{LORA_PREFIX}{name}.{part}.weight"]
                     )
                 except (KeyError, RuntimeError) as error:
                     raise UserError(f"{folder} is damaged: {first_line(error)}.") from error
@@ -163,24 +168,29 @@ class Lora(Adapter):
     def reference_mode(self) -> AbstractContextManager[None]:
         return _setting([*self.layers.values()], compat.PEFT_ACTIVE_ADAPTERS, self._start)
 
-    def merge_weights(self, weights: Weights) -> Weights:
+    def merge_weights(self, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
         # In fp32: in bf16, a change much smaller than the weight would be lost to rounding.
-        merged, scale = {}, self.config.lora_alpha / self.config.r
-        for name, tensor in weights.items():
-            if name.endswith(".base_layer.weight"):
-                layer = name.removesuffix(".base_layer.weight")
-                a, b = (weights[f"{layer}.lora_{part}.default.weight"].float() for part in "AB")
-                tensor = torch.addmm(tensor.float(), b, a, alpha=scale)
-            if ".lora_" not in name:
-                merged[name.replace(".base_layer", "")] = tensor.float()
-        return merged
+        def updated(layer: str) -> Tensor:
+            a, b = (weights[f"{layer}.lora_{part}.default.weight"].float() for part in "AB")
+            base, scale = (
+                weights[f"{layer}.base_layer.weight"],
+                self.config.lora_alpha / self.config.r,
+            )
+            with torch.autocast(a.device.type, enabled=False):
+                return torch.addmm(base.float(), b, a, alpha=scale)
 
-    def _write(self, folder: Path, weights: Weights) -> None:
-        own = {name: tensor for name, tensor in weights.items() if name.endswith(".default.weight")}
-        named = {
-            self._PREFIX + name.replace(".default", ""): tensor for name, tensor in own.items()
-        }
-        save_file(named, folder / self._FILE)
+        merged = {}
+        for name, get in getters(weights).items():
+            if name.endswith(".base_layer.weight"):
+                get = partial(updated, name.removesuffix(".base_layer.weight"))
+            if ".lora_" not in name:
+                merged[name.replace(".base_layer", "")] = get
+        return LazyWeights(merged)
+
+    def _write(self, folder: Path, weights: Mapping[str, Tensor]) -> None:
+        own = {name: weights[name] for name in weights if name.endswith(".default.weight")}
+        named = {LORA_PREFIX + name.replace(".default", ""): tensor for name, tensor in own.items()}
+        save_file(named, folder / LORA_FILE)
         self.config.save_pretrained(str(folder))
 
 

@@ -41,6 +41,12 @@ class Architecture:
         name = self.family + version if self.version else self.family
         return f"{name}, {self.layers} layers of width {self.width}"
 
+    @property
+    def state_bytes(self) -> int:
+        """An upper bound on one sequence's state. A transformer's is taken at 1,024 tokens."""
+        vectors = 2 + (self.head_size or 2) if self.version else 1024
+        return 4 * self.layers * self.width * vectors
+
     def as_stored(self) -> dict[str, Any]:
         """Returns the fields as a dict, as model folders and checkpoints store them.
 

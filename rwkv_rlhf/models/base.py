@@ -1,29 +1,46 @@
 """The interface through which training methods and generation use a language model."""
 
+import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from beartype import beartype
 from torch import Tensor, nn
 
+from rwkv_rlhf.distributed.sharding import is_sharded
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.models.adapters import Adapter
 from rwkv_rlhf.models.architecture import Architecture
 from rwkv_rlhf.models.compilation import BlockCompiler
 from rwkv_rlhf.models.heads import LanguageHead
-from rwkv_rlhf.models.rwkv.weight_names import vision_weights
+from rwkv_rlhf.models.merged_adapter import MergedAdapter
+from rwkv_rlhf.models.rwkv.weight_names import REWARD_KEYS, vision_weights
 from rwkv_rlhf.models.vision.model import Vision
 from rwkv_rlhf.packing import PackedBatch, pack_rows
-from rwkv_rlhf.storage.model_folder import ADAPTER, model_files, read_config, writing_model
+from rwkv_rlhf.storage.model_folder import (
+    ADAPTER,
+    WEIGHTS,
+    WEIGHTS_BESIDE_BASE,
+    model_files,
+    read_config,
+    writing_model,
+)
 from rwkv_rlhf.storage.weights import Weights
 from rwkv_rlhf.text import ChatFormat, ExtendedTokenizer, Tokenizer
 
 State = Any
 """A backbone's recurrent state or key-value cache, with one row for each sequence."""
+
+
+class Chunking(NamedTuple):
+    """Says how a model's batches are cut into chunks."""
+
+    max_tokens: int | None = None  # in one pass; None cuts nothing
+    in_lockstep: bool = False  # whether each pass has collectives, so all ranks need as many
 
 
 class Backbone(nn.Module, ABC):
@@ -35,6 +52,7 @@ class Backbone(nn.Module, ABC):
     emb: nn.Embedding
     head: LanguageHead
     blocks: nn.ModuleList
+    has_fixed_state: ClassVar[bool]  # whose size does not grow, so that training can cut a batch
 
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
@@ -42,7 +60,11 @@ class Backbone(nn.Module, ABC):
         self._chat_format: ChatFormat | None = None
         self.vision: Vision | None = None
         self.adapter: Adapter | None = None
+        self.merged_adapter: MergedAdapter | None = None  # of earlier runs, within the weights
+        self.lacks_its_adapter = False  # whether its folder has lost the files that describe that
+        self.origin: tuple[str, str] | None = None  # a run's `model.base`, and its digest
         self.activation_checkpointing = False
+        self.chunking = Chunking()
         self.remote_code_files: dict[str, bytes] = {}  # custom model code, saved with the model
         # A sample of `probe_logits` from before training. `export` uses it to measure how much of
         # the trained change is lost to rounding.
@@ -59,12 +81,27 @@ class Backbone(nn.Module, ABC):
         """
 
     @abstractmethod
+    def split_state(self, state: State, rows: Sequence[int]) -> list[State]:
+        """Returns the states of single segments, each copied out of a batch's final state."""
+
+    @abstractmethod
+    def continue_from(
+        self, batch: PackedBatch, starts: Sequence[State | None]
+    ) -> tuple[PackedBatch, State | None]:
+        """Returns the arguments of `hidden_states` with which each root continues from its start.
+
+        A start is a result of `split_state`, or None for a root that begins a text.
+        """
+
+    @abstractmethod
     def prepare_kernel(self, dtype: torch.dtype, device: torch.device) -> str:
         """Builds the WKV or attention kernel for a dtype and device, and describes it in words."""
 
     def embed(self, batch: PackedBatch, extra: Tensor | None) -> Tensor:
         """Returns the input embeddings, [tokens, width], including any images and `extra`."""
         x: Tensor = self.emb(batch.tokens)
+        if torch.is_autocast_enabled(x.device.type) and not is_sharded(self.emb.weight):
+            x = x.float()  # the residual stream stays in fp32, though a frozen table is not
         x = self.vision.fill(x, batch.images) if self.vision else x
         return x if extra is None else x + extra.to(x.dtype)
 
@@ -73,6 +110,12 @@ class Backbone(nn.Module, ABC):
         self.vision = vision
         if self.has_tokenizer:
             self.chat_format = self.chat_format
+
+    def load_merged_adapter(self, path: Path) -> None:
+        """Notes the LoRA updates that the weights in the model folder `path` hold, if any."""
+        self.merged_adapter = MergedAdapter.read(path)
+        was_lora = read_config(path).get("adapter") == "lora"
+        self.lacks_its_adapter = was_lora and not self.merged_adapter
 
     def load_vision(self, path: Path, stored: Weights) -> None:
         """Attaches the vision encoder saved in the model folder `path`, if there is one.
@@ -106,14 +149,28 @@ class Backbone(nn.Module, ABC):
         """Saves the model to `folder`, replacing an earlier model there but never other files."""
         self.write(Path(folder), self.state_dict())
 
-    def write(self, folder: Path, weights: Weights, **config: object) -> None:
+    def write(
+        self, folder: Path, weights: Mapping[str, Tensor], with_base: bool = True, **config: object
+    ) -> None:
         """Saves a model folder with the given weights, merging in any adapter.
 
         `weights` is the state dict of this model, or of a reward model that wraps it. `config` adds
-        entries to `config.json`.
+        entries to `config.json`. Without `with_base`, the folder only names the base, and `weights`
+        need only hold the tensors that `differs_from_base` accepts.
         """
-        merged = self.merge_weights(weights)
-        with writing_model(folder, merged, self.model_files(merged, **config)) as staged:
+        merged, about = self.merge_weights(weights), dict[str, object]()
+        if self.adapter:
+            about["adapter"] = self.adapter.kind
+        if not with_base:
+            assert self.origin
+            source, digest = self.origin
+            relative = os.path.relpath(source, folder)
+            about["base"] = {"source": source, "relative_path": relative, "digest": digest}
+            merged = {name.removeprefix("rwkv."): tensor for name, tensor in merged.items()}
+        files = self.model_files(merged, **config, **about)
+        with writing_model(
+            folder, merged, files, WEIGHTS if with_base else WEIGHTS_BESIDE_BASE
+        ) as staged:
             if self.adapter:
                 chat_format = self.chat_format.as_stored() if self.has_tokenizer else {}
                 self.adapter.write(staged / ADAPTER, weights, chat_format | config)
@@ -127,7 +184,7 @@ class Backbone(nn.Module, ABC):
         config |= {"starting_logits": self.starting_logits} if self.starting_logits else {}
         return model_files(self._chat_format, config) | self.remote_code_files
 
-    def merge_weights(self, weights: Weights) -> Weights:
+    def merge_weights(self, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
         """Returns `weights` with the adapter merged in, or unchanged if there is no adapter."""
         return self.adapter.merge_weights(weights) if self.adapter else weights
 
@@ -174,7 +231,7 @@ class Backbone(nn.Module, ABC):
     @property
     def device(self) -> torch.device:
         """The device that holds the model's weights."""
-        return self.emb.weight.device
+        return next(self.emb.parameters()).device  # reading `weight` would make ZeRO-3 gather it
 
     @property
     def has_tokenizer(self) -> bool:
@@ -222,3 +279,8 @@ class Backbone(nn.Module, ABC):
                 f"Token ids run from {low} to {high}, and the model has "
                 f"{self.architecture.vocab_size:,}. Is the tokenizer the right one?"
             )
+
+
+def differs_from_base(name: str, parameter: Tensor) -> bool:
+    """Returns whether an adapter run must save the parameter, because its base may lack it."""
+    return parameter.requires_grad or name in REWARD_KEYS or name.endswith(".time_state")

@@ -16,3 +16,8 @@ def best_device(name: str) -> torch.device:
         return torch.empty(0, device=name).device
     except (RuntimeError, AssertionError) as error:
         raise UserError(f"The device {name} cannot be used: {first_line(error)}.") from error
+
+
+def total_gpu_bytes(device: torch.device) -> int | None:
+    """Returns a CUDA GPU's total memory, or None for any other device."""
+    return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None

@@ -6,6 +6,7 @@ from pathlib import Path
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.models import RWKV, Architecture, Backbone, load_backbone_mmap
 from rwkv_rlhf.models.adapters import Lora, StateTuning, adapter_folder, read_adapter_config
+from rwkv_rlhf.models.parameters import weights_digest
 from rwkv_rlhf.models.vision.model import SCRATCH, Vision
 from rwkv_rlhf.options.run import AdapterOptions, ModelOptions
 from rwkv_rlhf.storage.model_folder import is_reward_model, load_tokenizer
@@ -28,6 +29,8 @@ def build_backbone(options: ModelOptions) -> Backbone:
     else:
         rwkv = load_backbone_mmap(options.base, options.tokenizer, options.trust_remote_code)
         assume_chat_if_world(rwkv, options.base)
+        path = Path(options.base).expanduser()
+        rwkv.origin = str(path.absolute()) if path.exists() else options.base, weights_digest(rwkv)
     if options.state:
         if options.base is None:
             raise UserError(
@@ -43,7 +46,7 @@ def build_backbone(options: ModelOptions) -> Backbone:
     if options.special_tokens:
         rwkv.add_tokens(options.special_tokens)
     _add_vision(rwkv, options)
-    rwkv.activation_checkpointing = options.activation_checkpointing
+    rwkv.activation_checkpointing = bool(options.activation_checkpointing)
     return rwkv
 
 
@@ -87,7 +90,12 @@ def set_trainable(model: Backbone, options: ModelOptions) -> None:
         vision.set_trainable(trains_encoder=trainable == "all")
 
 
-def attach_adapter(rwkv: Backbone, options: AdapterOptions, as_reference: bool = False) -> None:
+def attach_adapter(
+    rwkv: Backbone,
+    options: AdapterOptions,
+    as_reference: bool = False,
+    quantization: str | None = None,
+) -> None:
     """Attaches the LoRA or state-tuning adapter that the options ask for, if any.
 
     Set `as_reference` if the model will also serve as its own reference model.
@@ -100,6 +108,14 @@ def attach_adapter(rwkv: Backbone, options: AdapterOptions, as_reference: bool =
         rwkv.adapter = Lora(rwkv, options.rank, options.alpha, options.targets)
     elif options.kind == "state":
         rwkv.adapter = StateTuning(rwkv)
+    if rwkv.adapter:
+        rwkv.adapter.quantization = quantization or rwkv.adapter.quantization
+        trained_on = options.path and read_adapter_config(folder).get("quantization")
+        if trained_on and not rwkv.adapter.quantization:
+            raise UserError(
+                f"{options.path} was trained on a base in {trained_on}, and has learned to correct "
+                f"that. Say --model.quantization {trained_on}."
+            )
 
 
 def load_chat_format(options: ModelOptions) -> ChatFormat:

@@ -6,7 +6,8 @@ weights.
 
 import copy
 import hashlib
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TypeVar
 
@@ -14,19 +15,30 @@ import torch
 from torch import nn
 
 Model = TypeVar("Model", bound=nn.Module)
+Dtypes = Mapping[torch.Tensor, torch.dtype]
 
 
 def materialize(
-    model: Model, device: torch.device | None = None, dtype: torch.dtype = torch.float32
+    model: Model,
+    device: torch.device | None = None,
+    dtype: torch.dtype = torch.float32,
+    dtypes: Dtypes | None = None,
 ) -> Model:
     """Copies each parameter into its own memory, with the given device and dtype.
 
-    The model is changed in place and returned.
+    `dtypes` holds the parameters that get another dtype. The model is changed in place, a layer at
+    a time, and returned.
     """
-    for parameter in model.parameters():
-        parameter.data = parameter.data.to(
-            device or parameter.device, dtype, copy=True, memory_format=torch.contiguous_format
-        )
+    done = set[nn.Parameter]()
+    for module in model.modules():
+        if split := getattr(module, "split", None):  # of a `FrozenLinear`
+            split(device)
+        for x in set(module.parameters(recurse=False)) - done:
+            own = (dtypes or {}).get(x, dtype) if x.is_floating_point() else x.dtype
+            x.data = x.data.to(
+                device or x.device, own, copy=True, memory_format=torch.contiguous_format
+            )
+            done.add(x)
     for buffer in model.buffers():
         buffer.data = buffer.data.to(device or buffer.device)
     return model
@@ -78,6 +90,16 @@ def layer_units(module: nn.Module) -> list[nn.Module]:
     return [unit for child in children for unit in layer_units(child)] or [module]
 
 
+def block_linears(model: nn.Module) -> dict[str, nn.Linear]:
+    """Returns the linear layers of a language model's blocks by name, without any of LoRA's own."""
+    return {
+        name: layer
+        for name, layer in model.named_modules()
+        if isinstance(layer, nn.Linear) and re.search(r"\.\d+\.", name)
+        if not (name.startswith("vision.") or ".lora_" in name)
+    }
+
+
 def weights_digest(model: nn.Module) -> str:
     """Returns a short hash that identifies a model's weights.
 
@@ -85,6 +107,6 @@ def weights_digest(model: nn.Module) -> str:
     """
     digest = hashlib.sha256()
     for name, tensor in sorted(model.state_dict().items()):
-        flat = tensor.flatten()
+        flat = torch.empty(0, device="cpu") if tensor.is_meta else tensor.flatten()
         digest.update(name.encode() + flat[:: len(flat) // 61 + 1].float().numpy().tobytes())
     return digest.hexdigest()[:16]

@@ -1,6 +1,6 @@
 """Runs a model on a fixed text, to measure how much saving or rounding changes its outputs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -31,21 +31,27 @@ def thin_out(logits: Tensor) -> Tensor:
 
 
 @contextmanager
-def computing_in_fp32(model: nn.Module, rounded_to: torch.dtype = torch.float32) -> Iterator[None]:
+def computing_in_fp32(
+    model: nn.Module,
+    rounded_to: torch.dtype = torch.float32,
+    weights: Mapping[str, Tensor] | None = None,
+) -> Iterator[None]:
     """Runs a model of any dtype in fp32, with its weights first rounded to `rounded_to`.
 
     Each layer is converted only while it runs, so a memory-mapped model needs little memory.
+    If `weights` are given, each layer reads its own from them.
     """
 
     def convert(parameters: list[nn.Parameter], undo: ExitStack) -> None:
         for parameter in parameters:
             undo.callback(setattr, parameter, "data", parameter.data)
-            parameter.data = parameter.data.to(rounded_to).float()
+            value = parameter.data if weights is None else weights[names[parameter]]
+            parameter.data = value.to(rounded_to).float()
 
     def before_layer(layer: nn.Module, _: Any) -> None:
         convert(list(layer.parameters()), layer_undo)
 
-    layer_undo = ExitStack()
+    layer_undo, names = ExitStack(), {x: name for name, x in model.named_parameters()}
     with torch.no_grad(), torch.autocast("cpu", enabled=False), ExitStack() as undo, layer_undo:
         layers = layer_units(model)
         within_layers = {id(parameter) for layer in layers for parameter in layer.parameters()}

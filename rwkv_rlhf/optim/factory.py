@@ -14,12 +14,14 @@ from torch.optim import Optimizer
 from rwkv_rlhf.distributed.compat import extension_build_lock
 from rwkv_rlhf.distributed.sharding import full_shape
 from rwkv_rlhf.errors import UserError, did_you_mean, first_line
+from rwkv_rlhf.kernels.nf4 import bitsandbytes
 from rwkv_rlhf.optim.lomo import AdaLomo, Lomo
 from rwkv_rlhf.optim.schedule import peak_lr
 from rwkv_rlhf.options.run import OptimOptions
 from rwkv_rlhf.support.imports import import_object
 
 FUSED_BACKWARD_OPTIMIZERS = {"lomo": Lomo, "adalomo": AdaLomo}  # update during backward
+ADAMW_8BIT = "adamw_8bit"
 _NAMED: dict[str, type[Optimizer]] = {
     "adamw": torch.optim.AdamW,
     "sgd": torch.optim.SGD,
@@ -56,12 +58,16 @@ def parameter_groups(
 
 def optimizer_class(name: str) -> type[Optimizer]:
     """Returns the optimizer class for a short name or a class path, or raises UserError."""
+    if name == ADAMW_8BIT:
+        adamw_8bit: type[Optimizer] = bitsandbytes().optim.AdamW8bit
+        return adamw_8bit
     try:
         found = _NAMED.get(name) or import_object(name)
     except UserError as error:
+        names = [*_NAMED, ADAMW_8BIT]
         raise UserError(
-            f"optim.name takes {', '.join(_NAMED)} or a class path such as torch.optim.Adafactor, "
-            f"but not {name}: {first_line(error)}.{did_you_mean(name, _NAMED)}"
+            f"optim.name takes {', '.join(names)} or a class path such as torch.optim.Adafactor, "
+            f"but not {name}: {first_line(error)}.{did_you_mean(name, names)}"
         ) from error
     if not (isinstance(found, type) and issubclass(found, Optimizer)):
         raise UserError(f"optim.name must be a torch.optim.Optimizer, and {name} is not.")

@@ -334,3 +334,19 @@ class LabelOptions(ListenOptions, LoadOptions, ReadOptions):
     """Fraction of the pairs that every labeller is shown, to measure agreement between them."""
     seed: int = ranged(0, 0)
     """Random seed for sampling the replies and ordering the pairs."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlanOptions:
+    """Say whether a run fits on a GPU: plan METHOD --size 7.2B [options of METHOD].
+
+    It needs no GPU, downloads nothing and reads no data.
+    """
+
+    size: str | None = None
+    """Size of a released RWKV-7 model: 0.1B, 0.4B, 1.5B, 2.9B, 7.2B or 13.3B. If unset, the size is
+    that of model.base, which is read from the file if it is local, and else from its name."""
+    memory: float = ranged(24.0, 0, exclusive=True)
+    """Memory of one GPU, in GiB."""
+    json: bool = False
+    """Whether to print the plan as one JSON object."""

@@ -6,14 +6,16 @@ from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.options.validation import ranged
 
 MAX_PROMPT_TOKENS = 131_072
+REPLY_TOKENS, THINKING_REPLY_TOKENS = 256, 4096  # the defaults of `max_new_tokens`
 
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingOptions:
     """How replies are sampled."""
 
-    max_new_tokens: int = ranged(256, 1)
-    """Maximum number of tokens to generate for a reply, including its end token or stop string."""
+    max_new_tokens: int | None = ranged(None, 1)
+    """Maximum number of tokens to generate for a reply, including its end token or stop string. If
+    unset, it is 256, or 4,096 with thinking on."""
     temperature: float = ranged(0.7, 0, exclusive=True)
     """Sampling temperature. In training, the log-probabilities of the policy and of the reference
     model are computed at this temperature too."""
@@ -24,6 +26,11 @@ class SamplingOptions:
     thinking: bool | None = None
     """Whether the model is prompted to reason in a <think> block before it answers (true), or to
     answer directly (false). If unset, the setting that the model was trained with is used."""
+
+    def token_limit(self, model_thinks: bool | None = None) -> int:
+        """Returns `max_new_tokens` or its default. `model_thinks` counts if `thinking` is unset."""
+        thinks = model_thinks if self.thinking is None else self.thinking
+        return self.max_new_tokens or (THINKING_REPLY_TOKENS if thinks else REPLY_TOKENS)
 
     def check_stops(self, vocab_size: int) -> None:
         """Raises UserError for an empty or malformed stop string, or an unknown stop token."""

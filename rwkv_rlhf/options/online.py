@@ -1,16 +1,19 @@
 """The options that the online methods, such as PPO and GRPO, share."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field
 
 from rwkv_rlhf.errors import UserError
-from rwkv_rlhf.options.generation import RolloutEngineOptions, SamplingOptions
+from rwkv_rlhf.options.generation import REPLY_TOKENS, RolloutEngineOptions, SamplingOptions
 from rwkv_rlhf.options.reward_sources import RewardOptions
 from rwkv_rlhf.options.run import RunOptions
 from rwkv_rlhf.options.tools import ToolOptions
 from rwkv_rlhf.options.validation import ranged
 
 LossNormalization = Literal["token", "sequence", "constant"]
+MAX_KL = 100.0  # the default, in nats, for a reply of up to `REPLY_TOKENS` tokens
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,10 +62,10 @@ class PolicyGradientOptions(OnlineOptions):
     kl_coef: float = ranged(0.05, 0)
     """Coefficient of the KL penalty, which keeps the policy close to the reference model. Each
     token's reward is reduced by kl_coef x log(p_policy / p_reference)."""
-    max_kl: float | None = ranged(100.0, 0, exclusive=True)
+    max_kl: Annotated[float, Field(gt=0, allow_inf_nan=False)] | Literal["auto"] | None = "auto"
     """Limit on the KL divergence from the reference model, in nats, summed over a reply's tokens
-    and averaged over the replies. Above it, training stops and saves the last weights that were
-    within the limit. null turns the check off."""
+    and averaged over the replies. Above it, training stops. auto is 100, and with thinking on, 100
+    for every 256 tokens of sampling.max_new_tokens. null turns the check off."""
     no_stop_penalty: float = ranged(1.0, 0)
     """Penalty subtracted from the score of a reply that is cut off before it ends by itself (TRL's
     missing_eos_penalty)."""
@@ -72,6 +75,12 @@ class PolicyGradientOptions(OnlineOptions):
     mask_truncated: bool = False
     """Whether to exclude from the loss the replies that are cut off at the length limit. Their
     scores still count towards the baseline of the advantages."""
+
+    @property
+    def kl_limit(self) -> float | None:
+        """Returns `max_kl` once the run has resolved it."""
+        assert self.max_kl != "auto"
+        return self.max_kl
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,13 +112,27 @@ class OnlineRunOptions(RunOptions):
     def step_limit(self) -> int | None:
         return self.algorithm_options.iterations
 
+    @property
+    def replies_per_rank(self) -> int:
+        """Returns the number of replies that one rank samples in an iteration."""
+        prompts = self.data.batch_size * self.trainer.accumulate_grad_batches
+        return prompts * self.algorithm_options.samples
+
+    @property
+    def max_prompt_tokens(self) -> int | None:
+        """Returns the part of `data.max_length` that is left for a prompt, or None for no limit."""
+        return self.data.max_length and self.data.max_length - self.sampling.token_limit()
+
+    def reply_lengths(self, thinks: bool) -> dict[str, Any]:
+        return {"sampling.max_new_tokens": self.sampling.token_limit(thinks)}
+
     def check(self) -> None:
         """Raises UserError if no tokens are left for the prompt, or tools are used without chat."""
         if self.tools.enabled and self.data.template == "plain":
             raise UserError("Tools and environments need a chat. Set data.template to chat.")
-        if self.data.max_length - self.sampling.max_new_tokens < 2:
+        if self.max_prompt_tokens is not None and self.max_prompt_tokens < 2:
             raise UserError(
-                f"sampling.max_new_tokens ({self.sampling.max_new_tokens}) leaves no room for a "
+                f"sampling.max_new_tokens ({self.sampling.token_limit()}) leaves no room for a "
                 f"prompt in data.max_length ({self.data.max_length}). Raise data.max_length."
             )
 
@@ -120,6 +143,7 @@ class PolicyGradientRunOptions(OnlineRunOptions):
 
     input_options = (*OnlineRunOptions.input_options, "reward.model", "reward.function")
     pretrained_lr = 3e-6
+    group_name: ClassVar[str]  # of the method's own options, such as "ppo"
 
     reward: RewardOptions = field(default_factory=RewardOptions)
 
@@ -129,7 +153,18 @@ class PolicyGradientRunOptions(OnlineRunOptions):
         raise NotImplementedError
 
     @property
+    def offloads_rewards(self) -> bool:
+        return self.reward.offload
+
+    @property
     def needs_reference_model(self) -> bool:
         """Returns whether a KL penalty, a KL limit or a custom loss needs the reference model."""
         options = self.algorithm_options
         return bool(options.kl_coef or options.max_kl or self.loss)
+
+    def reply_lengths(self, thinks: bool) -> dict[str, Any]:
+        values = super().reply_lengths(thinks)
+        if self.algorithm_options.max_kl == "auto":  # the KL is a sum over a reply's tokens
+            factor = max(self.sampling.token_limit(thinks) / REPLY_TOKENS, 1) if thinks else 1
+            values[f"{self.group_name}.max_kl"] = MAX_KL * factor
+        return values

@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
+from rwkv_rlhf.options.run import Quantization
 from rwkv_rlhf.options.validation import ranged
 from rwkv_rlhf.redaction import hide_in_options
 
@@ -63,6 +64,9 @@ class RewardOptions:
     label: str | None = None
     """Class of a Hugging Face sequence classifier whose log-odds are the reward. If unset, the
     classifier's only output is used, or else its class named positive."""
+    quantization: Quantization | None = None
+    """Format in which reward models are held. nf4 stores the large matrices of each block in 4
+    bits. If unset, they are held in the compute type, or in nf4 if they were trained so."""
     offload: bool = False
     """Whether to keep reward models in CPU memory, and move them to the GPU only for scoring."""
     overlap: bool = False
@@ -106,4 +110,6 @@ class RewardOptions:
             "api_key_env",
         ):
             del values[name]
+        if not self.quantization:  # stored settings lack the key
+            del values["quantization"]
         return {f"reward.{x}": hide_in_options(value, f"reward.{x}") for x, value in values.items()}

@@ -8,9 +8,12 @@ from rwkv_rlhf.options.validation import Betas, ranged
 
 Schedule = Literal["cosine", "linear", "constant"]
 Template = Literal["chat", "plain"]
+Quantization = Literal["nf4"]
 Precision = Literal["32-true", "bf16-mixed", "bf16-true", "16-mixed", "bf16", 32, 16]
 # A Lightning object: its name, or {class_path: ..., init_args: {...}}.
 Component = dict[str, Any] | str
+
+UNCUT_MAX_LENGTH = 1024  # the default of `data.max_length` for a run that cannot cut its batches
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,9 +53,13 @@ class ModelOptions:
     """Parts of a vision-language model to train: only the projector; the projector and the language
     model (language_model); or also the vision encoder (all). If unset, it is language_model with a
     pretrained encoder, and all otherwise."""
-    activation_checkpointing: bool = False
+    quantization: Quantization | None = None
+    """Format in which an adapter's frozen base is held. nf4 stores the large matrices of each block
+    in 4 bits, as QLoRA does. If unset, they are held in the compute type."""
+    activation_checkpointing: bool | None = None
     """Whether to use gradient checkpointing, which recomputes each block in the backward pass. It
-    takes far less memory and more time."""
+    takes far less memory and more time. If unset, it is on when 2,048 tokens, or a lower
+    data.max_tokens, would not fit in memory without it."""
     kernel: Literal["auto", "triton", "cuda", "cpu", "chunked"] = "auto"
     """Implementation of RWKV's WKV recurrence. auto uses the first of triton, cuda, cpu and chunked
     (plain PyTorch) that works on this machine."""
@@ -117,9 +124,11 @@ class DataOptions(ChatFormatOptions, ReadOptions):
     """Version of the built-in templates. Version 2 ends a chat reply with a blank line, and moves a
     plain prompt's trailing spaces to the response; version 1 does neither. If unset, it is 2, or
     the version that a resumed run started with."""
-    max_length: int = ranged(1024, 4)
-    """Maximum number of tokens in a prompt plus one response. Prompts are truncated from the left.
-    In ppo, grpo and distill, sampling.max_new_tokens of them are reserved for the reply."""
+    max_length: int | None = ranged(None, 4)
+    """Length, in tokens, to which a prompt plus one response is truncated. Prompts are truncated
+    from the left. In ppo, grpo and distill, sampling.max_new_tokens of them are reserved for the
+    reply. If unset, an RWKV model truncates nothing, and a record of over 2,000,000 tokens is
+    invalid. For transformers, LOMO and rm.padding embed, it is then 1,024."""
     batch_size: int = ranged(16, 1)
     """Number of dataset records per device and gradient accumulation step. One training step uses
     batch_size x trainer.accumulate_grad_batches x devices records. In rm and dpo, a record is a
@@ -127,9 +136,10 @@ class DataOptions(ChatFormatOptions, ReadOptions):
     are sampled for it (TRL's GRPO counts the replies). Micro-batches are balanced by token count,
     so a single one may hold more or fewer records than batch_size."""
     max_tokens: int | None = ranged(None, 0)
-    """Maximum number of tokens in a micro-batch, to bound memory. A step is split into more
-    micro-batches as needed. 0 means no limit. If unset, the limit is estimated from the GPU's free
-    memory, and there is none on a CPU."""
+    """Maximum number of tokens in one forward and backward pass, which bounds the memory. A step is
+    split into micro-batches, and with RWKV a larger record or group is cut into chunks, with exact
+    gradients. 0 means no limit. If unset, it is chosen from the free memory, and is at most 8,192
+    on a CPU."""
     cache_dir: str | None = None
     """Folder in which tokenised data is cached. If unset, it is ~/.cache/rwkv_rlhf/data."""
 
@@ -139,7 +149,8 @@ class OptimOptions:
     """The optimizer and the learning rate schedule."""
 
     name: str = "adamw"
-    """Optimizer to use: adamw, sgd, lomo, adalomo, or a class such as torch.optim.Adafactor."""
+    """Optimizer to use: adamw, adamw_8bit (AdamW with 8-bit states, from bitsandbytes), sgd, lomo,
+    adalomo, or a class such as torch.optim.Adafactor."""
     args: dict[str, Any] = field(default_factory=dict)
     """Additional keyword arguments for the optimizer's constructor."""
     lr: float | None = ranged(None, 0)
@@ -265,9 +276,10 @@ class RunOptions:
         "distill.teacher",
         "output_dir",
         "adapter.kind",
+        "model.quantization",
         "optim.lr",
         "data.batch_size",
-        "data.max_length",
+        "data.max_tokens",
         "sampling.max_new_tokens",
         "sampling.thinking",
         "trainer.max_steps",
@@ -336,12 +348,21 @@ class RunOptions:
         """Returns whether a reference model must be available beside the policy during training."""
         return False
 
+    @property
+    def offloads_rewards(self) -> bool:
+        """Returns whether reward models are on the device only while they score."""
+        return False
+
     def preset_values(self) -> dict[str, Any]:
         """Returns the option values, by dotted name, with which a preset replaces the defaults."""
         return {}
 
     def check(self) -> None:
         """Raises UserError if the method's options conflict with each other."""
+
+    def reply_lengths(self, thinks: bool) -> dict[str, Any]:
+        """Returns, by dotted name, the options that depend on whether the policy thinks."""
+        return {}
 
     def method_defaults(self) -> dict[str, Any]:
         """Returns, by dotted name, the method's defaults that depend on other options."""

@@ -8,6 +8,7 @@ import torch
 from rwkv_rlhf.errors import UserError, first_line, join_first
 from rwkv_rlhf.generation import Request
 from rwkv_rlhf.generation.replies import as_record
+from rwkv_rlhf.models.frozen import place_frozen
 from rwkv_rlhf.rewards.source import CallContext, RewardSource, folder_name
 from rwkv_rlhf.support.extras import require_extra
 from rwkv_rlhf.text import Message, Text
@@ -79,8 +80,8 @@ class ClassifierReward(RewardSource):
             ).tolist()
         return scores
 
-    def to(self, device: torch.device, dtype: torch.dtype) -> None:
-        self.model.to(device, dtype)
+    def to(self, device: torch.device, dtype: torch.dtype, quantization: str | None = None) -> None:
+        place_frozen(self.model, device, dtype, quantization)
         # Keep the last layer in fp32: half precision would round close rewards to the same value.
         *_, last = (
             module for module in self.model.modules() if isinstance(module, torch.nn.Linear)

@@ -9,7 +9,7 @@ from rwkv_rlhf import console
 from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.generation import Request
 from rwkv_rlhf.generation.replies import as_record
-from rwkv_rlhf.models.parameters import materialize
+from rwkv_rlhf.models.frozen import place_frozen
 from rwkv_rlhf.models.reward.model import NO_STATISTICS, RewardModel
 from rwkv_rlhf.objectives.preference import reduce_ensemble
 from rwkv_rlhf.rewards.source import CallContext, RewardSource, StepRewards, folder_name
@@ -57,9 +57,9 @@ class ModelReward(RewardSource):
             [x.rewards_from(own, self.normalize and x.has_statistics) for x, own in pairs], -1
         )
 
-    def to(self, device: torch.device, dtype: torch.dtype) -> None:
+    def to(self, device: torch.device, dtype: torch.dtype, quantization: str | None = None) -> None:
         for model in self.models:
-            materialize(model, device, dtype)
+            place_frozen(model, device, dtype, quantization)
 
     def _step_rewards(
         self, requests: Sequence[Request], predictions: Sequence[Tensor], tokenizer: Tokenizer

@@ -78,7 +78,7 @@ class RewardSource(ABC):
     def check_records(self, records: Iterable[Record]) -> None:  # noqa: B027
         """Raises UserError, before any sampling, if this source cannot score these prompts."""
 
-    def to(self, device: torch.device, dtype: torch.dtype) -> None:  # noqa: B027
+    def to(self, device: torch.device, dtype: torch.dtype, quantization: str | None = None) -> None:  # noqa: B027
         """Moves the source's models, if it has any, to the given device and dtype."""
 
     def describe_place(self, error: BaseException) -> str:

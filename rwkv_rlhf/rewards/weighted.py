@@ -133,7 +133,9 @@ class WeightedReward:
         """Moves the sources' models to the device. With `offload`, they go there only to score."""
         self._device = device
         for source in self.sources:
-            source.to(torch.device("cpu") if self.offload else device, dtype)
+            source.to(
+                torch.device("cpu") if self.offload else device, dtype, self._options.quantization
+            )
 
     def _add_up(
         self, replies: Sequence[Reply], calls_by_source: Sequence[Sequence[SourceCall]]

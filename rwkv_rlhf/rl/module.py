@@ -22,9 +22,11 @@ from rwkv_rlhf.data.tokenized.examples import Example, Truncation
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.generation.decoding.requests import Request, sample_seeds
 from rwkv_rlhf.models import Backbone
+from rwkv_rlhf.models.device import total_gpu_bytes
+from rwkv_rlhf.options.generation import REPLY_TOKENS
 from rwkv_rlhf.options.online import OnlineRunOptions
 from rwkv_rlhf.rl.reply_metrics import add_reply_metrics
-from rwkv_rlhf.rl.rollout_engine import RolloutEngine
+from rwkv_rlhf.rl.rollout_engine import RolloutEngine, generation_bytes
 from rwkv_rlhf.rl.sampler import Scorer, sample_replies
 from rwkv_rlhf.runs.history import Metrics
 from rwkv_rlhf.runs.logger import RunFolderLogger
@@ -71,9 +73,6 @@ class OnlineModule(TrainingModule):
             )
         options.sampling.check_stops(backbone.architecture.vocab_size)
         self.toolset = load_toolset(options.tools, context.data.columns)
-        local_prompts = -(-prompts // context.batch_plan.world_size)
-        replies = local_prompts * options.algorithm_options.samples
-        self.engine = RolloutEngine(backbone, options, self.toolset, context.trainer_setup, replies)
         self.sampling_seconds: Counter[str] = Counter()  # since this step began to sample
 
     # Helpers for subclasses
@@ -120,8 +119,15 @@ class OnlineModule(TrainingModule):
     # TrainingModule's hooks
 
     @classmethod
+    def default_max_length(cls, options: OnlineRunOptions, can_cut: bool) -> int | None:
+        length = super().default_max_length(options, can_cut)
+        if length and options.sampling.token_limit() >= length:  # keep the prompt's usual room
+            return length - REPLY_TOKENS + options.sampling.token_limit()
+        return length
+
+    @classmethod
     def truncation(cls, options: OnlineRunOptions) -> Truncation:
-        return Truncation(options.data.max_length - options.sampling.max_new_tokens)
+        return Truncation(options.max_prompt_tokens)
 
     @classmethod
     def prepare_chat_format(cls, options: OnlineRunOptions, chat_format: ChatFormat) -> ChatFormat:
@@ -134,11 +140,17 @@ class OnlineModule(TrainingModule):
     def max_example_tokens(self, example: Example) -> int:
         return (
             example.num_tokens
-            + self.options.algorithm_options.samples * self.options.sampling.max_new_tokens
+            + self.options.algorithm_options.samples * self.options.sampling.token_limit()
         )
 
+    def prepare_models(self) -> None:
+        super().prepare_models()
+        setup = self.context.trainer_setup
+        self.engine = RolloutEngine(self.backbone, self.options, self.toolset, setup)
+
     def generation_bytes(self) -> int:
-        return self.engine.count_bytes()
+        setup, gpu_bytes = self.context.trainer_setup, total_gpu_bytes(self.device)
+        return generation_bytes(self.backbone, self.options, setup, gpu_bytes)
 
     def summary_table(self, history: Sequence[Metrics]) -> list[Sequence[object]]:
         stage = "val" if self.context.data.val else "train"

@@ -13,11 +13,13 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from rwkv_rlhf.data.tokenized.batches import MicroBatch
+from rwkv_rlhf.distributed.sharding import full_state_dict
 from rwkv_rlhf.generation.decoding.requests import Request
 from rwkv_rlhf.models import Backbone
+from rwkv_rlhf.models.log_probs import TokenLogProbs, compute_log_probs
 from rwkv_rlhf.models.reference_model import as_reference, clone_for_reference
 from rwkv_rlhf.objectives import policy_gradient, ppo
 from rwkv_rlhf.options.online import PolicyGradientRunOptions
@@ -30,10 +32,13 @@ from rwkv_rlhf.rl.guards import CollapseDetector, FlatRewardDetector, check_kl
 from rwkv_rlhf.rl.module import Minibatch, OnlineModule, Stream
 from rwkv_rlhf.rl.rollout import Rollout
 from rwkv_rlhf.runs.history import Metrics
-from rwkv_rlhf.storage.weights import Weights
+from rwkv_rlhf.storage.weights import LazyWeights, Weights, getters
 from rwkv_rlhf.training.context import RunContext
 from rwkv_rlhf.training.module import MonitoredMetric
+from rwkv_rlhf.training.setup.memory import count_trainable
+from rwkv_rlhf.training.updaters import Hook
 
+_MAX_COPY_BYTES = 2**29  # of trainable weights that are copied to the host in every iteration
 _REWARD_SECONDS_AFTER_SIGNAL = 10  # SLURM kills a job 30 seconds after SIGTERM
 
 
@@ -93,6 +98,10 @@ class PolicyGradientModule(OnlineModule):
         self.collapse_detector = CollapseDetector()
         self._flat_reward_detector = FlatRewardDetector(context.total_steps)
         self._weights_within_max_kl: Weights | None = None
+        # Whether the update's own forward pass also gives the old log-probabilities. A method that
+        # sets this calls `take_as_old` in its loss.
+        self.has_one_pass = False
+        self._first_passes: list[tuple[MicroBatch, TokenLogProbs]] = []
 
     # Hooks that subclasses implement
 
@@ -118,15 +127,23 @@ class PolicyGradientModule(OnlineModule):
         """
         return groups
 
-    def compute_values(self, batch: PackedBatch, hidden_states: Tensor) -> Tensor | None:
-        """Returns the critic's value before each reply token, [tokens], or None with no critic."""
-        return None
+    def run_policy(self, batch: PackedBatch) -> TokenLogProbs:
+        """Returns each reply token's log-probability and entropy, and any critic's value."""
+        return compute_log_probs(self.model, batch, self.options.sampling.temperature, entropy=True)
 
     def example_token_counts(self, rollout: Rollout, minibatch: Minibatch) -> list[int]:
         """Returns the number of tokens that each prompt and its replies add to a micro-batch."""
         return [rollout.examples[index].num_tokens for index in minibatch.prompt_indices]
 
     # Helpers for subclasses
+
+    def take_as_old(
+        self, current: TokenLogProbs, inputs: TokenInputs, microbatch: MicroBatch
+    ) -> TokenInputs:
+        """Returns `inputs` with the current log-probabilities as the old ones, and records them."""
+        old = TokenLogProbs(current.log_probs.detach(), current.entropy.detach())
+        self._first_passes.append((microbatch, old))
+        return inputs._replace(old_log_probs=old.log_probs)
 
     def compute_policy_loss(self, log_probs: Tensor, inputs: TokenInputs) -> ppo.ClippedLoss:
         """Returns each token's policy loss, and whether its probability ratio was clipped.
@@ -163,8 +180,17 @@ class PolicyGradientModule(OnlineModule):
 
     # TrainingModule's hooks
 
-    def place_frozen_models(self) -> None:
-        self.reward.to(self.device, self.context.trainer_setup.weight_dtype)
+    def prepare_models(self) -> None:
+        super().prepare_models()
+        # Without this copy, a run that passes its KL limit falls back on its last checkpoint.
+        size = count_trainable(self.model) * self.context.trainer_setup.weight_dtype.itemsize
+        self._keeps_weights = (
+            bool(self.options.algorithm_options.max_kl) and size <= _MAX_COPY_BYTES
+        )
+
+    def place_frozen_models(self) -> Sequence[nn.Module]:
+        self.reward.to(self.device, self.context.trainer_setup.compute_dtype)
+        return [model for source in self.reward.sources for model in source.models]
 
     def on_stop_signal(self) -> None:
         # The signal may also have killed a reward function's workers, so do not wait for ever.
@@ -173,18 +199,16 @@ class PolicyGradientModule(OnlineModule):
     def run_step(self, indices: list[int]) -> None:
         groups = self._sample_and_choose(indices)
         with self.train_metrics.time("time/measure"):
-            rollout = self.collector.collect(groups)
-        check_kl(rollout, self.options.algorithm_options.max_kl)
+            rollout = self.collector.collect(groups, runs_policy=not self.has_one_pass)
+        inspect = partial(self._inspect, groups, rollout)
+        if not self.has_one_pass:
+            inspect()
         with self.train_metrics.time("time/other"):
-            self._copy_weights_within_max_kl()
-            reply_metrics.add_rollout_metrics(rollout, "train", self.train_metrics)
-            self.samples_to_log = reply_metrics.first_samples(groups, rollout)
-            self.collapse_detector.warn_if_collapsed(groups, rollout, self.completed_steps + 1)
             self._flat_reward_detector.warn_if_flat(rollout.scores)
             estimates = self.compute_advantages(rollout, self._penalized_scores(rollout))
         with self.train_metrics.time("time/update"):
             for minibatch in self.minibatches(len(groups)):
-                self._update(rollout, estimates, minibatch)
+                self._update(rollout, estimates, minibatch, inspect if self.has_one_pass else None)
 
     def validate_batch(self, indices: list[int]) -> None:
         groups = self.sample_for_validation(indices, partial(self._score, "val"))
@@ -213,15 +237,15 @@ class PolicyGradientModule(OnlineModule):
 
     def check_final_model(self) -> None:
         self.check_finite()
-        if max_kl := self.options.algorithm_options.max_kl:  # the last update is still unchecked
+        if max_kl := self.options.algorithm_options.kl_limit:  # the last update is still unchecked
             step = self.completed_steps
             groups = self.sample(self.step_indices(step), (Stream.TRAINING, step), None)
             check_kl(self.collector.collect(groups), max_kl)
 
-    def last_good_weights(self) -> Weights | None:
+    def last_good_weights(self) -> Mapping[str, Tensor] | None:
         if self._weights_within_max_kl is None:
             return None
-        return self.gather_weights() | self._weights_within_max_kl
+        return LazyWeights(getters(self.gather_weights()) | getters(self._weights_within_max_kl))
 
     def training_state(self) -> dict[str, Any]:
         return super().training_state() | {"first_entropy": self.collapse_detector.initial_entropy}
@@ -235,14 +259,25 @@ class PolicyGradientModule(OnlineModule):
         """The run's `RolloutCollector`. Use it only after the process group is initialised."""
         reference = partial(as_reference, self.backbone, self.reference)
         return RolloutCollector(
-            policy=self.backbone,
+            run_policy=self.run_policy,
             temperature=self.options.sampling.temperature,
             reference=reference if self.options.needs_reference_model else None,
-            compute_values=self.compute_values,
             batch_plan=self.context.batch_plan,
             rank=self.global_rank,
             device=self.device,
         )
+
+    def _inspect(self, groups: list[Request], rollout: Rollout) -> None:
+        """Checks and logs the policy that has sampled the replies, before its weights change."""
+        if self.has_one_pass:
+            self.collector.fill_in(rollout, self._first_passes)
+            self._first_passes.clear()
+        check_kl(rollout, self.options.algorithm_options.kl_limit)
+        if self._keeps_weights:
+            self._copy_weights_within_max_kl()
+        reply_metrics.add_rollout_metrics(rollout, "train", self.train_metrics)
+        self.samples_to_log = reply_metrics.first_samples(groups, rollout)
+        self.collapse_detector.warn_if_collapsed(groups, rollout, self.completed_steps + 1)
 
     def _score(self, stage: str | None, groups: Iterator[tuple[int, Request]]) -> None:
         """Scores the replies, and adds what the reward sources log to the metrics of `stage`.
@@ -283,21 +318,25 @@ class PolicyGradientModule(OnlineModule):
         return groups
 
     def _penalized_scores(self, rollout: Rollout) -> Tensor:
-        options, limit = self.options.algorithm_options, self.options.sampling.max_new_tokens
+        options, limit = self.options.algorithm_options, self.options.sampling.token_limit()
         scores = rollout.scores.where(rollout.stopped, rollout.scores - options.no_stop_penalty)
         if buffer := options.overlong_buffer * limit:
             scores = scores - policy_gradient.overlong_penalty(rollout.lengths, limit, buffer)
         return scores
 
     def _update(
-        self, rollout: Rollout, estimates: AdvantageEstimates, minibatch: Minibatch
+        self,
+        rollout: Rollout,
+        estimates: AdvantageEstimates,
+        minibatch: Minibatch,
+        before_step: Hook,
     ) -> None:
         options, members = self.options.algorithm_options, minibatch.prompt_indices
         is_trained = ~rollout.scores.isnan()
         if options.mask_truncated:
             is_trained &= rollout.stopped
         mask = rollout.loss_mask & is_trained[..., None]
-        weights, limit = torch.zeros(2, *mask.shape), self.options.sampling.max_new_tokens
+        weights, limit = torch.zeros(2, *mask.shape), self.options.sampling.token_limit()
         weights[0, members] = policy_gradient.loss_weights(
             mask[members], options.loss_normalization, limit
         )
@@ -328,9 +367,12 @@ class PolicyGradientModule(OnlineModule):
 
         tokens = self.example_token_counts(rollout, minibatch)
         microbatches = self.split_microbatches(members, tokens)
-        self.update_weights([partial(closure, microbatch) for microbatch in microbatches])
+        self.update_weights(
+            [partial(closure, microbatch) for microbatch in microbatches], before_step
+        )
 
     def _copy_weights_within_max_kl(self) -> None:
         copies = self._weights_within_max_kl = self._weights_within_max_kl or {}
-        for name, tensor in self.gather_trainable_weights().items():
+        self.weight_updater.release_gathered_weights()
+        for name, tensor in full_state_dict(self.model, lambda _, x: x.requires_grad).items():
             copies[name] = copies[name].copy_(tensor) if name in copies else tensor.clone()

@@ -9,12 +9,15 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from rwkv_rlhf.data.tokenized.examples import MAX_UNTRUNCATED_TOKENS
 from rwkv_rlhf.distributed.collectives import any_rank
-from rwkv_rlhf.distributed.sharding import full_shape, full_tensor, is_sharded
+from rwkv_rlhf.distributed.sharding import full_shape, full_tensor
 from rwkv_rlhf.generation import Engine, Request
-from rwkv_rlhf.generation.decoding.engine import count_slots, state_bytes
+from rwkv_rlhf.generation.decoding.engine import count_slots
 from rwkv_rlhf.generation.episodes import run_requests
 from rwkv_rlhf.models import Backbone
+from rwkv_rlhf.models.device import total_gpu_bytes
+from rwkv_rlhf.models.frozen import frozen_dtypes
 from rwkv_rlhf.models.parameters import clone_without_weights
 from rwkv_rlhf.options.online import OnlineRunOptions
 from rwkv_rlhf.tools import Toolset
@@ -36,15 +39,12 @@ class RolloutEngine:
         options: OnlineRunOptions,
         toolset: Toolset | None,
         setup: TrainerSetup,
-        max_replies: int,
     ) -> None:
-        self.policy, self.options, self.sampling = policy, options.generation, options.sampling
-        self.toolset, self.setup, self.max_replies = toolset, setup, max_replies
-        self._max_prompt_tokens = options.data.max_length - options.sampling.max_new_tokens
+        self.policy, self.options, self.toolset, self.setup = policy, options, toolset, setup
         self.device = setup.trainer.strategy.root_device
         self._copy = clone_without_weights(policy)
-        self._cast_names = policy.autocast_weight_names()
-        self._copies_weights = False
+        self._wants_copy = _copies_weights(policy, options, setup, total_gpu_bytes(self.device))
+        self._dtypes = _copy_dtypes(policy, setup)  # of the weights that are copied, by name
         self._engine: Engine | None = None
 
     def generate(self, requests: Sequence[Request], meter: ThroughputMeter) -> Iterator[Request]:
@@ -57,31 +57,26 @@ class RolloutEngine:
         elif self._engine.model is self._copy:
             self._refresh(include_frozen=False)
         engine, read_before = self._engine, self._engine.prefiller.tokens_read
-        chat_format, limit = self.policy.chat_format, self._max_prompt_tokens
-        for done in run_requests(engine, requests, self.sampling, chat_format, self.toolset, limit):
+        chat_format, sampling = self.policy.chat_format, self.options.sampling
+        limit = self.options.max_prompt_tokens or MAX_UNTRUNCATED_TOKENS
+        for done in run_requests(engine, requests, sampling, chat_format, self.toolset, limit):
             yield from done
         engine.clear_cache()  # the weights will change
         if engine.model is not self.policy:  # the policy's own hooks count its tokens
             decoded = sum(len(reply.log_probs) for request in requests for reply in request.replies)
             meter.count_generation(engine.prefiller.tokens_read - read_before, decoded)
 
-    def count_bytes(self) -> int:
-        """Returns the device memory that the decoding states and any copy of the weights take."""
-        shape = self.policy.architecture
-        slots = count_slots(self.options, shape, self.device, self.max_replies)
-        return slots * state_bytes(shape) + (self._copy_bytes() if self._wants_copy() else 0)
-
     def _build_engine(self) -> Engine:
         setup = self.setup
-        self._copies_weights = not any_rank(not self._wants_copy(), self.device)
-        model = self.policy
-        if self._copies_weights or setup.zero_stage < 3:
-            model = self._copy
+        copies, model = not any_rank(not self._wants_copy, self.device), self.policy
+        if copies or setup.zero_stage < 3:
+            model, self._dtypes = self._copy, self._dtypes if copies else {}
+            model.chunking = self.policy.chunking
             self._refresh(include_frozen=True)
             for buffer in model.buffers():
                 buffer.data = buffer.data.to(self.device)
         autocast = None if setup.compute_dtype == setup.weight_dtype else setup.compute_dtype
-        return Engine(model, self.options, autocast, self.max_replies)
+        return Engine(model, self.options.generation, autocast, self.options.replies_per_rank)
 
     def _refresh(self, include_frozen: bool) -> None:
         """Updates the decoding copy from the policy's current weights.
@@ -91,26 +86,49 @@ class RolloutEngine:
         """
         for name, own in self._copy.named_parameters():
             source = self.policy.get_parameter(name)
-            dtype = self._dtype(name) if self._copies_weights else source.dtype
-            if not is_sharded(source) and dtype == source.dtype:
+            if name not in self._dtypes:
                 own.data = source.data
             elif include_frozen:
-                own.data = full_tensor(source).to(self.device, dtype, copy=True)
+                own.data = full_tensor(source).to(self.device, self._dtypes[name], copy=True)
             elif source.requires_grad:
                 own.data.copy_(full_tensor(source))
 
-    def _dtype(self, name: str) -> torch.dtype:
-        return self.setup.compute_dtype if name in self._cast_names else self.setup.weight_dtype
 
-    def _copy_bytes(self) -> int:
-        return sum(
-            full_shape(weight).numel() * self._dtype(name).itemsize
-            for name, weight in self.policy.named_parameters()
-            if self.setup.zero_stage == 3 or self._dtype(name) != self.setup.weight_dtype
-        )
+def generation_bytes(
+    policy: Backbone, options: OnlineRunOptions, setup: TrainerSetup, gpu_bytes: int | None
+) -> int:
+    """Returns the device memory that the decoding states and any copy of the weights take.
 
-    def _wants_copy(self) -> bool:
-        if self.options.copy_weights is not None or self.device.type != "cuda":
-            return self.options.copy_weights is not False
-        memory: int = torch.cuda.get_device_properties(self.device).total_memory
-        return self._copy_bytes() <= _COPY_FRACTION * memory
+    `gpu_bytes` is the GPU's total memory, or None on a CPU.
+    """
+    shape = policy.architecture
+    slots = count_slots(options.generation, shape, gpu_bytes, options.replies_per_rank)
+    copies = _copies_weights(policy, options, setup, gpu_bytes)
+    return slots * shape.state_bytes + (_copy_bytes(policy, setup) if copies else 0)
+
+
+def _copy_dtypes(policy: Backbone, setup: TrainerSetup) -> dict[str, torch.dtype]:
+    """Returns the dtype of each weight that decoding cannot share with training, by name."""
+    cast, is_sharded_run = policy.autocast_weight_names(), setup.zero_stage == 3
+    narrowed = frozen_dtypes(policy, setup.compute_dtype)
+    dtypes = {
+        name: setup.compute_dtype if name in cast or weight in narrowed else setup.weight_dtype
+        for name, weight in policy.named_parameters()
+        if is_sharded_run or weight.requires_grad
+    }
+    return {name: x for name, x in dtypes.items() if is_sharded_run or x != setup.weight_dtype}
+
+
+def _copy_bytes(policy: Backbone, setup: TrainerSetup) -> int:
+    return sum(
+        full_shape(policy.get_parameter(name)).numel() * dtype.itemsize
+        for name, dtype in _copy_dtypes(policy, setup).items()
+    )
+
+
+def _copies_weights(
+    policy: Backbone, options: OnlineRunOptions, setup: TrainerSetup, gpu_bytes: int | None
+) -> bool:
+    if options.generation.copy_weights is not None or not gpu_bytes:
+        return options.generation.copy_weights is not False
+    return _copy_bytes(policy, setup) <= _COPY_FRACTION * gpu_bytes

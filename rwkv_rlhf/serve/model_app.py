@@ -7,7 +7,7 @@ from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.generation import Engine
 from rwkv_rlhf.generation.loading import load_policy
 from rwkv_rlhf.models.device import best_device
-from rwkv_rlhf.models.parameters import materialize
+from rwkv_rlhf.models.frozen import place_frozen
 from rwkv_rlhf.models.reward.model import RewardModel
 from rwkv_rlhf.options.commands import ServeOptions
 from rwkv_rlhf.serve.app import build_app
@@ -48,7 +48,7 @@ def _routes(options: ServeOptions, name: str) -> APIRouter:
     if options.state or options.tokenizer:
         raise UserError(f"--state and --tokenizer are for a policy, and {name} is a reward model.")
     dtype = torch.float32 if options.dtype == "auto" else getattr(torch, options.dtype)
-    model = materialize(
+    model = place_frozen(
         RewardModel.load_mmap(options.model, trust_remote_code=trusted), device, dtype
     )
     return reward_routes(ScoringQueue(model, options.max_tokens), name)

@@ -1,7 +1,7 @@
 """Reads, writes and verifies a training checkpoint, which is a folder with these entries:
 
 checkpoint.json    the step, the module's counters, what a resumed run must not change, checksums
-model/             a whole model folder, so any command can read the weights
+model/             a model folder for any command. An adapter run's names its base, and lacks it
 state/             the trained weights and the optimizer's state, as the strategy shards them
 """
 
@@ -85,6 +85,11 @@ class Checkpoint:
         """Reads `checkpoint.json` alone, and raises DamagedCheckpointError if it is invalid."""
         stored = self._read_stored()
         return CheckpointMetadata(**{name: stored[key] for name, key in _STORED_KEYS.items()})
+
+    @property
+    def format_version(self) -> int:
+        """The version of the format in which the checkpoint was written."""
+        return int(self._read_stored()["format_version"])
 
     def verify(self, only: str = "") -> None:
         """Checks the size and checksum of every file whose relative path starts with `only`.

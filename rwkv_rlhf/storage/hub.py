@@ -21,6 +21,12 @@ _NAME = re.compile(
     r"(?:@(?P<revision>refs/(?:pr|convert)/\w+|[\w.-]+))?"
     r"(?:[/:](?P<file>.+\.\w+))?"
 )
+_ADAPTER_FILES = (
+    "adapter.json",
+    "adapter_config.json",
+    "adapter_model.safetensors",
+    "earlier.safetensors",
+)
 _CONFIGS = ("config.json", "tokenizer_config.json")
 _SMALL_FILES = (
     *_CONFIGS,
@@ -123,6 +129,11 @@ class _Repository:
         for file in _SMALL_FILES:
             self.fetch(file)
         self._fetch_code()
+        if "config.json" in self.fetched and "format_version" in read_json(
+            self.fetched["config.json"]
+        ):
+            for file in _ADAPTER_FILES:
+                self.fetch(f"adapter/{file}")
         if not (main := next(filter(None, map(self.fetch, main_files)), None)):
             return None
         if main.name.endswith(".index.json"):

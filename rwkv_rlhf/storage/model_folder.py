@@ -7,13 +7,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import save_file
+from torch import Tensor
 
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.storage import atomic
 from rwkv_rlhf.storage.locate import locate
 from rwkv_rlhf.storage.ownership import find_foreign_files, refuse_foreign_files, write_manifest
-from rwkv_rlhf.storage.weights import Weights, read_weights
+from rwkv_rlhf.storage.weights import read_weights, write_weights
 from rwkv_rlhf.support.json_files import check_format, read_json
 from rwkv_rlhf.text import (
     ByteTokenizer,
@@ -27,6 +27,8 @@ from rwkv_rlhf.text.templates.chat_format import LATEST_TEMPLATE_VERSION
 
 FORMAT_VERSION = 1
 ADAPTER = "adapter"
+# The second file takes the first's place in a folder that holds only what differs from a base.
+WEIGHTS, WEIGHTS_BESIDE_BASE = "model.safetensors", "beside_base.safetensors"
 _GENERATION_CONFIG = "generation_config.json"
 # The files that count as ours in a model folder that has no manifest.
 _UNLISTED_FILES = {"config.json", "model.safetensors", JsonTokenizer.name, WorldTokenizer.FILE}
@@ -61,7 +63,12 @@ def chat_format_files(chat_format: ChatFormat) -> dict[str, bytes]:
 
 
 @contextmanager
-def writing_model(folder: Path, weights: Weights, files: Mapping[str, bytes]) -> Iterator[Path]:
+def writing_model(
+    folder: Path,
+    weights: Mapping[str, Tensor],
+    files: Mapping[str, bytes],
+    weights_file: str = WEIGHTS,
+) -> Iterator[Path]:
     """Atomically writes a model folder with these weights and files.
 
     It yields the temporary folder before moving it into place, so that the caller can add files.
@@ -71,8 +78,7 @@ def writing_model(folder: Path, weights: Weights, files: Mapping[str, bytes]) ->
     refuse_foreign_files(foreign_files_in_model_folder(folder), fix)
     with atomic.writing(folder) as staged:
         staged.mkdir()
-        tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in weights.items()}
-        save_file(tensors, staged / "model.safetensors", metadata={"format": "pt"})
+        write_weights(staged / weights_file, weights)
         for name, data in files.items():
             (staged / name).write_bytes(data)
         yield staged

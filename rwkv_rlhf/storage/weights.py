@@ -1,11 +1,14 @@
-"""Reads tensors from a file or a folder, and never runs code from it."""
+"""Reads and writes state dicts. Reading never runs code from a file."""
 
+import json
 import zipfile
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from rwkv_rlhf.errors import UserError, join_first, unsafe_global
@@ -14,6 +17,50 @@ from rwkv_rlhf.support.json_files import read_json
 Weights = dict[str, Tensor]
 
 _STANDARD = ("model.safetensors", "pytorch_model.bin")
+
+
+class LazyWeights(Mapping[str, Tensor]):
+    """A state dict that computes each tensor when it is read, so that none need stay in memory."""
+
+    def __init__(self, getters: Mapping[str, Callable[[], Tensor]]) -> None:
+        self._getters = getters
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._getters[name]()
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._getters
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._getters)
+
+    def __len__(self) -> int:
+        return len(self._getters)
+
+
+def getters(weights: Mapping[str, Tensor]) -> dict[str, Callable[[], Tensor]]:
+    """Returns a function for each tensor that reads it, from which to build `LazyWeights`."""
+    return {name: partial(weights.__getitem__, name) for name in weights}
+
+
+def write_weights(file: Path, weights: Mapping[str, Tensor]) -> None:
+    """Writes a safetensors file. `LazyWeights` are written in fp32, one tensor at a time."""
+    if not isinstance(weights, LazyWeights):
+        tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in weights.items()}
+        save_file(tensors, file, metadata={"format": "pt"})
+        return
+    # The library needs all tensors at once. The format is a JSON header, which may be padded with
+    # spaces, and then the data. So room is left for the header, and it is written last.
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    room, end = 8 * (8 + sum(len(json.dumps(name)) // 8 + 20 for name in weights)), 0
+    with file.open("wb") as output:
+        output.seek(8 + room)
+        for name, tensor in weights.items():
+            data = tensor.detach().to("cpu", torch.float32).contiguous().numpy()
+            start, end = end, end + output.write(data.data)
+            header[name] = {"dtype": "F32", "shape": tensor.shape, "data_offsets": [start, end]}
+        output.seek(0)
+        output.write(room.to_bytes(8, "little") + json.dumps(header).encode().ljust(room))
 
 
 def read_weights(path: Path) -> Weights:

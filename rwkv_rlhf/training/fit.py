@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, replace
+from functools import partial
 
 import torch
 import yaml
@@ -10,8 +11,9 @@ from pytorch_lightning.callbacks import ProgressBar
 from pytorch_lightning.loggers import Logger
 
 from rwkv_rlhf.distributed import compat
-from rwkv_rlhf.distributed.collectives import any_rank
+from rwkv_rlhf.distributed.collectives import all_gather_object, any_rank
 from rwkv_rlhf.errors import Interrupted, TrainingError, UserError
+from rwkv_rlhf.models.base import Chunking
 from rwkv_rlhf.models.compilation import BlockCompiler
 from rwkv_rlhf.redaction import hide_in_options
 from rwkv_rlhf.runs.logger import RunFolderLogger
@@ -26,8 +28,14 @@ from rwkv_rlhf.training.context import RunContext
 from rwkv_rlhf.training.module import TrainingModule
 from rwkv_rlhf.training.progress import StepProgressBar
 from rwkv_rlhf.training.setup.components import guard_hooks
+from rwkv_rlhf.training.setup.memory import RunModels, estimate_memory
 from rwkv_rlhf.training.setup.placement import place_models
-from rwkv_rlhf.training.setup.token_budget import fitting_token_budget
+from rwkv_rlhf.training.setup.startup_report import print_memory_report
+from rwkv_rlhf.training.setup.token_budget import (
+    choose_budget,
+    free_device_bytes,
+    why_batches_stay_whole,
+)
 
 
 def fit(
@@ -47,6 +55,7 @@ def fit(
     trainer.callbacks = callbacks  # type: ignore[attr-defined]
     trainer.loggers = [*user_loggers, logger]  # `trainer.logger` is the first
     _configure_loop(trainer, module.context, module.completed_steps)
+    module.prepare_models()
     module.throughput.watch(module.backbone, module.backbones)
     if module.options.model.compile:
         BlockCompiler().compile(block for model in module.backbones for block in model.blocks)
@@ -91,20 +100,37 @@ class _StartupCallback(Callback):
 
     def __init__(self, logger: RunFolderLogger, takeover: TakeoverPlan) -> None:
         self.logger, self.takeover = logger, takeover
-        self._token_budget: int | None = None
 
     def setup(self, _: Trainer, module: TrainingModule, stage: str) -> None:  # type: ignore[override]
-        module.place_frozen_models()
-        context, longest = module.context, module.longest_example_tokens
-        budget = fitting_token_budget(
-            context.options, context.device, module.estimate_memory(), longest
+        context, setup = module.context, module.context.trainer_setup
+        options, device = context.options, context.device
+        free = min(all_gather_object(free_device_bytes(device, setup.trainer.num_devices)))
+        others = [sum(x.nbytes for x in y.parameters()) for y in module.place_frozen_models()]
+        models = RunModels(
+            module,
+            module.backbone.head if module.trains_policy else None,
+            others,
+            options.offloads_rewards,
+            module.generation_bytes(),
         )
-        if budget:
-            self._token_budget = budget
-            module.context = replace(
-                context, batch_plan=replace(context.batch_plan, max_tokens=budget)
-            )
-        place_models(module, context.trainer_setup)
+        on_cpu, can_cut = (
+            device.type != "cuda",
+            not why_batches_stay_whole(options, module.backbone),
+        )
+        estimate = partial(estimate_memory, models, setup, options.optim.name, on_cpu=on_cpu)
+        whole_tokens = 0 if can_cut else module.longest_example_tokens()
+        budget = module.budget = choose_budget(options, estimate, free, on_cpu, whole_tokens)
+        limit = budget.max_tokens or None
+        # Such a loss stays exact if the micro-batch stays as it is, and is only cut into chunks.
+        if not (can_cut and options.loss_depends_on_microbatches):
+            batch_plan = replace(context.batch_plan, max_tokens=limit)
+            module.context = replace(context, batch_plan=batch_plan)
+        for model in module.backbones:
+            model.activation_checkpointing = budget.activation_checkpointing
+            if can_cut and model.has_fixed_state:
+                model.chunking = Chunking(limit, in_lockstep=setup.zero_stage >= 2)
+        print_memory_report(context, budget, free, module.max_example_tokens)
+        place_models(module, setup)
 
     def on_fit_start(self, trainer: Trainer, module: TrainingModule) -> None:  # type: ignore[override]
         folder = self.logger.folder
@@ -115,8 +141,9 @@ class _StartupCallback(Callback):
         trainer.strategy.barrier()  # every rank has checked the folder as it was
         if trainer.is_global_zero:
             config = hide_in_options(asdict(module.options))
-            if self._token_budget:  # stored, so that a resumed run uses the same budget
-                config["data"]["max_tokens"] = self._token_budget
+            # These two were chosen late, and a resumed run must keep them.
+            config["data"]["max_tokens"] = module.budget.max_tokens
+            config["model"]["activation_checkpointing"] = module.budget.activation_checkpointing
             self.takeover.carry_out(yaml.safe_dump(config, sort_keys=False))
             self.logger.start_writing()
             for logger in trainer.loggers:

@@ -8,38 +8,41 @@ resume.
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from itertools import chain
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
 from pytorch_lightning import LightningModule
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from rwkv_rlhf.data.schemas.kinds import DatasetKind
 from rwkv_rlhf.data.tokenized.batches import MicroBatch
-from rwkv_rlhf.data.tokenized.examples import Example, Truncation, images_of
+from rwkv_rlhf.data.tokenized.examples import Example, Truncation
 from rwkv_rlhf.distributed import compat
 from rwkv_rlhf.distributed.collectives import any_rank
 from rwkv_rlhf.distributed.sharding import full_state_dict
 from rwkv_rlhf.errors import TrainingError, without_stop_iteration
 from rwkv_rlhf.models import Backbone
+from rwkv_rlhf.models.base import differs_from_base
+from rwkv_rlhf.models.frozen import FrozenWeights, frozen_dtypes
 from rwkv_rlhf.models.probe import probe_logits
 from rwkv_rlhf.models.reward.model import RewardModel
 from rwkv_rlhf.optim import lr_factor, peak_lr
 from rwkv_rlhf.optim.lightning import build_optimizer_for
-from rwkv_rlhf.options.run import RunOptions
+from rwkv_rlhf.options.run import UNCUT_MAX_LENGTH, RunOptions
 from rwkv_rlhf.runs.history import Metrics
 from rwkv_rlhf.runs.logger import RunFolderLogger
-from rwkv_rlhf.storage.weights import Weights
 from rwkv_rlhf.text import ChatFormat
 from rwkv_rlhf.training.context import RunContext
 from rwkv_rlhf.training.custom_loss import CustomLoss
+from rwkv_rlhf.training.loaders import index_loader, prefetch_images
 from rwkv_rlhf.training.mean_metrics import MeanMetrics
-from rwkv_rlhf.training.setup.memory import MemoryEstimate, estimate_memory
+from rwkv_rlhf.training.setup.placement import use_frozen_training_layers
+from rwkv_rlhf.training.setup.token_budget import Budget
 from rwkv_rlhf.training.throughput import ThroughputMeter
 from rwkv_rlhf.training.updaters import LossClosure, WeightUpdater, build_weight_updater
 
@@ -63,6 +66,7 @@ class TrainingModule(LightningModule, ABC):
     summary_labels: ClassVar[Mapping[str, str]]  # the metrics in the closing table
     custom_loss_arguments: ClassVar[Sequence[str]] = ()  # what the option `loss` may ask for
     trains_policy: ClassVar[bool] = True  # if true, the base cannot be a reward model
+    budget: Budget  # chosen once the ranks have met
 
     def __init__(self, context: RunContext, backbone: Backbone) -> None:
         super().__init__()
@@ -91,6 +95,11 @@ class TrainingModule(LightningModule, ABC):
     def dataset_kind_for(cls, options: Any) -> DatasetKind:
         """Returns the kind of dataset that the method reads with these options."""
         return cls.dataset_kind
+
+    @classmethod
+    def default_max_length(cls, options: Any, can_cut: bool) -> int | None:
+        """Returns the default of `data.max_length`. A run that can cut its batches needs none."""
+        return None if can_cut else UNCUT_MAX_LENGTH
 
     @classmethod
     def truncation(cls, options: Any) -> Truncation:
@@ -122,11 +131,16 @@ class TrainingModule(LightningModule, ABC):
         """Returns the most tokens that the example can add to a micro-batch."""
         return example.num_tokens
 
-    def place_frozen_models(self) -> None:
-        """Moves frozen models to the device.
+    def prepare_models(self) -> None:
+        """Chooses how the frozen weights will be held, before any is moved to the device."""
+        setup = self.context.trainer_setup
+        use_frozen_training_layers(self, self.options, setup)
+        dtypes = frozen_dtypes(self.model, setup.compute_dtype)
+        self._frozen_weights = FrozenWeights(self.model, setup.weight_dtype, dtypes)
 
-        The strategy skips them, as they are not submodules.
-        """
+    def place_frozen_models(self) -> Sequence[nn.Module]:
+        """Moves to the device, and returns, the models that are not submodules, such as rewards."""
+        return ()
 
     def generation_bytes(self) -> int:
         """Returns the device memory that generation holds, even during training updates."""
@@ -187,7 +201,7 @@ class TrainingModule(LightningModule, ABC):
         """Raises TrainingError if the trained model is too broken to be saved as `final/`."""
         self.check_finite()
 
-    def last_good_weights(self) -> Weights | None:
+    def last_good_weights(self) -> Mapping[str, Tensor] | None:
         """Returns the newest weights that are known to be valid after a failure, or None.
 
         Like `gather_weights`, it returns the tensors on rank 0 only.
@@ -233,13 +247,15 @@ class TrainingModule(LightningModule, ABC):
         """Returns this rank's micro-batches of the examples. `tokens` holds their token counts."""
         return self.context.batch_plan.split_microbatches(indices, tokens, self.global_rank)
 
-    def update_weights(self, closures: Sequence[LossClosure]) -> None:
+    def update_weights(
+        self, closures: Sequence[LossClosure], before_step: Callable[[], None] | None = None
+    ) -> None:
         """Makes one optimizer update, from one loss closure for each micro-batch.
 
         The update is skipped if the gradient is not finite, and too many skips in a row raise
-        TrainingError.
+        TrainingError. `before_step` is called once the gradient is known, before weights change.
         """
-        grad_norm = self.weight_updater.update(closures)
+        grad_norm = self.weight_updater.update(closures, before_step)
         self.train_metrics.add("train/lr", peak_lr(self.options.optim) * self._lr_factor())
         if math.isfinite(grad_norm):
             self.train_metrics.add("train/grad_norm", grad_norm)
@@ -255,21 +271,16 @@ class TrainingModule(LightningModule, ABC):
                 "were skipped. Lower optim.lr, or use a wider trainer.precision."
             )
 
-    def gather_weights(self) -> Weights:
-        """Gathers `model`'s full state dict on rank 0's CPU, from any fp32 master weights.
+    def gather_weights(self, with_base: bool = True) -> Mapping[str, Tensor]:
+        """Gathers `model`'s state dict on rank 0's CPU, from any fp32 master weights.
 
-        All ranks must call it together, and only rank 0 receives the tensors.
+        All ranks must call it together, and only rank 0 receives the tensors. Without `with_base`,
+        it leaves out what an adapter's base holds.
         """
         self.weight_updater.release_gathered_weights()
-        return full_state_dict(self.model, from_master_weights=True)
-
-    def gather_trainable_weights(self) -> Weights:
-        """Gathers only the trainable weights on rank 0's CPU.
-
-        It skips any fp32 master weights, which makes it cheap enough to call at every step.
-        """
-        self.weight_updater.release_gathered_weights()
-        return full_state_dict(self.model, include_frozen=False)
+        include = None if with_base else differs_from_base
+        gathered = full_state_dict(self.model, include, from_master_weights=True)
+        return self._frozen_weights.restore(gathered)
 
     def check_finite(self) -> None:
         """Raises TrainingError on all ranks if the model's outputs contain NaN or infinity."""
@@ -279,11 +290,6 @@ class TrainingModule(LightningModule, ABC):
     def start_clock(self, elapsed_seconds: float) -> None:
         """Starts the `seconds` metric at `elapsed_seconds`, so that a resumed run continues it."""
         self._start_time = time.perf_counter() - elapsed_seconds
-
-    def estimate_memory(self) -> MemoryEstimate:
-        """Estimates one rank's device memory. Call it before the weights are sharded."""
-        head = self.backbone.head if self.trains_policy else None
-        return estimate_memory(self.context, self, head, self.generation_bytes())
 
     def longest_example_tokens(self) -> int:
         """Returns the size of the largest example, which is the smallest possible micro-batch."""
@@ -303,12 +309,12 @@ class TrainingModule(LightningModule, ABC):
         start, per_epoch = self.completed_steps, self.context.steps_per_epoch
         steps = range(start, min((start // per_epoch + 1) * per_epoch, self.context.total_steps))
         if not steps:
-            return _index_loader([[]], list)
-        return _index_loader(steps, self.step_indices)
+            return index_loader([[]], list)
+        return index_loader(steps, self.step_indices)
 
     def val_dataloader(self) -> DataLoader[Any]:
         batches = self.context.batch_plan.sequential_batches(len(self.context.data.val))
-        return _index_loader(list(batches), list)
+        return index_loader(list(batches), list)
 
     def on_train_start(self) -> None:
         self._set_learning_rates()
@@ -323,7 +329,10 @@ class TrainingModule(LightningModule, ABC):
     def training_step(self, batch: Tensor) -> None:
         """Runs one whole step. `batch` holds the example indices of all ranks."""
         if len(batch):
-            self._prefetch_images(self.completed_steps)
+            if vision := self.backbone.vision:
+                steps = range(self.completed_steps, self.context.total_steps)[:2]
+                upcoming = map(self.step_indices, steps)
+                prefetch_images(vision, self.context, upcoming, self.max_example_tokens)
             with self.throughput.measure():
                 without_stop_iteration(self.run_step)(batch.tolist())
             self.completed_steps, self.validated_metrics = self.completed_steps + 1, {}
@@ -343,16 +352,6 @@ class TrainingModule(LightningModule, ABC):
     def on_validation_epoch_end(self) -> None:
         self.validated_metrics = self.compute_val_metrics()
         self._log_metrics(self.validated_metrics)
-
-    def _prefetch_images(self, step: int) -> None:
-        """Starts loading the images that this rank needs for `step` and the step after it."""
-        if not (vision := self.backbone.vision):
-            return
-        for indices in map(self.step_indices, range(step, min(step + 2, self.context.total_steps))):
-            examples = [self.context.data.train[index] for index in indices]
-            tokens = list(map(self.max_example_tokens, examples))
-            for places, _ in self.split_microbatches(range(len(examples)), tokens):
-                vision.preprocessing.prefetch(images_of(examples[at] for at in places).values())
 
     def _lr_factor(self) -> float:
         return lr_factor(self.completed_steps, self.context.total_steps, self.options.optim)
@@ -388,11 +387,3 @@ class TrainingModule(LightningModule, ABC):
     def _has_finite_outputs(self) -> bool:
         with self.trainer.precision_plugin.val_step_context():
             return not any_rank(not self.probe_outputs(self.model).isfinite().all(), self.device)
-
-
-def _index_loader(items: Any, to_indices: Any) -> DataLoader[Any]:
-    def collate(item: Any) -> Tensor:
-        return torch.tensor(to_indices(item), dtype=torch.int64)
-
-    # A separate generator keeps the loader from advancing the global random state.
-    return DataLoader(items, batch_size=None, collate_fn=collate, generator=torch.Generator())

@@ -32,6 +32,7 @@ from rwkv_rlhf.training.setup.checks import check_options
 from rwkv_rlhf.training.setup.device_defaults import allow_tf32
 from rwkv_rlhf.training.setup.resolve import local_input_paths, resolve_run
 from rwkv_rlhf.training.setup.startup_report import print_startup_report
+from rwkv_rlhf.training.setup.token_budget import why_batches_stay_whole
 from rwkv_rlhf.training.setup.trainer import quiet_libraries
 
 
@@ -87,8 +88,7 @@ def _train(
         if earlier_run := RunFolder.containing(resume_from.path):
             logger.load_history(earlier_run, module.completed_steps)
         console.info(f"Resuming from {resume_from.path}.")
-    estimate = module.estimate_memory()
-    print_startup_report(context, module, module.backbone, estimate, module.max_example_tokens)
+    print_startup_report(context, module, module.backbone)
 
     best = BestValue(context, module.monitor, module.monitor_settings(), takeover)
     verifier = None
@@ -102,10 +102,11 @@ def _train(
 
 def _check_token_budget(module: TrainingModule) -> None:
     budget = module.options.data.max_tokens
-    if budget and (needed := module.longest_example_tokens()) > budget:
+    reason = why_batches_stay_whole(module.options, module.backbone)
+    if budget and reason and (needed := module.longest_example_tokens()) > budget:
         raise UserError(
-            f"One record can take {needed:,} tokens, and data.max_tokens is {budget:,}. "
-            "Raise it, or lower data.max_length."
+            f"One record can take {needed:,} tokens, and data.max_tokens is {budget:,}. It cannot "
+            f"be cut into chunks, since {reason}. Raise data.max_tokens, or lower data.max_length."
         )
 
 

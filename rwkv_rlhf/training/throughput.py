@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from rwkv_rlhf.distributed.collectives import all_gather_object
 from rwkv_rlhf.models import Backbone
+from rwkv_rlhf.models.chunks import is_extra_pass
 from rwkv_rlhf.runs.history import Metrics
 from rwkv_rlhf.training.setup.trainer import TrainerSetup
 
@@ -18,7 +19,7 @@ from rwkv_rlhf.training.setup.trainer import TrainerSetup
 class ThroughputMeter:
     """Counts the tokens, FLOPs and seconds of training steps.
 
-    Activation recomputation is not counted.
+    Recomputation, of activations or of chunks, is not counted.
     """
 
     def __init__(self) -> None:
@@ -81,7 +82,7 @@ class ThroughputMeter:
             self.trained_tokens += inputs[0].numel()
 
     def _count_flops(self, forward: int, backward: int, _: Any, inputs: tuple[Tensor, ...]) -> None:
-        if self._in_step:
+        if self._in_step and not is_extra_pass.get():
             per_row = forward + backward if torch.is_grad_enabled() else forward
             self.flops += len(inputs[0]) * per_row
 

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -17,10 +17,12 @@ from rwkv_rlhf.distributed import compat
 from rwkv_rlhf.distributed.collectives import all_reduce_sum
 from rwkv_rlhf.distributed.sharding import full_tensor, is_dtensor, is_sharded, local_shard
 from rwkv_rlhf.errors import UserError, join_first
+from rwkv_rlhf.models.chunks import recording_chunks
 from rwkv_rlhf.optim.lomo import Lomo
 
 LossClosure = Callable[[], Tensor]
 """Runs a micro-batch, and returns its share of the loss. The shares are summed over all ranks."""
+Hook = Callable[[], None] | None
 
 
 class WeightUpdater(ABC):
@@ -39,7 +41,7 @@ class WeightUpdater(ABC):
         self.grad_scaler = getattr(plugin, "scaler", None) or torch.GradScaler(enabled=False)
 
     @abstractmethod
-    def update(self, closures: Sequence[LossClosure]) -> float:
+    def update(self, closures: Sequence[LossClosure], before_step: Hook = None) -> float:
         """Makes one optimizer update, and returns the gradient's norm before clipping.
 
         If the norm is not finite, every rank has skipped the update.
@@ -103,18 +105,33 @@ class WeightUpdater(ABC):
         """Returns the rank whose file holds this rank's state: itself if sharded, else rank 0."""
         return self.trainer.global_rank if any(map(is_sharded, self.trainable.values())) else 0
 
-    def _forward_backward(
-        self, closure: LossClosure, backward: Callable[[Tensor], None] | None = None
-    ) -> None:
+    def _backward_passes(self, closures: Sequence[LossClosure]) -> Iterator[tuple[Tensor, bool]]:
+        """Yields each scalar to backpropagate, and whether it is the update's last.
+
+        A micro-batch that was cut gives one for each of its chunks.
+        """
+        for number, closure in enumerate(closures, 1):
+            with recording_chunks() as replays:
+                loss = self._forward(closure)
+            is_last = number == len(closures)
+            yield loss, is_last and not replays
+            for done, replay in enumerate(replays, 1):
+                yield self._forward(replay), is_last and done == len(replays)
+
+    def _forward(self, closure: LossClosure) -> Tensor:
         with self.profiler.profile("forward"):
             loss = closure()
         # Strategies average over the ranks, so scale by their number to get a sum. `0 * loss` turns
         # a non-finite loss into a NaN gradient, which is how the other ranks learn of it.
-        loss = loss * (self.trainer.world_size + 0 * loss.detach())
+        return loss * (self.trainer.world_size + 0 * loss.detach())
+
+    def _backward(self, loss: Tensor, backward: Callable[[Tensor], None] | None = None) -> None:
         with torch.autocast(loss.device.type, enabled=False):
             (backward or self.trainer.lightning_module.manual_backward)(loss)
 
-    def _call_before_optimizer_step_hooks(self) -> None:
+    def _call_before_optimizer_step_hooks(self, before_step: Hook) -> None:
+        if before_step:
+            before_step()
         for callback in self.trainer.callbacks:  # type: ignore[attr-defined]
             callback.on_before_optimizer_step(
                 self.trainer, self.trainer.lightning_module, self.optimizer
@@ -124,15 +141,14 @@ class WeightUpdater(ABC):
 class TorchUpdater(WeightUpdater):
     """Updates the weights with a PyTorch optimizer, on one device or under DDP or FSDP2."""
 
-    def update(self, closures: Sequence[LossClosure]) -> float:
+    def update(self, closures: Sequence[LossClosure], before_step: Hook = None) -> float:
         no_sync = getattr(self.trainer.strategy, "block_backward_sync", nullcontext)
-        for closure in closures[:-1]:
-            with no_sync():
-                self._forward_backward(closure)
-        self._forward_backward(closures[-1])
+        for loss, is_last in self._backward_passes(closures):
+            with nullcontext() if is_last else no_sync():
+                self._backward(loss)
 
         self.grad_scaler.unscale_(self.optimizer)
-        self._call_before_optimizer_step_hooks()
+        self._call_before_optimizer_step_hooks(before_step)
         with self.profiler.profile("optimizer_step"):
             norm = torch.nn.utils.clip_grad_norm_(
                 self.trainable.values(), self.max_grad_norm or math.inf
@@ -147,13 +163,13 @@ class TorchUpdater(WeightUpdater):
 class DeepSpeedUpdater(WeightUpdater):
     """Updates the weights through the DeepSpeed engine, which clips as its own config says."""
 
-    def update(self, closures: Sequence[LossClosure]) -> float:
+    def update(self, closures: Sequence[LossClosure], before_step: Hook = None) -> float:
         engine: Any = self.trainer.strategy.model
         compat.skip_deepspeed_steps_that_overflow(engine)
-        for number, closure in enumerate(closures, 1):
-            engine.set_gradient_accumulation_boundary(number == len(closures))
-            self._forward_backward(closure)
-        self._call_before_optimizer_step_hooks()
+        for loss, is_last in self._backward_passes(closures):
+            engine.set_gradient_accumulation_boundary(is_last)
+            self._backward(loss)
+        self._call_before_optimizer_step_hooks(before_step)
         with self.profiler.profile("optimizer_step"):
             engine.step()
         return float(engine.get_global_grad_norm()) if engine.was_step_applied() else math.inf
@@ -190,7 +206,8 @@ class FusedBackwardUpdater(WeightUpdater):
             for parameter in group["params"]:
                 parameter.register_post_accumulate_grad_hook(partial(self._on_gradient, group))
 
-    def update(self, closures: Sequence[LossClosure]) -> float:
+    def update(self, closures: Sequence[LossClosure], before_step: Hook = None) -> float:
+        assert not before_step, "the weights change during the backward pass"
         (closure,) = closures
         if not self.max_grad_norm:
             return self._run_with_hooks(closure, 1.0)
@@ -201,7 +218,7 @@ class FusedBackwardUpdater(WeightUpdater):
 
     def _run_with_hooks(self, closure: LossClosure, clip_factor: float | None) -> float:
         self._grad_norms, self._clip_factor = [], clip_factor
-        self._forward_backward(closure, Tensor.backward)
+        self._backward(self._forward(closure), Tensor.backward)
         self.release_gathered_weights()
         return math.hypot(*self._grad_norms)
 

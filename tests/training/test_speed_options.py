@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from rwkv_rlhf import RWKV
-from tests.helpers import ROOT, assert_same_weights, flags, run, trained
+from tests.helpers import ROOT, assert_same_weights, run, trained
 from tests.ranks import on_ranks
 
 SGD = {"optim.name": "sgd", "optim.lr": 0.05}
@@ -35,10 +35,6 @@ def test_a_token_budget_bounds_each_microbatch_and_changes_no_weight(
     options |= {"data.max_tokens": budget, "data.batch_size": 4, "trainer.devices": 2}
     assert max(on_ranks(largest_microbatch, command, options)) <= budget
     assert_same_weights(options["output_dir"], tmp_path / "whole", atol=1e-5)
-
-
-def test_a_record_past_the_budget_is_refused(rm, error_of):
-    assert "data.max_tokens is 50" in error_of("rm", *flags(rm | {"data.max_tokens": 50}))
 
 
 def test_teardown_moves_neither_the_model_nor_the_optimizer(sft):

@@ -77,8 +77,9 @@ class BatchPlan:
         `tokens` has each example's length. Every rank gets the same number of micro-batches, with
         about the same number of tokens in each.
         """
-        budget = max(self.max_tokens or sum(tokens), *tokens)
-        fewest = max(len(indices) / self.batch_size, sum(tokens) / budget)
+        budget = self.max_tokens or sum(tokens)
+        # An example over the budget is a micro-batch alone, which is then cut into chunks.
+        fewest = max(len(indices) / self.batch_size, sum(min(x, budget) for x in tokens) / budget)
         for per_rank in count(math.ceil(fewest / self.world_size)):
             bins, fullest = _balance(indices, tokens, per_rank * self.world_size)
             if fullest <= budget:
@@ -92,9 +93,9 @@ class BatchPlan:
 def _balance(
     indices: Sequence[int], tokens: Sequence[int], size: int
 ) -> tuple[list[list[int]], int]:
-    """Spreads the examples over `size` bins, longest first and each into the emptiest bin.
+    """Distributes examples over `size` bins, each in the emptiest bin and the longest first.
 
-    Returns the bins, and the number of tokens in the fullest.
+    It also returns the most tokens in any bin that holds several examples.
     """
     bins: list[list[int]] = [[] for _ in range(size)]
     loads = [(0, bin_index) for bin_index in range(size)]
@@ -102,7 +103,7 @@ def _balance(
         load, bin_index = loads[0]
         bins[bin_index].append(index)
         heapq.heapreplace(loads, (load + length, bin_index))
-    return bins, max(loads)[0]
+    return bins, max((load for load, at in loads if len(bins[at]) > 1), default=0)
 
 
 @lru_cache(maxsize=4)

@@ -22,6 +22,7 @@ from rwkv_rlhf.text.templates.rwkv_renderer import RWKVRenderer
 EARLIER_REASONING = (
     "in which a reply sees earlier turns' reasoning (--data.drop_earlier_reasoning true hides it)"
 )
+MAX_UNTRUNCATED_TOKENS = 2_000_000  # in a prompt plus one response
 
 
 class Fork(NamedTuple):
@@ -94,7 +95,7 @@ class Example(NamedTuple):
 class Truncation(NamedTuple):
     """The limit on the tokens in a prompt plus one response, and whether the end token is kept."""
 
-    max_length: int
+    max_length: int | None  # None truncates nothing
     # A reward is always read at the end token. A language model must not learn to stop mid-word.
     keep_eos: bool = True
 
@@ -189,7 +190,13 @@ def truncate(example: Example, truncation: Truncation) -> Example:
     UserError if the images leave no room for text.
     """
     max_length, longest = truncation.max_length, example.longest_response
-    if len(example.prompt) + longest <= max_length:
+    length = len(example.prompt) + longest
+    if max_length is None and length > MAX_UNTRUNCATED_TOKENS:
+        raise UserError(
+            f"it has {length:,} tokens, and the limit is {MAX_UNTRUNCATED_TOKENS:,}. To truncate "
+            "it, set data.max_length"
+        )
+    if max_length is None or length <= max_length:
         return example
     text = np.flatnonzero(example.prompt[:, 0] >= 0)
     in_images = len(example.prompt) - len(text)

@@ -62,9 +62,10 @@ def tokenize_chunk(
     for place, record in records:
         try:
             whole = encode(record, chat_format, truncation.for_reward)
-            if chat_format.tools and len(whole.prompt) > truncation.max_length:
+            limit = truncation.max_length
+            if chat_format.tools and limit and len(whole.prompt) > limit:
                 raise UserError(
-                    f"the prompt has over {truncation.max_length:,} tokens, and a cut would take "
+                    f"the prompt has over {limit:,} tokens, and a cut would take "
                     "the tools' definitions. Raise data.max_length"
                 )
             example = truncate_and_count(whole, truncation, counts)

@@ -68,9 +68,8 @@ class StepGraphs:
 
     def _record_all(self) -> dict[int, Step]:
         decoder, model, slots = self.decoder, self.decoder.pool.model, self.decoder.pool.slots
-        hidden, (state,) = decoder.pool.prefill(
-            pack_rows(torch.arange(4, device=model.device)[None]), []
-        )
+        hidden, final = model.hidden_states(pack_rows(torch.arange(4, device=model.device)[None]))
+        (state,) = model.split_state(final, [0])
         outcome = partial(self._outcome, Prefix(state, hidden[-1]))
         # Fused kernels round less often than eager ones do.
         tolerance = 0.01 if state.att_shift.dtype == torch.float32 else 0.1

@@ -28,6 +28,7 @@ from rwkv_rlhf.generation.decoding.requests import PausedSequence, Prefix, Reque
 from rwkv_rlhf.generation.decoding.sampling import RandomStream
 from rwkv_rlhf.generation.decoding.state_pool import build_state_pool
 from rwkv_rlhf.models import Architecture, Backbone
+from rwkv_rlhf.models.device import total_gpu_bytes
 from rwkv_rlhf.options.generation import EngineOptions, InferenceSamplingOptions, SamplingOptions
 from rwkv_rlhf.text import ChatFormat
 
@@ -69,7 +70,7 @@ class Engine:
         options, device = options or EngineOptions(), model.device
         self.model, self.autocast_dtype = model, autocast_dtype
         pool = build_state_pool(
-            model, count_slots(options, model.architecture, device, max_replies)
+            model, count_slots(options, model.architecture, total_gpu_bytes(device), max_replies)
         )
         self._lockstep = Lockstep(model) if any(map(is_sharded, model.parameters())) else None
         runs_ahead = pool.is_static and not model.emb.weight.is_cpu
@@ -79,7 +80,7 @@ class Engine:
         self._slots: list[_Sequence | None] = [None] * pool.slots
         self._submitted: deque[Request] = deque()
         self._waiting: deque[tuple[_Sequence, Prefix]] = deque()
-        self._current_run = object()
+        self._current_run, self._token_limit = object(), 0
 
     @cached_property
     def decoder(self) -> Decoder:
@@ -115,7 +116,9 @@ class Engine:
         more requests.
         """
         options.check_stops(self.model.architecture.vocab_size)
-        detokenizer = Detokenizer(chat_format or self.model.chat_format, options)
+        chat_format = chat_format or self.model.chat_format
+        detokenizer = Detokenizer(chat_format, options)
+        self._token_limit = options.token_limit(chat_format.thinking)
         self._current_run = this_run = object()
         self._slots = [None] * len(self._slots)
         self._submitted.clear()
@@ -208,7 +211,7 @@ class Engine:
             return False
         for request, prefix in zip(requests, self.prefiller.prefill(requests), strict=True):
             for index in range(len(request.seeds)):
-                sequence = _Sequence(request, index, self.decoder.options.max_new_tokens)
+                sequence = _Sequence(request, index, self._token_limit)
                 self._waiting.append((sequence, prefix))
         return True
 
@@ -262,25 +265,13 @@ class Engine:
             step()
 
 
-def state_bytes(shape: Architecture) -> int:
-    """Returns an upper bound on the bytes of one slot's state.
-
-    For a transformer, it assumes a key-value cache of 1,024 tokens.
-    """
-    vectors = 2 + (shape.head_size or 2) if shape.version else 1024
-    return 4 * shape.layers * shape.width * vectors
-
-
 def count_slots(
-    options: EngineOptions, shape: Architecture, device: torch.device, max_replies: int | None
+    options: EngineOptions, shape: Architecture, gpu_bytes: int | None, max_replies: int | None
 ) -> int:
     """Returns the number of decoding slots, which is `options.slots` if that is set.
 
     The default is 64, or on a GPU as many as fit in a tenth of its memory, up to 256. The result
     never exceeds `max_replies`.
     """
-    default = 64
-    if device.type == "cuda":
-        memory: int = torch.cuda.get_device_properties(device).total_memory
-        default = max(min(memory // 10 // state_bytes(shape), 256), 1)
+    default = max(min(gpu_bytes // 10 // shape.state_bytes, 256), 1) if gpu_bytes else 64
     return min(options.slots or default, max_replies or sys.maxsize)

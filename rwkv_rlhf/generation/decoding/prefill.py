@@ -1,24 +1,32 @@
 """Prefills prompts as a prefix tree, in passes of bounded size, starting from cached states."""
 
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+
+from torch import Tensor
 
 from rwkv_rlhf.generation.decoding.prefix_cache import PrefixCache
 from rwkv_rlhf.generation.decoding.requests import Prefix, Request
 from rwkv_rlhf.generation.decoding.state_pool import StatePool
+from rwkv_rlhf.models import State
 from rwkv_rlhf.packing import (
     MIN_TOKENS_SAVED,
     NO_IMAGES,
+    Chunk,
     Images,
+    PackedBatch,
     Span,
     TokenKind,
+    cut,
     pack_segments,
     prefix_forest,
     span,
 )
 
 MAX_TOKENS_IN_A_PASS = 4096
+
+Network = Callable[[PackedBatch, State | None], tuple[Tensor, State]]
 
 
 @dataclass(eq=False)
@@ -28,20 +36,21 @@ class _Segment:
     tokens: Span
     parent: "_Segment | None" = None
     children: list["_Segment"] = field(default_factory=list)
-    tokens_read: int = 0
-    prefix: Prefix | None = None  # the model's state after the first `tokens_read` tokens
-
-    @property
-    def start(self) -> Prefix | None:
-        """The state that precedes the segment's unread tokens, or None at the start of a text."""
-        return self.prefix or (self.parent.prefix if self.parent else None)
+    prefix: Prefix | None = None  # the model's state after those of its tokens that it has read
 
 
 class Prefiller:
     """Runs prompts through the model, reusing cached prefix states."""
 
-    def __init__(self, pool: StatePool, before_pass: Callable[[], None] | None) -> None:
-        self.pool, self.before_pass = pool, before_pass
+    def __init__(
+        self,
+        pool: StatePool,
+        before_pass: Callable[[], None] | None,
+        network: Network | None = None,
+    ) -> None:
+        """Creates the prefiller. Any `network` runs in place of the model's `hidden_states`."""
+        self.pool, self.model, self.before_pass = pool, pool.model, before_pass
+        self._network = network
         self.cache = PrefixCache(pool.count_bytes)
         self.tokens_read = 0
 
@@ -92,46 +101,39 @@ class Prefiller:
 
         `unread` maps each start state to the texts that follow it, by index.
         """
-        ready, leaves = deque[_Segment](), dict[int, _Segment]()
+        segments, leaves = list[_Segment](), dict[int, _Segment]()
         for start, rests in unread.items():
             top = _Segment(span([], TokenKind.PROMPT), prefix=start)
             leaves |= zip(rests, _grow_tree(top, list(rests.values())), strict=True)
-            ready += top.children
-        while ready:
-            self._read_pass(ready, images)
+            for root in top.children:
+                root.prefix = start
+            segments += top.children
+        parents = [-1] * len(segments)
+        for index, segment in enumerate(segments):  # the list grows, level by level
+            segments += segment.children
+            parents += [index] * len(segment.children)
+        if segments:
+            batch = pack_segments([segment.tokens for segment in segments], parents, [0], images)
+            limit = min(
+                self.model.chunking.max_tokens or MAX_TOKENS_IN_A_PASS, MAX_TOKENS_IN_A_PASS
+            )
+            for chunk in cut(batch, limit):
+                self._read_chunk(chunk, segments)
         return leaves
 
-    def _read_pass(self, ready: deque[_Segment], images: Images) -> None:
-        """Runs one forward pass on the `ready` segments and their descendants, within the budget.
-
-        It updates `ready` in place, to the segments that can be read next.
-        """
-        is_fresh = ready[0].start is None  # a pass has a state for each root, or for none
-        queue = deque((segment, -1) for segment in ready if (segment.start is None) == is_fresh)
-        others = [segment for segment in ready if (segment.start is None) != is_fresh]
-        segments: list[_Segment] = []
-        spans, parents, budget = [], [], MAX_TOKENS_IN_A_PASS
-        while queue and budget:
-            segment, parent = queue.popleft()
-            chunk = segment.tokens[segment.tokens_read :][:budget]
-            segment.tokens_read += len(chunk)
-            budget -= len(chunk)
-            following = [segment] if segment.tokens_read < len(segment.tokens) else segment.children
-            queue += [(child, len(segments)) for child in following]
-            segments.append(segment)
-            spans.append(chunk)
-            parents.append(parent)
-
-        batch = pack_segments(spans, parents, None, images).to(self.pool.model.device)
-        starts = [start.state for segment in segments[: batch.roots] if (start := segment.start)]
+    def _read_chunk(self, chunk: Chunk, segments: Sequence[_Segment]) -> None:
+        """Runs one forward pass, and updates the `prefix` of each segment that it has read from."""
+        starts = [segments[source].prefix for source in chunk.sources]
+        batch, state = self.model.continue_from(
+            chunk.batch.to(self.model.device), [start and start.state for start in starts]
+        )
         if self.before_pass:
             self.before_pass()
-        hidden, states = self.pool.prefill(batch, starts)
-        for segment, state, last in zip(segments, states, hidden[batch.last], strict=True):
-            segment.prefix = Prefix(state, last)
+        hidden, final = (self._network or self.model.hidden_states)(batch, state)
+        states = self.model.split_state(final, range(len(chunk.segments)))
+        for index, own, last in zip(chunk.segments, states, hidden[batch.last], strict=True):
+            segments[index].prefix = Prefix(own, last)
         self.tokens_read += len(batch.tokens)
-        ready.clear()
-        ready += [*(segment for segment, _ in queue), *others]
 
 
 def _tokens_to_read(request: Request) -> Span:

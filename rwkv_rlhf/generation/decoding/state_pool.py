@@ -3,14 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from rwkv_rlhf.models import RWKV, Backbone, State
 from rwkv_rlhf.models.hf.attention import Cache, concat_caches, empty_cache, select_rows
-from rwkv_rlhf.models.reward.scoring import Network
 from rwkv_rlhf.models.rwkv.layers import LayerState
-from rwkv_rlhf.packing import PackedBatch, pack_rows, pack_slots
+from rwkv_rlhf.packing import pack_rows, pack_slots
 
 
 class StatePool(ABC):
@@ -18,21 +16,8 @@ class StatePool(ABC):
 
     is_static: bool  # whether a step has fixed shapes and buffers, and can leave a slot idle
 
-    def __init__(self, model: Backbone, slots: int, network: Network | None = None) -> None:
-        """Creates the pool. In prefills, any `network` replaces the model's `hidden_states`."""
-        self.model, self.slots, self._network = model, slots, network
-
-    @property
-    def network(self) -> Network:
-        """The function that a prefill calls to compute hidden states and final states."""
-        return self._network or self.model.hidden_states
-
-    @abstractmethod
-    def prefill(self, batch: PackedBatch, starts: Sequence[State]) -> tuple[Tensor, list[State]]:
-        """Runs a packed batch, and returns the tokens' hidden states and each segment's state.
-
-        `starts` holds an initial state for each root of the batch, or is empty. No slot is changed.
-        """
+    def __init__(self, model: Backbone, slots: int) -> None:
+        self.model, self.slots = model, slots
 
     @abstractmethod
     def load(self, slots: Sequence[int], states: Sequence[State]) -> None:
@@ -69,13 +54,6 @@ class RecurrentPool(StatePool):
     is_static = True
     _buffers: LayerState | None = None  # [layers, slots, ...], in the dtypes of the first state
 
-    def prefill(self, batch: PackedBatch, starts: Sequence[State]) -> tuple[Tensor, list[State]]:
-        stacked = [torch.stack(tensors, 1) for tensors in zip(*starts, strict=True)]
-        hidden, finals = self.network(batch, _by_layer(stacked) if starts else None)
-        by_field = [zip(*layers, strict=True) for layers in zip(*finals, strict=True)]
-        by_segment = zip(*by_field, strict=True)
-        return hidden, [LayerState._make(map(torch.stack, fields)) for fields in by_segment]
-
     def load(self, slots: Sequence[int], states: Sequence[State]) -> None:
         self._buffers = self._buffers or LayerState._make(
             like.new_zeros(len(like), self.slots, *like.shape[1:]) for like in states[0]
@@ -91,7 +69,8 @@ class RecurrentPool(StatePool):
         self.load(targets, list(map(self._view, sources)))
 
     def decode(self, tokens: Tensor, active: Tensor) -> Tensor:
-        state = _by_layer(self._view(slice(len(tokens))))
+        rows = self._view(slice(len(tokens)))
+        state = [LayerState._make(layer) for layer in zip(*rows, strict=True)]
         return self.model.hidden_states(pack_slots(tokens, active), state)[0]
 
     def count_bytes(self, state: State) -> int:
@@ -111,13 +90,9 @@ class AttentionPool(StatePool):
 
     is_static = False
 
-    def __init__(self, model: Backbone, slots: int, network: Network | None = None) -> None:
-        super().__init__(model, slots, network)
+    def __init__(self, model: Backbone, slots: int) -> None:
+        super().__init__(model, slots)
         self._cache = empty_cache(0)  # a row for each of the first slots
-
-    def prefill(self, batch: PackedBatch, starts: Sequence[State]) -> tuple[Tensor, list[State]]:
-        hidden, finals = self.network(batch, concat_caches(starts) if starts else None)
-        return hidden, [select_rows(finals, [row]) for row in range(len(batch.last))]
 
     def load(self, slots: Sequence[int], states: Sequence[State]) -> None:
         known = len(self._cache.lengths)
@@ -144,10 +119,6 @@ class AttentionPool(StatePool):
         self._cache = select_rows(self._cache, [source_of.get(row, row) for row in range(rows)])
 
 
-def build_state_pool(model: Backbone, slots: int, network: Network | None = None) -> StatePool:
+def build_state_pool(model: Backbone, slots: int) -> StatePool:
     """Returns a `RecurrentPool` for an RWKV model, or an `AttentionPool` for a transformer."""
-    return (RecurrentPool if isinstance(model, RWKV) else AttentionPool)(model, slots, network)
-
-
-def _by_layer(stacked: Sequence[Tensor]) -> list[LayerState]:
-    return [LayerState._make(layer) for layer in zip(*stacked, strict=True)]
+    return (RecurrentPool if isinstance(model, RWKV) else AttentionPool)(model, slots)

@@ -13,8 +13,11 @@ from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.generation.replies import as_example
 from rwkv_rlhf.methods.distill.options import DistillRunOptions
 from rwkv_rlhf.models import Backbone, load_backbone_mmap
-from rwkv_rlhf.models.log_probs import pack_examples, predicting_hidden_states
-from rwkv_rlhf.models.parameters import materialize, weights_digest
+from rwkv_rlhf.models.base import Chunking
+from rwkv_rlhf.models.chunks import Outputs, Rows
+from rwkv_rlhf.models.frozen import place_frozen
+from rwkv_rlhf.models.log_probs import pack_examples, read_response_tokens
+from rwkv_rlhf.models.parameters import weights_digest
 from rwkv_rlhf.objectives.distillation import generalized_jsd
 from rwkv_rlhf.rl.module import OnlineModule
 from rwkv_rlhf.rl.reply_metrics import first_samples
@@ -44,8 +47,9 @@ class DistillModule(OnlineModule):
         # The tuple keeps the teacher from becoming a submodule, which the strategy would shard.
         self._frozen_models = (_load_teacher(self.options, backbone),)
 
-    def place_frozen_models(self) -> None:
-        materialize(self._frozen_models[0], self.device, self.context.trainer_setup.compute_dtype)
+    def place_frozen_models(self) -> Sequence[Backbone]:
+        place_frozen(self._frozen_models[0], self.device, self.context.trainer_setup.compute_dtype)
+        return self._frozen_models
 
     def fixed_on_resume(self) -> dict[str, Any]:
         return {"the teacher": weights_digest(self._frozen_models[0])}
@@ -84,17 +88,26 @@ class DistillModule(OnlineModule):
         """
         batch = pack_examples([examples[index] for index in microbatch.indices], self.device)
         (teacher,), temperature = self._frozen_models, self.options.sampling.temperature
+        limit = self.model.chunking.max_tokens
+        # The teacher's hidden states grow with the batch, so those of a cut batch wait on the host.
+        store = torch.device("cpu") if limit and len(batch.tokens) > limit else self.device
+
+        def keep(hidden: Tensor, _: Rows) -> Outputs:
+            return ((hidden / temperature).to(store, teacher.head.weight.dtype),)
+
         with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
-            taught = predicting_hidden_states(teacher, batch) / temperature
-            taught = taught.to(teacher.head.weight.dtype)
+            (taught,) = read_response_tokens(teacher, batch, keep, Chunking(limit))
 
-        def divergence(logits: Tensor, rows: slice) -> Tensor:
-            target = teacher.head(taught[rows])[:, : logits.shape[1]]
-            return generalized_jsd(logits, target, self.options.distill.beta)
+        def compare(hidden: Tensor, rows: Rows) -> Outputs:
+            own = taught[rows.to(store) if isinstance(rows, Tensor) else rows].to(self.device)
 
-        hidden = predicting_hidden_states(self.model, batch) / temperature
-        losses: Tensor = self.model.head(hidden, divergence)
-        return losses
+            def divergence(logits: Tensor, part: slice) -> Tensor:
+                target = teacher.head(own[part])[:, : logits.shape[1]]
+                return generalized_jsd(logits, target, self.options.distill.beta)
+
+            return (self.model.head(hidden / temperature, divergence),)
+
+        return read_response_tokens(self.model, batch, compare)[0]
 
 
 def _load_teacher(options: DistillRunOptions, student: Backbone) -> Backbone:

@@ -11,6 +11,7 @@ from rwkv_rlhf.methods.grpo.options import GRPORunOptions
 from rwkv_rlhf.models import Backbone
 from rwkv_rlhf.models.log_probs import compute_log_probs, pack_examples
 from rwkv_rlhf.objectives import grpo
+from rwkv_rlhf.optim import FUSED_BACKWARD_OPTIMIZERS
 from rwkv_rlhf.rl.module import Minibatch
 from rwkv_rlhf.rl.policy_gradient import AdvantageEstimates, PolicyGradientModule, TokenInputs
 from rwkv_rlhf.rl.rollout import Rollout
@@ -28,7 +29,12 @@ class GRPOModule(PolicyGradientModule):
     def __init__(self, context: RunContext, backbone: Backbone) -> None:
         super().__init__(context, backbone)
         options = self.options.grpo
-        if options.clip_high and options.epochs * options.minibatches == 1:
+        updates_once = options.epochs * options.minibatches == 1
+        # A KL in the reward is needed before the update, and LOMO updates before the KL is checked.
+        has_kl_in_reward = options.method != "grpo" and options.kl_coef > 0
+        is_fused = self.options.optim.name in FUSED_BACKWARD_OPTIMIZERS
+        self.has_one_pass = updates_once and not (has_kl_in_reward or is_fused)
+        if options.clip_high and updates_once:
             console.info(
                 "With one update for each rollout, the probability ratio stays 1, so clipping has "
                 "no effect. For more updates, raise grpo.minibatches."
@@ -74,7 +80,10 @@ class GRPOModule(PolicyGradientModule):
     ) -> Tensor:
         options, temperature = self.options.grpo, self.options.sampling.temperature
         batch = pack_examples([rollout.examples[x] for x in microbatch.indices], self.device)
-        current = compute_log_probs(self.model, batch, temperature, options.entropy_coef > 0)
+        entropy = self.has_one_pass or options.entropy_coef > 0
+        current = compute_log_probs(self.model, batch, temperature, entropy)
+        if self.has_one_pass:
+            inputs = self.take_as_old(current, inputs, microbatch)
         losses, clipped = self.compute_policy_loss(current.log_probs, inputs)
         # The other methods have the KL in the reward, and a custom loss adds its own KL term.
         if options.method == "grpo" and options.kl_coef and not self.custom_loss:

@@ -53,6 +53,8 @@ class GRPOOptions(PolicyGradientOptions):
 class GRPORunOptions(PolicyGradientRunOptions):
     """Train a language model against a reward, with GRPO or a variant such as DAPO or RLOO."""
 
+    group_name = "grpo"
+
     grpo: GRPOOptions = field(default_factory=GRPOOptions)
 
     @property

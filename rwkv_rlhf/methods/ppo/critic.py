@@ -29,7 +29,6 @@ def build_critic(
             continue
         if _can_read_tokens_of(source.models[0], policy):
             critic = clone_sharing_weights(source.models[0])
-            critic.rwkv.activation_checkpointing = options.model.activation_checkpointing
             if not source.normalize:
                 critic.offset, critic.scale = 0.0, 1.0
             critic.scale /= weight

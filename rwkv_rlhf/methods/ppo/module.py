@@ -19,9 +19,8 @@ from rwkv_rlhf.methods.ppo.critic import build_critic
 from rwkv_rlhf.methods.ppo.options import PPORunOptions
 from rwkv_rlhf.models import Backbone
 from rwkv_rlhf.models.heads import ScalarHead
-from rwkv_rlhf.models.log_probs import compute_log_probs, pack_examples
+from rwkv_rlhf.models.log_probs import TokenLogProbs, compute_log_probs, pack_examples
 from rwkv_rlhf.models.parameters import weights_digest
-from rwkv_rlhf.models.reward.model import RewardBatch
 from rwkv_rlhf.objectives import ppo
 from rwkv_rlhf.packing import PackedBatch
 from rwkv_rlhf.rl.module import Minibatch
@@ -42,15 +41,8 @@ class PPOModule(PolicyGradientModule):
         self.sft_examples = _load_sft_examples(self.options, backbone)
         self._max_sft_tokens = max((example.num_tokens for example in self.sft_examples), default=0)
 
-    def compute_values(self, batch: PackedBatch, hidden_states: Tensor) -> Tensor:
-        if isinstance(self.critic, ScalarHead):
-            values: Tensor = self.critic(hidden_states)[:, 0]
-        else:
-            positions = batch.previous[batch.loss_positions]
-            values = (
-                self.critic(RewardBatch(batch, positions)) - self.critic.offset
-            ) / self.critic.scale
-        return values
+    def run_policy(self, batch: PackedBatch) -> TokenLogProbs:
+        return self._run_policy_and_critic(batch, batch, self.options.sampling.temperature, True)
 
     def compute_advantages(self, rollout: Rollout, scores: Tensor) -> AdvantageEstimates:
         options, values = self.options.ppo, rollout.values
@@ -89,11 +81,12 @@ class PPOModule(PolicyGradientModule):
         )
         temperature = old_log_probs.new_ones(reply_tokens + _count_loss_tokens(sft_examples), 1)
         temperature[:reply_tokens] = self.options.sampling.temperature
-        current = compute_log_probs(
-            self.model, batch, temperature, entropy=options.entropy_coef > 0
+        current = self._run_policy_and_critic(
+            batch, reply_batch, temperature, entropy=options.entropy_coef > 0
         )
+        assert current.values is not None
         log_probs, sft_losses = current.log_probs[:reply_tokens], -current.log_probs[reply_tokens:]
-        values = self.compute_values(reply_batch, current.hidden_states[:reply_tokens])
+        values = current.values[:reply_tokens]
 
         policy_losses, policy_clipped = self.compute_policy_loss(log_probs, inputs)
         value_losses, value_clipped = ppo.value_loss(
@@ -153,6 +146,18 @@ class PPOModule(PolicyGradientModule):
         super().load_training_state(state)
         if state["kl_coef"] is not None and self.options.ppo.kl_target:
             self.kl_coef = state["kl_coef"]
+
+    def _run_policy_and_critic(
+        self, batch: PackedBatch, replies: PackedBatch, temperature: Tensor | float, entropy: bool
+    ) -> TokenLogProbs:
+        """`replies` is `batch` without any SFT examples, which a separate critic need not read."""
+        critic = self.critic
+        if isinstance(critic, ScalarHead):
+            return compute_log_probs(self.model, batch, temperature, entropy, critic)
+        current = compute_log_probs(self.model, batch, temperature, entropy)
+        outputs = critic.head_outputs(replies, replies.previous[replies.loss_positions])
+        rewards = critic.readout.mean_reward(outputs)
+        return current._replace(values=(rewards - critic.offset) / critic.scale)
 
     def _sft_examples_for(self, prompts: list[int], epoch: int) -> list[Example]:
         """Returns one SFT example for each prompt index, or none if `ppo.sft_data` is unset."""

@@ -54,6 +54,8 @@ class PPORunOptions(PolicyGradientRunOptions):
 
     input_options = (*PolicyGradientRunOptions.input_options, "ppo.sft_data")
 
+    group_name = "ppo"
+
     ppo: PPOOptions = field(default_factory=PPOOptions)
 
     @property

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from rwkv_rlhf import console
 from rwkv_rlhf.data.tokenized.examples import Example, Truncation, images_of, truncate
-from rwkv_rlhf.methods.rm.model import build_reward_model
+from rwkv_rlhf.methods.rm.model import base_settings, build_reward_model
 from rwkv_rlhf.methods.rm.options import RewardRunOptions
 from rwkv_rlhf.models import Backbone
 from rwkv_rlhf.models.reward.inputs import example_sequences
-from rwkv_rlhf.models.reward.model import RewardBatch, RewardModel
+from rwkv_rlhf.models.reward.model import RewardModel
 from rwkv_rlhf.models.reward.readouts import Readout
 from rwkv_rlhf.runs.history import Metrics
 from rwkv_rlhf.text import ChatFormat
@@ -46,6 +46,11 @@ class RewardModuleBase(OfflineModule):
     def build_readout(self) -> Readout:
         """Returns the `Readout`, which converts the reward head's raw outputs into rewards."""
         return Readout()
+
+    @classmethod
+    def default_max_length(cls, options: RewardRunOptions, can_cut: bool) -> int | None:
+        is_padded = (options.rm.padding or base_settings(options).get("padding")) == "embed"
+        return super().default_max_length(options, can_cut and not is_padded)
 
     @classmethod
     def truncation(cls, options: RewardRunOptions) -> Truncation:
@@ -109,7 +114,5 @@ def head_outputs(model: RewardModel, examples: Sequence[Example]) -> Tensor:
     The shape is [responses, outputs], or [steps, 1] for a process reward model.
     """
     groups = [example_sequences(example, model.args) for example in examples]
-    batch, ends, _ = model.pack(groups, images_of(examples))
-    positions = batch.loss_positions if model.reads_steps else ends
-    outputs: Tensor = model(RewardBatch(batch, positions, per_head=True))
-    return outputs
+    batch, ends = model.pack(groups, images_of(examples))
+    return model.head_outputs(batch, batch.loss_positions if model.reads_steps else ends)

@@ -31,7 +31,7 @@ def find_stored_head(options: RewardRunOptions) -> StoredHead | None:
     if adapter and (adapter / HEADS).exists():
         path, settings = adapter / HEADS, read_json(adapter / "adapter.json").get("reward", {})
     elif options.model.base:
-        path, settings = locate(options.model.base), _base_settings(options)
+        path, settings = locate(options.model.base), base_settings(options)
     else:
         return None
     outputs = count_reward_heads(path)
@@ -46,7 +46,7 @@ def build_reward_model(
     The padding mode and the number of heads default to those of `model.base`.
     """
     learns_preferences = type(readout) is Readout
-    stored = _base_settings(options) if learns_preferences else {}
+    stored = base_settings(options) if learns_preferences else {}
     padding = options.rm.padding or stored.get("padding", "skip")
     padded_length = stored.get("max_length") or options.data.max_length
     if padding == "embed" and padded_length != options.data.max_length:
@@ -76,6 +76,7 @@ def build_reward_model(
     return model
 
 
-def _base_settings(options: RewardRunOptions) -> dict[str, Any]:
+def base_settings(options: RewardRunOptions) -> dict[str, Any]:
+    """Returns the reward settings that `model.base` stores, or {} if it is not a reward model."""
     config = read_config(locate(options.model.base)) if options.model.base else {}
     return dict(config.get("reward", {}))

@@ -47,15 +47,14 @@ def concat_caches(caches: Sequence[Cache]) -> Cache:
 
     If the same cache is given several times, its keys and values are stored only once.
     """
-    caches = [cache for cache in caches if cache.pools]
-    distinct = {id(cache): cache.pools for cache in caches}
+    distinct = {id(cache): cache.pools for cache in caches if cache.pools}
     sizes = (len(next(iter(pools.values()))[0]) for pools in distinct.values())
     offsets = dict(zip(distinct, accumulate(sizes, initial=0), strict=False))
     pools = {}
-    for layer in caches[0].pools:
+    for layer in next(iter(distinct.values())):
         keys, values = zip(*(pools[layer] for pools in distinct.values()), strict=True)
         pools[layer] = (torch.cat(keys), torch.cat(values))
-    places = _cat_padded([cache.places + offsets[id(cache)] for cache in caches])
+    places = _cat_padded([cache.places + offsets.get(id(cache), 0) for cache in caches])
     return Cache(pools, places, torch.cat([cache.lengths for cache in caches]))
 
 

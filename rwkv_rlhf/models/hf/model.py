@@ -1,5 +1,6 @@
 """Wraps a Hugging Face causal language model as a `Backbone`, keeping its parameter names."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,20 @@ from rwkv_rlhf.errors import UserError, first_line, join_first
 from rwkv_rlhf.models.architecture import Architecture
 from rwkv_rlhf.models.base import Backbone
 from rwkv_rlhf.models.heads import LanguageHead
-from rwkv_rlhf.models.hf.attention import AttentionLayout, Cache, packed_attention
+from rwkv_rlhf.models.hf.attention import (
+    AttentionLayout,
+    Cache,
+    concat_caches,
+    empty_cache,
+    packed_attention,
+    select_rows,
+)
+from rwkv_rlhf.models.merged_adapter import read_model_weights
 from rwkv_rlhf.models.rwkv.weight_names import REWARD_KEYS, VISION
 from rwkv_rlhf.packing import PackedBatch, pack_rows
+from rwkv_rlhf.storage.locate import locate
 from rwkv_rlhf.storage.model_folder import with_stored_settings
-from rwkv_rlhf.storage.weights import read_weights
+from rwkv_rlhf.storage.weights import Weights
 from rwkv_rlhf.support.extras import require_extra
 from rwkv_rlhf.support.json_files import read_json
 from rwkv_rlhf.text.pretrained_tokenizer import load_pretrained_chat_format
@@ -35,6 +45,8 @@ class Transformer(Backbone):
 
     Dropout is turned off, and a language head that was tied to the embeddings is untied.
     """
+
+    has_fixed_state = False
 
     def __init__(self, causal: Any) -> None:
         config, (vocab_size, width) = causal.config, causal.get_output_embeddings().weight.shape
@@ -64,7 +76,8 @@ class Transformer(Backbone):
         Raises UserError if the model's outputs on a packed batch would differ from its usual
         outputs.
         """
-        causal = _causal_model(path, trust_remote_code)
+        stored = read_model_weights(path, lambda base: cls.load(locate(base), trust_remote_code))
+        causal = _causal_model(path, stored, trust_remote_code)
         if any("dynamic" in str(getattr(module, "rope_type", "")) for module in causal.modules()):
             raise UserError("Dynamic RoPE is not supported: a score would depend on its batch.")
         tokens = torch.arange(1, 7).view(2, 3)
@@ -83,7 +96,8 @@ class Transformer(Backbone):
             )
         if hasattr(causal.config, "auto_map"):
             model.remote_code_files = {file.name: file.read_bytes() for file in path.glob("*.py")}
-        model.load_vision(path, read_weights(path))
+        model.load_vision(path, stored)
+        model.load_merged_adapter(path)
         model.chat_format = with_stored_settings(
             load_pretrained_chat_format(path, trust_remote_code), path
         )
@@ -126,12 +140,22 @@ class Transformer(Backbone):
         )
         return found.last_hidden_state[0], attention_layout.cache
 
+    def split_state(self, state: Cache, rows: Sequence[int]) -> list[Cache]:
+        return [select_rows(state, [row]) for row in rows]
+
+    def continue_from(
+        self, batch: PackedBatch, starts: Sequence[Cache | None]
+    ) -> tuple[PackedBatch, Cache | None]:
+        if not any(starts):
+            return batch, None
+        return batch, concat_caches([start or empty_cache(1) for start in starts])
+
     def prepare_kernel(self, dtype: torch.dtype, device: torch.device) -> str:
         return "torch's attention"
 
     def transformers_config(self) -> dict[str, Any]:
         ours = {"format_version", "tokenizer", "special_tokens", "template", "reward", "dtype"}
-        ours |= {"starting_logits", "chat_format", "vision"}
+        ours |= {"starting_logits", "chat_format", "vision", "adapter", "base"}
         config = {key: value for key, value in self.config.to_dict().items() if key not in ours}
         return config | {"vocab_size": self.architecture.vocab_size}
 
@@ -144,13 +168,12 @@ def _to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parame
     return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"))
 
 
-def _causal_model(path: Path, trust_remote_code: bool) -> Any:
+def _causal_model(path: Path, stored: Weights, trust_remote_code: bool) -> Any:
     require_extra("hf", "A model that is not RWKV", "transformers")
     import transformers
 
     transformers.AttentionInterface.register(_ATTENTION, packed_attention)
     transformers.logging.disable_progress_bar()
-    stored = read_weights(path)
     weights = {
         name.removeprefix("rwkv."): tensor
         for name, tensor in stored.items()

@@ -6,6 +6,8 @@ from typing import Any
 from torch import nn
 
 from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.models import load_backbone_mmap
+from rwkv_rlhf.models.merged_adapter import read_model_weights
 from rwkv_rlhf.models.reward.readouts import Readout
 from rwkv_rlhf.models.rwkv.weight_names import (
     REWARD_KEYS,
@@ -39,7 +41,7 @@ def read_args(path: Path, readout: Readout) -> dict[str, Any]:
 
 def load_all_weights(model: nn.Module, path: str | Path) -> None:
     """Loads the backbone's and the reward head's weights from `path` into a reward model."""
-    weights = read_weights(locate(path))
+    weights = read_model_weights(locate(path), load_backbone_mmap)
     inner = backbone_weights(weights) | vision_weights(weights)
     backbone = {f"rwkv.{name}": tensor for name, tensor in inner.items()}
     try:

@@ -14,13 +14,16 @@ from pytorch_lightning.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from rwkv_rlhf import console
 from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.data.tokenized.examples import encode
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.models import Backbone, State, load_backbone_mmap
+from rwkv_rlhf.models.base import Chunking
+from rwkv_rlhf.models.chunks import Rows, run_in_chunks
 from rwkv_rlhf.models.heads import ScalarHead
 from rwkv_rlhf.models.parameters import materialize
-from rwkv_rlhf.models.reward import loading, own_trainer
+from rwkv_rlhf.models.reward import loading, own_trainer, scoring
 from rwkv_rlhf.models.reward.inputs import (
     Messages,
     Responses,
@@ -31,11 +34,10 @@ from rwkv_rlhf.models.reward.inputs import (
 )
 from rwkv_rlhf.models.reward.masks import spans_from_masks
 from rwkv_rlhf.models.reward.readouts import RatingReadout, Readout, StepReadout, read_readout
-from rwkv_rlhf.models.reward.scoring import check_scorable_length, read_hidden_states
+from rwkv_rlhf.models.reward.scoring import check_scorable_length
 from rwkv_rlhf.packing import NO_IMAGES, Images, PackedBatch, Span, pack
 from rwkv_rlhf.storage.lightning_checkpoint import embed_model_files
 from rwkv_rlhf.storage.locate import locate
-from rwkv_rlhf.storage.weights import Weights
 
 NO_STATISTICS = (
     "stores no mean and standard deviation, so its scores are not normalised. To measure them: "
@@ -48,7 +50,14 @@ class RewardBatch(NamedTuple):
 
     batch: PackedBatch
     positions: Tensor
-    per_head: bool = False  # whether to return the head's raw outputs instead of rewards
+
+
+class _OnePass(NamedTuple):
+    """Asks `forward`, which sharding hooks need to see, for raw outputs and the final state."""
+
+    batch: PackedBatch
+    state: State | None
+    positions: Tensor
 
 
 class Trace(NamedTuple):
@@ -88,11 +97,11 @@ class RewardModel(LightningModule):
     @beartype
     def forward(
         self,
-        x: Tensor | RewardBatch,
+        x: Tensor | RewardBatch | _OnePass,
         mask: Tensor | None = None,
         prompt_mask: Tensor | None = None,
         prompt_lengths: Tensor | Sequence[int] | None = None,
-    ) -> Tensor:
+    ) -> Any:
         """Returns a reward for each row of token ids, mapping [batch, time] to [batch].
 
         `mask` is true for real tokens. An integer `prompt_mask` is 0 for the prompt, 1 for the
@@ -101,12 +110,30 @@ class RewardModel(LightningModule):
         """
         if isinstance(x, Tensor):
             x = self.pack([[row] for row in self._spans(x, mask, prompt_mask, prompt_lengths)])
-        if self.reads_steps and not x.per_head:
+        if self.reads_steps and isinstance(x, RewardBatch):
             raise UserError("A process reward model reads steps. Give it text: use score_steps.")
-        outputs: Tensor = self.pred_reward(self.hidden_states(x.batch)[0][x.positions])
-        return (
-            outputs if x.per_head else self.readout.rewards(self.readout.predict(outputs)).mean(-1)
-        )
+        hidden, final = self.hidden_states(x.batch, x.state if isinstance(x, _OnePass) else None)
+        outputs = self.pred_reward(hidden[x.positions])
+        return (outputs, final) if isinstance(x, _OnePass) else self.readout.mean_reward(outputs)
+
+    def head_outputs(
+        self,
+        batch: PackedBatch,
+        positions: Tensor,
+        chunking: Chunking | None = None,
+        count_tokens: Callable[[int], object] = int,
+    ) -> Tensor:
+        """Returns the head's outputs at the positions, and cuts a large batch into chunks.
+
+        `count_tokens` is told the size of each pass, for a progress bar.
+        """
+
+        def run_pass(chunk: PackedBatch, state: State | None, at: Tensor, _: Rows) -> Any:
+            outputs, final = self(_OnePass(chunk, state, at))
+            count_tokens(len(chunk.tokens))
+            return (outputs,), final
+
+        return run_in_chunks(self.rwkv, run_pass, batch, positions, chunking)[0]
 
     def hidden_states(self, batch: PackedBatch, state: State | None = None) -> tuple[Tensor, State]:
         """Runs the backbone, adding each token's prompt, response or padding embedding."""
@@ -184,9 +211,12 @@ class RewardModel(LightningModule):
             )
         check_scorable_length(record := as_records(prompt, [response])[0])
         example = encode(record, self.rwkv.chat_format, for_reward=True)
-        batch = pack(example.sequences(), example.images).to(self.rwkv.device)
+        batch = pack(example.sequences(), example.images)
         positions = torch.arange(len(example.prompt) - 1, len(batch.tokens))
-        rewards = self(RewardBatch(batch, positions)).cpu()
+        if self.reads_steps:
+            raise UserError("A process reward model reads steps. Give it text: use score_steps.")
+        outputs = self.head_outputs(batch, positions, Chunking(scoring.TOKENS))
+        rewards = self.readout.mean_reward(outputs).cpu()
         rewards = self.normalized(rewards) if normalize else rewards
         tokens = self.rwkv.chat_format.tokenizer.decode_each(
             example.responses[0][:, 0].clip(0).tolist()
@@ -233,21 +263,17 @@ class RewardModel(LightningModule):
         self, groups: Iterable[Sequence[Span]], images: Images, show_progress: bool = False
     ) -> list[Tensor]:
         """Returns the readout's predictions for each sequence in groups of tokenized sequences."""
-        counts, at_steps = list[int](), self.reads_steps
-
-        def counted(group: Sequence[Span]) -> Sequence[Span]:
-            counts.extend(int(sequence[:, 1].sum()) if at_steps else 1 for sequence in group)
-            return group
-
-        read = read_hidden_states(
-            self.hidden_states,
-            map(counted, groups),
-            images,
-            self.rwkv.device,
-            at_steps,
-            show_progress,
-        )
-        outputs = [self.pred_reward(hidden).cpu() for hidden in read]
+        counts, outputs, at_steps = list[int](), list[Tensor](), self.reads_steps
+        bar = console.progress("Scoring", "tokens") if show_progress else None
+        for sequences in scoring.in_batches(groups):
+            counts += (int(sequence[:, 1].sum()) if at_steps else 1 for sequence in sequences)
+            batch, count = pack(sequences, images), int if bar is None else bar.update
+            positions = batch.loss_positions if at_steps else batch.ends
+            outputs.append(
+                self.head_outputs(batch, positions, Chunking(scoring.TOKENS), count).cpu()
+            )
+        if bar is not None:
+            bar.close()
         return list(self.readout.predict(torch.cat(outputs)).split(counts)) if outputs else []
 
     def rewards_from(self, predictions: Sequence[Tensor], normalize: bool = False) -> Tensor:
@@ -358,9 +384,9 @@ class RewardModel(LightningModule):
         """Saves the model to `folder`, replacing an earlier model there but never other files."""
         self.write(Path(folder), self.state_dict())
 
-    def write(self, folder: Path, weights: Weights) -> None:
+    def write(self, folder: Path, weights: Mapping[str, Tensor], with_base: bool = True) -> None:
         """Saves a model folder from the given state dict, such as one gathered from shards."""
-        self.rwkv.write(folder, weights, reward=self._stored_settings())
+        self.rwkv.write(folder, weights, with_base, reward=self._stored_settings())
 
     def _stored_settings(self) -> dict[str, Any]:
         padding = {"padding": self.args.padding, "max_length": self.args.max_length}

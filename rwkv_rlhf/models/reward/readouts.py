@@ -50,6 +50,10 @@ class Readout:
         """
         return predictions
 
+    def mean_reward(self, outputs: Tensor) -> Tensor:
+        """Converts the head's raw outputs into the ensemble's mean reward at each position."""
+        return self.rewards(self.predict(outputs)).mean(-1)
+
     def details(self, predictions: Sequence[Tensor]) -> dict[str, Any]:
         """Returns extra fields for the JSON output of scoring, from each response's predictions."""
         return {}

@@ -10,6 +10,9 @@ from rwkv_rlhf.kernels.cpu import linear as cpu_linear
 from rwkv_rlhf.models.rwkv.token_shift import token_shift
 from rwkv_rlhf.packing import PackedBatch
 
+Fresh = bool | Tensor
+"""Whether the roots of a batch begin a text: one value for all, or a mask of shape [roots]."""
+
 
 class LayerState(NamedTuple):
     """One RWKV block's recurrent state: the WKV state, and the last input to each mixer.
@@ -59,10 +62,14 @@ class MatrixMixer(nn.Module):
         self.time_state_change: nn.Parameter | None = None
         self.changed = True
 
-    def initial_state(self, state: Tensor, fresh: bool) -> Tensor:
-        """Returns `state` plus any learned initial state if `fresh`, which marks a text's start."""
+    def initial_state(self, state: Tensor, fresh: Fresh) -> Tensor:
+        """Returns `state`, plus any learned initial state for the roots that begin a text."""
         for learned in (self.time_state, self.time_state_change if self.changed else None):
-            if fresh and learned is not None:
+            if learned is None:
+                continue
+            if isinstance(fresh, Tensor):
+                state = state + learned.mT * fresh[:, None, None, None]
+            elif fresh:
                 state = state + learned.mT
         return state
 
@@ -77,12 +84,11 @@ class Block(nn.Module):
         self.att, self.ffn = att, ffn
 
     def forward(
-        self, x: Tensor, v_first: Tensor | None, batch: PackedBatch, state: LayerState, fresh: bool
+        self, x: Tensor, v_first: Tensor | None, batch: PackedBatch, state: LayerState, fresh: Fresh
     ) -> tuple[Tensor, Tensor | None, LayerState]:
         """Runs the block on `x`, [tokens, width], and returns its output, `v_first` and the state.
 
-        `v_first` passes RWKV-7's first-layer values to later layers. `fresh` is true if `state` has
-        not seen any tokens yet.
+        `v_first` passes RWKV-7's first-layer values to later layers.
         """
         x = self.ln0(x)
         now = self.ln1(x)

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from rwkv_rlhf.kernels import choose_backend
 from rwkv_rlhf.models.architecture import Architecture
 from rwkv_rlhf.models.base import Backbone
 from rwkv_rlhf.models.heads import LanguageHead
+from rwkv_rlhf.models.merged_adapter import read_model_weights
 from rwkv_rlhf.models.parameters import materialize
 from rwkv_rlhf.models.rwkv import v4, v5, v6, v7
 from rwkv_rlhf.models.rwkv.layers import Block, Depth, LayerState, MatrixMixer, orthogonal
@@ -33,6 +35,8 @@ State = list[LayerState]
 
 class RWKV(Backbone):
     """An RWKV language model, with BlinkDL's parameter names."""
+
+    has_fixed_state = True
 
     def __init__(self, architecture: Architecture) -> None:
         super().__init__(architecture)
@@ -78,7 +82,7 @@ class RWKV(Backbone):
         The weights keep the file's dtype, and take no memory until they are copied.
         """
         path = locate(source)
-        stored = read_weights(path)
+        stored = read_model_weights(path, cls.load_mmap)
         weights = backbone_weights(stored)
         if weights and all(name.endswith(".time_state") for name in weights):
             raise UserError(
@@ -97,6 +101,7 @@ class RWKV(Backbone):
             raise UserError(f"Cannot load {source}: {error}") from error
         model.load_state_dict(weights, assign=True)
         model.load_vision(path, stored)
+        model.load_merged_adapter(path)
         if chat_format := read_chat_format(path, model.architecture.vocab_size):
             model.chat_format = chat_format
         if tokenizer or chat_format:
@@ -129,16 +134,43 @@ class RWKV(Backbone):
     ) -> tuple[Tensor, State]:
         x = self.embed(batch, extra)
         v_first, finals = None, []
+        fresh = not state if batch.fresh_roots is None else batch.fresh_roots
         for block, initial in zip(self.blocks, state or self._empty(batch.roots, x), strict=True):
             if self.activation_checkpointing and torch.is_grad_enabled():
                 # Reentrant checkpointing silently loses gradients when the embedding is frozen.
                 x, v_first, final = checkpoint(
-                    block, x, v_first, batch, initial, not state, use_reentrant=False
+                    block, x, v_first, batch, initial, fresh, use_reentrant=False
                 )
             else:
-                x, v_first, final = block(x, v_first, batch, initial, not state)
+                x, v_first, final = block(x, v_first, batch, initial, fresh)
             finals.append(final)
         return self.ln_out(x), finals
+
+    def split_state(self, state: State, rows: Sequence[int]) -> list[LayerState]:
+        """Returns each row's state as one `LayerState`, whose tensors have a leading layer axis."""
+        fields = [[layer.unbind() for layer in layers] for layers in zip(*state, strict=True)]
+        return [
+            LayerState._make(torch.stack([layer[row] for layer in layers]) for layers in fields)
+            for row in rows
+        ]
+
+    def continue_from(
+        self, batch: PackedBatch, starts: Sequence[LayerState | None]
+    ) -> tuple[PackedBatch, State | None]:
+        like, is_training = next(filter(None, starts), None), torch.is_grad_enabled()
+        if not (like or is_training):
+            return batch, None
+        # In training, every chunk gets a mask and a state that needs a gradient. All then have one
+        # graph, which compiles once, and in which sharded ranks gather weights in the same order.
+        if is_training or not all(starts):
+            shift = like.att_shift if like else torch.empty(0, device=self.device)
+            (empty,) = self.split_state(self._empty(1, shift), [0])
+            empty = LayerState._make(tensor.requires_grad_(is_training) for tensor in empty)
+            fresh = torch.tensor([start is None for start in starts])
+            batch = batch._replace(fresh_roots=fresh.to(self.device, non_blocking=True))
+            starts = [start or empty for start in starts]
+        stacked = (torch.stack(tensors, 1) for tensors in zip(*starts, strict=True))
+        return batch, [LayerState._make(layer) for layer in zip(*stacked, strict=True)]
 
     def unread_weights(self, dtype: torch.dtype) -> Weights:
         """Returns zero tensors for `v0`, `v1` and `v2` of RWKV-7's first layer.

@@ -12,6 +12,7 @@ from rwkv_rlhf.kernels import wkv6
 from rwkv_rlhf.models.architecture import Architecture
 from rwkv_rlhf.models.rwkv.layers import (
     Depth,
+    Fresh,
     HeadNorm,
     MatrixMixer,
     head_dot,
@@ -91,7 +92,7 @@ class TimeMix(GatedMixer):
         x: Tensor,
         before: Tensor,
         state: Tensor,
-        fresh: bool,
+        fresh: Fresh,
         segments: Segments,
         v_first: None,
     ) -> tuple[Tensor, Tensor, None]:

@@ -7,7 +7,7 @@ from einops import einsum
 from torch import Tensor, nn
 
 from rwkv_rlhf.models.architecture import Architecture
-from rwkv_rlhf.models.rwkv.layers import Depth, linear, mix, ramp, squared_relu, vector
+from rwkv_rlhf.models.rwkv.layers import Depth, Fresh, linear, mix, ramp, squared_relu, vector
 from rwkv_rlhf.models.rwkv.v5 import GatedMixer
 from rwkv_rlhf.packing import Segments
 
@@ -34,7 +34,7 @@ class TimeMix(GatedMixer):
         x: Tensor,
         before: Tensor,
         state: Tensor,
-        fresh: bool,
+        fresh: Fresh,
         segments: Segments,
         v_first: None,
     ) -> tuple[Tensor, Tensor, None]:

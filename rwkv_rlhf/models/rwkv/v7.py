@@ -10,6 +10,7 @@ from rwkv_rlhf.kernels import wkv7
 from rwkv_rlhf.models.architecture import Architecture
 from rwkv_rlhf.models.rwkv.layers import (
     Depth,
+    Fresh,
     HeadNorm,
     MatrixMixer,
     head_dot,
@@ -67,7 +68,7 @@ class TimeMix(MatrixMixer):
         x: Tensor,
         before: Tensor,
         state: Tensor,
-        fresh: bool,
+        fresh: Fresh,
         segments: Segments,
         v_first: Tensor | None,
     ) -> tuple[Tensor, Tensor, Tensor]:

@@ -131,7 +131,9 @@ class CheckpointCallback(Callback):
             fingerprint=self._fingerprint,
             fingerprint_version=FINGERPRINT_VERSION,
         )
-        write_model = partial(module.model.write, weights=module.gather_weights())
+        with_base = not module.backbone.adapter
+        weights = module.gather_weights(with_base)
+        write_model = partial(module.model.write, weights=weights, with_base=with_base)
         save_checkpoint(target.path, metadata, module.weight_updater, write_model)
         if module.global_rank == 0:
             best_since = best.since if self._options.keep_best else None

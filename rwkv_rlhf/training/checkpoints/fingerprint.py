@@ -39,13 +39,15 @@ def compute_run_fingerprint(
     `of_the_method` holds the entries that the training method adds.
     """
     optim, adapter = context.options.optim, context.options.adapter
-    adapter_settings = {
+    adapter_settings: dict[str, Any] = {
         "kind": adapter.kind,
         "rank": adapter.rank,
         "alpha": adapter.alpha,
         "targets": adapter.targets,
         "path": bool(adapter.path),
     }
+    if quantization := context.options.model.quantization:
+        adapter_settings["on a base in"] = quantization
     fingerprint: dict[str, Any] = {
         "the command": context.method_name,
         "the model": backbone.architecture.as_stored(),

@@ -1,6 +1,6 @@
 """Checks that the saved model matches the trained one, before its folder is named `final/`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,6 @@ from rwkv_rlhf.models import Backbone, load_backbone_mmap
 from rwkv_rlhf.models.parameters import clone_without_weights
 from rwkv_rlhf.models.probe import computing_in_fp32, thin_out
 from rwkv_rlhf.models.reward.model import RewardModel
-from rwkv_rlhf.storage.weights import Weights
 from rwkv_rlhf.training.context import RunContext
 
 _MAX_LOST_FRACTION = 0.02  # of the change that training made
@@ -39,7 +38,9 @@ class SavedModelVerifier:
         if isinstance(model, Backbone):
             model.starting_logits = thin_out(self.starting_outputs).tolist()
 
-    def find_mismatch(self, folder: Path, weights: Weights, live_outputs: Tensor) -> str | None:
+    def find_mismatch(
+        self, folder: Path, weights: Mapping[str, Tensor], live_outputs: Tensor
+    ) -> str | None:
         """Describes how the model in `folder` differs from the trained one, or returns None.
 
         `weights` are the trained weights, with any adapter not yet merged. `live_outputs` are the
@@ -58,9 +59,7 @@ class SavedModelVerifier:
         ):
             return "its weights differ"
         del merged
-        for name, parameter in self._empty_model.named_parameters():
-            parameter.data = weights[name]
-        with computing_in_fp32(self._empty_model), computing_in_fp32(saved):
+        with computing_in_fp32(self._empty_model, weights=weights), computing_in_fp32(saved):
             trained_outputs, saved_outputs = map(self._probe, (self._empty_model, saved))
 
         gap, change = (

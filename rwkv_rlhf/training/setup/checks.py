@@ -2,8 +2,11 @@
 
 from dataclasses import is_dataclass
 
+from rwkv_rlhf.distributed.strategies import shards_weights
 from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.kernels.nf4 import bitsandbytes
 from rwkv_rlhf.optim import FUSED_BACKWARD_OPTIMIZERS, optimizer_class
+from rwkv_rlhf.optim.factory import ADAMW_8BIT
 from rwkv_rlhf.options.dotted import as_list, get_option, option_types
 from rwkv_rlhf.options.run import RunOptions
 from rwkv_rlhf.redaction import HIDDEN
@@ -11,11 +14,21 @@ from rwkv_rlhf.support.imports import is_label
 
 
 def check_options(options: RunOptions) -> None:
-    """Raises UserError for incompatible options, without loading any model or data."""
+    """Raises UserError if the run cannot start, without loading any model or data."""
     _check_python_objects_are_present(options)
     _check_secrets_are_present(options)
-    options.check()
+    check_compatible(options)
     optimizer_class(options.optim.name)
+    if options.model.quantization or getattr(
+        getattr(options, "reward", None), "quantization", None
+    ):
+        bitsandbytes()
+
+
+def check_compatible(options: RunOptions) -> None:
+    """Raises UserError for options that cannot go together. It imports no optional package."""
+    options.check()
+    _check_quantization(options)
     if options.adapter.path and options.adapter.kind == "state":
         raise UserError("adapter.path is for LoRA. To keep training a tuned state, use model.base.")
     if options.adapter.trained_kind and not options.model.base:
@@ -32,6 +45,28 @@ def check_options(options: RunOptions) -> None:
         )
     if options.optim.name in FUSED_BACKWARD_OPTIMIZERS:
         _check_fused_backward(options)
+
+
+def _check_quantization(options: RunOptions) -> None:
+    """Raises UserError if a quantised base or optimizer cannot work with the other options."""
+    strategy = options.trainer.strategy
+    if options.optim.name == ADAMW_8BIT and strategy not in ("auto", "ddp"):
+        raise UserError(
+            f"The state of {ADAMW_8BIT} cannot be sharded, as {strategy} would do. Set optim.name "
+            "to adamw, or trainer.strategy to ddp."
+        )
+    if not options.model.quantization:
+        return
+    if not options.adapter.trained_kind:
+        raise UserError(
+            "model.quantization freezes the base, so it needs an adapter to train. Say "
+            "--adapter.kind lora."
+        )
+    if shards_weights(strategy):
+        raise UserError(
+            f"Weights in {options.model.quantization} cannot be sharded, as {strategy} would do. "
+            "Set trainer.strategy to ddp or deepspeed_stage_2, or leave model.quantization unset."
+        )
 
 
 def _check_python_objects_are_present(options: RunOptions) -> None:

@@ -30,7 +30,7 @@ def gpu_capability(options: TrainerOptions) -> tuple[int, int] | None:
 def device_defaults(options: RunOptions) -> dict[str, Any]:
     """Returns a new run's default precision and TF32 setting, keyed by dotted option name."""
     has_bf16 = (gpu_capability(options.trainer) or (0, 0)) >= _AMPERE
-    return {"trainer.precision": _precision(options, has_bf16), "trainer.tf32": has_bf16}
+    return {"trainer.precision": default_precision(options, has_bf16), "trainer.tf32": has_bf16}
 
 
 def compiles_by_default(options: RunOptions, shape: Architecture, setup: TrainerSetup) -> bool:
@@ -59,7 +59,8 @@ def allow_tf32(allowed: bool) -> Iterator[None]:
         matmul.fp32_precision = before
 
 
-def _precision(options: RunOptions, has_bf16: bool) -> str:
+def default_precision(options: RunOptions, has_bf16: bool) -> str:
+    """Returns the default of `trainer.precision`, on a device that has bf16 or not."""
     strategy = options.trainer.strategy
     if strategy.endswith(".json") and (named := precision_in_config(strategy)):
         return named

@@ -6,8 +6,17 @@ from torch import nn
 
 from rwkv_rlhf.distributed.strategies import UnwrappedDDPStrategy
 from rwkv_rlhf.models import Backbone
+from rwkv_rlhf.models.frozen import frozen_dtypes, use_frozen_layers
 from rwkv_rlhf.models.parameters import layer_units, materialize
+from rwkv_rlhf.options.run import RunOptions
 from rwkv_rlhf.training.setup.trainer import TrainerSetup
+
+
+def use_frozen_training_layers(models: nn.Module, options: RunOptions, setup: TrainerSetup) -> None:
+    """Chooses the layers that hold the frozen base of each model that has an adapter."""
+    for model in list(models.modules()):
+        if isinstance(model, Backbone) and model.adapter:
+            use_frozen_layers(model, setup.compute_dtype, options.model.quantization)
 
 
 def place_models(module: nn.Module, setup: TrainerSetup) -> None:
@@ -17,13 +26,13 @@ def place_models(module: nn.Module, setup: TrainerSetup) -> None:
     whole model.
     """
     strategy, dtype = setup.trainer.strategy, setup.weight_dtype
-    device = strategy.root_device
+    device, dtypes = strategy.root_device, frozen_dtypes(module, setup.compute_dtype)
     for model in module.children():
         if setup.zero_stage < 3:
-            materialize(model, device, dtype)
+            materialize(model, device, dtype, dtypes)
             continue
         for unit in layer_units(model):
-            _shard(materialize(unit, device, dtype), setup)
+            _shard(materialize(unit, device, dtype, dtypes), setup)
         for parameter in model.parameters(recurse=False):
             parameter.data = parameter.data.to(device, dtype, copy=True)
         _shard(model, setup)

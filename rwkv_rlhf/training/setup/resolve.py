@@ -30,6 +30,7 @@ from rwkv_rlhf.training.module import TrainingModule
 from rwkv_rlhf.training.setup.components import build_profiler
 from rwkv_rlhf.training.setup.device_defaults import compiles_by_default, device_defaults
 from rwkv_rlhf.training.setup.stored_options import resumed_defaults
+from rwkv_rlhf.training.setup.token_budget import why_batches_stay_whole
 from rwkv_rlhf.training.setup.trainer import build_trainer
 
 _LR_FROM_SCRATCH = {"adalomo": 1e-3, "lomo": 5e-2}
@@ -64,7 +65,10 @@ def resolve_run(
     torch.manual_seed(options.seed)
     backbone = build_backbone(options.model)
     base_digest = weights_digest(backbone) if options.model.base else "new"
-    attach_adapter(backbone, options.adapter, options.needs_reference_model)
+    attach_adapter(
+        backbone, options.adapter, options.needs_reference_model, options.model.quantization
+    )
+    options = resolve_lengths(module_class, options, backbone)
 
     kind, truncation = module_class.dataset_kind_for(options), module_class.truncation(options)
     generates = kind is PROMPT_ONLY
@@ -84,12 +88,24 @@ def resolve_run(
         accumulation_steps=options.trainer.accumulate_grad_batches,
         world_size=setup.trainer.world_size,
         seed=options.seed,
-        max_tokens=options.data.max_tokens or None,
     )
     planned = _count_steps(options, batches.steps_per_epoch(len(data.train)))
     steps = steps_to_take(options, planned, resumed)
     context = RunContext(method_name, options, data, batches, steps, planned, setup, base_digest)
     return ResolvedRun(module_class, context, backbone)
+
+
+def resolve_lengths(
+    module_class: type[TrainingModule], options: RunOptions, backbone: Backbone
+) -> RunOptions:
+    """Fills in the limits on length, which depend on the kind of model and on its thinking."""
+    thinks = backbone.chat_format.thinking if options.thinking is None else options.thinking
+    options = replace_options(options, options.reply_lengths(bool(thinks)))
+    can_cut = not why_batches_stay_whole(options, backbone)
+    length = module_class.default_max_length(options, can_cut)
+    options = _with_unset_filled(options, {"data.max_length": length})
+    options.check()
+    return options
 
 
 def _with_unset_filled(options: RunOptions, defaults: dict[str, Any]) -> RunOptions:

@@ -11,17 +11,12 @@ from rwkv_rlhf.data.tokenized.examples import Example
 from rwkv_rlhf.models import Backbone
 from rwkv_rlhf.optim import FUSED_BACKWARD_OPTIMIZERS, peak_lr
 from rwkv_rlhf.training.context import RunContext
-from rwkv_rlhf.training.setup.memory import MemoryEstimate, count_trainable, memory_layout
+from rwkv_rlhf.training.setup.memory import count_trainable, memory_layout
+from rwkv_rlhf.training.setup.token_budget import Budget
 
 
-def print_startup_report(
-    context: RunContext,
-    models: nn.Module,
-    backbone: Backbone,
-    estimate: MemoryEstimate,
-    example_tokens: Callable[[Example], int],
-) -> None:
-    """Prints the model, its parameter count, the memory estimate and the run's length.
+def print_startup_report(context: RunContext, models: nn.Module, backbone: Backbone) -> None:
+    """Prints the model, its parameter count and the run's length.
 
     It also builds the model's kernel, so that the report can name the one in use.
     """
@@ -48,12 +43,6 @@ def print_startup_report(
         )
     total = sum(parameter.numel() for parameter in models.parameters())
     console.info(f"Parameters: {count_trainable(models):,} trainable of {total:,}.")
-    tokens = _typical_microbatch_tokens(context, example_tokens)
-    console.info(
-        f"Memory for a rank, estimated: {console.format_bytes(estimate.model_state)} for weights, "
-        f"gradients and the optimizer, and {console.format_bytes(estimate.microbatch(tokens))} for "
-        f"a micro-batch of {tokens:,} tokens."
-    )
     console.info(
         f"Run: {context.total_steps:,} steps of {context.batch_plan.global_batch_size} records "
         f"at a peak learning rate of {options.optim.lr:g}, on {setup.trainer.world_size} "
@@ -96,10 +85,28 @@ def _warn_of_lost_updates(context: RunContext, models: nn.Module) -> None:
     )
 
 
-def _typical_microbatch_tokens(
-    context: RunContext, example_tokens: Callable[[Example], int]
-) -> int:
-    train, schedule = context.data.train, context.batch_plan
+def print_memory_report(
+    context: RunContext, budget: Budget, free_bytes: int, example_tokens: Callable[[Example], int]
+) -> None:
+    """Prints the memory estimate and the size of the passes, and warns if they may not fit."""
+    train, estimate = context.data.train, budget.estimate
     sample = [train[index] for index in range(0, len(train), len(train) // 1000 + 1)]
-    typical = round(schedule.batch_size * mean(map(example_tokens, sample)))
-    return min(typical, schedule.max_tokens or typical)
+    tokens = round(context.batch_plan.batch_size * mean(map(example_tokens, sample)))
+    tokens = min(tokens, budget.max_tokens or tokens)
+    report = (
+        f"Memory for a rank, estimated: {console.format_bytes(estimate.model_state)} for the "
+        f"models and the optimizer, and {console.format_bytes(estimate.microbatch(tokens))} for "
+        f"a pass of {tokens:,} tokens."
+    )
+    if budget.max_tokens:
+        report += f" data.max_tokens is {budget.max_tokens:,}."
+    if budget.activation_checkpointing:
+        report += " Activation checkpointing is on."
+    console.info(report)
+    if (needed := estimate.total(tokens)) > free_bytes:
+        console.info(
+            f"Warning: that is {console.format_bytes(needed)} in all, and only "
+            f"{console.format_bytes(free_bytes)} are free for it. `rwkv-rlhf plan "
+            f"{context.method_name}` with the same options says what would fit.",
+            "yellow",
+        )

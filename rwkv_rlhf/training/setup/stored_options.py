@@ -6,7 +6,7 @@ from typing import Any
 
 from rwkv_rlhf.options.config_file import read_config_file
 from rwkv_rlhf.options.dotted import flatten, option_types
-from rwkv_rlhf.options.run import RunOptions
+from rwkv_rlhf.options.run import UNCUT_MAX_LENGTH, RunOptions
 from rwkv_rlhf.runs.folder import RunFolder
 from rwkv_rlhf.storage.checkpoint import Checkpoint
 from rwkv_rlhf.storage.model_folder import read_config
@@ -36,10 +36,13 @@ def resumed_defaults(checkpoint: Checkpoint, options_class: type[RunOptions]) ->
     stored = inherited_options(config, options_class, given=()) if config else {}
     model = read_config(checkpoint.model_folder)
     chat_format = ChatFormat(ByteTokenizer()).with_stored(model)
+    is_old = checkpoint.format_version < 3  # whose run truncated by default
     return {
         "trainer.precision": checkpoint.read_metadata().fingerprint.get("trainer.precision", 32),
         "trainer.tf32": stored.get("trainer.tf32") or False,
         "model.compile": stored.get("model.compile") or False,
+        "model.activation_checkpointing": stored.get("model.activation_checkpointing") or False,
+        "data.max_length": stored.get("data.max_length", UNCUT_MAX_LENGTH if is_old else None),
         "data.max_tokens": stored.get("data.max_tokens") or 0,
         "data.template": chat_format.template,
         "data.template_version": chat_format.version,

@@ -1,5 +1,6 @@
 """The estimate against counted allocations, and the micro-batches that are sized from it."""
 
+import json
 from unittest import mock
 
 import numpy as np
@@ -7,13 +8,16 @@ import pytest
 import torch
 import yaml
 
+from rwkv_rlhf.cli import main
 from rwkv_rlhf.models import heads
 from rwkv_rlhf.training.module import TrainingModule
-from rwkv_rlhf.training.setup import memory, token_budget
+from rwkv_rlhf.training.setup import memory
+from rwkv_rlhf.training.setup.placement import place_models
 from tests.allocations import AllocationCounter
 from tests.helpers import (
     all_pairs,
     assert_same_weights,
+    flags,
     run,
     saved,
     tiny_rwkv,
@@ -38,20 +42,21 @@ def counted_and_estimated(command, options):
     counter, found = AllocationCounter(), {}
     update = TrainingModule.update_weights
 
-    def before_placing(options, device, estimate, longest):
-        found["estimate"], found["before"] = estimate, counter.live
+    def before_placing(module, setup):
+        found["estimate"], found["before"] = module.budget.estimate, counter.live
+        place_models(module, setup)
 
-    def measured(module, closures):
+    def measured(module, *arguments):
         def count_tokens(_, inputs):
             found["tokens"] = max(found.get("tokens", 0), inputs[0].numel())
 
         counter.peak = 0
         with module.backbone.emb.register_forward_pre_hook(count_tokens):
-            update(module, closures)
+            update(module, *arguments)
         found["peak"] = counter.peak
 
     with (
-        mock.patch("rwkv_rlhf.training.fit.fitting_token_budget", before_placing),
+        mock.patch("rwkv_rlhf.training.fit.place_models", before_placing),
         mock.patch.object(TrainingModule, "update_weights", measured),
         mock.patch.object(heads, "_CPU_LOGITS", 2**15),  # as many chunks as at a real size
         counter,
@@ -93,6 +98,35 @@ def test_the_estimate_is_within_15_percent_of_counted_allocations(
     assert estimate.microbatch(tokens) == pytest.approx(counted - estimate.model_state, rel=0.15)
 
 
+@pytest.mark.parametrize(
+    ("command", "changes"),
+    [
+        ("sft", {"adapter.kind": "lora", "model.quantization": "nf4"}),
+        pytest.param("rm", {"model.activation_checkpointing": True}, marks=pytest.mark.slow),
+        pytest.param("sft", {"optim.name": "adamw_8bit"}, marks=pytest.mark.slow),
+        pytest.param("grpo", {"adapter.kind": "lora"}, marks=pytest.mark.slow),
+        pytest.param("grpo", {}, marks=pytest.mark.slow),
+    ],
+)
+def test_plan_is_within_15_percent_of_counted_allocations_in_chunks(
+    common, tmp_path, capsys, command, changes
+):
+    base = saved(tiny_rwkv(layers=4, width=128, head_size=64), tmp_path / "wide.pth")
+    columns = {"sft": ["completion"], "rm": ["chosen", "rejected"], "grpo": []}[command]
+    options = common | long_rows(tmp_path, "prompt", *columns) | changes | {"optim.lr": 1e-4}
+    options |= {"model.base": base, "trainer.precision": "bf16-mixed", "data.max_tokens": 100}
+    options |= {"data.batch_size": 1, "trainer.accumulate_grad_batches": 2}
+    if command == "grpo":
+        options |= {"reward.function": "length_budget", "reward.length_budget": 9}
+        options |= {"sampling.max_new_tokens": 80, "grpo.samples": 2}
+    with mock.patch.object(heads, "_CPU_LOGITS", 2**15):
+        main(["plan", command, *flags(options), "--json"])
+    planned = json.loads(capsys.readouterr().out)["total_gib"] * 2**30
+    counted, _, tokens = counted_and_estimated(command, options)
+    print(f"planned / counted: {planned / counted:.3f}")
+    assert tokens == 100 and planned == pytest.approx(counted, rel=0.15)
+
+
 def test_the_counter_counts():
     with AllocationCounter() as counter:
         x = torch.zeros(100)
@@ -107,7 +141,7 @@ def test_the_estimate_of_the_weights_follows_the_zero_paper():
         for stage in (1, 2, 3)
     ]
     found = [
-        memory.model_state_bytes(int(7.5e9), 0, 0, layout) / 1e9 - 4 * 7.5 / 64
+        sum(memory.model_state_bytes(int(7.5e9), 0, 0, layout).values()) / 1e9 - 4 * 7.5 / 64
         for layout in layouts
     ]
     assert found == pytest.approx([31.4, 16.6, 1.9], abs=0.05)
@@ -116,12 +150,12 @@ def test_the_estimate_of_the_weights_follows_the_zero_paper():
 def run_with_free_bytes(command, options, by_rank):
     """Returns the run's limit, and the estimate for a micro-batch of that size."""
 
-    def free_bytes(device):
+    def free_bytes(*_):
         return by_rank[torch.distributed.get_rank() if len(by_rank) > 1 else 0]
 
-    with mock.patch.object(token_budget, "free_device_bytes", free_bytes):
+    with mock.patch("rwkv_rlhf.training.fit.free_device_bytes", free_bytes):
         module = trained(command, options)
-    return module.context.batch_plan.max_tokens, module.estimate_memory()
+    return module.context.batch_plan.max_tokens, module.budget.estimate
 
 
 def stored_limit(options):
@@ -130,9 +164,10 @@ def stored_limit(options):
 
 def test_microbatches_fit_the_free_memory_and_a_resume_keeps_their_size(rm, baseline):
     rm |= {"optim.name": "sgd", "data.batch_size": 8, "trainer.max_steps": 2}
+    rm["model.activation_checkpointing"] = False
     limit, estimate = run_with_free_bytes("rm", rm, [3.5e6])
     assert limit == 256 == stored_limit(rm)
-    assert estimate.total(limit) <= 0.8 * 3.5e6 < estimate.total(limit + 256)
+    assert estimate.total(limit) <= 0.85 * 3.5e6 < estimate.total(limit + 256)
     assert_same_weights(rm["output_dir"], baseline("rm", rm), atol=1e-5)
     again = {"resume": "auto", "trainer.max_steps": 3, "data.max_tokens": None}
     assert run_with_free_bytes("rm", rm | again, [1e9])[0] == limit
@@ -141,6 +176,7 @@ def test_microbatches_fit_the_free_memory_and_a_resume_keeps_their_size(rm, base
 @pytest.mark.slow
 def test_ranks_agree_on_the_smallest_memory(rm, two_ranks):
     options = rm | two_ranks("deepspeed_stage_2") | {"trainer.max_steps": 1}
+    options["model.activation_checkpointing"] = False
     results = on_ranks(run_with_free_bytes, "rm", options, [1e9, 3.5e6])
     assert [limit for limit, _ in results] == [256, 256] and stored_limit(rm) == 256
 
@@ -152,8 +188,13 @@ def test_no_limit_is_set_where_it_would_change_the_result_or_is_unwanted(rm, cha
     assert not run_with_free_bytes("rm", rm | changes | {"trainer.max_steps": 1}, [3.5e6])[0]
 
 
-def test_too_little_memory_is_a_warning_and_no_record_is_dropped(rm, capsys):
-    limit, _ = run_with_free_bytes("rm", rm | {"trainer.max_steps": 1}, [1000])
-    assert f"the longest record alone, of {limit} tokens" in " ".join(
-        capsys.readouterr().err.split()
-    )
+@pytest.mark.parametrize(("free", "is_on"), [(1e9, False), (1e7, True)])
+def test_activation_checkpointing_is_turned_on_if_a_useful_pass_needs_it(rm, free, is_on):
+    limit, estimate = run_with_free_bytes("rm", rm | {"trainer.max_steps": 1}, [free])
+    stored = yaml.safe_load((rm["output_dir"] / "config.yaml").read_text())
+    assert stored["model"]["activation_checkpointing"] == is_on and estimate.total(limit) < free
+
+
+def test_too_little_memory_is_a_warning_that_names_plan(rm, capsys):
+    assert run_with_free_bytes("rm", rm | {"trainer.max_steps": 1}, [1000])[0] == 256
+    assert "`rwkv-rlhf plan rm`" in " ".join(capsys.readouterr().err.split())
