@@ -86,7 +86,10 @@ def million() -> None:
     one_pass = ["--model.tokenizer=bytes", "--model.layers=2", "--data.max_tokens=1000000"]
     one_pass += ["--model.activation_checkpointing=false", "--trainer.accelerator=cpu"]
     calculated = Planner("rm", parse_run_options("rm", one_pass), None, 2**40).plan().total
-    rows = [("Chunks, measured", used / 2**20, seconds), ("One pass, calculated", calculated / 2**30, "")]
+    rows = [
+        ("Chunks, measured", used / 2**20, seconds),
+        ("One pass, calculated", calculated / 2**30, ""),
+    ]
     report("A pair of a million tokens", ("", "Peak GiB", "Seconds"), rows)
 
 
@@ -114,7 +117,9 @@ def cue(seed: int = 1) -> None:
     )
     for name, context in (("Exact gradients", nullcontext()), ("Cut gradients", drop)):
         with tempfile.TemporaryDirectory() as folder, context:
-            result = train("rm", options=options | {"output_dir": folder}, train_data=data, val_data=val)
+            result = train(
+                "rm", options=options | {"output_dir": folder}, train_data=data, val_data=val
+            )
         rows.append((name, result.summary["val/accuracy"], result.summary["val/loss"]))
     report("A cue 20 chunks before the end", ("", "Accuracy on 200 pairs", "Loss"), rows)
 

@@ -40,7 +40,16 @@ def main(folder: Path) -> None:
         shutil.rmtree(final / "adapter")  # the control: the merged weights are rounded
         rounded = [val_loss(scratch, final, changes) for changes in (BF16, NF4)]
         rows.append((name, *(f"{loss:.4f}" for loss in (start, end, *later, *rounded))))
-    header = ["", "Start", "End", "final/", "Next, bf16", "Next, NF4", "Merged, bf16", "Merged, NF4"]
+    header = [
+        "",
+        "Start",
+        "End",
+        "final/",
+        "Next, bf16",
+        "Next, NF4",
+        "Merged, bf16",
+        "Merged, NF4",
+    ]
     report("Validation loss", header, rows)
 
 

@@ -34,7 +34,10 @@ def length_baseline(longer_win_rate: float) -> float:
 
 
 def length_rule(longer_win_rate: float) -> str:
-    """Returns a description of the length rule whose accuracy is the `length_baseline`."""
+    """Names the better of two trivial baselines: the longer response wins, or the shorter one.
+
+    `longer_win_rate` is the share of preference pairs in which the longer response is chosen.
+    """
     return f"the {'longer' if longer_win_rate >= 0.5 else 'shorter'} response wins"
 
 

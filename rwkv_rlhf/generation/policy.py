@@ -78,10 +78,10 @@ class Policy:
     ) -> list[list[Reply]]:
         """Returns a list of `samples` replies for each prompt.
 
-        A prompt is a string or a list of messages. `sampling` takes `max_new_tokens` (256),
-        `temperature` (0.7; 0 is greedy), `top_p`, `top_k`, `presence_penalty`, `frequency_penalty`,
-        `penalty_decay`, `stop`, `stop_tokens` and `thinking`. With a `seed`, a reply's randomness
-        depends only on the seed, the prompt's index and the sample's index.
+        A prompt is a string or a list of messages. `sampling` takes `max_new_tokens` (256, or 4,096
+        with thinking), `temperature` (0.7; 0 is greedy), `top_p`, `top_k`, `presence_penalty`,
+        `frequency_penalty`, `penalty_decay`, `stop`, `stop_tokens` and `thinking`. With a `seed`, a
+        reply's randomness depends only on the seed, the prompt's index and the sample's index.
 
         `tools` holds tool definitions or Python functions. The model's calls to the functions are
         run, and each reply then lists its turns in `messages`.

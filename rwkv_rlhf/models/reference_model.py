@@ -10,8 +10,8 @@ from rwkv_rlhf.models.parameters import clone_sharing_weights
 def clone_for_reference(policy: Backbone) -> Backbone | None:
     """Returns a frozen copy of the policy, to serve as the reference model.
 
-    Returns None if the policy has an adapter, because the policy in the adapter's reference mode
-    serves instead.
+    Returns None if the policy has an adapter. No copy is needed then, because the policy itself is
+    the reference model while its adapter is reset to the run's starting point.
     """
     return None if policy.adapter else clone_sharing_weights(policy).requires_grad_(False)
 

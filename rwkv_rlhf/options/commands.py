@@ -88,7 +88,8 @@ class ChatOptions(ChatFormatOptions, LoadOptions):
     seed: int | None = ranged(None, 0)
     """Random seed for sampling. If unset, the replies differ from one chat to the next."""
     best_of: int = ranged(1, 1)
-    """Number of replies to sample per turn. The one that reward.model scores highest is shown."""
+    """Best-of-n sampling: this many replies are sampled for each of your messages, and the one that
+    reward.model scores highest is shown."""
     reward: RewardOptions = field(default_factory=RewardOptions)
 
 

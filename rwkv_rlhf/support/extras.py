@@ -6,7 +6,7 @@ from rwkv_rlhf.errors import UserError
 
 
 def install_command(extra: str) -> str:
-    """Returns the pip command that adds an extra to the installed package, whatever its source."""
+    """Returns the pip command that installs a group of optional dependencies, such as `hf`."""
     return f'pip install "rwkv_rlhf[{extra}]"'
 
 

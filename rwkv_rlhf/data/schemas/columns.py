@@ -137,9 +137,10 @@ def _resolve(
 def _layout_paths(
     layout: Layout, columns: tuple[str, ...], given: Mapping[str, Any], has_labels: bool
 ) -> dict[str, ColumnPath]:
-    """Returns the layout's path for each role that `data.columns` does not override.
+    """Returns where a known public data set keeps each role, such as `prompt` or `chosen`.
 
-    If the user gives one of the layout's columns another role, only the layout's prompt is kept.
+    Roles that the user has mapped in `data.columns` (`given`) are left out. If the user has given
+    one of that data set's columns a different role, only its prompt column is still used.
     """
     paths = {role: parse_path(path, columns) for role, path in layout.columns.items()}
     used = {column for path in paths.values() for column in path.columns}

@@ -24,9 +24,11 @@ def marked_steps(text: str, labelled: str, marker: str) -> Steps:
 
 
 def rated_step_paths(steps: Sequence[Mapping[str, Any]]) -> list[Steps]:
-    """Returns the labelled solutions in a PRM800K row. A rating of 0 counts as good.
+    """Converts a PRM800K row into solutions, each a list of (step text, whether it is correct).
 
-    They are the path that the labeller followed, and a branch for each rated step off that path.
+    At each step, PRM800K rates several candidates, and a labeller continues from one. The result
+    has the solution that the labeller followed, and one more for each other rated candidate, which
+    ends at that candidate. A neutral rating of 0 counts as correct.
     """
     path, others = Steps(), list[Steps]()
     for step in steps:

@@ -159,7 +159,10 @@ def _grow_tree(top: _Segment, texts: Sequence[Span]) -> list[_Segment]:
 
 
 def _prefixes(segment: _Segment | None, text: Span) -> Iterator[tuple[Span, Prefix]]:
-    """Yields (tokens so far, `Prefix`) at each segment's end, from the text's last to its first."""
+    """Walks from a text's last segment up to the root of the prefix tree.
+
+    For each segment, it yields the text up to that segment's end, and the model's state there.
+    """
     while segment and segment.prefix:
         yield text, segment.prefix
         text = text[: len(text) - len(segment.tokens)]

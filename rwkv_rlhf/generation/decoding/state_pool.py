@@ -21,7 +21,7 @@ class StatePool(ABC):
 
     @abstractmethod
     def load(self, slots: Sequence[int], states: Sequence[State]) -> None:
-        """Copies a state into each slot."""
+        """Starts a sequence in each of the decoding slots, by copying `states[i]` to `slots[i]`."""
 
     @abstractmethod
     def save(self, slot: int) -> State:

@@ -14,7 +14,6 @@ from pytorch_lightning.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from rwkv_rlhf import console
 from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.data.tokenized.examples import encode
 from rwkv_rlhf.errors import UserError
@@ -43,6 +42,7 @@ NO_STATISTICS = (
     "stores no mean and standard deviation, so its scores are not normalised. To measure them: "
     "rwkv-rlhf rm --model.base MODEL --data.train FILE --trainer.max_steps 0"
 )
+_READS_STEPS = "A process reward model reads steps. Give it text: use score_steps."
 
 
 class RewardBatch(NamedTuple):
@@ -111,7 +111,7 @@ class RewardModel(LightningModule):
         if isinstance(x, Tensor):
             x = self.pack([[row] for row in self._spans(x, mask, prompt_mask, prompt_lengths)])
         if self.reads_steps and isinstance(x, RewardBatch):
-            raise UserError("A process reward model reads steps. Give it text: use score_steps.")
+            raise UserError(_READS_STEPS)
         hidden, final = self.hidden_states(x.batch, x.state if isinstance(x, _OnePass) else None)
         outputs = self.pred_reward(hidden[x.positions])
         return (outputs, final) if isinstance(x, _OnePass) else self.readout.mean_reward(outputs)
@@ -206,15 +206,13 @@ class RewardModel(LightningModule):
     ) -> Trace:
         """Scores every prefix of the response in one pass. The last score equals `score`'s."""
         if self.args.padding == "embed":
-            raise UserError(
-                "This model was trained to score after its padding, so it has no trace."
-            )
+            raise UserError("This model scores after its padding, so it has no trace.")
         check_scorable_length(record := as_records(prompt, [response])[0])
         example = encode(record, self.rwkv.chat_format, for_reward=True)
         batch = pack(example.sequences(), example.images)
         positions = torch.arange(len(example.prompt) - 1, len(batch.tokens))
         if self.reads_steps:
-            raise UserError("A process reward model reads steps. Give it text: use score_steps.")
+            raise UserError(_READS_STEPS)
         outputs = self.head_outputs(batch, positions, Chunking(scoring.TOKENS))
         rewards = self.readout.mean_reward(outputs).cpu()
         rewards = self.normalized(rewards) if normalize else rewards
@@ -230,9 +228,8 @@ class RewardModel(LightningModule):
         def reward_model(
             prompts: Sequence[Any], completions: Sequence[Any], **_: Any
         ) -> list[float]:
-            return (
-                self.score_heads(sampled_records(prompts, completions), normalize).mean(-1).tolist()
-            )
+            records = sampled_records(prompts, completions)
+            return self.score_heads(records, normalize).mean(-1).tolist()
 
         return reward_model
 
@@ -263,17 +260,9 @@ class RewardModel(LightningModule):
         self, groups: Iterable[Sequence[Span]], images: Images, show_progress: bool = False
     ) -> list[Tensor]:
         """Returns the readout's predictions for each sequence in groups of tokenized sequences."""
-        counts, outputs, at_steps = list[int](), list[Tensor](), self.reads_steps
-        bar = console.progress("Scoring", "tokens") if show_progress else None
-        for sequences in scoring.in_batches(groups):
-            counts += (int(sequence[:, 1].sum()) if at_steps else 1 for sequence in sequences)
-            batch, count = pack(sequences, images), int if bar is None else bar.update
-            positions = batch.loss_positions if at_steps else batch.ends
-            outputs.append(
-                self.head_outputs(batch, positions, Chunking(scoring.TOKENS), count).cpu()
-            )
-        if bar is not None:
-            bar.close()
+        outputs, counts = scoring.run_in_batches(
+            self.head_outputs, groups, images, self.reads_steps, show_progress
+        )
         return list(self.readout.predict(torch.cat(outputs)).split(counts)) if outputs else []
 
     def rewards_from(self, predictions: Sequence[Tensor], normalize: bool = False) -> Tensor:
@@ -389,16 +378,14 @@ class RewardModel(LightningModule):
         self.rwkv.write(folder, weights, with_base, reward=self._stored_settings())
 
     def _stored_settings(self) -> dict[str, Any]:
-        padding = {"padding": self.args.padding, "max_length": self.args.max_length}
-        return (
-            padding
-            | self.readout.as_stored()
-            | {
-                "offset": self.offset,
-                "scale": self.scale,
-                "head_offsets": self.head_offsets,
-            }
-        )
+        return {
+            "padding": self.args.padding,
+            "max_length": self.args.max_length,
+            **self.readout.as_stored(),
+            "offset": self.offset,
+            "scale": self.scale,
+            "head_offsets": self.head_offsets,
+        }
 
     def _spans(
         self,

@@ -1,10 +1,14 @@
-"""Limits the length of the texts that a reward model scores, and the size of their batches."""
+"""Runs a reward model over many texts, in batches and passes of bounded size."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
+from torch import Tensor
+
+from rwkv_rlhf import console
 from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.errors import UserError
-from rwkv_rlhf.packing import MIN_TOKENS_SAVED, Span, shared_length
+from rwkv_rlhf.models.base import Chunking
+from rwkv_rlhf.packing import MIN_TOKENS_SAVED, Images, Span, pack, shared_length
 from rwkv_rlhf.text.messages import content
 
 TOKENS = 4096  # in one forward pass
@@ -24,7 +28,30 @@ def check_scorable_length(record: Record) -> None:
         )
 
 
-def in_batches(groups: Iterable[Sequence[Span]]) -> Iterator[list[Span]]:
+def run_in_batches(
+    head_outputs: Callable[..., Tensor],
+    groups: Iterable[Sequence[Span]],
+    images: Images,
+    at_steps: bool,
+    show_progress: bool,
+) -> tuple[list[Tensor], list[int]]:
+    """Returns each batch's `head_outputs` on the CPU, and the number of rows for each sequence.
+
+    A sequence is read at its last token or, with `at_steps`, at the end of each of its steps.
+    """
+    counts, outputs = list[int](), list[Tensor]()
+    bar = console.progress("Scoring", "tokens") if show_progress else None
+    for sequences in _in_batches(groups):
+        counts += (int(sequence[:, 1].sum()) if at_steps else 1 for sequence in sequences)
+        batch, count = pack(sequences, images), int if bar is None else bar.update
+        positions = batch.loss_positions if at_steps else batch.ends
+        outputs.append(head_outputs(batch, positions, Chunking(TOKENS), count).cpu())
+    if bar is not None:
+        bar.close()
+    return outputs, counts
+
+
+def _in_batches(groups: Iterable[Sequence[Span]]) -> Iterator[list[Span]]:
     """Joins consecutive groups of sequences into batches of up to `TOKENS` tokens.
 
     The sequences of a group share a prefix, so they stay together. A larger group is a batch alone.

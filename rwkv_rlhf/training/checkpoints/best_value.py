@@ -15,10 +15,10 @@ from rwkv_rlhf.training.setup.stored_options import inherited_options
 
 
 class BestValue:
-    """Tracks the best value of the monitored validation metric, also across resumes.
+    """Tracks the best validation result so far, which decides the best checkpoint.
 
-    A metric that is minimised is negated, so higher is always better. If the validation data or the
-    objective changes on a resume, values from before step `since` no longer count.
+    A resumed run carries the result over, unless the validation data or the loss has changed. Then
+    it starts afresh from step `since`. A loss is stored negated, so higher is always better.
     """
 
     def __init__(

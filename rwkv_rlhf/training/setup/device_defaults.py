@@ -45,11 +45,8 @@ def compiles_by_default(options: RunOptions, shape: Architecture, setup: Trainer
 
 @contextmanager
 def allow_tf32(allowed: bool) -> Iterator[None]:
-    """Enables or disables TF32 matrix products within this context.
-
-    PyTorch has two flags for this. Setting `allow_tf32` sets both, but only `fp32_precision` can
-    always be read.
-    """
+    """Lets a GPU compute fp32 matrix products in TF32, or forbids it, within this context."""
+    # Setting `allow_tf32` sets both of torch's flags, but only `fp32_precision` is always readable.
     matmul = torch.backends.cuda.matmul
     before, matmul.allow_tf32 = matmul.fp32_precision, allowed
     try:
