@@ -134,16 +134,18 @@ def training_on_simulated_device():
     from rwkv_rlhf.training.updaters import WeightUpdater
 
     device, per_microbatch = SimulatedDevice(), []
-    forward_backward = WeightUpdater._forward_backward
+    backward_passes = WeightUpdater._backward_passes
 
     def counted(*arguments):
         device.synchronizations.clear()
-        forward_backward(*arguments)
-        per_microbatch.append(list(device.synchronizations))
+        for backward_pass in backward_passes(*arguments):
+            yield backward_pass
+            per_microbatch.append(list(device.synchronizations))
+            device.synchronizations.clear()
 
     with (
         mock.patch.object(SingleDeviceStrategy, "root_device", DEVICE),
-        mock.patch.object(WeightUpdater, "_forward_backward", counted),
+        mock.patch.object(WeightUpdater, "_backward_passes", counted),
         device,
     ):
         yield per_microbatch

@@ -165,7 +165,7 @@ def test_a_stop_iteration_within_a_step_is_not_taken_for_the_end_of_the_data(sft
         calls = iter([lambda: next(iter([]))])  # only once, so that a fault cannot hang the test
         module.backbone.ln_out.register_forward_hook(lambda *_: next(calls, lambda: None)())
 
-    with pytest.raises(RuntimeError, match=r"(run_step|validate_batch) raised StopIteration"):
+    with pytest.raises(RuntimeError, match=r"(generator|validate_batch) raised StopIteration"):
         train("sft", options=sft, callbacks=[LambdaCallback(**{hook: exhaust})])
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from rwkv_rlhf import methods, train
 from rwkv_rlhf.cli import main
-from rwkv_rlhf.cli.commands import command_options, name_positionals
+from rwkv_rlhf.cli.commands import command_options, name_positionals, parse_plan_arguments
 from rwkv_rlhf.data.schemas.kinds import PROMPT_ONLY, STEPWISE, SUPERVISED, ratings_kind
 from rwkv_rlhf.generation import Reply
 from rwkv_rlhf.methods import METHODS
@@ -75,7 +75,10 @@ def test_the_commands_parse(page, monkeypatch):
     for name, rest in commands(page):
         arguments = shlex.split(rest.removesuffix("&"), comments=True)
         arguments = name_positionals(name, arguments)
-        assert parse(name, command_options()[name], arguments)
+        if name == "plan":
+            assert parse_plan_arguments(arguments)
+        else:
+            assert parse(name, command_options()[name], arguments)
 
 
 @for_pages(page for page in PAGES if blocks(page, "yaml"))

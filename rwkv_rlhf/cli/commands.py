@@ -13,6 +13,7 @@ from rwkv_rlhf.methods.launch import parse_run_options, run_method
 from rwkv_rlhf.options import commands
 from rwkv_rlhf.options.online import PolicyGradientRunOptions
 from rwkv_rlhf.options.parsing import flag_names, parse
+from rwkv_rlhf.options.run import RunOptions
 from rwkv_rlhf.support import bundled
 
 # The non-training commands, as (options class, name of both the module in `cli` and its function).
@@ -46,7 +47,8 @@ def run_command(name: str, arguments: Sequence[str]) -> None:
         _train(name, arguments)
         return
     if name == "plan":
-        _plan(arguments)
+        parsed = parse_plan_arguments(arguments)
+        import_module("rwkv_rlhf.cli.plan").plan(*parsed)
         return
     options_class, module = _OTHER_COMMANDS[name]
     options = parse(name, options_class, name_positionals(name, arguments))
@@ -70,8 +72,8 @@ def _train(method_name: str, arguments: Sequence[str]) -> None:
         run_method(method_name, parse_run_options(method_name, arguments))
 
 
-def _plan(arguments: Sequence[str]) -> None:
-    """Separates `plan`'s own options and the method's name from the options of that method."""
+def parse_plan_arguments(arguments: Sequence[str]) -> tuple[str, commands.PlanOptions, RunOptions]:
+    """Returns the method's name, `plan`'s own options, and the options of the planned run."""
     own, of_the_run, remaining = list[str](), list[str](), list(arguments)
     while remaining:
         name, has_value, _ = (argument := remaining.pop(0)).partition("=")
@@ -88,8 +90,7 @@ def _plan(arguments: Sequence[str]) -> None:
     if not of_the_run or of_the_run[0].startswith("-"):
         raise UserError(f"Name the method first: rwkv-rlhf plan {{{','.join(METHODS)}}} [options]")
     method_name, *of_the_run = of_the_run
-    run_options = parse_run_options(method_name, of_the_run)
-    import_module("rwkv_rlhf.cli.plan").plan(method_name, options, run_options)
+    return method_name, options, parse_run_options(method_name, of_the_run)
 
 
 def _demo_config(method_name: str) -> str:

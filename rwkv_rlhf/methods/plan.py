@@ -140,7 +140,7 @@ class Planner:
         if not self._fits_with(dict(remedies)):
             return None
         # Finding those that no answer can do without first spares most of the search.
-        needed = [x for x in remedies if not self._fits_with(dict(y for y in remedies if y != x))]
+        needed = [x for x in remedies if not self._fits_with(_all_but(x, remedies))]
         others = [remedy for remedy in remedies if remedy not in needed]
         choices = (x for count in range(len(others) + 1) for x in combinations(others, count))
         return next(filter(self._fits_with, (dict([*needed, *chosen]) for chosen in choices)))
@@ -231,6 +231,14 @@ class Planner:
                 model.head.requires_grad_(False)
             use_frozen_training_layers(model, options, setup)
         return self._built[key]
+
+
+def _all_but(left_out: tuple[str, Any], remedies: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Returns the remedies without one, and without any that cannot work without that one."""
+    changes = dict(remedy for remedy in remedies if remedy != left_out)
+    if left_out[0] == "adapter.kind":
+        changes.pop("model.quantization", None)
+    return changes
 
 
 def _backbone_to_plan(options: RunOptions, size: str | None) -> Backbone:

@@ -92,6 +92,14 @@ def _configure_loop(trainer: Trainer, context: RunContext, step: int) -> None:
         trainer.limit_val_batches = 0
 
 
+def _tokens_per_segment(module: TrainingModule) -> float:
+    """Returns the mean length of a packed segment, in an even sample of the training data."""
+    train = module.context.data.train
+    examples = [train[index] for index in range(0, len(train), len(train) // 256 + 1)]
+    segments = sum(1 + len(x.responses) if len(x.responses) > 1 else 1 for x in examples)
+    return sum(map(module.max_example_tokens, examples)) / segments
+
+
 class _StartupCallback(Callback):
     """Does the setup that needs the process group, before the first step.
 
@@ -112,6 +120,7 @@ class _StartupCallback(Callback):
             others,
             options.offloads_rewards,
             module.generation_bytes(),
+            _tokens_per_segment(module),
         )
         on_cpu, can_cut = (
             device.type != "cuda",

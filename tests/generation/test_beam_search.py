@@ -66,7 +66,7 @@ def test_what_it_finds_is_what_both_models_give_from_the_start(kind, tmp_path):
     requests, _ = search(policy, model)
     for request in requests:
         scores = model.score(request.prompt, [reply.text for reply in request.replies]).tolist()
-        assert [reply.score for reply in request.replies] == pytest.approx(scores, abs=1e-5)
+        assert [reply.score.total for reply in request.replies] == pytest.approx(scores, abs=1e-5)
         assert scores[0] > scores[1] - 1e-5
         for reply in request.replies:
             tokens = torch.tensor([[*request.tokens, *reply.token_ids]])
@@ -85,7 +85,7 @@ def test_a_wider_search_scores_higher_and_slots_change_nothing():
         return [x.replies[0] for x in search(policy, model, PROMPTS * 2, samples=1, **options)[0]]
 
     wide, narrow = found(beams=3, candidates=4), found(beams=1, candidates=1)
-    assert sum(reply.score for reply in wide) > sum(reply.score for reply in narrow)
+    assert sum(reply.score.total for reply in wide) > sum(reply.score.total for reply in narrow)
     few = found(beams=3, candidates=4, engine=engine_of(policy, slots=3, steps=4))
     assert [x.token_ids for x in few] == [x.token_ids for x in wide]
 

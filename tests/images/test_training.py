@@ -16,6 +16,7 @@ from rwkv_rlhf.models.vision import pixels
 from tests.helpers import final_weights, flags, metrics, noised, run, tiny_transformer, write_rows
 from tests.images.helpers import VISION, every_mode, picture, shown, tiny_encoder, uri, with_vision
 from tests.serve.helpers import served
+from tests.training.test_long_records import SGD, assert_equal_in_chunks
 
 
 @pytest.fixture
@@ -49,6 +50,10 @@ def options_of(request, data, tmp_path):
         return own
 
     return options
+
+
+def test_images_that_lie_across_cuts_get_the_gradient_of_one_pass(options_of):
+    assert_equal_in_chunks("rm", options_of("rm") | SGD | {"model.trainable": "all"})
 
 
 def changed_parts(options):

@@ -84,9 +84,9 @@ def test_the_loss_and_its_gradient(grpo, their_trainer, monkeypatch, ours, their
         f"{name}.compute_log_probs",
         lambda _, rows, *__: TokenLogProbs(*current[:, rows][:, mask[rows]], None),
     )
-    module.update_weights = lambda closures: losses.extend(closure() for closure in closures)
+    module.update_weights = lambda closures, _: losses.extend(closure() for closure in closures)
     estimates = AdvantageEstimates(advantages[..., None].where(mask, 0))
-    module._update(rollout, estimates, Minibatch(list(range(PROMPTS)), 0))
+    module._update(rollout, estimates, Minibatch(list(range(PROMPTS)), 0), None)
     assert len(losses) == 2
 
     trainer = their_trainer(**theirs)

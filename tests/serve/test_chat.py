@@ -104,7 +104,7 @@ def test_a_request_that_was_given_up_holds_back_no_other(client, monkeypatch):
 def test_what_is_not_supported_is_refused(client):
     for options, message in [
         ({"max_tokens": 10**6}, "--max_tokens"),
-        ({"temperature": -1}, "at least 0"),
+        ({"temperature": -1}, "greater than or equal to 0"),
         ({"stop": [""]}, "empty text"),
         ({"logprobs": True}, "logprobs"),
         ({"tool_choice": "required"}, "tool_choice"),

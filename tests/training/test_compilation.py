@@ -35,6 +35,12 @@ def test_compiled_blocks_train_alike(rm, tmp_path, baseline, version, backend, c
     assert_same_weights(rm["output_dir"], baseline("rm", rm), atol=1e-5)
 
 
+def test_chunks_of_every_size_share_a_few_graphs(rm, tmp_path, baseline):
+    rm |= SGD | {"model.base": saved(tiny_rwkv(layers=1), tmp_path / "base.pth")}
+    assert run_compiled("rm", rm | {"data.max_tokens": 23}) <= 5
+    assert_same_weights(rm["output_dir"], baseline("rm", rm), atol=1e-5)
+
+
 def test_no_shape_of_tree_compiles_again():
     forget_graphs()
     model, sequences = tiny_rwkv(4, layers=1), random_sequences(0)

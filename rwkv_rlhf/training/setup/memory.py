@@ -1,5 +1,6 @@
 """Estimates the device memory that one rank needs, from the models' sizes and the options."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -21,7 +22,8 @@ _SAVED_FRACTION = {None: 1, "lora": 0.86, "state": 0.58}  # a frozen weight need
 # An optimizer's state for each parameter, in units of fp32. Any other optimizer counts as Adam.
 _OPTIMIZER_FLOATS = {"sgd": 0, "lomo": 0, "adalomo": 0, ADAMW_8BIT: 0.51}
 # A pass holds each segment's initial and final state, and several copies of those at its cuts.
-_TOKENS_IN_A_SEGMENT, _STATES_OF_A_SEGMENT, _STATES_AT_THE_CUTS = 256, 2, 3
+_STATES_OF_A_SEGMENT, _STATES_AT_THE_CUTS = 2, 3
+_TOKENS_IN_A_SEGMENT = 256  # assumed, unless the data's segments are known to be shorter
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,7 @@ class RunModels(NamedTuple):
     other_bytes: Sequence[float] = ()  # the size of each reward model or teacher
     others_are_offloaded: bool = False  # whether each of those is only there while it scores
     generation_bytes: float = 0
+    tokens_per_segment: float = math.inf  # the data's mean
 
 
 @dataclass(frozen=True)
@@ -98,12 +101,12 @@ def estimate_memory(
     kept, block = zip(*(_activation_bytes(x, setup, checkpointing) for x in trained), strict=True)
     states = sum(model.architecture.state_bytes for model in trained if model.has_fixed_state)
     copies = sum(_autocast_copy_bytes(model, setup, dtypes, checkpointing) for model in trained)
-    head = models.language_head
+    head, segment = models.language_head, min(models.tokens_per_segment, _TOKENS_IN_A_SEGMENT)
     return MemoryEstimate(
         resident,
         copies + _STATES_AT_THE_CUTS * states,
         _head_bytes(head.weight, setup, on_cpu) if head else 0,
-        sum(kept) + _STATES_OF_A_SEGMENT * states / _TOKENS_IN_A_SEGMENT,
+        sum(kept) + _STATES_OF_A_SEGMENT * states / segment,
         max(block),
         max(models.other_bytes, default=0) if models.others_are_offloaded else 0,
     )
