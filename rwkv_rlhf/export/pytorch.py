@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.export.gguf import is_exported_gguf
@@ -18,7 +17,7 @@ from rwkv_rlhf.models.rwkv.weight_names import Layout, to_layout
 from rwkv_rlhf.storage import atomic
 from rwkv_rlhf.storage.model_folder import chat_format_files
 from rwkv_rlhf.storage.ownership import find_foreign_files, has_mark, write_manifest
-from rwkv_rlhf.storage.weights import Weights, read_torch_file
+from rwkv_rlhf.storage.weights import Weights, read_torch_file, write_weights
 
 _VERSIONS = {"transformers": 4, "fla": 7}
 
@@ -79,7 +78,7 @@ def export(model: RWKV, target: Path, layout: Layout, dtype: torch.dtype) -> Non
             _save(weights | model.unread_weights(dtype), staged, target)
         else:
             staged.mkdir()
-            save_file(to_layout(weights, layout), staged / "model.safetensors", {"format": "pt"})
+            write_weights(staged / "model.safetensors", to_layout(weights, layout))
             atomic.write_json(staged / "config.json", _config(model, dtype))
             for name, data in _tokenizer_files(model).items():
                 (staged / name).write_bytes(data)

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from rwkv_rlhf.distributed import compat
@@ -23,7 +22,7 @@ from rwkv_rlhf.models.rwkv.layers import MatrixMixer
 from rwkv_rlhf.models.rwkv.weight_names import REWARD_KEYS
 from rwkv_rlhf.storage import atomic
 from rwkv_rlhf.storage.model_folder import ADAPTER
-from rwkv_rlhf.storage.weights import LazyWeights, getters, read_weights
+from rwkv_rlhf.storage.weights import LazyWeights, getters, read_weights, write_weights
 from rwkv_rlhf.support.extras import require_extra
 from rwkv_rlhf.support.json_files import check_format, read_json
 
@@ -65,7 +64,7 @@ class Adapter(ABC):
         if self.earlier:
             self.earlier.write_as_earlier(folder)
         if heads := {name: weights[name] for name in REWARD_KEYS if name in weights}:
-            save_file(heads, folder / HEADS)
+            write_weights(folder / HEADS, heads)
         about = {"kind": self.kind, "base": self.base, "template": None} | settings
         about |= {"quantization": self.quantization} if self.quantization else {}
         atomic.write_json(folder / "adapter.json", {"format_version": ADAPTER_FORMAT} | about)
@@ -102,7 +101,7 @@ class StateTuning(Adapter):
     def _write(self, folder: Path, weights: Mapping[str, Tensor]) -> None:
         merged = self.merge_weights(weights)
         states = {name: merged[name] for name in merged if "time_state" in name}
-        save_file(states, folder / "state.safetensors")
+        write_weights(folder / "state.safetensors", states)
 
 
 class Lora(Adapter):
@@ -190,7 +189,7 @@ class Lora(Adapter):
     def _write(self, folder: Path, weights: Mapping[str, Tensor]) -> None:
         own = {name: weights[name] for name in weights if name.endswith(".default.weight")}
         named = {LORA_PREFIX + name.replace(".default", ""): tensor for name, tensor in own.items()}
-        save_file(named, folder / LORA_FILE)
+        write_weights(folder / LORA_FILE, named)
         self.config.save_pretrained(str(folder))
 
 

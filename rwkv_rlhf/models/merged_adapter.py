@@ -8,14 +8,13 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from rwkv_rlhf.errors import UserError, first_line
 from rwkv_rlhf.kernels import nf4
 from rwkv_rlhf.models.parameters import block_linears, weights_digest
 from rwkv_rlhf.storage.model_folder import ADAPTER, read_config
-from rwkv_rlhf.storage.weights import Weights, read_weights
+from rwkv_rlhf.storage.weights import Weights, read_weights, write_weights
 from rwkv_rlhf.support.json_files import read_json
 
 LORA_FILE, LORA_PREFIX = "adapter_model.safetensors", "base_model.model."  # as peft names them
@@ -63,7 +62,7 @@ class MergedAdapter:
             for part, factor in zip("AB", pair, strict=True)
         }
         if named:
-            save_file(named, folder / _EARLIER_FILE)
+            write_weights(folder / _EARLIER_FILE, named)
 
     def add_to(self, weight: Tensor, layer: str, sign: int = 1) -> Tensor:
         """Returns `weight` plus the layer's update, or with a sign of -1 minus it, in fp32."""

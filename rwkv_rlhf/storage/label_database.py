@@ -73,7 +73,9 @@ class LabelDatabase:
     def __init__(self, path: Path, create: bool = False) -> None:
         is_new = create and not (path.exists() and path.stat().st_size)
         try:
-            uri = f"{path.absolute().as_uri()}?mode={'rwc' if create else 'rw'}"
+            if is_new:
+                path.touch()  # SQLite would leave out the group's write bit, whatever the umask
+            uri = f"{path.absolute().as_uri()}?mode=rw"
             self._connection = sqlite3.connect(uri, 30, uri=True, check_same_thread=False)
             if is_new:
                 self._connection.executescript(_SCHEMA)
@@ -81,7 +83,7 @@ class LabelDatabase:
                 self._connection.execute(f"PRAGMA {name}").fetchone()[0]
                 for name in ("application_id", "user_version")
             )
-        except sqlite3.Error as error:
+        except (OSError, sqlite3.Error) as error:
             raise UserError(f"Cannot open {path} as a label database: {error}.") from error
         if application != _APPLICATION_ID:
             raise UserError(f"{path} is not from `rwkv-rlhf label`, and is left as it is.")

@@ -6,10 +6,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import save_file
-
 from rwkv_rlhf.distributed.zero_checkpoint import is_zero_checkpoint, read_zero_checkpoint
-from rwkv_rlhf.storage.weights import read_torch_file
+from rwkv_rlhf.storage.weights import read_torch_file, write_weights
 
 _KEY = "rwkv_rlhf_files"
 
@@ -49,7 +47,6 @@ def _unpack(path: Path, written: int) -> tempfile.TemporaryDirectory[str] | None
     if weights is None:
         (folder / "pytorch_model.bin").symlink_to(path)
     else:
-        save_file(
-            {name: tensor.clone() for name, tensor in weights.items()}, folder / "model.safetensors"
-        )
+        copies = {name: tensor.clone() for name, tensor in weights.items()}
+        write_weights(folder / "model.safetensors", copies)
     return temporary

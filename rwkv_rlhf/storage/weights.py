@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save_file  # noqa: TID251
 from torch import Tensor
 
 from rwkv_rlhf.errors import UserError, join_first, unsafe_global
@@ -44,10 +44,17 @@ def getters(weights: Mapping[str, Tensor]) -> dict[str, Callable[[], Tensor]]:
 
 
 def write_weights(file: Path, weights: Mapping[str, Tensor]) -> None:
-    """Writes a safetensors file. `LazyWeights` are written in fp32, one tensor at a time."""
+    """Writes a safetensors file, with the permissions that the umask gives any new file.
+
+    `LazyWeights` are written in fp32, one tensor at a time.
+    """
     if not isinstance(weights, LazyWeights):
         tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in weights.items()}
+        file.touch()
+        mode = file.stat().st_mode
         save_file(tensors, file, metadata={"format": "pt"})
+        if file.stat().st_mode != mode:  # the library renames a private temporary file into place
+            file.chmod(mode)
         return
     # The library needs all tensors at once. The format is a JSON header, which may be padded with
     # spaces, and then the data. So room is left for the header, and it is written last.

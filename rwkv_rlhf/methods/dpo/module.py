@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor
 
 from rwkv_rlhf import console
@@ -21,6 +21,7 @@ from rwkv_rlhf.models.log_probs import response_log_probs
 from rwkv_rlhf.models.parameters import weights_digest
 from rwkv_rlhf.objectives.dpo import implicit_reward, preference_loss
 from rwkv_rlhf.storage import atomic
+from rwkv_rlhf.storage.weights import write_weights
 from rwkv_rlhf.training.context import RunContext
 from rwkv_rlhf.training.module import MonitoredMetric
 from rwkv_rlhf.training.offline import OfflineModule
@@ -73,7 +74,7 @@ class DPOModule(OfflineModule):
             name: self._log_probs_of_split(split) for name, split in splits.items()
         }
         if self.local_rank == 0:
-            atomic.write_shared(cache_file, lambda path: save_file(self.ref_log_probs, path))
+            atomic.write_shared(cache_file, lambda path: write_weights(path, self.ref_log_probs))
 
     def compute_loss(
         self, examples: Sequence[Example], indices: Sequence[int]
