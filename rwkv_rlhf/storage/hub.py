@@ -13,6 +13,7 @@ from http import HTTPStatus
 from pathlib import Path
 from typing import NamedTuple
 
+from rwkv_rlhf import console
 from rwkv_rlhf.errors import UserError, first_line, join_first
 from rwkv_rlhf.support.json_files import read_json
 
@@ -46,6 +47,11 @@ _SMALL_FILES = (
     "rwkv_vocab_v20230424.txt",
 )
 _RELATIVE_IMPORT = re.compile(r"^\s*from\s+\.(\w+)\s+import", re.MULTILINE)
+# BlinkDL's file names, such as rwkv7-g1k-2.9b-20260930-ctx25600.pth. `rwkv7a` is another family.
+_RELEASE = re.compile(
+    r"(?P<family>[^-]+)-(?:.*-)?(?P<size>\d[\d.]*[bm]\d*)-(?:.*-)?(?P<date>\d{8})\b.*\.pth",
+    re.IGNORECASE,
+)
 
 
 class HubName(NamedTuple):
@@ -76,11 +82,23 @@ def download(name: HubName, main_files: Sequence[str]) -> Path:
     found = repository.fetch(name.file) if name.file else repository.fetch_folder(main_files)
     if found:
         return found
+    if kept := _earlier_download(name):
+        console.info(f"The hub no longer serves {name.file}, so the cached copy is used: {kept}")
+        return kept
     if repository.failure:
         raise ConnectionError(f"the connection failed, and it is not cached ({repository.failure})")
     files = _list_files(name)
     if not files and not repository.fetched:
-        raise FileNotFoundError(f"it has no {name.file or main_files[0]}, or does not exist")
+        problem = f"it has no {name.file or main_files[0]}, or does not exist"
+        if release := _RELEASE.fullmatch(name.file or ""):
+            problem += f". Older releases get deleted, so look there for a newer {release['size']}"
+        raise FileNotFoundError(problem)
+    if name.file and (newest := _newest_of_its_size(name.file, files)):
+        revision = f"@{name.revision}" if name.revision else ""
+        raise UserError(
+            f"The hub repository {name.repo} has no {name.file}. Older releases get deleted. The "
+            f"newest file of that size is: {name.repo}{revision}/{newest}"
+        )
     if name.file:
         nearest = get_close_matches(name.file, files, n=len(files), cutoff=0)
         raise UserError(
@@ -164,6 +182,33 @@ def _own_modules(auto_map: object) -> Iterator[str]:
     elif isinstance(auto_map, dict | list):
         for entry in auto_map.values() if isinstance(auto_map, dict) else auto_map:
             yield from _own_modules(entry)
+
+
+def _earlier_download(name: HubName) -> Path | None:
+    """Returns the cached copy of a file that the repository's newest revision lacks, if any.
+
+    A run that started from the file needs these very weights to resume.
+    """
+    from huggingface_hub import constants
+
+    if name.revision or not name.file:
+        return None
+    snapshots = Path(constants.HF_HUB_CACHE, f"models--{name.repo.replace('/', '--')}", "snapshots")
+    copies = filter(Path.is_file, (snapshot / name.file for snapshot in snapshots.glob("*")))
+    return max(copies, key=lambda copy: copy.lstat().st_mtime_ns, default=None)
+
+
+def _newest_of_its_size(missing: str, files: Sequence[str]) -> str | None:
+    """Returns the file with the latest date in its name, of the missing file's family and size."""
+
+    def kind(release: re.Match[str]) -> tuple[str, str]:
+        return release["family"].lower(), release["size"].lower()
+
+    if not (wanted := _RELEASE.fullmatch(missing)):
+        return None
+    releases = filter(None, map(_RELEASE.fullmatch, files))
+    dated = [(release["date"], release[0]) for release in releases if kind(release) == kind(wanted)]
+    return max(dated)[1] if dated else None
 
 
 def _list_files(name: HubName) -> list[str]:

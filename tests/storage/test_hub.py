@@ -1,4 +1,4 @@
-"""Models load from a hub that serves files by name and cannot list a repository."""
+"""Models load from a hub that serves files by name, and need not be able to list a repository."""
 
 import hashlib
 import json
@@ -10,19 +10,22 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import huggingface_hub
 import pytest
 import torch
+import yaml
 
 from rwkv_rlhf import RWKV
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.storage import hub
 from rwkv_rlhf.storage.locate import locate
 from tests import oracles
-from tests.helpers import saved, tiny_rwkv
+from tests.helpers import ROOT, saved, tiny_rwkv
 
 
 class Mirror(BaseHTTPRequestHandler):
     """Serves OWNER/REPO/REVISION/FILE under the server's root, and answers 404 to all else."""
 
     def do_HEAD(self):
+        if self.server.lists and self.path.startswith("/api/models/"):
+            return self.listing()
         repo, _, rest = self.path.lstrip("/").partition("/resolve/")
         file = self.server.root / repo / rest
         self.server.asked.append(rest)
@@ -30,10 +33,23 @@ class Mirror(BaseHTTPRequestHandler):
             self.close_connection = True
             return b""
         body = file.read_bytes() if rest and file.is_file() else b""
+        commit = hashlib.sha1(f"{rest.split('/')[0]}{self.server.commits}".encode()).hexdigest()
         self.send_response(200 if body else 404)
+        if self.server.lists and not body:  # as the hub itself answers
+            self.send_header("X-Repo-Commit", commit)
+            self.send_header("X-Error-Code", "EntryNotFound")
         if body:
-            self.send_header("X-Repo-Commit", hashlib.sha1(rest.split("/")[0].encode()).hexdigest())
+            self.send_header("X-Repo-Commit", commit)
             self.send_header("ETag", f'"{hashlib.sha1(body).hexdigest()}"')
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        return body
+
+    def listing(self):
+        folder = self.server.root / self.path[12:].partition("?")[0].replace("/tree/", "/")
+        files = [{"type": "file", "path": x.name, "size": 1, "oid": "0"} for x in folder.iterdir()]
+        body = json.dumps(files).encode()
+        self.send_response(200)
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         return body
@@ -49,6 +65,7 @@ class Mirror(BaseHTTPRequestHandler):
 def mirror(tmp_path, monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Mirror)
     server.root, server.asked, server.broken = tmp_path / "served", [], set()
+    server.lists, server.commits = False, 1
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     endpoint, constants = f"http://127.0.0.1:{server.server_port}", huggingface_hub.constants
     template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
@@ -133,6 +150,40 @@ def test_the_cache_serves_when_the_hub_is_offline(mirror, monkeypatch):
     assert_loads_as("owner/model", rwkv)
     with pytest.raises(UserError, match="the connection failed"):
         locate("owner/other")
+
+
+def test_a_deleted_file_of_our_configs_is_answered_with_the_newest_of_its_size(mirror, error_of):
+    (folder := mirror.root / "BlinkDL/rwkv7-g1/main").mkdir(parents=True)
+    newest = {size: f"rwkv7-g1m-{size}-20270301-ctx65536.pth" for size in ("0.1b", "2.9b", "13.3b")}
+    others = ["README.md", "rwkv7-g1n-3.3b-20270401-ctx65536.pth"]
+    for size in newest:  # one that is older, one that is RWKV-7a, and one that is not weights
+        others += [f"rwkv7-g1z-{size}-20261031-ctx8192.pth", f"rwkv7a-g1n-{size}-20270401.pth"]
+        others += [f"rwkv7-g1n-{size}-20270401-ctx65536.gguf"]
+    for name in [*newest.values(), *others]:
+        (folder / name).write_text("weights")
+    configs = (yaml.safe_load(file.read_text()) for file in ROOT.glob("configs/*.yaml"))
+    bases = {str(config.get("model", {}).get("base")) for config in configs}
+    named = {base.split("-")[3]: base for base in bases if base.startswith("BlinkDL/")}
+    assert named.keys() == newest.keys()
+
+    assert "look there for a newer 2.9b" in error_of("chat", f"--model={named['2.9b']}")
+    mirror.lists = True
+    for size, base in named.items():
+        offered = error_of("chat", f"--model={base}").split()[-1]
+        assert offered == f"BlinkDL/rwkv7-g1/{newest[size]}"
+        assert locate(offered).read_text() == "weights"
+    with pytest.raises(UserError, match="It has: rwkv7"):
+        locate("BlinkDL/rwkv7-g1/rwkv7-g1k-7.2b-20260930-ctx25600.pth")
+
+
+def test_a_file_that_was_downloaded_outlives_its_deletion(mirror, capsys):
+    file = saved(rwkv := tiny_rwkv(), folder_on(mirror, "shelf/main") / "old.pth")
+    locate("owner/shelf/old.pth")
+    file.unlink()
+    mirror.lists, mirror.commits = True, 2
+    hub.download.cache_clear()
+    assert_loads_as("owner/shelf/old.pth", rwkv)
+    assert "the cached copy is used" in capsys.readouterr().err
 
 
 def test_a_missing_file_on_the_real_hub_lists_those_that_are_there(monkeypatch):
