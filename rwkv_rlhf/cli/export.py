@@ -63,6 +63,11 @@ def _load(options: ExportOptions) -> RWKV:
     if is_transformer(locate(options.model)):
         raise UserError(f"{options.model} is not RWKV. transformers can load it without export.")
     model = RWKV.load_mmap(options.model)
+    if model.architecture.folded_ln0:
+        raise UserError(
+            f"{options.model} has its first LayerNorm folded into the embeddings, which no export "
+            "layout can store. Start from the release's .pth file."
+        )
     if options.state:
         model.load_tuned_state(options.state)
     if model.vision:

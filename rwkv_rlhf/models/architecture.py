@@ -35,6 +35,7 @@ class Architecture:
     log_bonus: bool = False  # early RWKV-5 holds its bonus as a logarithm, under another name
     head_norm_eps: float = 64e-5
     family: str = "RWKV"  # any other family has version 0
+    folded_ln0: bool = False  # whether the embeddings are stored with their LayerNorm applied
 
     def __str__(self) -> str:
         version = f"-{self.version}" + ("" if self.revision is None else f".{self.revision}")
@@ -65,6 +66,7 @@ class Architecture:
             "log_bonus": self.log_bonus,
             "head_norm_eps": self.head_norm_eps,
             "family": self.family,
+            **({"folded_ln0": True} if self.folded_ln0 else {}),
         }
 
     @property

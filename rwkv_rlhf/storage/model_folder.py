@@ -24,6 +24,7 @@ from rwkv_rlhf.text import (
     WorldTokenizer,
 )
 from rwkv_rlhf.text.templates.chat_format import LATEST_TEMPLATE_VERSION
+from rwkv_rlhf.text.world_vocabulary import read_tokenizer_json
 
 FORMAT_VERSION = 1
 ADAPTER = "adapter"
@@ -112,8 +113,10 @@ def read_chat_format(path: Path, vocab_size: int) -> ChatFormat | None:
     """
     name = (read_config(path) or _read_text_settings(path)).get("tokenizer")
     tokenizer: Tokenizer
-    if name == JsonTokenizer.name or (not name and (path / JsonTokenizer.name).is_file()):
+    if name == JsonTokenizer.name:  # even with World's vocabulary, as added tokens follow its size
         tokenizer = JsonTokenizer(path / JsonTokenizer.name)
+    elif not name and (path / JsonTokenizer.name).is_file():
+        tokenizer = read_tokenizer_json(path / JsonTokenizer.name)
     elif name := name or {256: ByteTokenizer.name, 65536: WorldTokenizer.name}.get(vocab_size):
         tokenizer = load_tokenizer(name)
     else:
@@ -152,7 +155,7 @@ def load_tokenizer(source: str) -> Tokenizer:
     except UserError as error:
         raise UserError(f"A tokenizer is world, bytes, a path or a hub id. {error}") from error
     if not path.is_dir():
-        return JsonTokenizer(path)
+        return read_tokenizer_json(path)
     if chat_format := read_chat_format(path, vocab_size=0):
         return chat_format.tokenizer
     raise UserError(f"{path} holds no tokenizer.json.")

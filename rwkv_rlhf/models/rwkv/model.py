@@ -20,10 +20,10 @@ from rwkv_rlhf.models.merged_adapter import read_model_weights
 from rwkv_rlhf.models.parameters import materialize
 from rwkv_rlhf.models.rwkv import v4, v5, v6, v7
 from rwkv_rlhf.models.rwkv.layers import Block, Depth, LayerState, MatrixMixer, orthogonal
-from rwkv_rlhf.models.rwkv.weight_names import backbone_weights, is_fla, match_weights
+from rwkv_rlhf.models.rwkv.weight_names import backbone_weights, infer_architecture, match_weights
 from rwkv_rlhf.packing import PackedBatch
 from rwkv_rlhf.storage.locate import locate
-from rwkv_rlhf.storage.model_folder import load_tokenizer, read_chat_format, read_config
+from rwkv_rlhf.storage.model_folder import load_tokenizer, read_chat_format
 from rwkv_rlhf.storage.weights import Weights, read_weights
 
 _VERSIONS = {4: v4, 5: v5, 6: v6, 7: v7}
@@ -50,7 +50,7 @@ class RWKV(Backbone):
                 width,
                 mixers.TimeMix(architecture, Depth(layer, layers)),
                 mixers.ChannelMix(architecture, Depth(layer, layers)),
-                first=layer == 0,
+                first=layer == 0 and not architecture.folded_ln0,
             )
             for layer in range(layers)
         )
@@ -90,12 +90,11 @@ class RWKV(Backbone):
                 "--model.state; or --state for chat and export, or state= in Python."
             )
         try:
-            shape = Architecture.infer(weights)
-            # The one setting that the weights do not show.
-            eps = (shape.head_size or 64) / 1e5 if is_fla(stored) else shape.head_norm_eps
-            eps = read_config(path).get("architecture", {}).get("head_norm_eps", eps)
+            shape = infer_architecture(stored, path)
+            if shape.folded_ln0:  # a file may still hold it
+                weights = {name: x for name, x in weights.items() if ".ln0." not in name}
             with torch.device("meta"):
-                model = cls(replace(shape, head_norm_eps=eps))
+                model = cls(shape)
             weights = match_weights(weights, model)
         except UserError as error:
             raise UserError(f"Cannot load {source}: {error}") from error
@@ -121,9 +120,7 @@ class RWKV(Backbone):
             )
         names = {f"blocks.{layer}.att.time_state" for layer in range(shape.layers)}
         try:
-            states = match_weights(
-                {name.removeprefix("model."): state for name, state in stored.items()}, self, names
-            )
+            states = match_weights(stored, self, names)
         except UserError as error:
             raise UserError(f"{source} is not a state for {shape}: {error}") from error
         self.load_state_dict(states, strict=False, assign=True)

@@ -1,22 +1,27 @@
-"""Converts RWKV parameter names between BlinkDL's, transformers' and fla's layouts.
+"""Converts RWKV parameter names between the layouts of BlinkDL, transformers, fla and rwkv-rs.
 
 It also checks a state dict against a model.
 """
 
 import re
 from collections.abc import Container
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
 from torch import Tensor, nn
 
 from rwkv_rlhf.errors import UserError, join_first
+from rwkv_rlhf.models.architecture import Architecture
+from rwkv_rlhf.storage.model_folder import read_config
 from rwkv_rlhf.storage.weights import Weights, read_weights
+from rwkv_rlhf.support.json_files import read_json
 
 Layout = Literal["blinkdl", "transformers", "fla"]
 
+_PROJECTIONS = {f"att.{x}": f"att.{x[0]}_proj" for x in ("receptance", "key", "value", "output")}
 # For each layout, maps dot-separated parts of BlinkDL's keys to that layout's names.
-_NAMES: dict[Layout, dict[str, str]] = {
+_NAMES: dict[str, dict[str, str]] = {
     "transformers": {
         "emb": "embeddings",
         "ln0": "pre_ln",
@@ -36,14 +41,26 @@ _NAMES: dict[Layout, dict[str, str]] = {
         "ln1": "attn_norm",
         "ln2": "ffn_norm",
         "ln_x": "g_norm",
-        **{
-            f"att.{name}": f"att.{name[0]}_proj"
-            for name in ("receptance", "key", "value", "output")
-        },
+        **_PROJECTIONS,
         **{f"{letter}0": f"{letter}_lora.lora.2.bias" for letter in "wav"},
         **{f"{letter}1": f"{letter}_lora.lora.0.weight" for letter in "wavg"},
         **{f"{letter}2": f"{letter}_lora.lora.2.weight" for letter in "wavg"},
         "att": "attn",
+    },
+    "rwkv-rs": {
+        "emb": "model.embed_tokens",
+        "blocks.0.ln0": "model.embedding_norm",
+        "ln_out": "model.norm",
+        "head": "lm_head",
+        "blocks": "model.layers",
+        "ln1": "input_layernorm",
+        "ln2": "post_attention_layernorm",
+        "ln_x": "g_norm",
+        **_PROJECTIONS,
+        "ffn.key": "ffn.up_proj",
+        "ffn.value": "ffn.down_proj",
+        "att": "linear_attn",
+        "ffn": "mlp",
     },
 }
 _PREFIXES = re.compile(r"^(_forward_module\.)?(rwkv7?\.)*")
@@ -54,9 +71,28 @@ REWARD_KEYS = ("prompt_embed", "response_embed", "padding_embed", "pred_reward.w
 VISION = "vision."  # the prefix of the image encoder's and the projector's keys
 
 
-def is_fla(weights: Weights) -> bool:
-    """Returns whether the state dict uses flash-linear-attention's parameter names."""
-    return any("_lora.lora." in name for name in weights)
+def _layout_of(weights: Weights) -> str:
+    """Returns the key of `_NAMES` for these weights. BlinkDL's names need no table of their own."""
+    if any("_lora.lora." in name for name in weights):
+        return "fla"
+    return "rwkv-rs" if any(".linear_attn.r_k" in name for name in weights) else "transformers"
+
+
+def infer_architecture(stored: Weights, path: Path) -> Architecture:
+    """Returns the architecture of the state dict `stored`, which was read from `path`.
+
+    The few settings that the weights do not show come from the folder's `config.json`.
+    """
+    shape = Architecture.infer(backbone_weights(stored))
+    if _layout_of(stored) == "fla":
+        shape = replace(shape, head_norm_eps=(shape.head_size or 64) / 1e5)
+    config = read_json(path / "config.json") if (path / "config.json").is_file() else {}
+    ours = read_config(path).get("architecture", {})
+    if config.get("architecture_version") and config.get("layer_norm_epsilon", 1e-5) != 1e-5:
+        raise UserError("its layer_norm_epsilon is not 1e-5, the only one that is supported.")
+    eps = ours.get("head_norm_eps", config.get("group_norm_epsilon", shape.head_norm_eps))
+    is_folded = ours.get("folded_ln0", config.get("embedding_layer_norm_fused", False))
+    return replace(shape, head_norm_eps=eps, folded_ln0=is_folded)
 
 
 def backbone_weights(weights: Weights) -> Weights:
@@ -64,12 +100,14 @@ def backbone_weights(weights: Weights) -> Weights:
 
     The state dict may be in any supported layout, and may be a reward model's.
     """
-    fla, renamed = is_fla(weights), Weights()
+    layout, renamed = _layout_of(weights), Weights()
+    fla = layout == "fla"
     for name, tensor in weights.items():
         if (name := _PREFIXES.sub("", name)).startswith(VISION):
             continue
-        for ours, theirs in reversed(_NAMES["fla" if fla else "transformers"].items()):
+        for ours, theirs in reversed(_NAMES[layout].items()):
             name = _swapped(name, theirs, ours)
+        name = name.removeprefix("model.")  # of state files, and of rwkv-rs's earlier folders
         if fla and name.endswith(".att.x_x"):  # older fla stacks the six mixes
             renamed |= {
                 name[:-1] + letter: row for letter, row in zip("rwkvag", tensor, strict=False)
