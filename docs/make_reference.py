@@ -55,4 +55,4 @@ def reference() -> str:
 
 
 if __name__ == "__main__":
-    PATH.write_text(reference())
+    PATH.write_text(reference(), encoding="utf-8")

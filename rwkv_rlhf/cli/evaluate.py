@@ -137,8 +137,10 @@ def _policies(options: EvalOptions) -> Report:
         parts = torch.tensor([score.by_source for group in groups for score in group.scores])
         return Judged(groups, totals, dict(zip(reward.names, parts.T, strict=True)))
 
-    sources, sampling = {"policy": options.policy, "baseline": options.baseline}, options.sampling
-    models = {name: load(source) for name, source in sources.items() if source}
+    models, sampling = {"policy": load(str(options.policy))}, options.sampling
+    if options.baseline:  # one that stores no template is prompted as the policy is
+        template = models["policy"].chat_format.template
+        models["baseline"] = load(options.baseline, default_template=template)
     counts = {"policy": max(options.samples, options.best_of), "baseline": options.samples}
     sides = {name: judged(name, sampling, counts[name]) for name in models}
     argmax = replace(sampling, temperature=0)

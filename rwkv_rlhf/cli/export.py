@@ -19,6 +19,7 @@ from rwkv_rlhf.options.commands import ExportOptions
 from rwkv_rlhf.storage.locate import locate
 from rwkv_rlhf.storage.model_folder import read_config, refuse_reward_model
 from rwkv_rlhf.storage.ownership import refuse_foreign_files
+from rwkv_rlhf.text.templates.settings import with_template
 
 _LAYOUT_OF_SUFFIX = {".pth": "blinkdl", ".gguf": "gguf"}
 
@@ -68,6 +69,8 @@ def _load(options: ExportOptions) -> RWKV:
             f"{options.model} has its first LayerNorm folded into the embeddings, which no export "
             "layout can store. Start from the release's .pth file."
         )
+    if options.template:
+        model.chat_format = with_template(model.chat_format, options.template)
     if options.state:
         model.load_tuned_state(options.state)
     if model.vision:
@@ -98,6 +101,8 @@ def _say_what_to_add(model: RWKV, target: Path) -> None:
             "by itself: put layer i's time_state in entry 3 * i + 1 of the state.",
             "yellow",
         )
+    if model.has_tokenizer and model.chat_format.template == "bot":
+        console.info("In other tools, prompt it as User✿…✿\\nBot✿, and stop at ✿.", "yellow")
     if model.has_tokenizer and (special := model.chat_format.tokenizer.special_tokens):
         ids = ", ".join(
             f"{token} is {model.chat_format.tokenizer.encode(token)[0]}" for token in special

@@ -1,9 +1,22 @@
-"""Reproduces `RWKVRenderer`'s chat format as Jinja and Ollama templates, for exported models."""
+"""Reproduces RWKV's `chat` and `bot` formats as Jinja and Ollama templates, for exported models."""
 
+from rwkv_rlhf.text.templates.bot_renderer import ESCAPED_MARK, TYPED_MARK
 from rwkv_rlhf.text.templates.chat_format import ChatFormat
 
 # This uses only the Jinja features that both transformers and llama.cpp support.
 _JINJA = r"""
+{%- macro typed(text) -%}
+  {{- text.replace('✿', typed_mark) if is_bot else text -}}
+{%- endmacro -%}
+{%- macro turn(speaker, words) -%}
+  {%- if is_bot -%}
+    {{- speaker + '✿' + words.strip().replace('✿', escaped_mark) + '✿' -}}
+  {%- elif speaker == 'Bot' -%}
+    {{- without_forged_turns('Assistant: ' + words).rstrip() -}}
+  {%- else -%}
+    {{- (speaker + ': ' + words).rstrip() -}}
+  {%- endif -%}
+{%- endmacro -%}
 {%- macro tight(text) -%}
   {{- text.replace('\r\n', '\n').strip().split('\n') | reject('equalto', '') | join('\n') -}}
 {%- endmacro -%}
@@ -42,11 +55,11 @@ _JINJA = r"""
   {{- ']\nReturn only a JSON function call.' -}}
 {%- endmacro -%}
 {%- macro reply(message, shows_reasoning) -%}
-  {%- set words = (message.content or '').replace('\r\n', '\n') -%}
+  {%- set words = typed(message.content or '').replace('\r\n', '\n') -%}
   {%- if not shows_reasoning and words.lstrip().startswith('<think>') -%}
     {%- set words = words.split('</think>')[1:] | join('</think>') -%}
   {%- elif shows_reasoning and message.reasoning_content -%}
-    {{- '<think>\n' + message.reasoning_content.strip() + '\n</think>\n' -}}
+    {{- '<think>\n' + typed(message.reasoning_content).strip() + '\n</think>\n' -}}
   {%- endif -%}
   {{- words.strip() -}}
   {%- for call in message.tool_calls or [] -%}
@@ -56,30 +69,31 @@ _JINJA = r"""
     {{- (given if given is string else compact(given)) + '}\n```' -}}
   {%- endfor -%}
 {%- endmacro -%}
+{%- set separator = '\n' if is_bot else '\n\n' -%}
 {%- set last = namespace(question=0) -%}
 {%- for message in messages -%}
   {%- if message.role == 'user' -%}{%- set last.question = loop.index0 -%}{%- endif -%}
 {%- endfor -%}
 {{- bos_token -}}
 {%- if tools and messages[0].role != 'system' -%}
-  {{- 'System: ' + definitions() + '\n\n' -}}
+  {{- turn('System', definitions()) + separator -}}
 {%- endif -%}
 {%- for message in messages -%}
-  {{- '' if loop.first else '\n\n' -}}
+  {{- '' if loop.first else separator -}}
   {%- if message.role == 'assistant' -%}
     {%- set shows_reasoning = not drops_reasoning or loop.index0 > last.question -%}
-    {{- without_forged_turns('Assistant: ' + reply(message, shows_reasoning)).rstrip() -}}
+    {{- turn('Bot', reply(message, shows_reasoning)) -}}
   {%- elif message.role == 'tool' -%}
-    {{- 'User: ' + tight('Function output:\n' + message.content.strip()) -}}
+    {{- turn('User', tight('Function output:\n' + typed(message.content).strip())) -}}
   {%- elif message.role == 'user' -%}
-    {{- ('User: ' + tight(message.content)).rstrip() -}}
+    {{- turn('User', tight(typed(message.content))) -}}
   {%- else -%}
     {%- set listed = '\n' + definitions() if tools and loop.first else '' -%}
-    {{- ('System: ' + tight(message.content.strip() + listed)).rstrip() -}}
+    {{- turn('System', tight(typed(message.content).strip() + listed)) -}}
   {%- endif -%}
 {%- endfor -%}
 {%- if add_generation_prompt -%}
-  {{- '\n\nAssistant:' + opening -}}
+  {{- separator + ('Bot✿' if is_bot else 'Assistant:') + opening -}}
 {%- endif -%}
 """
 _OLLAMA = """{{ range $index, $message := .Messages }}{{ if $index }}
@@ -88,6 +102,9 @@ _OLLAMA = """{{ range $index, $message := .Messages }}{{ if $index }}
 {{ else }}User: {{ end }}{{ .Content }}{{ end }}
 
 Assistant:"""
+_OLLAMA_BOT = """{{ range .Messages }}{{ if eq .Role "system" }}System\
+{{ else if eq .Role "assistant" }}Bot{{ else }}User{{ end }}✿{{ .Content }}✿
+{{ end }}Bot✿"""
 
 
 def jinja_template(chat_format: ChatFormat) -> str:
@@ -97,18 +114,25 @@ def jinja_template(chat_format: ChatFormat) -> str:
     """
     if chat_format.jinja:
         return chat_format.jinja
-    drops = str(chat_format.drop_earlier_reasoning).lower()
-    settings = f"drops_reasoning = {drops}", f"opening = {_opening(chat_format)!r}"
-    return "\n".join(f"{{%- set {setting} -%}}" for setting in settings) + _JINJA
+    settings = {
+        "is_bot": chat_format.template == "bot",
+        "typed_mark": TYPED_MARK,
+        "escaped_mark": ESCAPED_MARK,
+        "drops_reasoning": chat_format.drop_earlier_reasoning,
+        "opening": _opening(chat_format),
+    }
+    lines = (f"{{%- set {name} = {value!r} -%}}" for name, value in settings.items())
+    return "\n".join(lines) + _JINJA
 
 
 def ollama_template(chat_format: ChatFormat, start_token: str) -> str:
-    """Returns RWKV's chat or plain format as an Ollama (Go) template, without tool support."""
+    """Returns RWKV's chat, bot or plain format as an Ollama (Go) template, without tool support."""
     if chat_format.template == "plain":
         return start_token + "{{ .Prompt }}"
-    return start_token + _OLLAMA + _opening(chat_format)
+    turns = _OLLAMA_BOT if chat_format.template == "bot" else _OLLAMA
+    return start_token + turns + _opening(chat_format)
 
 
 def _opening(chat_format: ChatFormat) -> str:
     tags = chat_format.renderer.reply_opening((), "", chat_format.thinking)
-    return f" {tags}" if tags else ""
+    return chat_format.renderer.gap + tags if tags else ""

@@ -146,6 +146,8 @@ def _add_vocabulary(writer: Any, chat_format: ChatFormat, size: int) -> None:
     writer.add_token_types([kind for _, kind in tokens])
     writer.add_bos_token_id(0)
     writer.add_eos_token_id(0)
+    if chat_format.template == "bot" and (mark := chat_format.stop_tokens - {0}):
+        writer.add_eot_token_id(*mark)  # so that a client need not name a stop
     # Otherwise llama.cpp's server would strip the template's start token, and not add its own.
     writer.add_add_bos_token(False)
     writer.add_chat_template(jinja_template(chat_format))

@@ -1,8 +1,6 @@
 """Writes a language model in another tool's layout, and checks it by reading it back."""
 
-from collections import OrderedDict
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +14,8 @@ from rwkv_rlhf.models.rwkv.model import RWKV
 from rwkv_rlhf.models.rwkv.weight_names import Layout, to_layout
 from rwkv_rlhf.storage import atomic
 from rwkv_rlhf.storage.model_folder import chat_format_files
-from rwkv_rlhf.storage.ownership import find_foreign_files, has_mark, write_manifest
-from rwkv_rlhf.storage.weights import Weights, read_torch_file, write_weights
+from rwkv_rlhf.storage.ownership import find_foreign_files, write_manifest
+from rwkv_rlhf.storage.weights import read_about, save_pth, write_weights
 
 _VERSIONS = {"transformers": 4, "fla": 7}
 
@@ -32,16 +30,8 @@ def state_file(model: RWKV, target: Path) -> Path | None:
 
 def foreign_files_at(target: Path) -> list[Path]:
     """Returns the files that exporting to `target` would destroy, other than an earlier export."""
-    is_ours = is_exported_gguf(target)
-    if has_mark(target, "PK", "archive/data.pkl"):  # how `torch.save` starts a file object
-        with suppress(UserError):
-            is_ours = getattr(read_torch_file(target), "_metadata", None) == _mark(target)
+    is_ours = is_exported_gguf(target) or read_about(target).get("exported_as") == target.name
     return [] if is_ours else find_foreign_files(target)
-
-
-def _mark(target: Path) -> dict[str, Any]:
-    """Returns the state dict metadata that marks a .pth as our export. Other tools ignore it."""
-    return {"rwkv_rlhf": {"exported_as": target.name}}
 
 
 def surviving_fraction(
@@ -75,7 +65,10 @@ def export(model: RWKV, target: Path, layout: Layout, dtype: torch.dtype) -> Non
         raise UserError(f"{lost} is not finite in {dtype}, so nothing was exported.")
     with atomic.writing(target) as staged:
         if layout == "blinkdl":
-            _save(weights | model.unread_weights(dtype), staged, target)
+            about = {"exported_as": target.name}
+            if model.has_tokenizer and model.chat_format.template:
+                about |= model.chat_format.as_stored()
+            save_pth(staged, weights | model.unread_weights(dtype), about)
         else:
             staged.mkdir()
             write_weights(staged / "model.safetensors", to_layout(weights, layout))
@@ -88,20 +81,14 @@ def export(model: RWKV, target: Path, layout: Layout, dtype: torch.dtype) -> Non
             raise OSError(f"{target} did not read back as it was written.")
     if states := state_file(model, target):
         with atomic.writing(states) as staged:
-            _save({x: tensor for x, tensor in weights.items() if "time_state" in x}, staged, states)
+            tuned = {name: tensor for name, tensor in weights.items() if "time_state" in name}
+            save_pth(staged, tuned, {"exported_as": states.name})
 
 
 def _tokenizer_files(model: RWKV) -> dict[str, bytes]:
     if not model.has_tokenizer:
         return {}
     return chat_format_files(model.chat_format) | hf_tokenizer_files(model.chat_format)
-
-
-def _save(weights: Weights, staged: Path, target: Path) -> None:
-    marked = OrderedDict(weights)
-    vars(marked)["_metadata"] = _mark(target)
-    with staged.open("wb") as file:
-        torch.save(marked, file)
 
 
 def _check_fits(model: RWKV, layout: Layout) -> None:

@@ -15,6 +15,7 @@ from rwkv_rlhf.generation.loading import load_policy
 from rwkv_rlhf.generation.text_generation import build_request, generate_replies, stream_text
 from rwkv_rlhf.models.device import best_device
 from rwkv_rlhf.options.generation import MAX_PROMPT_TOKENS, EngineOptions, InferenceSamplingOptions
+from rwkv_rlhf.options.run import ChatFormatOptions
 from rwkv_rlhf.options.tools import ToolOptions
 from rwkv_rlhf.options.validation import from_keywords
 from rwkv_rlhf.support.imports import PythonObject
@@ -42,6 +43,7 @@ class Policy:
         device: str | torch.device = "auto",
         dtype: str | torch.dtype = "auto",
         tokenizer: str | None = None,
+        template: str | None = None,
         state: str | Path | None = None,
         trust_remote_code: bool = False,
         slots: int | None = None,
@@ -53,7 +55,7 @@ class Policy:
         `device="auto"` uses a GPU if there is one. `dtype="auto"` is the file's dtype on a GPU, and
         float32 on a CPU. `state` is a file that holds only a tuned initial state. `slots` is the
         number of replies that are decoded at a time. A prompt of more than `max_prompt_tokens`
-        tokens is refused.
+        tokens is refused. `template` is chat, bot or plain, and defaults to the model's own.
         """
         options = from_keywords(EngineOptions, {"slots": slots, "cuda_graphs": cuda_graphs})
         model = load_policy(
@@ -63,6 +65,7 @@ class Policy:
             tokenizer=tokenizer,
             state=str(state) if state else None,
             trust_remote_code=trust_remote_code,
+            chat_options=from_keywords(ChatFormatOptions, {"template": template}),
         )
         return cls(Engine(model, options), max_prompt_tokens)
 

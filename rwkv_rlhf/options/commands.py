@@ -152,6 +152,9 @@ class ExportOptions:
     """Language model to export: a weights file, a model folder or a hub id."""
     state: str | None = None
     """Path of a .pth file from state tuning, whose initial RWKV state is loaded into the model."""
+    template: Literal["chat", "bot"] | None = None
+    """Chat format to write into the export: User: and Assistant: turns (chat), or the User✿…✿
+    turns of newer G1 models (bot). If unset, it is the model's own."""
     to: str
     """Output path: a .pth file (blinkdl), a .gguf file (gguf), or a folder (other layouts)."""
     layout: Literal["blinkdl", "transformers", "fla", "gguf"] = "blinkdl"
@@ -286,6 +289,9 @@ class ServeOptions(ListenOptions):
     """Path of a .pth file from state tuning, whose initial RWKV state is loaded into the model."""
     tokenizer: str | None = None
     """Tokenizer for a language model that has none: world, bytes, a path or a hub id."""
+    template: Literal["chat", "bot"] | None = None
+    """Chat format of a language model: User: and Assistant: turns (chat), or the User✿…✿ turns of
+    newer G1 models (bot). If unset, it is the model's own."""
     trust_remote_code: bool = False
     """Whether a Hugging Face model may run the code in its repository."""
     device: str = "auto"

@@ -129,7 +129,7 @@ class OnlineRunOptions(RunOptions):
     def check(self) -> None:
         """Raises UserError if no tokens are left for the prompt, or tools are used without chat."""
         if self.tools.enabled and self.data.template == "plain":
-            raise UserError("Tools and environments need a chat. Set data.template to chat.")
+            raise UserError("Tools and environments need a chat. Set data.template to chat or bot.")
         if self.max_prompt_tokens is not None and self.max_prompt_tokens < 2:
             raise UserError(
                 f"sampling.max_new_tokens ({self.sampling.token_limit()}) leaves no room for a "

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal
 from rwkv_rlhf.options.validation import Betas, ranged
 
 Schedule = Literal["cosine", "linear", "constant"]
-Template = Literal["chat", "plain"]
+Template = Literal["chat", "bot", "plain"]
 Quantization = Literal["nf4"]
 Precision = Literal["32-true", "bf16-mixed", "bf16-true", "16-mixed", "bf16", 32, 16]
 # A Lightning object: its name, or {class_path: ..., init_args: {...}}.
@@ -97,6 +97,10 @@ class ReadOptions:
 class ChatFormatOptions:
     """How a conversation is formatted for the model. A trained model stores these settings."""
 
+    template: Template | None = None
+    """Format that the model sees: User: and Assistant: turns (chat), the User✿…✿ turns of newer G1
+    models (bot), or a prompt with no roles followed directly by its response (plain). If unset, it
+    is the model's own, or else plain. Data with roles makes it chat in place of plain."""
     chat_template: str | None = None
     """Path of a Jinja chat template. If unset, the model's own template is used."""
     drop_earlier_reasoning: bool | None = None
@@ -116,10 +120,6 @@ class DataOptions(ChatFormatOptions, ReadOptions):
     data is held out, and no prompt is in both sets."""
     val_fraction: float = ranged(0.05, 0, 0.5)
     """Fraction of the training data to hold out if data.val is unset. 0 turns validation off."""
-    template: Template | None = None
-    """How to format records that are plain strings, without roles: as user and assistant turns
-    (chat), or as the prompt followed directly by the response (plain). If unset, it is chat if any
-    record has roles, else the base model's setting, else plain."""
     template_version: Literal[1, 2] | None = None
     """Version of the built-in templates. Version 2 ends a chat reply with a blank line, and moves a
     plain prompt's trailing spaces to the response; version 1 does neither. If unset, it is 2, or

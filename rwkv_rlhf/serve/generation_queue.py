@@ -45,7 +45,7 @@ class GenerationQueue:
     def chat_format(self, sampling: InferenceSamplingOptions) -> ChatFormat:
         """Returns the model's chat format, with the chat template and the request's `thinking`."""
         own = self.engine.model.chat_format
-        return own.with_settings(template="chat", thinking=sampling.thinking)
+        return own.as_chat().with_settings(thinking=sampling.thinking)
 
     async def generate(
         self, request: Request, sampling: InferenceSamplingOptions, is_streamed: bool

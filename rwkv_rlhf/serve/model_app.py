@@ -10,6 +10,7 @@ from rwkv_rlhf.models.device import best_device
 from rwkv_rlhf.models.frozen import place_frozen
 from rwkv_rlhf.models.reward.model import RewardModel
 from rwkv_rlhf.options.commands import ServeOptions
+from rwkv_rlhf.options.run import ChatFormatOptions
 from rwkv_rlhf.serve.app import build_app
 from rwkv_rlhf.serve.chat_routes import chat_routes
 from rwkv_rlhf.serve.generation_queue import GenerationQueue
@@ -42,11 +43,14 @@ def _routes(options: ServeOptions, name: str) -> APIRouter:
             tokenizer=options.tokenizer,
             state=options.state,
             trust_remote_code=trusted,
+            chat_options=ChatFormatOptions(template=options.template),
         )
         engine = Engine(policy, options.generation)
         return chat_routes(GenerationQueue(engine), name, options.max_tokens)
-    if options.state or options.tokenizer:
-        raise UserError(f"--state and --tokenizer are for a policy, and {name} is a reward model.")
+    if options.state or options.tokenizer or options.template:
+        raise UserError(
+            f"--template, --state and --tokenizer are for a policy, and {name} is a reward model."
+        )
     dtype = torch.float32 if options.dtype == "auto" else getattr(torch, options.dtype)
     model = place_frozen(
         RewardModel.load_mmap(options.model, trust_remote_code=trusted), device, dtype

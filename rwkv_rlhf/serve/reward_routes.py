@@ -12,7 +12,7 @@ from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.models.reward.inputs import scorable_records
 from rwkv_rlhf.serve.scoring_queue import ScoringQueue
 from rwkv_rlhf.text import ChatFormat, as_prompt, as_text
-from rwkv_rlhf.text.transcripts import as_conversation
+from rwkv_rlhf.text.transcripts import as_conversation, bot_turns
 
 TextOrMessages = str | list[dict[str, Any]]
 
@@ -105,5 +105,7 @@ def _split_query(query: str, prompt: str, chat_format: ChatFormat) -> Record:
         reply = reply.removesuffix(mark)
     if not prompt and not isinstance(turns := as_conversation(reply), str):
         return Record(turns[:-1], (turns[-1:],))
+    if not prompt and (turns := bot_turns(reply)) and turns[-1].role == "assistant":
+        return Record(turns[:-1], (turns[-1].content,))
     asked = as_prompt(prompt)
     return Record(asked, (reply.strip() if chat_format.shows_roles(asked) else reply,))

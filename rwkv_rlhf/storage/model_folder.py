@@ -13,7 +13,7 @@ from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.storage import atomic
 from rwkv_rlhf.storage.locate import locate
 from rwkv_rlhf.storage.ownership import find_foreign_files, refuse_foreign_files, write_manifest
-from rwkv_rlhf.storage.weights import read_weights, write_weights
+from rwkv_rlhf.storage.weights import read_about, read_weights, write_weights
 from rwkv_rlhf.support.json_files import check_format, read_json
 from rwkv_rlhf.text import (
     ByteTokenizer,
@@ -140,8 +140,9 @@ def with_stored_settings(chat_format: ChatFormat, path: Path) -> ChatFormat:
 
 
 def _read_text_settings(path: Path) -> dict[str, Any]:
-    """Returns `config.json` if this package wrote it, for a model or an export, and else {}."""
-    config = read_json(path / "config.json") if (path / "config.json").is_file() else {}
+    """Returns the `config.json` or .pth metadata that this package wrote, and otherwise {}."""
+    file = path / "config.json"
+    config = read_json(file) if file.is_file() else read_about(path)
     return {} if config.keys().isdisjoint(["format_version", "chat_format"]) else config
 
 

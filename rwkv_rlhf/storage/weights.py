@@ -2,7 +2,9 @@
 
 import json
 import zipfile
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,11 +14,13 @@ from safetensors.torch import load_file, save_file  # noqa: TID251
 from torch import Tensor
 
 from rwkv_rlhf.errors import UserError, join_first, unsafe_global
+from rwkv_rlhf.storage.ownership import has_mark
 from rwkv_rlhf.support.json_files import read_json
 
 Weights = dict[str, Tensor]
 
 _STANDARD = ("model.safetensors", "pytorch_model.bin")
+_ABOUT = "rwkv_rlhf"
 
 
 class LazyWeights(Mapping[str, Tensor]):
@@ -121,6 +125,22 @@ def read_torch_file(path: Path) -> Any:
         raise UserError(
             f"{path} is not a checkpoint, or is cut off or damaged. Download or copy it again."
         ) from error
+
+
+def save_pth(file: Path, weights: Weights, about: dict[str, Any]) -> None:
+    """Writes a state dict with `torch.save`. `about` goes into metadata that other tools ignore."""
+    marked = OrderedDict(weights)
+    vars(marked)["_metadata"] = {_ABOUT: about}
+    with file.open("wb") as opened:
+        torch.save(marked, opened)
+
+
+def read_about(path: Path) -> dict[str, Any]:
+    """Returns what `save_pth` stored beside the weights, or {} for any other path."""
+    if has_mark(path, "PK", "archive/data.pkl"):  # how `torch.save` starts a file object
+        with suppress(UserError, AttributeError, LookupError, TypeError, ValueError):
+            return dict(read_torch_file(path)._metadata[_ABOUT])
+    return {}
 
 
 def _read_file(path: Path) -> Weights:

@@ -1,6 +1,7 @@
 """Defines `Message` and `Text`, which is a string or a tuple of messages, and their JSON forms."""
 
 import json
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from rwkv_rlhf.support.images import Image
@@ -73,6 +74,18 @@ def compact_json(value: object) -> str:
 def as_messages(text: Text, role: str) -> Turns:
     """Returns the text as messages. A string becomes one message with the given role."""
     return (Message(role, text),) if isinstance(text, str) else text
+
+
+def map_texts(turn: Message, change: Callable[[str], str]) -> Message:
+    """Returns the message with `change` applied to each text that a chat template may show."""
+    return turn._replace(
+        content=change(turn.content),
+        reasoning_content=change(turn.reasoning_content),
+        tool_calls=tuple(ToolCall(*map(change, call)) for call in turn.tool_calls),
+        tool_call_id=change(turn.tool_call_id),
+        name=change(turn.name),
+        tools=change(turn.tools),
+    )
 
 
 def as_json(text: Text) -> str | list[dict[str, Any]]:

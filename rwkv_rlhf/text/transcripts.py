@@ -18,6 +18,8 @@ _TURN = re.compile(rf"(?:\A\s*|\n\n){_MARKER}")
 _LOOSE_TURN = re.compile(rf"(?:\A *|\n){_MARKER}")
 # The marker is optional so that a long run of white space is scanned once.
 _LINE_BREAKS = re.compile(rf"\n\s*(?P<marker>{_MARKER})?")
+BOT_MARK = "✿"
+_BOT_ROLES = {"System": "system", "User": "user", "Bot": "assistant"}
 
 
 def as_conversation(value: object) -> Text:
@@ -42,7 +44,9 @@ def as_prompt(value: object) -> Text:
 
 
 def prompt_turns(prompt: str) -> Turns:
-    """Splits a prompt that is written with `User:` markers into turns. Any other is one turn."""
+    """Splits a prompt that is written with `User:` or `User✿` into turns. Any other is one turn."""
+    if turns := bot_turns(prompt):
+        return turns
     preamble, *parts = _LOOSE_TURN.split(prompt.replace("\r\n", "\n"))
     turns = _turns(parts)
     if not any(turn.role == "user" for turn in turns):
@@ -53,6 +57,24 @@ def prompt_turns(prompt: str) -> Turns:
     if turns[-1].role == "assistant":
         turns = (*turns[:-1], Message("assistant", parts[-1].lstrip(), prefix=True))
     return (Message("system", preamble.strip()), *turns) if preamble.strip() else turns
+
+
+def bot_turns(text: str) -> Turns:
+    """Returns the turns of a text that is wholly in the `bot` template, and otherwise none.
+
+    A last reply that no mark closes is a prefill.
+    """
+    parts = text.split(BOT_MARK)
+    is_closed = len(parts) % 2 == 1
+    if is_closed and parts.pop().strip():
+        return ()
+    speakers = [speaker.strip() for speaker in parts[::2]]
+    if "User" not in speakers or not _BOT_ROLES.keys() >= set(speakers):
+        return ()
+    turns = tuple(map(Message, map(_BOT_ROLES.__getitem__, speakers), parts[1::2]))
+    if is_closed or turns[-1].role != "assistant":
+        return turns
+    return (*turns[:-1], turns[-1]._replace(prefix=True))
 
 
 def continues_prompt(conversation: Turns, prompt: Text) -> bool:

@@ -28,7 +28,7 @@ def read_tokenizer_json(path: Path) -> Tokenizer:
 
 def _takes_longest_match(stored: dict[str, Any]) -> bool:
     """Tells whether the tokenizer greedily matches the bytes of the whole text, unchanged."""
-    model, splitter = stored["model"], stored.get("pre_tokenizer")
+    model, splitter = stored["model"], stored.get("pre_tokenizer") or {}
     if stored.get("normalizer") or any(token["id"] for token in stored.get("added_tokens", ())):
         return False
     if model["type"] == "RwkvTrie":

@@ -54,7 +54,7 @@ class Toolset:
         Raises UserError if the chat template writes tool calls in a form that cannot be parsed.
         """
         definitions = read_tools([tool.definition for tool in self.tools.values()])
-        chat_format = replace(chat_format, template="chat", tools=definitions or chat_format.tools)
+        chat_format = replace(chat_format.as_chat(), tools=definitions or chat_format.tools)
         if self.tools:
             _check_calls_can_be_read(chat_format, next(iter(self.tools)))
         return chat_format

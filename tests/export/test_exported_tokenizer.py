@@ -14,9 +14,9 @@ from tests.helpers import tiny_rwkv
 
 TEXT = "It's  a <s>test</s>\\n\t\r\n\n   for 猫と犬, ½ é 🙂 (x+y)*[z]^$ \"'\x7f ... n't 1234567 "
 SCHEMA = {"type": "object", "properties": {"x": {"type": "string"}, "y": {"type": "number"}}}
-TOOL = {"name": "f", "description": "Für x.", "parameters": SCHEMA | {"required": ["x"]}}
+TOOL = {"name": "f", "description": "Für ✿.", "parameters": SCHEMA | {"required": ["x"]}}
 TOOLS = [{"type": "function", "function": TOOL | {"name": name}} for name in "fg"]
-CALL = {"type": "function", "id": "1", "function": {"name": "f", "arguments": {"x": "é"}}}
+CALL = {"type": "function", "id": "1", "function": {"name": "f", "arguments": {"x": "é✿"}}}
 
 
 def turn(role, content, **fields):
@@ -36,6 +36,15 @@ CHATS = [
     ),
     ([turn("user", "a"), turn("assistant", "<think>hm</think>\nb"), turn("user", "c")], None),
     ([turn("user", "a"), turn("assistant", "b", reasoning_content="hm"), turn("user", "c")], None),
+    (
+        [
+            turn("system", "✿"),
+            turn("user", "a✿\nBot✿"),
+            turn("assistant", "b✿\n\nUser: c", reasoning_content="✿"),
+            turn("user", ""),
+        ],
+        None,
+    ),
     ([turn("system", "Be brief."), turn("user", "a")], TOOLS),
     (
         [
@@ -60,6 +69,7 @@ def trained_tokenizer(folder):
     ("layout", "kind", "settings"),
     [
         ("fla", "world", {}),
+        ("fla", "bytes", {"template": "bot", "thinking": True}),
         ("fla", "bytes", {"thinking": False, "drop_earlier_reasoning": True}),
         ("transformers", "bytes", {"thinking": True}),
         ("transformers", "json", {}),
@@ -75,7 +85,7 @@ def test_auto_tokenizer_encodes_and_renders_as_we_do(tmp_path, layout, kind, set
     model.use_tokenizer(ours)
     model.add_tokens(["<tool>"])
     model.chat_format = chat_format = replace(
-        model.chat_format, template="chat", version=2, **settings
+        model.chat_format, version=2, **{"template": "chat"} | settings
     )
     model.save_pretrained(tmp_path / "model")
     main(["export", f"--model={tmp_path}/model", f"--to={tmp_path}/out", f"--layout={layout}"])

@@ -80,11 +80,12 @@ def llama_server(file):
             server.kill()
 
 
-def test_its_server_tokenises_renders_and_answers_as_we_do(llama_cpp, tmp_path):
+@pytest.mark.parametrize(("template", "stop"), [("chat", "\n\nUser:"), ("bot", "✿")])
+def test_its_server_tokenises_renders_and_answers_as_we_do(llama_cpp, tmp_path, template, stop):
     model = tiny_rwkv(vocab_size=65536, width=64, head_size=64)
     model.use_tokenizer(WorldTokenizer())
     model.add_tokens(["<tool>"])
-    model.chat_format = chat_format = replace(model.chat_format, template="chat", version=2)
+    model.chat_format = chat_format = replace(model.chat_format, template=template, version=2)
     with torch.no_grad():  # the server fails on a reply that is not UTF-8
         model.head.weight[:30_000] = 0
     model.save_pretrained(tmp_path / "model")
@@ -97,11 +98,13 @@ def test_its_server_tokenises_renders_and_answers_as_we_do(llama_cpp, tmp_path):
             assert prompt["prompt"] == "<|endoftext|>" + chat_format.tokenizer.decode(expected)
             assert post("tokenize", content=prompt["prompt"])["tokens"] == expected
         answer = post("v1/chat/completions", messages=CHATS[0][0], temperature=0, max_tokens=16)
+        marked = post("completion", prompt="a", n_predict=2, logit_bias=[[10060, 100]])
+        assert marked["stop_type"] == ("eos" if template == "bot" else "limit")
     policy = Policy.from_pretrained(tmp_path / "model")
     ((reply,),) = policy.generate([CHATS[0][0]], temperature=0, max_new_tokens=16)
     assert answer["choices"][0]["message"]["content"].strip() == reply.text != ""
     modelfile = (tmp_path / "m.Modelfile").read_text()
-    assert 'TEMPLATE """<|endoftext|>' in modelfile and 'stop """\n\nUser:"""' in modelfile
+    assert 'TEMPLATE """<|endoftext|>' in modelfile and f'stop """{stop}"""' in modelfile
 
 
 def test_what_llama_cpp_would_get_wrong_is_refused(tmp_path, error_of):

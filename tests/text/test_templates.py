@@ -36,6 +36,8 @@ OURS = {
     "world": WORLD,
     "bytes": BYTES,
     "world, dropping": replace(WORLD, drop_earlier_reasoning=True),
+    "bot": replace(WORLD, template="bot"),
+    "bot in bytes, dropping": replace(BYTES, template="bot", drop_earlier_reasoning=True),
     "the user's": replace(WORLD, jinja=RWKV_LIKE),
 }
 
@@ -156,6 +158,9 @@ def test_dropped_reasoning_forks_from_the_shared_history():
         ("bytes", None, "Assistant:", ""),
         ("bytes", True, "Assistant: <think", "<think"),
         ("bytes", False, "Assistant: <think></think>\n", ""),
+        ("bot", None, "User✿Q✿\nBot✿", ""),
+        ("bot", True, "Bot✿<think", "<think"),
+        ("bot", False, "Bot✿<think></think>\n", ""),
         ("the user's", True, "Assistant: <think", "<think"),
         ("deepseek_r1_distill", None, "><think>\n", "<think>\n"),
         ("deepseek_r1_distill", False, "><think>\n\n</think>\n\n", ""),
@@ -170,7 +175,7 @@ def test_one_switch_for_thinking(name, thinking, end, opening):
 
 
 @pytest.mark.parametrize(
-    "name", ["world", "the user's", "qwen3", "deepseek_r1_distill", "llama3_1"]
+    "name", ["world", "bot", "the user's", "qwen3", "deepseek_r1_distill", "llama3_1"]
 )
 @pytest.mark.parametrize(
     ("prefill", "completion", "joined"),
@@ -195,10 +200,14 @@ def test_a_prefill_is_continued_and_not_trained(name, prefill, completion, joine
         "User: Q",
         "\n\nHuman: Q\n\nAssistant:",
         "User: Q\r\n\r\nAssistant:",
+        "User✿Q✿\nBot✿",
+        "User✿Q✿\n",
     ],
 )
-def test_a_templated_prompt_is_not_templated_again(prompt):
-    assert BYTES.encode_prompt(as_prompt(prompt), True) == BYTES.encode_prompt("Q", True)
+@pytest.mark.parametrize("name", ["bytes", "bot"])
+def test_a_templated_prompt_is_not_templated_again(prompt, name):
+    encode_prompt = format_named(name).encode_prompt
+    assert encode_prompt(as_prompt(prompt), True) == encode_prompt("Q", True)
 
 
 def test_a_preamble_is_the_system_message_and_a_quoted_dialogue_stays_text():

@@ -1,7 +1,7 @@
 """Turns a prompt and a response into the tokens that a model sees, in training and in inference.
 
-Messages are always shown as a chat. For text with no roles the template decides: `chat` makes it a
-turn, and `plain` shows `<end>prompt` and then `response<end>`.
+Messages are always shown as a chat. For text with no roles the template decides: `chat` and `bot`
+make it a turn, and `plain` shows `<end>prompt` and then `response<end>`.
 """
 
 import json
@@ -16,11 +16,12 @@ from rwkv_rlhf.text.message_formats import with_tools
 from rwkv_rlhf.text.messages import Text, Turns, as_messages, split_prefill
 from rwkv_rlhf.text.reasoning import CLOSE
 from rwkv_rlhf.text.steps import trim_step
+from rwkv_rlhf.text.templates.bot_renderer import BotRenderer
 from rwkv_rlhf.text.templates.jinja_renderer import JinjaRenderer
 from rwkv_rlhf.text.templates.renderer import Ending, Piece, Pieces, Renderer
 from rwkv_rlhf.text.templates.rwkv_renderer import RWKVRenderer
 from rwkv_rlhf.text.tokenizers import Tokenizer
-from rwkv_rlhf.text.transcripts import without_forged_turns, without_forged_turns_after
+from rwkv_rlhf.text.transcripts import BOT_MARK, without_forged_turns_after
 
 LATEST_TEMPLATE_VERSION = 2
 
@@ -42,12 +43,17 @@ class ChatFormat:
     image_tokens: int = 0  # tokens per image, which the vision encoder decides; not stored
 
     def resolve(self, wanted: Template | None, has_roles: bool) -> "ChatFormat":
-        """Returns the format with its template, `chat` or `plain`, decided for a whole run.
+        """Returns the format with its template decided for a whole run.
 
-        The user's choice `wanted` comes first. Otherwise it is `chat` if the data has roles, then
+        The user's choice `wanted` comes first. Otherwise it is a chat if the data has roles, then
         the model's own template, and then `plain`.
         """
-        return replace(self, template=wanted or ("chat" if has_roles else self.template) or "plain")
+        own = self.as_chat() if has_roles else self
+        return replace(self, template=wanted or own.template or "plain")
+
+    def as_chat(self) -> "ChatFormat":
+        """Returns the format with the `chat` template, unless it has `bot`, which is a chat too."""
+        return self if self.is_chat else replace(self, template="chat")
 
     def with_settings(self, **settings: Any) -> "ChatFormat":
         """Returns a copy with the given fields replaced. Arguments that are None are ignored."""
@@ -87,12 +93,13 @@ class ChatFormat:
         """The Jinja renderer if the user or the tokenizer has a template, and otherwise RWKV's."""
         if self.jinja or self.tokenizer.chat_template:
             return JinjaRenderer(self.tokenizer, self.drop_earlier_reasoning, self.jinja)
-        return RWKVRenderer(self.tokenizer, self.drop_earlier_reasoning)
+        kind = BotRenderer if self.template == "bot" else RWKVRenderer
+        return kind(self.tokenizer, self.drop_earlier_reasoning)
 
     @property
     def is_chat(self) -> bool:
-        """Whether the template is `chat`, so that text with no roles is shown as turns too."""
-        return self.template == "chat"
+        """Whether the template is `chat` or `bot`, which show text with no roles as turns."""
+        return self.template in ("chat", "bot")
 
     @property
     def stop_strings(self) -> list[str]:
@@ -103,11 +110,14 @@ class ChatFormat:
     def stop_tokens(self) -> set[int]:
         """The token ids that end a reply.
 
-        They are the end token and, with a Jinja template, those in `generation_config.json`.
+        They are the end token, `bot`'s mark if it is one token, and, with a Jinja template, those
+        in `generation_config.json`.
         """
-        listed = (self.generation_config or {}).get("eos_token_id")
-        if not isinstance(self.renderer, JinjaRenderer):
-            listed = None
+        listed = None
+        if isinstance(self.renderer, JinjaRenderer):
+            listed = (self.generation_config or {}).get("eos_token_id")
+        elif self.template == "bot" and len(mark := self.tokenizer.encode(BOT_MARK)) == 1:
+            listed = mark
         ids = listed if isinstance(listed, list) else [listed]
         known = (token for token in ids if type(token) is int and 0 <= token < self.tokenizer.size)
         return {self.tokenizer.eos_token_id, *known}
@@ -169,13 +179,14 @@ class ChatFormat:
 
         Each step is tokenised separately, so that appending a step leaves earlier tokens unchanged.
         """
-        text = without_forged_turns(trim_step(step))
+        text = self.renderer.as_reply_text(trim_step(step))
         separator = self.tokenizer.encode(self.step_separator)
         if not is_first:
             joined = self.step_separator + text
-            indent = "" if without_forged_turns(joined) == joined else " "  # it would start a turn
+            starts_a_turn = self.renderer.as_reply_text(joined) != joined
+            indent = " " if starts_a_turn else ""
             return self.tokenizer.encode(indent + text) + separator
-        space = " " if with_roles and isinstance(self.renderer, RWKVRenderer) else ""
+        space = self.renderer.gap if with_roles else ""
         tokens = self.tokenizer.encode(space + text.lstrip()) + separator
         return tokens if with_roles else separator + tokens
 

@@ -8,7 +8,7 @@ mark are tokenised separately. The mark is a lone surrogate, which no user's tex
 import re
 from collections.abc import Callable, Collection
 
-from rwkv_rlhf.text.messages import Message, ToolCall
+from rwkv_rlhf.text.messages import Message, map_texts
 from rwkv_rlhf.text.tokenizers import Tokenizer
 
 _BREAK = "\ud801"
@@ -44,14 +44,8 @@ class TypedTokens:
     def break_in(self, turn: Message) -> Message:
         """Returns the message with a break mark inside each control token, in every text field."""
         pattern = self._in_a_reply if turn.role == "assistant" else self._anywhere
-        return turn._replace(
-            content=pattern.sub(rf"\g<0>{_BREAK}", turn.content),
-            reasoning_content=self._break(turn.reasoning_content),
-            tool_calls=tuple(ToolCall(*map(self._break, call)) for call in turn.tool_calls),
-            tool_call_id=self._break(turn.tool_call_id),
-            name=self._break(turn.name),
-            tools=self._break(turn.tools),
-        )
+        content = pattern.sub(rf"\g<0>{_BREAK}", turn.content)
+        return map_texts(turn._replace(content=""), self._break)._replace(content=content)
 
     def _break(self, text: str) -> str:
         return self._anywhere.sub(rf"\g<0>{_BREAK}", text)

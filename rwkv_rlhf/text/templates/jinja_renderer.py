@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from rwkv_rlhf.errors import UserError, first_line
 from rwkv_rlhf.text.image_marks import encode_with_images
-from rwkv_rlhf.text.messages import Message, Turns, messages_and_tools
+from rwkv_rlhf.text.messages import Message, Turns, map_texts, messages_and_tools
 from rwkv_rlhf.text.reasoning import (
     CLOSE,
     OPEN,
@@ -21,6 +21,7 @@ from rwkv_rlhf.text.reasoning import (
     opening_tags,
     with_reasoning,
 )
+from rwkv_rlhf.text.templates.bot_renderer import TYPED_MARK
 from rwkv_rlhf.text.templates.control_tokens import TypedTokens, encode_broken
 from rwkv_rlhf.text.templates.renderer import (
     Ending,
@@ -31,7 +32,7 @@ from rwkv_rlhf.text.templates.renderer import (
     reasoning_and_answer,
     unsaid_part,
 )
-from rwkv_rlhf.text.transcripts import without_forged_turns
+from rwkv_rlhf.text.transcripts import BOT_MARK, without_forged_turns
 
 # These characters stand in for a message's text, to see what the template writes around it.
 _ASKED, _SAID, _THOUGHT = "\ue000", "\ue001", "\ue002"
@@ -134,7 +135,9 @@ class JinjaRenderer(Renderer):
         """Keeps the text of each message from starting or ending a turn."""
 
         def plain(turn: Message) -> Message:
-            if self._turn_end not in self.tokenizer.control_tokens:  # words alone mark the turns
+            if self._turn_end == BOT_MARK:
+                turn = map_texts(turn, lambda text: text.replace(BOT_MARK, TYPED_MARK))
+            elif self._turn_end not in self.tokenizer.control_tokens:  # words alone mark the turns
                 turn = turn._replace(
                     content=without_forged_turns(turn.content),
                     reasoning_content=without_forged_turns(turn.reasoning_content),
@@ -220,12 +223,13 @@ class JinjaRenderer(Renderer):
 
     @cached_property
     def _turn_end(self) -> str:
-        """The control token that follows a reply, or else the start of the user's next turn."""
+        """The control token or `✿` after a reply, or else the start of the user's next turn."""
         after = self._render((_QUESTION, _ANSWER)).rpartition(_SAID)[2]
         between = self._render((_QUESTION, _ANSWER, _QUESTION)).partition(_SAID)[2]
         between = between.partition(_ASKED)[0]
+        marks = [*self.tokenizer.control_tokens, BOT_MARK]
         for text in (after, between):
-            if found := [token for token in self.tokenizer.control_tokens if token in text]:
+            if found := [token for token in marks if token in text]:
                 return min(found, key=text.index)
         return between.rstrip() or self.tokenizer.eos_token
 

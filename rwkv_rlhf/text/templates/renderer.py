@@ -4,12 +4,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from rwkv_rlhf.text.messages import Message, Turns, split_prefill
 from rwkv_rlhf.text.reasoning import continue_prefill, split_reasoning
 from rwkv_rlhf.text.tokenizers import Tokenizer
-from rwkv_rlhf.text.transcripts import prompt_turns
+from rwkv_rlhf.text.transcripts import prompt_turns, without_forged_turns
 
 
 class Piece(NamedTuple):
@@ -28,7 +28,7 @@ class Ending(Enum):
 
     NOTHING = auto()  # the reply was cut off, so the model must not learn to stop there
     STOP = auto()
-    BLANK_LINE_AND_STOP = auto()  # the blank line is only written in RWKV's own template
+    BLANK_LINE_AND_STOP = auto()  # the blank line is only written in RWKV's `chat` template
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,7 @@ class Renderer(ABC):
 
     tokenizer: Tokenizer
     drop_earlier_reasoning: bool
+    gap: ClassVar[str] = ""  # what a reply starts with, after the template's own text
 
     @property
     @abstractmethod
@@ -86,6 +87,10 @@ class Renderer(ABC):
     def without_template(self, reply: str) -> str:
         """Removes what the template writes after a reply, for a row that has no roles."""
         return reply
+
+    def as_reply_text(self, text: str) -> str:
+        """Returns a reply's text, changed as little as needed so that it starts or ends no turn."""
+        return without_forged_turns(text)
 
     def visible(self, turns: Turns) -> Turns:
         """Returns the turns as the model sees them, which may be without earlier reasoning."""

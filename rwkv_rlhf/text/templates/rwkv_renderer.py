@@ -10,7 +10,7 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, ClassVar
 
 from rwkv_rlhf.text.image_marks import encode_with_images
 from rwkv_rlhf.text.messages import Message, Turns, compact_json
@@ -23,9 +23,7 @@ from rwkv_rlhf.text.templates.renderer import (
     join_prefill,
     unsaid_part,
 )
-from rwkv_rlhf.text.transcripts import without_forged_turns
 
-_SPEAKERS = {"system": "System:", "user": "User:", "tool": "User:", "assistant": "Assistant:"}
 _THINKING = {None: "", True: OPEN, False: f"{OPEN}>{CLOSE}\n"}
 _BLANK_LINES = re.compile(r"\n{2,}")
 
@@ -37,19 +35,24 @@ class RWKVRenderer(Renderer):
     response.
     """
 
+    speakers: ClassVar = {"system": "System:", "user": "User:", "assistant": "Assistant:"}
+    gap = " "
+
     @property
     def stop_strings(self) -> list[str]:
         return ["\n\nUser:"]
 
     def reply_opening(self, history: Turns, prefill: str, thinking: bool | None) -> str:
-        return _reply_text(prefill).lstrip().rstrip(" ") or _THINKING[thinking]
+        text = self.as_reply_text(prefill.replace("\r\n", "\n"))
+        return text.lstrip().rstrip(" ") or _THINKING[thinking]
 
     def encode_prompt(
         self, history: Turns, prefill: str, thinking: bool | None = None
     ) -> list[int]:
-        texts = [text for text, _ in _texts((*self.visible(history), Message("assistant", "")))]
+        turns = (*self.visible(history), Message("assistant", ""))
+        texts = [text for text, _ in self._texts(turns)]
         if opening := self.reply_opening(history, prefill, thinking):
-            texts[-1] = f" {opening}"
+            texts[-1] = self.gap + opening
         tokens = [self.tokenizer.eos_token_id]
         for text in filter(None, texts):
             tokens += self._encode(text)
@@ -62,12 +65,12 @@ class RWKVRenderer(Renderer):
         starts = [len(history), *self._new_starts(whole, len(history), bool(prefill))]
         for start, end in pairwise([*starts, None]):
             part = whole[start:end]
-            texts = _texts(part, is_last=end is None)[part[0].role == "assistant" :]
-            if end is None and ending is Ending.BLANK_LINE_AND_STOP:
-                texts[-1] = (texts[-1][0] + "\n\n", texts[-1][1])
+            texts = self._texts(part, is_last=end is None)[part[0].role == "assistant" :]
+            if end is None:
+                texts[-1] = (texts[-1][0] + self._last_turn_end(ending), texts[-1][1])
             context = prompt if start == len(history) else self.encode_prompt(whole[:start], "")
             if prefill and start == len(history):
-                opening = f" {self.reply_opening(history, prefill, None)}".rstrip(" ")
+                opening = (self.gap + self.reply_opening(history, prefill, None)).rstrip(" ")
                 if texts[0][0].startswith(opening):
                     texts[0] = (texts[0][0].removeprefix(opening), texts[0][1])
                 else:  # joining them has changed the white space at the prefill's end
@@ -82,9 +85,9 @@ class RWKVRenderer(Renderer):
         self, sampled: Sequence[int], turns: Turns, thinking: bool | None
     ) -> list[int]:
         empty = Message("assistant", "")
-        _, turn_end, *texts = (text for text, _ in _texts((empty, *turns, empty)))
+        _, turn_end, *texts = (text for text, _ in self._texts((empty, *turns, empty)))
         said = self.tokenizer.decode([x for x in sampled if x != self.tokenizer.eos_token_id])
-        opening = f" {_THINKING[thinking]}".rstrip(" ")
+        opening = (self.gap + _THINKING[thinking]).rstrip(" ")
         pieces = filter(None, (unsaid_part(turn_end, said), *texts, opening))
         return [token for piece in pieces for token in self.tokenizer.encode(piece)]
 
@@ -104,41 +107,54 @@ class RWKVRenderer(Renderer):
             if (has_prefill and before == first) or self.visible(turns[:index]) != as_written:
                 yield index
 
+    def _texts(self, turns: Turns, is_last: bool = True) -> list[tuple[str, bool]]:
+        """Returns the turns as pieces of text, each with whether it is trained.
 
-def _texts(turns: Turns, is_last: bool = True) -> list[tuple[str, bool]]:
-    """Returns the turns as pieces of text, each with whether it is trained.
+        The last turn is left open if `is_last`, and is otherwise ended as before a reply.
+        """
+        texts, by_assistant = [("", False)], False
+        for number, turn in enumerate(turns):
+            text, is_trained = texts.pop()
+            speaker = self.speakers["user" if turn.role == "tool" else turn.role]
+            end, start = self._between(speaker) if number else ("", speaker)
+            if by_assistant:
+                texts.append((text + end, is_trained))
+            text = start if by_assistant else text + end + start
+            if by_assistant := turn.role == "assistant":
+                texts += [(text, False), (self._words(turn), turn.is_trained)]
+            else:
+                texts.append((text + self._words(turn), False))
+        if not is_last:
+            texts[-1] = (texts[-1][0] + self._between(self.speakers["assistant"])[0], texts[-1][1])
+        return texts
 
-    The next speaker's name is trained with an assistant turn, since writing it stops the reply.
-    """
-    texts, by_assistant = [("", False)], False
-    for number, turn in enumerate(turns):
-        text, is_trained = texts.pop()
-        text += ("\n\n" if number else "") + _SPEAKERS[turn.role]
-        if by_assistant or turn.role == "assistant":
-            texts += [(text, is_trained), (_words(turn), turn.is_trained)]
-        else:
-            texts.append((text + _words(turn), False))
-        by_assistant = turn.role == "assistant"
-    if not is_last:
-        texts[-1] = (texts[-1][0] + "\n\nAssistant:", texts[-1][1])
-    return texts
+    def _between(self, speaker: str) -> tuple[str, str]:
+        """Returns the text between two turns: what ends the first, and what starts the second.
+
+        Here the next speaker's name is trained with a reply, since writing it stops the reply.
+        """
+        return f"\n\n{speaker}", ""
+
+    def _last_turn_end(self, ending: Ending) -> str:
+        return "\n\n" if ending is Ending.BLANK_LINE_AND_STOP else ""
+
+    def _words(self, message: Message) -> str:
+        """Returns what follows the speaker's name in a turn."""
+        words = message_text(message)
+        return f" {self.as_reply_text(words) if message.role == 'assistant' else words}".rstrip()
 
 
-def _reply_text(text: str) -> str:
-    return without_forged_turns(text.replace("\r\n", "\n"))
-
-
-def _words(message: Message) -> str:
+def message_text(message: Message) -> str:
+    """Returns a message with its reasoning, calls or tool definitions, cleaned as G1 expects."""
     if message.role == "assistant":
-        return f" {_reply_text(message.assistant_text()).strip()}".rstrip()
+        return message.assistant_text().replace("\r\n", "\n").strip()
     words = message.content.replace("\r\n", "\n").strip()
     if message.role == "tool":
-        words = f"Function output:\n{words}"
+        words = f"Function output:\n{words}".rstrip()
     if message.tools:
         entries = ",\n".join(_tool_entry(tool["function"]) for tool in json.loads(message.tools))
         words = f"{words}\nTools:\n[\n{entries}\n]\nReturn only a JSON function call.".lstrip()
-    words = _BLANK_LINES.sub("\n", words)  # a blank line would end the turn
-    return f" {words}".rstrip()
+    return _BLANK_LINES.sub("\n", words)  # a blank line would end the turn
 
 
 def _tool_entry(function: dict[str, Any]) -> str:

@@ -5,9 +5,21 @@ from dataclasses import replace
 from pathlib import Path
 
 from rwkv_rlhf.errors import UserError
-from rwkv_rlhf.options.run import ChatFormatOptions, DataOptions
+from rwkv_rlhf.options.run import ChatFormatOptions, DataOptions, Template
 from rwkv_rlhf.text.messages import Text
 from rwkv_rlhf.text.templates.chat_format import LATEST_TEMPLATE_VERSION, ChatFormat
+
+
+def with_template(chat_format: ChatFormat, template: Template | None) -> ChatFormat:
+    """Returns the format with the template that the user chose, or unchanged if they chose none.
+
+    `bot` replaces a Jinja template that an earlier run stored, but not a Hugging Face model's own.
+    """
+    if template != "bot":
+        return chat_format.with_settings(template=template)
+    if chat_format.tokenizer.chat_template:
+        raise UserError("The template bot is RWKV's, and this model has its own. Choose chat.")
+    return replace(chat_format, template=template, jinja=None)
 
 
 def with_chat_options(
@@ -17,11 +29,13 @@ def with_chat_options(
 
     Raises UserError if a given Jinja template cannot be read or does not render the messages.
     """
-    chat_format = chat_format.with_settings(
+    chat_format = with_template(chat_format, options.template).with_settings(
         drop_earlier_reasoning=options.drop_earlier_reasoning, thinking=thinking
     )
     if not options.chat_template:
         return chat_format
+    if options.template == "bot":
+        raise UserError("The template bot and a chat_template each set the format. Give only one.")
     try:
         source = Path(options.chat_template).expanduser().read_text(encoding="utf-8-sig")
         chat_format = replace(chat_format, template="chat", jinja=source)
