@@ -22,18 +22,19 @@ BACKENDS: dict[str, Backend] = {
     "chunked": Chunked(),
 }
 
-_forced = "auto"
+_HOST = torch.device("cpu")
+_forced = ("auto", _HOST)  # a backend's name, and the device of the run that named it
 _chosen: dict[tuple[object, ...], Backend] = {}
 
 
 @contextmanager
-def force_backend(name: str) -> Iterator[None]:
-    """Restricts the whole process to the named WKV backend within the context.
+def force_backend(name: str, device: torch.device) -> Iterator[None]:
+    """Restricts a run on `device` to the named WKV backend within the context. `auto` allows all.
 
-    `auto` allows all.
+    A run on a GPU checks its saved model on the CPU, and there the choice stays automatic.
     """
     global _forced
-    before, _forced = _forced, name
+    before, _forced = _forced, (name, device)
     try:
         yield
     finally:
@@ -48,10 +49,13 @@ def choose_backend(
     `channels` is the size of the state's last axis. The choice is cached, and a backend that fails
     causes one warning.
     """
-    key = (version, head_size(version, channels), dtype, device)
-    if (_forced, key) not in _chosen:
-        _chosen[_forced, key] = _first_that_works(*key)
-    return _chosen[_forced, key]
+    name, run_device = _forced
+    if device == _HOST and run_device != _HOST:
+        name = "auto"
+    key = (name, version, head_size(version, channels), dtype, device)
+    if key not in _chosen:
+        _chosen[key] = _first_that_works(*key)
+    return _chosen[key]
 
 
 def find_problem(
@@ -66,15 +70,17 @@ def find_problem(
     return None
 
 
-def _first_that_works(version: int, size: int, dtype: torch.dtype, device: torch.device) -> Backend:
+def _first_that_works(
+    name: str, version: int, size: int, dtype: torch.dtype, device: torch.device
+) -> Backend:
     fallback = BACKENDS["chunked"]
-    if _forced != "auto":
-        backend = BACKENDS[_forced]
+    if name != "auto":
+        backend = BACKENDS[name]
         problem: str | None = f"It cannot run WKV-{version} with heads of {size} on {device}."
         if backend.supports(version, size, device):
             problem = find_problem(backend, version, size, dtype, device)
         if problem:
-            raise UserError(f"model.kernel is {_forced}. {problem} Or set model.kernel to auto.")
+            raise UserError(f"model.kernel is {name}. {problem} Or set model.kernel to auto.")
         return backend
     problems: list[str] = []
     for backend in BACKENDS.values():

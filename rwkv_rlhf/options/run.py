@@ -61,8 +61,8 @@ class ModelOptions:
     takes far less memory and more time. If unset, it is on when 2,048 tokens, or a lower
     data.max_tokens, would not fit in memory without it."""
     kernel: Literal["auto", "triton", "cuda", "cpu", "chunked"] = "auto"
-    """Implementation of RWKV's WKV recurrence. auto uses the first of triton, cuda, cpu and chunked
-    (plain PyTorch) that works on this machine."""
+    """Implementation of RWKV's WKV recurrence on the device that trains. auto uses the first of
+    triton, cuda, cpu and chunked (plain PyTorch) that works there."""
     compile: bool | None = None
     """Whether to compile the blocks with torch.compile, which makes the first steps slow. If unset,
     RWKV models are compiled on a GPU, except under DeepSpeed ZeRO-3."""

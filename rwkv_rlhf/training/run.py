@@ -55,14 +55,17 @@ def run_training(method_name: str, module_class: type[TrainingModule], options: 
     """
     check_options(options)
     folder = RunFolder.from_options(options, method_name)
-    with lock_run_folder(folder), force_backend(options.model.kernel):
+    with lock_run_folder(folder):
         takeover = plan_takeover(folder, options, local_input_paths(options))
         if options.resume and not takeover.resume_from:
             console.info(f"{folder.path} has no checkpoint yet, so this run starts from step 0.")
         callbacks = components.build_callbacks(options.trainer)
         loggers = components.build_loggers(options.trainer, folder.logs)
         module_class, context, backbone = resolve_run(method_name, module_class, options, takeover)
-        with allow_tf32(bool(context.options.trainer.tf32)):
+        with (
+            allow_tf32(bool(context.options.trainer.tf32)),
+            force_backend(options.model.kernel, context.device),
+        ):
             return _train(module_class(context, backbone), takeover, callbacks, loggers)
 
 

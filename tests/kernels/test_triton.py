@@ -5,12 +5,16 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
+from pytorch_lightning.strategies import SingleDeviceStrategy
 
 from rwkv_rlhf import kernels
+from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.kernels import check, recurrences, registry
+from rwkv_rlhf.kernels.cpu import Cpu
 from rwkv_rlhf.kernels.triton import WARPS, precision
 from rwkv_rlhf.packing import pack_rows
 from rwkv_rlhf.support import bundled
@@ -18,6 +22,7 @@ from tests.helpers import demo_rows, flags, metrics, run, saved, tiny_rwkv, writ
 from tests.kernels.conftest import EMULATED, INTERPRETED
 from tests.kernels.interpreted import Interpreted
 from tests.kernels.test_ops import assert_near, values_and_gradients
+from tests.simulated_device import DEVICE, SimulatedDevice
 
 CPU = torch.device("cpu")
 
@@ -110,6 +115,30 @@ def test_an_option_forces_a_backend(sft, capsys, error_of):
     run("sft", sft | {"model.kernel": "chunked", "trainer.max_steps": 1})
     assert "with the PyTorch fallback" in capsys.readouterr().err
     assert kernels.choose_backend(7, 8, torch.float32, CPU) is registry.BACKENDS["cpu"]
+
+
+@pytest.mark.parametrize("name", ["triton", "cuda"])
+def test_a_gpus_backend_is_not_forced_on_the_check_of_the_saved_model(
+    sft, candidates, capsys, name
+):
+    class OnTheDeviceOnly(Cpu):
+        description = "the device's kernel"
+
+        def supports(self, version, size, device):
+            return device == DEVICE
+
+    candidates(cpu=Cpu(), **{name: OnTheDeviceOnly()})  # so `auto` would not choose it
+    with mock.patch.object(SingleDeviceStrategy, "root_device", DEVICE), SimulatedDevice():
+        run("sft", sft | {"model.kernel": name, "trainer.max_steps": 1})
+    assert "with the device's kernel" in capsys.readouterr().err
+    assert (sft["output_dir"] / "final").is_dir()
+
+
+def test_a_named_backend_holds_on_every_gpu_of_the_run():
+    with kernels.force_backend("cpu", torch.device("cuda", 0)):
+        for index in (0, 1):
+            with pytest.raises(UserError, match=f"cannot run WKV-7 .* on cuda:{index}"):
+                kernels.choose_backend(7, 64, torch.float32, torch.device("cuda", index))
 
 
 def test_bf16_reaches_every_layers_kernel_as_bf16(candidates):
