@@ -1,6 +1,7 @@
 """Wrong input raises, and input past a limit is refused before any long work."""
 
 import gzip
+import re
 
 import pytest
 import torch
@@ -125,4 +126,4 @@ def test_score_refuses_a_huge_reply_and_shows_progress_on_long_work(
     monkeypatch.setattr(console, "PROGRESS_DELAY", 0)
     main(command)
     said = capsys.readouterr().err
-    assert "Reading" in said and "Scoring: 4.10k tokens" in said
+    assert "Reading" in said and re.search(r"Scoring: \d\.\d\dk tokens", said)

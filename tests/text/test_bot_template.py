@@ -195,7 +195,7 @@ def test_every_command_can_prompt_a_released_model_in_it(tmp_path, monkeypatch):
         lambda: Policy.from_pretrained(base, template="bot").generate(["q"], max_new_tokens=2),
         lambda: serve(**chosen),
         lambda: serve(model=bot),
-        lambda: run("eval", judged | short | {"data": data}),
+        lambda: run("eval", judged | short | {"data": data, "report": tmp_path / "eval.html"}),
     ]:
         seen.clear()
         command()
