@@ -1,4 +1,4 @@
-"""The packed batch: a forest of token segments, laid out flat, in which no prefix is repeated.
+"""The packed batch: a forest of token segments, laid out flat, in which prefixes are shared.
 
     system prompt ──┬── question A ──┬── chosen
                     │                └── rejected
@@ -8,6 +8,7 @@ Segments are stored level by level: first the roots, then their children in the 
 parents, and so on. Any segment may be empty.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -23,9 +24,12 @@ from torch import Tensor
 from rwkv_rlhf.support.image_tokens import digests_and_places
 from rwkv_rlhf.support.images import Image
 
-# A prefix is shared only if that saves this many tokens: each fork stores a state, and on a GPU
-# the child segments must wait for their parent.
+# A prefix is shared only if that saves this many tokens, because each segment stores a state.
 MIN_TOKENS_SAVED = 16
+# On a GPU, each level waits for its longest segment. A token of that wait is priced as this many
+# computed tokens.
+_COST_OF_WAITING = 2
+_MAX_LEVELS_TO_ALIGN = 8
 
 
 class TokenKind(IntEnum):
@@ -72,6 +76,11 @@ class Segments(NamedTuple):
         return Segments(self.table.to(device, non_blocking=non_blocking), self.levels)
 
 
+def table_column(table: Tensor, index: int) -> Tensor:
+    """Returns `table[:, index]`, without making Inductor compile again for a table of one row."""
+    return table[:, index : index + 1].sum(1)
+
+
 class SlotSegments(Segments):
     """The segments of one decoding step, in which slot i is a root that holds only token i.
 
@@ -82,7 +91,7 @@ class SlotSegments(Segments):
     @property
     def active(self) -> Tensor:
         """A boolean mask of shape [slots], true for the slots that are not idle."""
-        return self.table[:, 1] > 0
+        return table_column(self.table, 1) > 0
 
 
 class BatchImages(NamedTuple):
@@ -150,6 +159,17 @@ class _Node:
     children: list["_Node"] = field(default_factory=list)  # empty where the sequence ends
 
 
+class _Forest(NamedTuple):
+    spans: list[Span]
+    parents: list[int]
+    leaves: list[int]
+    longest: dict[int, int]  # the length of each level's longest segment
+
+    def cost(self) -> int:
+        computed = sum(map(len, self.spans)) + MIN_TOKENS_SAVED * len(self.spans)
+        return computed + _COST_OF_WAITING * sum(self.longest.values())
+
+
 def shared_length(first: Span, second: Span) -> int:
     """Returns the length of two sequences' common prefix. Token ids and kinds must both match."""
     length = min(len(first), len(second))
@@ -158,39 +178,27 @@ def shared_length(first: Span, second: Span) -> int:
 
 
 def pack(sequences: Sequence[Span], images: Images = NO_IMAGES) -> PackedBatch:
-    """Packs sequences into a batch in which each shared prefix is computed only once.
+    """Packs sequences into a batch in which a shared prefix is computed once, wherever that pays.
 
-    A prefix is repeated if sharing it would save fewer than `MIN_TOKENS_SAVED` tokens. All roots
-    must start from the same state. Use `pack_segments` for sequences with different initial states.
+    Of a few forests it takes the cheapest in tokens, segments and waiting. They differ in how much
+    a fork within a response must save, and in whether all sequences end on the last level. All
+    roots must start from the same state. Use `pack_segments` for different initial states.
     """
-    return pack_segments(*prefix_forest(sequences), images)
+    tree, forests = _prefix_tree(sequences), []
+    for least in (MIN_TOKENS_SAVED, 128, 1024, math.inf):
+        forests.append(forest := _split(tree, sequences, least))
+        if 1 < (levels := len(forest.longest)) <= _MAX_LEVELS_TO_ALIGN:
+            forests.append(_split(tree, sequences, least, levels - 1))
+    return pack_segments(*min(forests, key=_Forest.cost)[:3], images)
 
 
 def prefix_forest(sequences: Sequence[Span]) -> tuple[list[Span], list[int], list[int]]:
-    """Splits sequences into a forest of segments that shares their common prefixes.
+    """Splits sequences into a forest that forks wherever that saves `MIN_TOKENS_SAVED` tokens.
 
     Returns the arguments of `pack_segments`: the segments, each segment's parent (-1 for a root),
     and the index of each sequence's last segment.
     """
-    spans: list[Span] = []
-    parents: list[int] = []
-    leaves = [0] * len(sequences)
-    queue = [(_prefix_tree(sequences), -1, 0)]  # a node, its parent segment, and where that ends
-    for top, parent, start in queue:
-        pending = top.children[::-1]
-        while pending:
-            node = pending.pop()
-            saved = (node.depth - start) * (len(node.children) - 1)
-            if node.children and saved < MIN_TOKENS_SAVED:
-                pending += node.children[::-1]
-                continue
-            if node.children:
-                queue.append((node, len(spans), node.depth))
-            else:
-                leaves[node.sequence] = len(spans)
-            spans.append(sequences[node.sequence][start : node.depth])
-            parents.append(parent)
-    return spans, parents, leaves
+    return _split(_prefix_tree(sequences), sequences, MIN_TOKENS_SAVED)[:3]
 
 
 def pack_segments(
@@ -306,6 +314,39 @@ def _images_within(shown: BatchImages, start: int, end: int) -> BatchImages | No
     used, indices = shown.indices[within].unique(return_inverse=True)
     images = [shown.images[index] for index in used.tolist()]
     return BatchImages(images, shown.positions[within] - start, indices, shown.places[within])
+
+
+def _split(
+    tree: _Node, sequences: Sequence[Span], least_in_response: float, leaf_level: int = 0
+) -> _Forest:
+    """Lays a prefix tree out as segments, leaving out the forks that save too few tokens.
+
+    Sequences that would end above `leaf_level` wait behind an empty segment, so that the long last
+    segments all run side by side.
+    """
+    forest = _Forest([], [], [0] * len(sequences), {})
+    queue = [(tree, -1, 0, 0)]  # a node, its parent segment, where that ends, and the next level
+    for top, parent, start, level in queue:
+        pending, kept, waiting = top.children[::-1], list[_Node](), list[_Node]()
+        while pending:
+            if not (node := pending.pop()).children:
+                (waiting if level < leaf_level else kept).append(node)
+                continue
+            in_response = sequences[node.sequence][start, 1] == TokenKind.RESPONSE
+            least = least_in_response if in_response else MIN_TOKENS_SAVED
+            if (node.depth - start) * (len(node.children) - 1) < least:
+                pending += node.children[::-1]
+            else:
+                kept.append(node)
+        for node in [*kept, _Node(start, 0, waiting)] if waiting else kept:
+            if node.children:
+                queue.append((node, len(forest.spans), node.depth, level + 1))
+            else:
+                forest.leaves[node.sequence] = len(forest.spans)
+            forest.spans.append(sequences[node.sequence][start : node.depth])
+            forest.parents.append(parent)
+            forest.longest[level] = max(forest.longest.get(level, 0), node.depth - start)
+    return forest
 
 
 def _prefix_tree(sequences: Sequence[Span]) -> _Node:

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from benchmarks.forks import measure_forks
 from rwkv_rlhf import packing
 from rwkv_rlhf.packing import pack, pack_rows, pack_segments, span
 from tests.helpers import random_sequences
@@ -78,7 +79,25 @@ def test_each_sequence_can_be_read_back_and_no_prefix_is_repeated(monkeypatch, s
         assert above.start <= parents[level].min() <= parents[level].max() < above.stop
     if least == 1:
         prefixes = {row[:end].tobytes() for row in sequences for end in range(1, len(row) + 1)}
-        assert len(batch.tokens) == len(prefixes)
+        assert sum(map(len, packing.prefix_forest(sequences)[0])) == len(prefixes)
+
+
+def test_replies_wait_behind_an_empty_segment_to_run_side_by_side():
+    prompts = [[1] * 30 + [2] * 20, [1] * 30 + [3] * 20, [4] * 20]
+    batch = pack([span(prompt + [reply] * 100, 0) for prompt in prompts for reply in (5, 6)])
+    lengths = batch.segments.table[:, 1].tolist()
+    assert [lengths[level] for level in batch.segments.level_slices()] == [
+        [30, 20],
+        [20, 20, 0],
+        [100] * 6,
+    ]
+
+
+@pytest.mark.parametrize("system", [0, 200])
+@pytest.mark.parametrize("median", [256, 2048])
+def test_grpo_groups_keep_their_saving_and_wait_little_longer_than_unshared_rows(system, median):
+    path, path_before, saving = measure_forks(system, median, seed=1)
+    assert path <= 1.15 < path_before and saving >= 0.8
 
 
 def test_the_work_on_a_chain_grows_with_its_depth_and_not_its_square():

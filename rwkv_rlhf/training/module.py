@@ -41,6 +41,7 @@ from rwkv_rlhf.training.context import RunContext
 from rwkv_rlhf.training.custom_loss import CustomLoss
 from rwkv_rlhf.training.loaders import index_loader, prefetch_images
 from rwkv_rlhf.training.mean_metrics import MeanMetrics
+from rwkv_rlhf.training.setup.memory import GenerationBytes
 from rwkv_rlhf.training.setup.placement import use_frozen_training_layers
 from rwkv_rlhf.training.setup.token_budget import Budget
 from rwkv_rlhf.training.throughput import ThroughputMeter
@@ -142,9 +143,9 @@ class TrainingModule(LightningModule, ABC):
         """Moves to the device, and returns, the models that are not submodules, such as rewards."""
         return ()
 
-    def generation_bytes(self) -> int:
-        """Returns the device memory that generation holds, even during training updates."""
-        return 0
+    def generation_bytes(self) -> GenerationBytes:
+        """Returns the device memory that generation takes, if the method generates."""
+        return GenerationBytes()
 
     def prepare_reference(self) -> None:
         """Precomputes the reference model's outputs, if the method needs them.

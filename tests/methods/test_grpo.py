@@ -132,7 +132,7 @@ def test_a_run_of_episodes_trains_on_what_it_sampled(episodes, method):
 def test_two_ranks_equal_one_with_unequal_turns(
     episodes, two_ranks, equal_and_resumable, strategy, changes
 ):
-    alone = {"data.batch_size": 1, "trainer.accumulate_grad_batches": 4}
+    alone = {"data.batch_size": 1, "trainer.accumulate_grad_batches": 4, "data.max_tokens": 0}
     equal_and_resumable("grpo", episodes | changes, two_ranks(strategy), alone)
 
 

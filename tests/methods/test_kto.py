@@ -104,7 +104,7 @@ def test_it_starts_at_a_half_and_parts_good_from_bad(kto, adapter):
 
 @pytest.mark.parametrize("strategy", ["ddp", "json"])
 def test_ranks_and_microbatches_change_nothing(kto, two_ranks, equal_and_resumable, strategy):
-    alone = {"data.batch_size": 1, "trainer.accumulate_grad_batches": 4}
+    alone = {"data.batch_size": 1, "trainer.accumulate_grad_batches": 4, "data.max_tokens": 0}
     folder = equal_and_resumable("kto", kto | {"trainer.max_steps": 7}, two_ranks(strategy), alone)
     assert max(metrics(folder, "train/kl")) > 0
 

@@ -122,6 +122,7 @@ def test_one_rank_gets_only_empty_replies(ppo, two_ranks, strategy):
 )
 def test_the_rate_never_rises_after_the_warm_up(ppo, accumulation, ranks):
     ppo |= {"trainer.accumulate_grad_batches": accumulation, "trainer.devices": ranks}
+    ppo |= {"data.max_tokens": 0}  # which keeps the micro-batches apart
     ppo |= {"trainer.max_steps": 10, "optim.warmup": 2}
     on_ranks(run, "ppo", ppo) if ranks == 2 else run("ppo", ppo)
     rates = metrics(ppo["output_dir"], "train/lr")

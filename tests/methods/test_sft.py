@@ -69,7 +69,10 @@ def test_the_loss_is_the_mean_over_tokens(sft):
 def test_accumulation_changes_nothing(sft, tmp_path):
     sft |= {"optim.name": "sgd", "optim.lr": 0.3}
     run("sft", sft | {"output_dir": tmp_path / "whole"})
-    run("sft", sft | {"data.batch_size": 1, "trainer.accumulate_grad_batches": 4})
+    run(
+        "sft",
+        sft | {"data.batch_size": 1, "trainer.accumulate_grad_batches": 4, "data.max_tokens": 0},
+    )
     assert_same_weights(sft["output_dir"], tmp_path / "whole", atol=1e-5)
 
 

@@ -72,6 +72,7 @@ def test_the_loss_and_its_gradient(grpo, their_trainer, monkeypatch, ours, their
     settings = {f"grpo.{name}": value for name, value in ours.items()}
     settings |= {"trainer.max_steps": 0, "data.val": None, "data.val_fraction": 0}
     settings |= {"data.batch_size": 2, "trainer.accumulate_grad_batches": 2, "grpo.iterations": 0}
+    settings |= {"data.max_tokens": 0}  # which keeps the micro-batches apart
     module = trained("grpo", grpo | settings)
     examples = [SimpleNamespace(num_tokens=1, index=index) for index in range(PROMPTS)]
     rollout = Rollout(

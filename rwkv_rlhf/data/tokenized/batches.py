@@ -38,6 +38,7 @@ class BatchPlan:
     world_size: int = 1
     seed: int = 0
     max_tokens: int | None = None
+    merges: bool = False  # whether a micro-batch may grow past `batch_size`, up to `max_tokens`
 
     @property
     def global_batch_size(self) -> int:
@@ -79,7 +80,8 @@ class BatchPlan:
         """
         budget = self.max_tokens or sum(tokens)
         # An example over the budget is a micro-batch alone, which is then cut into chunks.
-        fewest = max(len(indices) / self.batch_size, sum(min(x, budget) for x in tokens) / budget)
+        by_count = 1 if self.merges else len(indices) / self.batch_size
+        fewest = max(by_count, sum(min(x, budget) for x in tokens) / budget)
         for per_rank in count(math.ceil(fewest / self.world_size)):
             bins, fullest = _balance(indices, tokens, per_rank * self.world_size)
             if fullest <= budget:
