@@ -2,6 +2,7 @@
 
 import math
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -69,10 +70,11 @@ def uneven_replies() -> list[tuple[str, str]]:
         engine = Engine(materialize(model, DEVICE), EngineOptions(slots=SLOTS))
         model.head.register_forward_hook(lambda *call: steps.append(len(call[2])))
         device.synchronizations.clear()
-        engine.generate(requests, SamplingOptions(stop=["a stop that never comes"]))
+        with mock.patch.object(torch.cpu.Event, "synchronize") as wait:
+            engine.generate(requests, SamplingOptions(stop=["a stop that never comes"]))
     useful = sum(len(request.replies[0].token_ids) for request in requests)
     in_graphs = sum(min(size for size in graph_sizes(SLOTS) if size >= rows) for rows in steps)
-    waits = len(device.synchronizations)
+    waits = len(device.synchronizations) + wait.call_count
     return [
         ("Shortest, median and longest reply", str(np.percentile(lengths, [0, 50, 100]) // 1)),
         ("Decoding steps for each host synchronization", f"{len(steps) / waits:.2f}"),

@@ -6,8 +6,6 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import torch
-
 from rwkv_rlhf import console
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.generation import Engine, Request
@@ -118,5 +116,5 @@ def _load_reward(options: ChatOptions, toolset: Toolset | None) -> "WeightedRewa
     from rwkv_rlhf.rewards.weighted import WeightedReward  # which imports Lightning
 
     reward = WeightedReward(options.reward, [], options.trust_remote_code, toolset)
-    reward.to(best_device(options.device), getattr(torch, options.dtype))
+    reward.to(best_device(options.device), options.dtype)
     return reward

@@ -99,6 +99,8 @@ def _demo_config(method_name: str) -> str:
 
 def _run_demo(method_name: str, arguments: Sequence[str]) -> None:
     """Runs a method's demo, after training any missing SFT or reward model that it needs."""
+    if "model.base" in flag_names(arguments):  # only the demo's own tiny model is best on a CPU
+        arguments = ["--trainer.accelerator=auto", *arguments]
     options = parse_run_options(method_name, ["--config", _demo_config(method_name), *arguments])
     reward_models = options.reward.model if isinstance(options, PolicyGradientRunOptions) else []
     needed = [options.model.base, *reward_models]

@@ -68,7 +68,7 @@ def _reward_model(options: EvalOptions) -> Report:
     Any reward model can rank preferences. Ratings and steps need a model that was trained on them.
     """
     reward = ModelReward(options.model, normalize=False, trusted=options.trust_remote_code)
-    reward.to(best_device(options.device), getattr(torch, options.dtype))
+    reward.to(best_device(options.device), options.dtype)
     model, kind = reward.models[0], PREFERENCE
     readout = model.readout if len(reward.models) == 1 else None
     rows = first_rows(find_sources(options.data), options)
@@ -177,5 +177,5 @@ def _load_reward(
     if sum(is_our_reward_model(locate(name)) for name in options.model) > 1:
         wanted = replace(wanted, ensemble=wanted.ensemble or "mean")
     reward = WeightedReward(wanted, columns, options.trust_remote_code, toolset)
-    reward.to(best_device(options.device), getattr(torch, options.dtype))
+    reward.to(best_device(options.device), options.dtype)
     return reward

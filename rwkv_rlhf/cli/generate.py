@@ -73,6 +73,7 @@ def generate(options: GenerateOptions) -> None:
             options.tools,
             options.search,
             options.trust_remote_code,
+            options.dtype,
         )
         with closing(job.run(devices)) as results:
             shown = console.progress("Generating", "prompts", len(requests), results)
@@ -181,9 +182,7 @@ def _load_reward(
                 f"The reward {source.name} reads environments, which cannot leave the process "
                 "that ran them. Name one --device, or give the reward with get_reward."
             )
-    reward.to(
-        devices[0], torch.float32 if options.dtype == "auto" else getattr(torch, options.dtype)
-    )
+    reward.to(devices[0], options.dtype)
     return reward
 
 

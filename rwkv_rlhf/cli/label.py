@@ -100,6 +100,6 @@ def _score(options: LabelOptions, records: Sequence[Record]) -> Sequence[Tensor]
             "--reward_model needs several heads, to measure their disagreement. Train it on "
             "preferences, with --rm.heads 8."
         )
-    reward.to(best_device(options.device), getattr(torch, options.dtype))
+    reward.to(best_device(options.device), options.dtype)
     members = [model.score_heads(records, show_progress=True) for model in reward.models]
     return list(torch.cat(members, -1).split([len(record.responses) for record in records]))

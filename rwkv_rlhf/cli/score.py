@@ -44,7 +44,7 @@ def score(options: ScoreOptions) -> None:
         raise UserError("--explain takes one --model.")
     if options.explain and reward.models[0].reads_steps:
         raise UserError("A process reward model shows each step's score. Leave --explain out.")
-    reward.to(best_device(options.device), getattr(torch, options.dtype))
+    reward.to(best_device(options.device), options.dtype)
 
     results = _score_records(reward, records, options)
     if not options.json:

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import torch
 
-from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.models import Backbone, load_backbone_mmap
 from rwkv_rlhf.models.factory import assume_chat_if_world
 from rwkv_rlhf.models.frozen import place_frozen
@@ -14,8 +13,6 @@ from rwkv_rlhf.text import Text
 from rwkv_rlhf.text.templates.chat_format import LATEST_TEMPLATE_VERSION
 from rwkv_rlhf.text.templates.settings import for_generation, with_chat_options
 from rwkv_rlhf.tools import Toolset
-
-_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
 def load_policy(
@@ -34,7 +31,6 @@ def load_policy(
 ) -> Backbone:
     """Returns the frozen model on the device. With no device, its weights stay in their file.
 
-    `dtype="auto"` is the file's dtype on a GPU, and float32 on a CPU, where half precision is slow.
     `default_template` applies to a model that stores no template. If `prompts` are given, they
     decide whether such a model is prompted as a chat, and `thinking` is applied.
     """
@@ -53,11 +49,4 @@ def load_policy(
         model.chat_format = toolset.add_to(model.chat_format)
     if prompts:
         model.chat_format = for_generation(model.chat_format, prompts, thinking)
-    if device is None:
-        return model
-    if dtype == "auto":
-        dtype = torch.float32 if device.type == "cpu" else model.head.weight.dtype
-    chosen = _DTYPES.get(str(dtype).removeprefix("torch."))
-    if chosen is None:
-        raise UserError(f"dtype cannot be {dtype}. It takes: auto, {', '.join(_DTYPES)}.")
-    return place_frozen(model, device, chosen)
+    return model if device is None else place_frozen(model, device, dtype)

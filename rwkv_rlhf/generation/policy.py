@@ -52,10 +52,11 @@ class Policy:
     ) -> "Policy":
         """Loads an RWKV or Hugging Face model from a file, a folder, a hub id, or a hub file.
 
-        `device="auto"` uses a GPU if there is one. `dtype="auto"` is the file's dtype on a GPU, and
-        float32 on a CPU. `state` is a file that holds only a tuned initial state. `slots` is the
-        number of replies that are decoded at a time. A prompt of more than `max_prompt_tokens`
-        tokens is refused. `template` is chat, bot or plain, and defaults to the model's own.
+        `device="auto"` uses a GPU if there is one. `dtype="auto"` is the precision that the model
+        was trained or released in on a GPU, and float32 on a CPU. `state` is a file that holds only
+        a tuned initial state. `slots` is the number of replies that are decoded at a time. A prompt
+        of more than `max_prompt_tokens` tokens is refused. `template` is chat, bot or plain, and
+        defaults to the model's own.
         """
         options = from_keywords(EngineOptions, {"slots": slots, "cuda_graphs": cuda_graphs})
         model = load_policy(

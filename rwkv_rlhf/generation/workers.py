@@ -33,6 +33,7 @@ class GenerationJob:
     tools: ToolOptions
     search: SearchOptions
     trust_remote_code: bool
+    dtype: str  # of the search's model
 
     def run(self, devices: Sequence[torch.device]) -> Generator[Result, None, None]:
         """Generates on the devices, and yields (request index, replies) in order of completion.
@@ -82,7 +83,7 @@ class GenerationJob:
         from rwkv_rlhf.generation.step_scorer import StepScorer, open_step_model
 
         step_model = open_step_model(self.search.model, self.trust_remote_code)
-        place_frozen(step_model, model.device, model.head.weight.dtype)
+        place_frozen(step_model, model.device, self.dtype)
         return BeamSearch(engine, StepScorer(step_model), self.sampling, self.search).run(requests)
 
     def _work(self, device: torch.device, taken: Any, results: Connection, threads: int) -> None:

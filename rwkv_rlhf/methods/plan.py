@@ -33,7 +33,7 @@ from rwkv_rlhf.text import WorldTokenizer
 from rwkv_rlhf.training.setup import token_budget
 from rwkv_rlhf.training.setup.checks import check_compatible
 from rwkv_rlhf.training.setup.device_defaults import default_precision
-from rwkv_rlhf.training.setup.memory import RunModels, estimate_memory
+from rwkv_rlhf.training.setup.memory import GenerationBytes, RunModels, estimate_memory
 from rwkv_rlhf.training.setup.placement import use_frozen_training_layers
 from rwkv_rlhf.training.setup.resolve import resolve_lengths
 from rwkv_rlhf.training.setup.trainer import TrainerSetup, build_trainer
@@ -213,7 +213,7 @@ class Planner:
             if critic_is_a_copy:
                 placed.append(self._trained(model, options, setup, trains_policy=False))
                 critic_is_a_copy = False
-        generation = 0
+        generation = GenerationBytes()
         if isinstance(options, OnlineRunOptions):
             generation = generation_bytes(policy, options, setup, gpu_bytes)
         head = policy.head if trains_policy else None

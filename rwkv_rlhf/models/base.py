@@ -62,6 +62,7 @@ class Backbone(nn.Module, ABC):
         self.adapter: Adapter | None = None
         self.merged_adapter: MergedAdapter | None = None  # of earlier runs, within the weights
         self.lacks_its_adapter = False  # whether its folder has lost the files that describe that
+        self.trained_in: str | None = None  # the name of the dtype in which its last run computed
         self.origin: tuple[str, str] | None = None  # a run's `model.base`, and its digest
         self.activation_checkpointing = False
         self.chunking = Chunking()
@@ -111,11 +112,11 @@ class Backbone(nn.Module, ABC):
         if self.has_tokenizer:
             self.chat_format = self.chat_format
 
-    def load_merged_adapter(self, path: Path) -> None:
-        """Notes the LoRA updates that the weights in the model folder `path` hold, if any."""
-        self.merged_adapter = MergedAdapter.read(path)
-        was_lora = read_config(path).get("adapter") == "lora"
-        self.lacks_its_adapter = was_lora and not self.merged_adapter
+    def load_training_record(self, path: Path) -> None:
+        """Notes a model folder's training precision, and any LoRA updates that its weights hold."""
+        config, self.merged_adapter = read_config(path), MergedAdapter.read(path)
+        self.lacks_its_adapter = config.get("adapter") == "lora" and not self.merged_adapter
+        self.trained_in = config.get("trained_in")
 
     def load_vision(self, path: Path, stored: Weights) -> None:
         """Attaches the vision encoder saved in the model folder `path`, if there is one.
@@ -182,6 +183,7 @@ class Backbone(nn.Module, ABC):
         config = self.transformers_config() | {"architecture": architecture} | config
         config |= {"vision": self.vision.as_stored()} if self.vision else {}
         config |= {"starting_logits": self.starting_logits} if self.starting_logits else {}
+        config |= {"trained_in": self.trained_in} if self.trained_in else {}
         return model_files(self._chat_format, config) | self.remote_code_files
 
     def merge_weights(self, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:

@@ -17,6 +17,7 @@ from rwkv_rlhf import console
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.kernels import nf4
 from rwkv_rlhf.models.base import Backbone
+from rwkv_rlhf.models.device import inference_dtype
 from rwkv_rlhf.models.heads import ScalarHead
 from rwkv_rlhf.models.merged_adapter import NOTHING_MERGED, MergedAdapter
 from rwkv_rlhf.models.parameters import Dtypes, block_linears, materialize
@@ -93,15 +94,21 @@ def use_frozen_layers(model: nn.Module, dtype: torch.dtype, quantization: str | 
 
 
 def place_frozen(
-    model: Model, device: torch.device, dtype: torch.dtype, quantization: str | None = None
+    model: Model,
+    device: torch.device,
+    dtype: torch.dtype | str = "auto",
+    quantization: str | None = None,
+    offload: bool = False,
 ) -> Model:
     """Freezes a model, and moves it to the device one matrix at a time, for inference.
 
     A model that was trained on a base in NF4 is held so again, unless it runs in fp32 on a CPU.
+    With `offload`, the weights are prepared for the device, but stay in host memory.
     """
+    dtype = inference_dtype(model, device, dtype)
     prepare_frozen(model, device.type == "cpu", dtype, quantization)
     heads = {x.weight: torch.float32 for x in model.modules() if isinstance(x, ScalarHead)}
-    return materialize(model, device, dtype, heads)
+    return materialize(model, torch.device("cpu") if offload else device, dtype, heads)
 
 
 def prepare_frozen(

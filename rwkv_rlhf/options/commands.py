@@ -24,8 +24,9 @@ class LoadOptions:
     """Whether a Hugging Face model may run the code in its repository."""
     device: str = "auto"
     """Device to run the model on, such as cpu, cuda or cuda:1. auto uses a GPU if there is one."""
-    dtype: Literal["float32", "bfloat16", "float16"] = "float32"
-    """Data type to load the weights in. Recurrent states and rewards stay in float32."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """Data type of the weights. auto is the precision that the model was trained or released in on
+    a GPU, and float32 on a CPU. Recurrent states and rewards stay in float32."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -128,7 +129,8 @@ class GenerateOptions(ChatFormatOptions, ReadOptions):
     """Device to generate on, such as cpu or cuda:1. Repeat the flag for several devices. If unset,
     every GPU is used, or the CPU if there is none."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    """Data type of the weights. auto keeps the stored type on a GPU, and is float32 on a CPU."""
+    """Data type of the weights. auto is the precision that the model was trained or released in on
+    a GPU, and float32 on a CPU. Recurrent states and rewards stay in float32."""
     max_prompt_tokens: int = ranged(MAX_PROMPT_TOKENS, 1)
     """Maximum prompt length, in tokens. A longer prompt is an error before generation starts."""
     sampling: InferenceSamplingOptions = field(default_factory=InferenceSamplingOptions)
@@ -297,8 +299,8 @@ class ServeOptions(ListenOptions):
     device: str = "auto"
     """Device to run the model on, such as cpu, cuda or cuda:1. auto uses a GPU if there is one."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    """Data type of the weights. auto is the stored type for a language model on a GPU, and float32
-    otherwise."""
+    """Data type of the weights. auto is the precision that the model was trained or released in on
+    a GPU, and float32 on a CPU. Recurrent states and rewards stay in float32."""
     max_body_bytes: int = ranged(2**20, 1)
     """Maximum size of a request's body, in bytes. A larger request gets HTTP 413."""
     max_tokens: int = ranged(32_768, 1)

@@ -133,7 +133,7 @@ class DataOptions(ChatFormatOptions, ReadOptions):
     """Number of dataset records per device and gradient accumulation step. One training step uses
     batch_size x trainer.accumulate_grad_batches x devices records. In rm and dpo, a record is a
     prompt with all its responses. In ppo, grpo and distill, it is one prompt, however many replies
-    are sampled for it (TRL's GRPO counts the replies). Micro-batches are balanced by token count,
+    are sampled for it (TRL's GRPO counts the replies). Micro-batches are sized by data.max_tokens,
     so a single one may hold more or fewer records than batch_size."""
     max_tokens: int | None = ranged(None, 0)
     """Maximum number of tokens in one forward and backward pass, which bounds the memory. A step is
@@ -206,7 +206,7 @@ class TrainerOptions:
     """Whether float32 matrix multiplications may use TF32. If unset, they do if the GPU has it."""
     accumulate_grad_batches: int = ranged(1, 1)
     """Number of gradient accumulation steps: each device takes this many batches of data.batch_size
-    records in one training step."""
+    records in one training step. Batches that fit in data.max_tokens together run as one pass."""
     gradient_clip_val: float | None = ranged(1.0, 0)
     """Maximum gradient norm, for gradient clipping. 0 turns clipping off."""
     val_check_interval: int | float = ranged(1.0, 0, exclusive=True)

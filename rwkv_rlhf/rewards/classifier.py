@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -80,8 +81,8 @@ class ClassifierReward(RewardSource):
             ).tolist()
         return scores
 
-    def to(self, device: torch.device, dtype: torch.dtype, quantization: str | None = None) -> None:
-        place_frozen(self.model, device, dtype, quantization)
+    def to(self, device: torch.device, dtype: torch.dtype | str, **options: Any) -> None:
+        place_frozen(self.model, device, dtype, **options)
         # Keep the last layer in fp32: half precision would round close rewards to the same value.
         *_, last = (
             module for module in self.model.modules() if isinstance(module, torch.nn.Linear)

@@ -1,6 +1,7 @@
 """Uses reward models trained by `rwkv-rlhf rm` as a reward source, alone or as an ensemble."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -57,9 +58,9 @@ class ModelReward(RewardSource):
             [x.rewards_from(own, self.normalize and x.has_statistics) for x, own in pairs], -1
         )
 
-    def to(self, device: torch.device, dtype: torch.dtype, quantization: str | None = None) -> None:
+    def to(self, device: torch.device, dtype: torch.dtype | str, **options: Any) -> None:
         for model in self.models:
-            place_frozen(model, device, dtype, quantization)
+            place_frozen(model, device, dtype, **options)
 
     def _step_rewards(
         self, requests: Sequence[Request], predictions: Sequence[Tensor], tokenizer: Tokenizer

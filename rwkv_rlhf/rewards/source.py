@@ -78,8 +78,8 @@ class RewardSource(ABC):
     def check_records(self, records: Iterable[Record]) -> None:  # noqa: B027
         """Raises UserError, before any sampling, if this source cannot score these prompts."""
 
-    def to(self, device: torch.device, dtype: torch.dtype, quantization: str | None = None) -> None:  # noqa: B027
-        """Moves the source's models, if it has any, to the given device and dtype."""
+    def to(self, device: torch.device, dtype: torch.dtype | str, **options: Any) -> None:  # noqa: B027
+        """Moves the source's models, if it has any, as `place_frozen` does with these options."""
 
     def describe_place(self, error: BaseException) -> str:
         """Returns a sentence with the file and line where `error` interrupted the user's code.

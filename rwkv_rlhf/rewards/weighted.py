@@ -129,13 +129,11 @@ class WeightedReward:
             if not source.models:
                 limit.shorten(seconds)
 
-    def to(self, device: torch.device, dtype: torch.dtype) -> None:
+    def to(self, device: torch.device, dtype: torch.dtype | str) -> None:
         """Moves the sources' models to the device. With `offload`, they go there only to score."""
         self._device = device
         for source in self.sources:
-            source.to(
-                torch.device("cpu") if self.offload else device, dtype, self._options.quantization
-            )
+            source.to(device, dtype, quantization=self._options.quantization, offload=self.offload)
 
     def _add_up(
         self, replies: Sequence[Reply], calls_by_source: Sequence[Sequence[SourceCall]]

@@ -34,6 +34,7 @@ from rwkv_rlhf.text import ChatFormat
 from rwkv_rlhf.tools import load_toolset
 from rwkv_rlhf.training.context import RunContext
 from rwkv_rlhf.training.module import TrainingModule
+from rwkv_rlhf.training.setup.memory import GenerationBytes
 
 
 class Stream(IntEnum):
@@ -148,7 +149,7 @@ class OnlineModule(TrainingModule):
         setup = self.context.trainer_setup
         self.engine = RolloutEngine(self.backbone, self.options, self.toolset, setup)
 
-    def generation_bytes(self) -> int:
+    def generation_bytes(self) -> GenerationBytes:
         setup, gpu_bytes = self.context.trainer_setup, total_gpu_bytes(self.device)
         return generation_bytes(self.backbone, self.options, setup, gpu_bytes)
 

@@ -13,7 +13,7 @@ from rwkv_rlhf.data.tokenized.examples import MAX_UNTRUNCATED_TOKENS
 from rwkv_rlhf.distributed.collectives import any_rank
 from rwkv_rlhf.distributed.sharding import full_shape, full_tensor
 from rwkv_rlhf.generation import Engine, Request
-from rwkv_rlhf.generation.decoding.engine import count_slots
+from rwkv_rlhf.generation.decoding.engine import REQUESTS_IN_A_PREFILL, count_slots
 from rwkv_rlhf.generation.episodes import run_requests
 from rwkv_rlhf.models import Backbone
 from rwkv_rlhf.models.device import total_gpu_bytes
@@ -21,6 +21,7 @@ from rwkv_rlhf.models.frozen import frozen_dtypes
 from rwkv_rlhf.models.parameters import clone_without_weights
 from rwkv_rlhf.options.online import OnlineRunOptions
 from rwkv_rlhf.tools import Toolset
+from rwkv_rlhf.training.setup.memory import GenerationBytes
 from rwkv_rlhf.training.setup.trainer import TrainerSetup
 from rwkv_rlhf.training.throughput import ThroughputMeter
 
@@ -96,15 +97,21 @@ class RolloutEngine:
 
 def generation_bytes(
     policy: Backbone, options: OnlineRunOptions, setup: TrainerSetup, gpu_bytes: int | None
-) -> int:
-    """Returns the device memory that the decoding states and any copy of the weights take.
+) -> GenerationBytes:
+    """Returns the device memory that generation takes for states and for any copy of the weights.
 
     `gpu_bytes` is the GPU's total memory, or None on a CPU.
     """
-    shape = policy.architecture
-    slots = count_slots(options.generation, shape, gpu_bytes, options.replies_per_rank)
+    shape, replies = policy.architecture, options.replies_per_rank
+    slots = count_slots(options.generation, shape, gpu_bytes, replies)
     copies = _copies_weights(policy, options, setup, gpu_bytes)
-    return slots * shape.state_bytes + (_copy_bytes(policy, setup) if copies else 0)
+    prompts = min(replies // options.algorithm_options.samples, REQUESTS_IN_A_PREFILL)
+    # A prefill holds the state of each segment of its tree twice: in the batch, and on its own.
+    segments = 2 * prompts - 1
+    return GenerationBytes(
+        slots * shape.state_bytes + (_copy_bytes(policy, setup) if copies else 0),
+        2 * segments * shape.state_bytes,
+    )
 
 
 def _copy_dtypes(policy: Backbone, setup: TrainerSetup) -> dict[str, torch.dtype]:

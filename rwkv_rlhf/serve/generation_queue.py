@@ -1,13 +1,11 @@
 """Feeds concurrent HTTP requests to the generation engine, with continuous batching.
 
-The engine uses one set of sampling options for all slots. Requests with equal options are therefore
-decoded together, and a request with other options waits until the earlier ones have finished.
+Requests with any mix of sampling options and stops are decoded together.
 """
 
 import asyncio
 import math
 import threading
-from collections import deque
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
 from queue import SimpleQueue
@@ -22,6 +20,7 @@ from rwkv_rlhf.text import ChatFormat
 class _Job:
     request: Request
     sampling: InferenceSamplingOptions
+    detokenizer: Detokenizer
     is_streamed: bool
     loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
     events: asyncio.Queue[list[str] | Exception | None] = field(default_factory=asyncio.Queue)
@@ -38,8 +37,8 @@ class GenerationQueue:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self._arrived: SimpleQueue[_Job] = SimpleQueue()
-        self._waiting: deque[_Job] = deque()
-        self._running: dict[_Job, list[int]] = {}  # characters streamed so far, per reply
+        # The characters of each reply that were streamed so far, or None before it is submitted.
+        self._running: dict[_Job, list[int] | None] = {}
         threading.Thread(target=self._work, daemon=True).start()
 
     def chat_format(self, sampling: InferenceSamplingOptions) -> ChatFormat:
@@ -55,7 +54,8 @@ class GenerationQueue:
         If `is_streamed`, it yields lists with the new text of each reply. Closing the generator
         early cancels the request, and frees its slots.
         """
-        self._arrived.put(job := _Job(request, sampling, is_streamed))
+        detokenizer = Detokenizer(self.chat_format(sampling), sampling)
+        self._arrived.put(job := _Job(request, sampling, detokenizer, is_streamed))
         try:
             while (event := await job.events.get()) is not None:
                 if isinstance(event, Exception):
@@ -66,38 +66,29 @@ class GenerationQueue:
 
     def _work(self) -> None:
         while True:
-            if not self._waiting:
-                self._waiting.append(self._arrived.get())
-            first = self._waiting[0]
+            self._running = {self._arrived.get(): None}
             try:
-                self._run(first.sampling)
+                self._run()
             except Exception as error:  # such as a lack of memory; later requests may fit
-                failed, self._running = {first, *self._running}, {}
-                self._waiting = deque(job for job in self._waiting if job not in failed)
-                for job in failed:
+                for job in self._running:
                     job.tell(error)
 
-    def _run(self, sampling: InferenceSamplingOptions) -> None:
-        chat_format = self.chat_format(sampling)
-        detokenizer = Detokenizer(chat_format, sampling)
+    def _run(self) -> None:
+        """Runs the engine until no job is left."""
+        options = InferenceSamplingOptions()
+        for finished in self.engine.run([], options, expects_more=lambda: bool(self._running)):
+            self._running |= {self._arrived.get(): None for _ in range(self._arrived.qsize())}
+            for job, told in list(self._running.items()):
+                if told is None:
+                    self.engine.submit(job.request, (job.sampling, job.detokenizer.chat_format))
+                    self._running[job] = told = [0] * len(job.request.replies)
+                self._report(job, told, job.request in finished)
 
-        def next_fits() -> bool:
-            return bool(self._waiting) and self._waiting[0].sampling == sampling
-
-        for finished in self.engine.run([], sampling, chat_format, next_fits):
-            for job in list(self._running):
-                self._report(job, job.request in finished, detokenizer)
-            self._waiting += [self._arrived.get() for _ in range(self._arrived.qsize())]
-            self._waiting = deque(job for job in self._waiting if not job.is_abandoned)
-            while next_fits():
-                job = self._waiting.popleft()
-                self._running[job] = [0] * len(job.request.replies)
-                self.engine.submit(job.request)
-
-    def _report(self, job: _Job, is_finished: bool, detokenizer: Detokenizer) -> None:
-        request, told = job.request, self._running[job]
+    def _report(self, job: _Job, told: list[int], is_finished: bool) -> None:
+        request, detokenizer = job.request, job.detokenizer
         if any(math.isnan(x) for reply in request.replies for x in reply.log_probs[-1:]):
-            raise FloatingPointError("The model's outputs are not finite.")
+            job.tell(FloatingPointError("The model's outputs are not finite."))
+            job.is_abandoned = True
         if job.is_streamed:
             texts = [
                 each.text

@@ -1,6 +1,5 @@
 """Builds the web application of the `serve` command, for one language model or reward model."""
 
-import torch
 from fastapi import APIRouter, FastAPI
 
 from rwkv_rlhf.errors import UserError
@@ -51,8 +50,6 @@ def _routes(options: ServeOptions, name: str) -> APIRouter:
         raise UserError(
             f"--template, --state and --tokenizer are for a policy, and {name} is a reward model."
         )
-    dtype = torch.float32 if options.dtype == "auto" else getattr(torch, options.dtype)
-    model = place_frozen(
-        RewardModel.load_mmap(options.model, trust_remote_code=trusted), device, dtype
-    )
+    model = RewardModel.load_mmap(options.model, trust_remote_code=trusted)
+    place_frozen(model, device, options.dtype)
     return reward_routes(ScoringQueue(model, options.max_tokens), name)

@@ -36,6 +36,7 @@ from rwkv_rlhf.training.setup.token_budget import (
     free_device_bytes,
     why_batches_stay_whole,
 )
+from rwkv_rlhf.training.setup.trainer import COLLECTIVE_TIMEOUT
 
 
 def fit(
@@ -132,7 +133,10 @@ class _StartupCallback(Callback):
         limit = budget.max_tokens or None
         # Such a loss stays exact if the micro-batch stays as it is, and is only cut into chunks.
         if not (can_cut and options.loss_depends_on_microbatches):
-            batch_plan = replace(context.batch_plan, max_tokens=limit)
+            # The estimate leaves out a vision encoder, and a custom loss may compare records.
+            keeps_size = options.loss_depends_on_microbatches or options.loss
+            merges = bool(limit) and not (keeps_size or module.backbone.vision)
+            batch_plan = replace(context.batch_plan, max_tokens=limit, merges=merges)
             module.context = replace(context, batch_plan=batch_plan)
         for model in module.backbones:
             model.activation_checkpointing = budget.activation_checkpointing
@@ -143,6 +147,9 @@ class _StartupCallback(Callback):
 
     def on_fit_start(self, trainer: Trainer, module: TrainingModule) -> None:  # type: ignore[override]
         folder = self.logger.folder
+        compat.set_collective_timeout(
+            trainer.strategy, COLLECTIVE_TIMEOUT
+        )  # for DeepSpeed's groups
         with torch.no_grad(), trainer.precision_plugin.val_step_context():
             module.prepare_reference()
         if self.takeover.resume_from:

@@ -94,6 +94,7 @@ def _train(
     print_startup_report(context, module, module.backbone)
 
     best = BestValue(context, module.monitor, module.monitor_settings(), takeover)
+    module.backbone.trained_in = str(context.trainer_setup.compute_dtype).removeprefix("torch.")
     verifier = None
     if context.trainer_setup.trainer.is_global_zero:
         verifier = SavedModelVerifier(context, module.model, module.probe_outputs)

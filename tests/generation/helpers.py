@@ -12,9 +12,9 @@ UNEVEN = InferenceSamplingOptions(max_new_tokens=20, stop_tokens=list(range(30))
 
 
 def engine_of(model, slots=64, steps=1):
-    """With `steps` between two checks, as on a GPU."""
+    """With several `steps` between two checks, it also checks a round late, as on a GPU."""
     engine = Engine(model, EngineOptions(slots=slots))
-    engine.steps_between_checks = steps
+    engine.steps_between_checks, engine.checks_a_round_late = steps, steps > 1
     return engine
 
 

@@ -8,11 +8,18 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from rwkv_rlhf.generation import Engine
+from rwkv_rlhf.generation import Engine, Request
 from rwkv_rlhf.generation.decoding import cuda_graphs
 from rwkv_rlhf.models.parameters import materialize
 from rwkv_rlhf.options.generation import EngineOptions
-from tests.generation.helpers import UNEVEN, engine_of, generated, tokens_of, without_the_end_token
+from tests.generation.helpers import (
+    PROMPTS,
+    UNEVEN,
+    engine_of,
+    generated,
+    tokens_of,
+    without_the_end_token,
+)
 from tests.helpers import VERSIONS, tiny_rwkv
 from tests.simulated_device import DEVICE, SimulatedDevice
 
@@ -68,7 +75,7 @@ def record(step):
 def with_graphs(monkeypatch, model, recorder=record, compiles=False):
     monkeypatch.setattr(cuda_graphs, "graph_recorder", lambda _: recorder)
     if not compiles:
-        monkeypatch.setattr(cuda_graphs, "compiled_blocks", lambda _: nullcontext())
+        monkeypatch.setattr(cuda_graphs, "compiled_step", lambda _: nullcontext())
     engine = engine_of(model, 5, steps=8)
     engine.graphs = cuda_graphs.StepGraphs(engine.decoder)
     return engine
@@ -81,10 +88,10 @@ def test_two_steps_issue_the_same_operators_on_the_same_buffers(version):
         engine = Engine(materialize(model, DEVICE), EngineOptions(slots=4), torch.bfloat16)
         step = engine.decoder.step
 
-        def recorded(rows):
+        def recorded(rows, features):
             waits = len(device.synchronizations)
             with Recording() as recording:
-                step(rows)
+                step(rows, features)
             assert len(device.synchronizations) == waits
             recordings.extend([recording] * (rows == 4))
 
@@ -94,16 +101,39 @@ def test_two_steps_issue_the_same_operators_on_the_same_buffers(version):
     assert len(recordings) > 16 and len(first) > 50 and first == second == last
 
 
-def test_the_host_waits_once_in_eight_tokens():
+def test_the_host_waits_for_a_round_only_once_it_has_launched_the_next(monkeypatch):
     model, options = tiny_rwkv(), replace(EVERYTHING, stop_tokens=[], stop=["never"])
     without_the_end_token(model)
-    options = replace(options, max_new_tokens=32)
+    options, events = replace(options, max_new_tokens=32), []
     expected = tokens_of(generated(engine_of(model), options=options))
+    for name in ("record", "synchronize"):
+        monkeypatch.setattr(torch.cpu.Event, name, lambda x, *_, y=name: events.append((y, x)))
     with SimulatedDevice() as device:
         engine = Engine(materialize(model, DEVICE), EngineOptions(slots=12))
         device.synchronizations.clear()
         assert tokens_of(generated(engine, options=options, pause=True)) == expected
-    assert device.synchronizations == ["cpu"] * 4
+    rounds = [event for name, event in events if name == "record"]
+    order = " ".join(f"{name[0]}{rounds.index(event)}" for name, event in events)
+    assert order == "r0 r1 s0 r2 s1 r3 s2 s3" and not device.synchronizations
+
+
+def test_one_recording_serves_any_mix_of_settings_and_stops(monkeypatch):
+    recordings = []
+    engine = with_graphs(
+        monkeypatch, model := tiny_rwkv(), lambda x: recordings.append(x) or record(x)
+    )
+    mix = [UNEVEN, EVERYTHING, replace(UNEVEN, temperature=0, max_new_tokens=11)]
+    mix += [replace(UNEVEN, top_k=2, stop_tokens=[]), replace(UNEVEN, temperature=2, stop=["e"])]
+    alone = [generated(engine_of(model), PROMPTS[:1], options, 2)[0] for options in mix]
+    together = [Request(request.tokens, request.seeds) for request in alone]
+    unsent = list(zip(together, mix, strict=True))
+    for _ in engine.run([], UNEVEN, expects_more=lambda: bool(unsent)):
+        if unsent:
+            request, options = unsent.pop()
+            engine.submit(request, (options, model.chat_format))
+    generated(engine, options=EVERYTHING)
+    assert tokens_of(together) == tokens_of(alone)
+    assert len(recordings) == len(cuda_graphs.graph_sizes(5))
 
 
 @pytest.mark.parametrize("version", VERSIONS)
@@ -137,13 +167,15 @@ def test_a_bad_graph_gives_one_warning_and_eager_mode(monkeypatch, recorder, cau
 def test_the_compiled_step_gives_the_eager_replies(monkeypatch, version):
     def compiled(step):
         def replay():
-            with cuda_graphs.compiled_blocks(model):
+            with cuda_graphs.compiled_step(engine.decoder):
                 step()
 
         return replay
 
     engine = with_graphs(monkeypatch, model := tiny_rwkv(version), compiled, compiles=True)
-    assert tokens_of(generated(engine)) == tokens_of(generated(engine_of(model)))
+    for options in (UNEVEN, EVERYTHING):
+        expected = tokens_of(generated(engine_of(model), options=options))
+        assert tokens_of(generated(engine, options=options)) == expected
     assert not engine.graphs.has_failed
 
 

@@ -5,10 +5,52 @@ from collections import Counter
 import pytest
 import torch
 
-from rwkv_rlhf.generation.decoding.sampling import count_tokens, sample_token
+from rwkv_rlhf.generation.decoding.sampling import (
+    ALL_FEATURES,
+    Features,
+    SlotSettings,
+    count_tokens,
+    keep_likeliest,
+    sample_token,
+    settings_table,
+)
 from rwkv_rlhf.options.generation import InferenceSamplingOptions as Options
 from tests.generation.helpers import engine_of, generated
 from tests.helpers import tiny_rwkv
+
+
+def sample(logits, uniforms, options, counts=None):
+    settings = SlotSettings.from_table(settings_table([options] * len(logits)))
+    return sample_token(logits, uniforms, settings, Features.needed_by([options]), counts)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_filters_keep_what_transformers_keeps_by_sorting(seed):
+    from transformers import TopKLogitsWarper, TopPLogitsWarper
+
+    torch.manual_seed(seed)
+    cases = list(itertools.product([0, 1, 40, 3000], [1e-9, 0.3, 0.9, 0.99, 1]))
+    logits = torch.randn(len(cases), 65536) * (1 + seed)
+    kept = keep_likeliest(logits.softmax(1), *torch.tensor(cases).split(1, dim=1)) > 0
+    for row, found, (top_k, top_p) in zip(logits.double(), kept, cases, strict=True):
+        expected = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or 65536)(None, row[None]))
+        differing = row[found != expected[0].isfinite()]
+        # Only tokens that tie with the last one kept, to within rounding, may differ.
+        assert ((differing - row[expected[0].isfinite()].min()).abs() < 1e-4).all()
+
+
+def test_a_row_is_sampled_alike_whatever_the_other_rows_need():
+    torch.manual_seed(0)
+    mix = [Options(temperature=x) for x in (0, 1e-40, 0.5, 2)]
+    mix += [Options(top_p=0.5), Options(top_k=3), Options(presence_penalty=9, temperature=0)]
+    logits, uniforms = 3 * torch.randn(len(mix) + 1, 1024), torch.rand(len(mix) + 1)
+    logits[-1], counts = math.nan, (logits > 5).float()
+    settings = SlotSettings.from_table(settings_table([*mix, Options(top_p=0.5)]))
+    tokens, log_probs = sample_token(logits, uniforms, settings, ALL_FEATURES, counts.clone())
+    for row, options in enumerate(mix):
+        own = counts[[row]] if options.has_penalties else None
+        assert sample(logits[[row]], uniforms[[row]], options, own) == (tokens[row], log_probs[row])
+    assert tokens[:2].tolist() == logits[:2].argmax(1).tolist() and log_probs[-1].isnan()
 
 
 @pytest.mark.parametrize("vocab_size", [5, 1024])
@@ -27,7 +69,7 @@ def test_tokens_are_drawn_by_their_probability(options, expected, vocab_size):
     places = torch.linspace(0, vocab_size - 1, 5).long()
     probs = torch.zeros(vocab_size).index_put_((places,), torch.tensor([0, 0.1, 0.6, 0.3, 0]))
     uniforms = torch.linspace(0, 1 - 2**-24, 4000)
-    tokens, _ = sample_token(probs.log().expand(4000, -1), uniforms, Options(**options))
+    tokens, _ = sample(probs.log().expand(4000, -1), uniforms, Options(**options))
     shares = tokens.bincount(minlength=vocab_size) / 4000
     assert shares[places].tolist() == pytest.approx(expected, abs=6e-4)
     assert int(shares.count_nonzero()) == sum(map(bool, expected))
@@ -39,7 +81,7 @@ def test_penalties_on_paper():
     counts = count_tokens([0, 0, 1], 3, 0.5).repeat(2, 1)
     assert counts[0].tolist() == [0.75, 1, 0]
     logits = torch.tensor([[1.8, 2.0, 0], [1.7, 1.9, 0]])
-    tokens, log_probs = sample_token(logits, torch.zeros(2), options, counts)
+    tokens, log_probs = sample(logits, torch.zeros(2), options, counts)
     assert tokens.tolist() == [0, 2]
     assert counts.tolist() == [[1.375, 0.5, 0], [0.375, 0.5, 1]]
     assert log_probs[1] == pytest.approx(-math.log(math.exp(1.7) + math.exp(1.9) + 1))

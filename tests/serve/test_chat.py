@@ -90,15 +90,14 @@ def test_a_client_that_leaves_frees_its_slots(client, monkeypatch, more):
     assert ask(client, max_tokens=2).choices[0].message.content == "xx"
 
 
-def test_a_request_that_was_given_up_holds_back_no_other(client, monkeypatch):
+def test_a_request_does_not_wait_for_one_with_other_settings(client, monkeypatch):
     monkeypatch.setattr(
         decoder, "sample_token", lambda _, rows, *__: ((rows * 0).long() + 120, rows * 0)
     )
     with ask(client, max_tokens=900_000, temperature=0, stream=True) as endless:
         next(chunk for chunk in endless if chunk.choices[0].delta.content)
-        with pytest.raises(openai.APITimeoutError):
-            ask(client, temperature=1, timeout=0.5)
-        assert ask(client, max_tokens=2, temperature=0).choices[0].message.content == "xx"
+        other = ask(client, max_tokens=9, temperature=1, top_p=0.5, stop=["xxx"], timeout=30)
+        assert (other.choices[0].finish_reason, other.usage.completion_tokens) == ("stop", 3)
 
 
 def test_what_is_not_supported_is_refused(client):

@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -13,9 +12,10 @@ from torch import Tensor
 from rwkv_rlhf import console
 from rwkv_rlhf.distributed import compat
 from rwkv_rlhf.errors import first_line
-from rwkv_rlhf.generation.decoding.decoder import Decoder
+from rwkv_rlhf.generation.decoding.decoder import Decoder, SlotStart
 from rwkv_rlhf.generation.decoding.requests import Prefix
-from rwkv_rlhf.models import Backbone
+from rwkv_rlhf.generation.decoding.sampling import ALL_FEATURES, Features, keep_likeliest
+from rwkv_rlhf.options.generation import InferenceSamplingOptions
 from rwkv_rlhf.packing import pack_rows
 
 Step = Callable[[], None]
@@ -31,18 +31,19 @@ class StepGraphs:
     def __init__(self, decoder: Decoder) -> None:
         self.decoder, self.has_failed = decoder, False
         self._replays: dict[int, Step] = {}  # by rows, in rising order
+        self._features = Features()
         self._recorded_for: object = None
 
-    def prepare(self) -> None:
-        """Records the graphs, unless the sampling options and weight addresses are unchanged.
+    def prepare(self, temperature_only: bool) -> None:
+        """Records the graphs, unless those that exist still serve.
 
-        Recording overwrites the slots, so none may be in use.
+        They serve any mix of sampling settings. With `temperature_only`, as in training, they may
+        leave out the filters and penalties. Recording overwrites the slots, so none may be in use.
         """
-        decoder, model = self.decoder, self.decoder.pool.model
-        sampling = replace(
-            decoder.options, max_new_tokens=1, stop=[], stop_tokens=[], thinking=None
-        )
-        baked_in = (sampling, [weight.data_ptr() for weight in model.parameters()])
+        if not temperature_only:
+            self._features = ALL_FEATURES
+        addresses = [weight.data_ptr() for weight in self.decoder.pool.model.parameters()]
+        baked_in = (self._features, addresses)
         if self.has_failed or baked_in == self._recorded_for:
             return
         if self._recorded_for is None:
@@ -74,12 +75,11 @@ class StepGraphs:
         # Fused kernels round less often than eager ones do.
         tolerance = 0.01 if state.att_shift.dtype == torch.float32 else 0.1
         record, replays = graph_recorder(model.device), {}
-        for rows in reversed(
-            graph_sizes(slots)
-        ):  # the smaller ones reuse the memory of the largest
-            step = partial(decoder.step, rows)
+        # The smaller graphs reuse the memory of the largest.
+        for rows in reversed(graph_sizes(slots)):
+            step = partial(decoder.step, rows, self._features)
             expected = outcome(step, rows)
-            with compiled_blocks(model):
+            with compiled_step(decoder):
                 outcome(step, rows)  # this call triggers compilation
                 replays[rows] = record(step)
             for found, exact in zip(outcome(replays[rows], rows), expected, strict=True):
@@ -93,8 +93,9 @@ class StepGraphs:
 
         Each slot gets a different random number, so that the slots sample different tokens.
         """
-        self.decoder.load(range(rows), [start] * rows, [()] * rows)
-        self.decoder.begin([1] * rows, np.linspace(0.1, 0.9, rows, dtype=np.float32)[None])
+        options = InferenceSamplingOptions(temperature=1)
+        self.decoder.load(range(rows), [SlotStart(start, 1, options)] * rows)
+        self.decoder.begin(np.linspace(0.1, 0.9, rows, dtype=np.float32)[None])
         step()
         last = self.decoder.save(rows - 1)
         return [tensor.float().clone() for tensor in (self.decoder.hidden[:rows], *last.state)]
@@ -106,20 +107,23 @@ def graph_sizes(slots: int) -> list[int]:
 
 
 @contextmanager
-def compiled_blocks(model: Backbone) -> Iterator[None]:
-    """Replaces each block's `forward` with a compiled version, within this context.
+def compiled_step(decoder: Decoder) -> Iterator[None]:
+    """Compiles each block's `forward`, and the top-k and top-p filter, within this context.
 
     It is used only while a graph is recorded, because compiling for prefill would cost more time
     than it saves.
     """
+    model = decoder.pool.model
     before = [vars(block).get("forward") for block in model.blocks]
     try:
+        decoder.keep_likeliest = torch.compile(keep_likeliest, dynamic=True, fullgraph=True)
         for block in model.blocks:
             compiled = torch.compile(type(block).forward, dynamic=True, fullgraph=True)
             block.forward = partial(compiled, block)
         with compat.dynamic_compile_settings():
             yield
     finally:
+        decoder.keep_likeliest = keep_likeliest
         for block, forward in zip(model.blocks, before, strict=True):
             vars(block).pop("forward", None)
             if forward:

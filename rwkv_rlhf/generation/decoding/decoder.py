@@ -1,11 +1,13 @@
 """The decoding step, on buffers that are allocated once.
 
-Each slot holds one sequence's model state and last hidden vector. A step samples a token from that
-vector, and feeds the token to the model. At a stop token or its length limit, a slot becomes idle
-on the device, so the host only needs to synchronise every few steps.
+Each slot holds one sequence's model state, last hidden vector and sampling settings. A step samples
+a token from that vector, and feeds the token to the model. At a stop token or its length limit, a
+slot becomes idle on the device, so the device never has to wait for the host.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,9 +15,28 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from rwkv_rlhf.generation.decoding.requests import Prefix
-from rwkv_rlhf.generation.decoding.sampling import count_tokens, sample_token
+from rwkv_rlhf.generation.decoding.sampling import (
+    Features,
+    SlotSettings,
+    count_tokens,
+    keep_likeliest,
+    sample_token,
+    settings_table,
+)
 from rwkv_rlhf.generation.decoding.state_pool import StatePool
 from rwkv_rlhf.options.generation import InferenceSamplingOptions
+
+Results = tuple[list[list[int]], list[list[float]]]  # tokens and log-probabilities, [rows][steps]
+
+
+class SlotStart(NamedTuple):
+    """All that a slot needs to start decoding a sequence."""
+
+    prefix: Prefix
+    max_tokens: int
+    options: InferenceSamplingOptions
+    stop_tokens: Collection[int] = ()
+    sampled: Sequence[int] = ()  # the sequence's earlier sampled tokens, for the penalties
 
 
 class Decoder:
@@ -25,41 +46,34 @@ class Decoder:
     """
 
     def __init__(self, pool: StatePool, max_steps: int) -> None:
-        """Allocates the buffers, for at most `max_steps` steps between `begin` and `results`."""
-        self.pool, self.options = pool, InferenceSamplingOptions()
+        """Allocates the buffers, for at most `max_steps` steps between `begin` and `fetch`."""
+        self.pool, self.keep_likeliest = pool, keep_likeliest
         shape, slots, device = pool.model.architecture, pool.slots, pool.model.device
         self.hidden = torch.zeros(slots, shape.width, device=device)
+        self._settings = self._send(settings_table([InferenceSamplingOptions()] * slots))
         self._remaining = torch.zeros(slots, dtype=torch.int64, device=device)
-        self._is_stop = torch.zeros(shape.vocab_size, dtype=torch.bool, device=device)
+        self._is_stop = torch.zeros(slots, shape.vocab_size, dtype=torch.bool, device=device)
         self._uniforms = torch.zeros(max_steps, slots, device=device)
         # Tokens and log-probabilities together, so that one copy fetches both.
         self._outputs = torch.zeros(max_steps, slots, 2, device=device)
         self._step = torch.zeros(1, dtype=torch.int64, device=device)
-        self._counts: Tensor | None = None  # [slots, vocab], once there are penalties
+        self._of_each_slot = [self.hidden, self._settings, self._remaining, self._is_stop]
 
-    def configure(self, options: InferenceSamplingOptions, stop_tokens: Collection[int]) -> None:
-        """Sets the sampling options and the stop tokens for the following steps."""
-        self.options = options
-        is_stop = torch.zeros(len(self._is_stop), dtype=torch.bool, device="cpu")
-        is_stop[list(stop_tokens)] = True
-        self._is_stop.copy_(is_stop, non_blocking=True)
-        if options.has_penalties and self._counts is None:
-            self._counts = self.hidden.new_zeros(len(self.hidden), len(is_stop))
-
-    def load(
-        self, slots: Sequence[int], prefixes: Sequence[Prefix], sampled: Sequence[Sequence[int]]
-    ) -> None:
-        """Starts a sequence in each of the slots, from the matching prefix.
-
-        `sampled` holds each sequence's earlier sampled tokens, for the presence and frequency
-        penalties.
-        """
-        self.pool.load(slots, [prefix.state for prefix in prefixes])
-        for slot, prefix, tokens in zip(slots, prefixes, sampled, strict=True):
-            self.hidden[slot].copy_(prefix.hidden)
-            if (counts := self._counts_in_use) is not None:
-                own = count_tokens(tokens, counts.shape[1], self.options.penalty_decay)
-                counts[slot].copy_(own, non_blocking=True)
+    def load(self, slots: Sequence[int], starts: Sequence[SlotStart]) -> None:
+        """Starts a sequence in each of the slots."""
+        self.pool.load(slots, [start.prefix.state for start in starts])
+        vocab_size, stops = self._is_stop.shape[1], list[int]()
+        for slot, start in zip(slots, starts, strict=True):
+            self.hidden[slot].copy_(start.prefix.hidden)
+            stops += [slot * vocab_size + token for token in start.stop_tokens]
+            if start.options.has_penalties:
+                counts = count_tokens(start.sampled, vocab_size, start.options.penalty_decay)
+                self._counts[slot].copy_(self._send(counts))
+        rows = self._send_integers(slots)
+        self._settings.index_copy_(0, rows, self._send(settings_table([x.options for x in starts])))
+        self._remaining.index_copy_(0, rows, self._send_integers([x.max_tokens for x in starts]))
+        self._is_stop.index_fill_(0, rows, False)
+        self._is_stop.view(-1).index_fill_(0, self._send_integers(stops), True)
 
     def save(self, slot: int) -> Prefix:
         """Returns a copy of the slot's state and hidden vector, from which decoding can resume."""
@@ -68,47 +82,65 @@ class Decoder:
     def move(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         """Moves the sequences in slots `sources` to slots `targets`. The two must not overlap."""
         self.pool.move(sources, targets)
-        for source, target in zip(sources, targets, strict=True):
-            self.hidden[target].copy_(self.hidden[source])
-            if (counts := self._counts_in_use) is not None:
-                counts[target].copy_(counts[source])
+        read, written = self._send_integers(sources), self._send_integers(targets)
+        for buffer in self._of_each_slot:
+            buffer.index_copy_(0, written, buffer.index_select(0, read))
 
-    def begin(self, remaining: Sequence[int], uniforms: NDArray[np.float32]) -> None:
-        """Prepares the first `len(remaining)` slots for the next few steps.
+    def begin(self, uniforms: NDArray[np.float32]) -> None:
+        """Prepares the first few slots for the next few steps, and makes the other slots idle.
 
-        `remaining` is the most tokens that each slot may still generate. `uniforms` holds uniform
-        random numbers in [0, 1), of shape [steps, rows].
+        `uniforms` holds uniform random numbers in [0, 1), of shape [steps, rows].
         """
         steps, rows = uniforms.shape
-        padded = torch.tensor([*remaining, *[0] * (self.pool.slots - rows)], device="cpu")
-        self._remaining.copy_(padded, non_blocking=True)
-        self._uniforms[:steps, :rows].copy_(torch.from_numpy(uniforms), non_blocking=True)
+        self._uniforms[:steps, :rows].copy_(self._send(torch.from_numpy(uniforms)))
+        self._remaining[rows:].zero_()
         self._step.zero_()
 
-    def step(self, rows: int) -> None:
+    def step(self, rows: int, features: Features) -> None:
         """Samples one token for each of the first `rows` slots, and feeds it to the model."""
-        head, counts = self.pool.model.head, self._counts_in_use
-        hidden, remaining = self.hidden[:rows], self._remaining[:rows]
-        logits = head(hidden.to(head.weight.dtype))
-        uniforms = self._uniforms.index_select(0, self._step)[0, :rows]
+        head, hidden, remaining = self.pool.model.head, self.hidden[:rows], self._remaining[:rows]
         tokens, log_probs = sample_token(
-            logits, uniforms, self.options, None if counts is None else counts[:rows]
+            head(hidden.to(head.weight.dtype)),
+            self._uniforms.index_select(0, self._step)[0, :rows],
+            SlotSettings.from_table(self._settings[:rows]),
+            features,
+            self._counts[:rows] if features.penalties else None,
+            self.keep_likeliest,
         )
         outputs = torch.stack([tokens.float(), log_probs], 1)
         self._outputs[:, :rows].index_copy_(0, self._step, outputs[None])
         active = remaining > 0
         hidden.copy_(torch.where(active[:, None], self.pool.decode(tokens, active), hidden))
-        remaining.sub_(1).masked_fill_(self._is_stop[tokens], 0)
+        remaining.sub_(1).masked_fill_(self._is_stop[:rows].gather(1, tokens[:, None])[:, 0], 0)
         self._step.add_(1)
 
-    def results(self, steps: int, rows: int) -> tuple[list[list[int]], list[list[float]]]:
-        """Returns each slot's tokens and log-probabilities since `begin`, as [rows][steps] lists.
+    def fetch(self, steps: int, rows: int) -> Callable[[], Results]:
+        """Starts to copy the results since `begin` to the host, and returns a function to get them.
 
-        This synchronises with the device.
+        That function waits for these steps alone, and not for any that were launched after them.
         """
-        tokens, log_probs = self._outputs[:steps, :rows].cpu().permute(2, 1, 0)
-        return tokens.long().tolist(), log_probs.tolist()
+        device, runtime = self.hidden.device, torch.get_device_module(self.hidden.device)
+        on_host = torch.empty(self._outputs.shape, device="cpu", pin_memory=self.hidden.is_cuda)
+        on_host.copy_(self._outputs, non_blocking=True)
+        (copied := runtime.Event()).record(runtime.current_stream(device))
 
-    @property
-    def _counts_in_use(self) -> Tensor | None:
-        return self._counts if self.options.has_penalties else None
+        def results() -> Results:
+            copied.synchronize()
+            tokens, log_probs = on_host[:steps, :rows].permute(2, 1, 0)
+            return tokens.long().tolist(), log_probs.tolist()
+
+        return results
+
+    @cached_property
+    def _counts(self) -> Tensor:
+        """Each slot's decayed token counts, [slots, vocab], allocated once there are penalties."""
+        self._of_each_slot.append(counts := self.hidden.new_zeros(self._is_stop.shape))
+        return counts
+
+    def _send(self, tensor: Tensor) -> Tensor:
+        """Copies a host tensor to the device. Unless it is pinned, that may wait for the device."""
+        pinned = tensor.pin_memory() if self.hidden.is_cuda else tensor
+        return pinned.to(self.hidden.device, non_blocking=True)
+
+    def _send_integers(self, values: Sequence[int]) -> Tensor:
+        return self._send(torch.tensor(values, dtype=torch.int64, device="cpu"))

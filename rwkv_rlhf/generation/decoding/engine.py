@@ -1,9 +1,9 @@
 """Continuous batching over a fixed pool of slots.
 
 Prompts are prefilled as a tree, and each sample forks from its prompt's state into a free slot.
-All slots decode a few tokens, and only then does the host look: it trims what ran past a stop,
-and hands the finished slots to those that wait. An RWKV state has one size, so there is no paging,
-and a paused sequence costs one state.
+All slots decode a round of a few tokens. While the device runs the next round, the host trims what
+ran past a stop, and hands the finished slots to those that wait. An RWKV state has one size, so
+there is no paging, and a paused sequence costs one state.
 """
 
 import sys
@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from functools import cached_property, partial
 from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,12 +21,12 @@ import torch
 from rwkv_rlhf.distributed.sharding import is_sharded
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.generation.decoding.cuda_graphs import StepGraphs
-from rwkv_rlhf.generation.decoding.decoder import Decoder
+from rwkv_rlhf.generation.decoding.decoder import Decoder, Results, SlotStart
 from rwkv_rlhf.generation.decoding.detokenizer import Detokenizer
 from rwkv_rlhf.generation.decoding.lockstep import Lockstep
 from rwkv_rlhf.generation.decoding.prefill import Prefiller
 from rwkv_rlhf.generation.decoding.requests import PausedSequence, Prefix, Request
-from rwkv_rlhf.generation.decoding.sampling import RandomStream
+from rwkv_rlhf.generation.decoding.sampling import Features, RandomStream
 from rwkv_rlhf.generation.decoding.state_pool import build_state_pool
 from rwkv_rlhf.models import Architecture, Backbone
 from rwkv_rlhf.models.device import total_gpu_bytes
@@ -33,21 +34,51 @@ from rwkv_rlhf.options.generation import EngineOptions, InferenceSamplingOptions
 from rwkv_rlhf.text import ChatFormat
 
 STEPS_BETWEEN_CHECKS = 8  # used where a check must synchronise with the device
-_REQUESTS_IN_A_PREFILL = 32  # each holds a state while it waits for a slot
+REQUESTS_IN_A_PREFILL = 32  # each holds a state while it waits for a slot
+
+
+class _Settings:
+    """How the replies to a request are sampled, and where they stop."""
+
+    def __init__(self, options: SamplingOptions, chat_format: ChatFormat) -> None:
+        self.options = InferenceSamplingOptions(**asdict(options))
+        self.detokenizer = Detokenizer(chat_format, options)
+        self.token_limit = options.token_limit(chat_format.thinking)
 
 
 class _Sequence:
     """One reply of a request, while it waits for a slot or is being decoded."""
 
-    def __init__(self, request: Request, index: int, max_new_tokens: int) -> None:
+    def __init__(self, request: Request, index: int, settings: _Settings) -> None:
         self.request, self.index, self.reply = request, index, request.replies[index]
-        self.limit = request.max_new_tokens or max_new_tokens
+        self.options, self.detokenizer = settings.options, settings.detokenizer
+        self.limit = self.steps_to_launch = request.max_new_tokens or settings.token_limit
         self.earlier = request.after.sampled if request.after else ()
         self.random = RandomStream(request.seeds[index], len(self.earlier))
 
-    @property
-    def remaining(self) -> int:
-        return self.limit - len(self.reply.token_ids)
+    def start_from(self, prefix: Prefix) -> SlotStart:
+        stop_tokens = self.detokenizer.stop_tokens
+        return SlotStart(prefix, self.limit, self.options, stop_tokens, self.earlier)
+
+    def extend(self, tokens: list[int], log_probs: list[float]) -> None:
+        """Appends sampled tokens up to the first stop or the limit, where it finishes the reply."""
+        reply, checked = self.reply, len(self.reply.token_ids)
+        reply.token_ids += tokens[: self.limit - checked]
+        reply.log_probs += log_probs[: self.limit - checked]
+        end = self.detokenizer.find_stop(reply.token_ids, checked)
+        if end is not None:
+            del reply.token_ids[end:], reply.log_probs[end:]
+        if end is not None or len(reply.token_ids) == self.limit:
+            reply.finish_reason = "length" if end is None else "stop"
+            reply.text = self.detokenizer.reply_text(self.request.prompt, reply.token_ids)
+
+
+class _Round(NamedTuple):
+    """A few decoding steps that were launched, and whose tokens the host has not checked yet."""
+
+    sequences: list[_Sequence]
+    saved: dict[_Sequence, Prefix]  # the states from before these steps, where they may be needed
+    results: Callable[[], Results]
 
 
 class Engine:
@@ -75,12 +106,14 @@ class Engine:
         self._lockstep = Lockstep(model) if any(map(is_sharded, model.parameters())) else None
         runs_ahead = pool.is_static and not model.emb.weight.is_cpu
         self.steps_between_checks = STEPS_BETWEEN_CHECKS if runs_ahead else 1
+        self.checks_a_round_late = runs_ahead and not self._lockstep
         self.prefiller = Prefiller(pool, self._lockstep.before_prefill if self._lockstep else None)
         self._has_graphs = options.cuda_graphs and runs_ahead and device.type == "cuda"
         self._slots: list[_Sequence | None] = [None] * pool.slots
-        self._submitted: deque[Request] = deque()
+        self._submitted: deque[tuple[Request, _Settings]] = deque()
         self._waiting: deque[tuple[_Sequence, Prefix]] = deque()
-        self._current_run, self._token_limit = object(), 0
+        self._unchecked: deque[_Round] = deque()
+        self._run_settings: _Settings | None = None
 
     @cached_property
     def decoder(self) -> Decoder:
@@ -116,29 +149,24 @@ class Engine:
         more requests.
         """
         options.check_stops(self.model.architecture.vocab_size)
-        chat_format = chat_format or self.model.chat_format
-        detokenizer = Detokenizer(chat_format, options)
-        self._token_limit = options.token_limit(chat_format.thinking)
-        self._current_run = this_run = object()
+        self._run_settings = settings = _Settings(options, chat_format or self.model.chat_format)
         self._slots = [None] * len(self._slots)
         self._submitted.clear()
         self._waiting.clear()
+        self._unchecked.clear()
         with self._computing():
-            self.decoder.configure(
-                InferenceSamplingOptions(**asdict(options)), detokenizer.stop_tokens
-            )
             if self.graphs:
-                self.graphs.prepare()
+                self.graphs.prepare(not isinstance(options, InferenceSamplingOptions))
             if self._lockstep:
                 self._lockstep.begin()
-        source = iter(requests)
+        source = ((request, settings) for request in requests)
         while True:
             with self._computing():
                 if not ((running := self._fill_slots(source)) or expects_more()):
                     break
-                finished = self._decode(running, detokenizer) if running else []
+                finished = self._decode(running) if running else []
             yield finished
-            if self._current_run is not this_run:
+            if self._run_settings is not settings:
                 raise UserError("Another call has taken over the model. It serves one at a time.")
         if self._lockstep:
             with self._computing():
@@ -154,16 +182,23 @@ class Engine:
         """Whether every request that was started or submitted has finished."""
         return not (self._submitted or self._waiting or any(self._slots))
 
-    def submit(self, request: Request) -> None:
-        """Adds a request to the current `run`, ahead of the requests that it has not yet read."""
-        self._submitted.append(request)
+    def submit(
+        self, request: Request, own: tuple[InferenceSamplingOptions, ChatFormat] | None = None
+    ) -> None:
+        """Adds a request to the current `run`, ahead of the requests that it has not yet read.
+
+        `own` replaces the run's options and chat format for this request. The run must then have
+        `InferenceSamplingOptions` too.
+        """
+        assert self._run_settings
+        self._submitted.append((request, _Settings(*own) if own else self._run_settings))
 
     def cancel(self, request: Request) -> None:
         """Drops a request and frees its slots, leaving its replies unfinished.
 
         Call it only while `run` is suspended at a yield.
         """
-        self._submitted = deque(each for each in self._submitted if each is not request)
+        self._submitted = deque(each for each in self._submitted if each[0] is not request)
         self._waiting = deque(each for each in self._waiting if each[0].request is not request)
         self._slots = [None if x and x.request is request else x for x in self._slots]
 
@@ -178,7 +213,7 @@ class Engine:
         with torch.no_grad(), torch.autocast(self.model.device.type, dtype, bool(dtype), False):
             yield
 
-    def _fill_slots(self, source: Iterator[Request]) -> list[_Sequence]:
+    def _fill_slots(self, source: Iterator[tuple[Request, _Settings]]) -> list[_Sequence]:
         """Fills the free slots, and returns the running sequences.
 
         It leaves those sequences in the first slots, with no gaps.
@@ -188,10 +223,12 @@ class Engine:
             if not (count := min(len(free), len(self._waiting))):
                 continue
             slots = [free.popleft() for _ in range(count)]
-            sequences, prefixes = zip(*(self._waiting.popleft() for _ in slots), strict=True)
-            self.decoder.load(slots, prefixes, [sequence.earlier for sequence in sequences])
-            for slot, sequence in zip(slots, sequences, strict=True):
+            starts = []
+            for slot in slots:
+                sequence, prefix = self._waiting.popleft()
                 self._slots[slot] = sequence
+                starts.append(sequence.start_from(prefix))
+            self.decoder.load(slots, starts)
         count = len(self._slots) - len(free)
         if holes := [slot for slot in free if slot < count]:
             last = [slot for slot in range(count, len(self._slots)) if self._slots[slot]]
@@ -200,65 +237,74 @@ class Engine:
                 self._slots[hole], self._slots[slot] = self._slots[slot], None
         return [sequence for sequence in self._slots if sequence]
 
-    def _prefill(self, source: Iterator[Request]) -> bool:
+    def _prefill(self, source: Iterator[tuple[Request, _Settings]]) -> bool:
         """Prefills the next few requests and queues their replies.
 
         Returns False if none is left.
         """
-        count = min(len(self._submitted), _REQUESTS_IN_A_PREFILL)
-        requests = [self._submitted.popleft() for _ in range(count)]
-        if not (requests := requests or list(islice(source, _REQUESTS_IN_A_PREFILL))):
+        count = min(len(self._submitted), REQUESTS_IN_A_PREFILL)
+        taken = [self._submitted.popleft() for _ in range(count)]
+        if not (taken := taken or list(islice(source, REQUESTS_IN_A_PREFILL))):
             return False
-        for request, prefix in zip(requests, self.prefiller.prefill(requests), strict=True):
+        prefixes = self.prefiller.prefill([request for request, _ in taken])
+        for (request, settings), prefix in zip(taken, prefixes, strict=True):
             for index in range(len(request.seeds)):
-                sequence = _Sequence(request, index, self._token_limit)
-                self._waiting.append((sequence, prefix))
+                self._waiting.append((_Sequence(request, index, settings), prefix))
         return True
 
-    def _decode(self, running: list[_Sequence], detokenizer: Detokenizer) -> list[Request]:
-        remaining = [sequence.remaining for sequence in running]
-        steps = min(self.steps_between_checks, max(remaining))
-        # A state cannot be rewound, so save it in case a sequence that will be paused decodes past
-        # a stop string.
-        may_overshoot = steps > 1 and detokenizer.stop_strings
-        saved = {
-            slot: self.decoder.save(slot)
-            for slot, sequence in enumerate(running)
-            if may_overshoot and sequence.request.pause
-        }
-        self.decoder.begin(remaining, np.stack([each.random.draw(steps) for each in running], 1))
-        self._take_steps(steps, len(running))
+    def _decode(self, running: list[_Sequence]) -> list[Request]:
+        """Launches a round, and checks the oldest one. It returns the requests that finished."""
+        steps = min(self.steps_between_checks, max(each.steps_to_launch for each in running))
+        if steps > 0:
+            self._unchecked.append(self._launch(running, steps))
+            if self.checks_a_round_late and len(self._unchecked) == 1:
+                return []
+        return self._check(self._unchecked.popleft())
 
-        finished = []
-        results = zip(running, *self.decoder.results(steps, len(running)), strict=True)
-        for slot, (sequence, tokens, log_probs) in enumerate(results):
+    def _launch(self, running: list[_Sequence], steps: int) -> _Round:
+        # The device runs past a stop string, and a state cannot be rewound. So a sequence that will
+        # be paused needs its state from before the round.
+        may_overshoot = steps > 1 or self.checks_a_round_late
+        saved = {
+            sequence: self.decoder.save(slot)
+            for slot, sequence in enumerate(running)
+            if may_overshoot and sequence.request.pause and sequence.detokenizer.stop_strings
+        }
+        for sequence in running:
+            sequence.steps_to_launch -= steps
+        self.decoder.begin(np.stack([sequence.random.draw(steps) for sequence in running], 1))
+        self._take_steps(steps, len(running), Features.needed_by([x.options for x in running]))
+        return _Round(running, saved, self.decoder.fetch(steps, len(running)))
+
+    def _check(self, launched: _Round) -> list[Request]:
+        finished, slots = [], {sequence: slot for slot, sequence in enumerate(self._slots)}
+        for sequence, tokens, log_probs in zip(
+            launched.sequences, *launched.results(), strict=True
+        ):
+            if (slot := slots.get(sequence)) is None:  # it ended or was cancelled since the launch
+                continue
             request, reply = sequence.request, sequence.reply
             checked = len(reply.token_ids)
-            reply.token_ids += tokens[: remaining[slot]]
-            reply.log_probs += log_probs[: remaining[slot]]
-            end = detokenizer.find_stop(reply.token_ids, checked)
-            if end is None and sequence.remaining:
+            sequence.extend(tokens, log_probs)
+            if not reply.finish_reason:
                 continue
-            overshot = end is not None and end < len(reply.token_ids)
-            if end is not None:
-                del reply.token_ids[end:], reply.log_probs[end:]
-            reply.finish_reason = "length" if end is None else "stop"
-            reply.text = detokenizer.reply_text(request.prompt, reply.token_ids)
             if request.pause:
-                sampled = (*sequence.earlier, *reply.token_ids)
-                if overshot and reply.token_ids[-1] not in detokenizer.stop_tokens:
-                    paused = PausedSequence(saved[slot], tuple(reply.token_ids[checked:]), sampled)
+                history = (*sequence.earlier, *reply.token_ids)
+                at_stop_token = reply.token_ids[-1] in sequence.detokenizer.stop_tokens
+                if reply.stopped and not at_stop_token and sequence in launched.saved:
+                    unread = tuple(reply.token_ids[checked:])
+                    paused = PausedSequence(launched.saved[sequence], unread, history)
                 else:
-                    paused = PausedSequence(self.decoder.save(slot), (), sampled)
+                    paused = PausedSequence(self.decoder.save(slot), (), history)
                 request.paused[sequence.index] = paused
             self._slots[slot] = None
             if all(each.finish_reason for each in request.replies):
                 finished.append(request)
         return finished
 
-    def _take_steps(self, steps: int, rows: int) -> None:
+    def _take_steps(self, steps: int, rows: int, features: Features) -> None:
         graph = self.graphs and self.graphs.find(rows)
-        step = graph[1] if graph else partial(self.decoder.step, rows)
+        step = graph[1] if graph else partial(self.decoder.step, rows, features)
         for _ in range(steps):
             if self._lockstep:
                 self._lockstep.before_step()

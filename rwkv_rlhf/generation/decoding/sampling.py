@@ -1,6 +1,7 @@
 """Samples the next token, with fixed shapes and without synchronising with the device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,35 +11,111 @@ from torch import Tensor
 from rwkv_rlhf.options.generation import InferenceSamplingOptions
 
 _BLOCK = 256  # tokens
+_MIN_TEMPERATURE = 1e-20  # dividing logits by less could overflow
+# A token is ranked by how far its logit lies below the largest, as a number of two digits. That
+# resolves 8e-6, up to a distance at which a token is too unlikely ever to be drawn.
+_DIGIT_BITS, _MAX_DISTANCE = 11, 32
+_WHOLE_PROBABILITY = 2**30  # sums of integers do not depend on the order of a GPU's additions
+
+
+class SlotSettings(NamedTuple):
+    """The sampling settings of several sequences. Each is a tensor of shape [rows, 1]."""
+
+    temperature: Tensor  # 1 where decoding is greedy
+    is_greedy: Tensor
+    top_p: Tensor
+    top_k: Tensor  # 0 for no limit
+    presence_penalty: Tensor
+    frequency_penalty: Tensor
+    penalty_decay: Tensor
+
+    @classmethod
+    def from_table(cls, table: Tensor) -> "SlotSettings":
+        """Returns views of the columns of a table that `settings_table` made."""
+        return cls(*table.split(1, dim=1))
+
+
+def settings_table(options: Sequence[InferenceSamplingOptions]) -> Tensor:
+    """Returns a table on the host, with a row for each sequence and the columns of SlotSettings."""
+    rows = [
+        (
+            max(each.temperature or 1, _MIN_TEMPERATURE),
+            each.temperature == 0,
+            each.top_p,
+            min(each.top_k or 0, 2**24),
+            each.presence_penalty,
+            each.frequency_penalty,
+            each.penalty_decay,
+        )
+        for each in options
+    ]
+    return torch.tensor(rows, dtype=torch.float32, device="cpu")
+
+
+class Features(NamedTuple):
+    """The optional parts of sampling that a step runs. None changes a row that does not use it."""
+
+    greedy: bool = False
+    filters: bool = False
+    penalties: bool = False
+
+    @classmethod
+    def needed_by(cls, options: Sequence[InferenceSamplingOptions]) -> "Features":
+        """Returns the parts that at least one of the options uses."""
+        return cls(
+            any(each.temperature == 0 for each in options),
+            any(each.temperature and (each.top_p < 1 or each.top_k) for each in options),
+            any(each.has_penalties for each in options),
+        )
+
+
+ALL_FEATURES = Features(True, True, True)
+
+
+def keep_likeliest(probs: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
+    """Returns `probs`, [rows, vocab], with zeros for the tokens that top-k and then top-p remove.
+
+    It finds each cut-off from two histograms, and sorts nothing. Tokens that tie at a cut-off are
+    all kept.
+    """
+    ranks = 2 ** (2 * _DIGIT_BITS)
+    distance = (probs.amax(-1, keepdim=True) / probs).log().clamp(max=_MAX_DISTANCE)
+    # The second clamp keeps the index of a NaN in range.
+    rank = (distance * (ranks / _MAX_DISTANCE)).int().clamp(0, ranks - 1)
+    in_top_k = (top_k == 0) | (rank <= _rank_that_reaches(rank, torch.ones_like(rank), top_k.int()))
+    mass = (probs * _WHOLE_PROBABILITY).round().int().where(in_top_k, 0)
+    wanted = (top_p * mass.sum(-1, keepdim=True)).int().clamp(min=1)
+    in_top_p = (top_p == 1) | (rank <= _rank_that_reaches(rank, mass, wanted))
+    return probs.where(in_top_k & in_top_p, 0)
 
 
 def sample_token(
     logits: Tensor,
     uniforms: Tensor,
-    options: InferenceSamplingOptions,
+    settings: SlotSettings,
+    features: Features,
     counts: Tensor | None = None,
+    keep: Callable[[Tensor, Tensor, Tensor], Tensor] = keep_likeliest,
 ) -> tuple[Tensor, Tensor]:
     """Samples one token for each row of logits, and returns the tokens and log-probabilities.
 
     `logits` is [rows, vocab], and `uniforms` is [rows] of random numbers in [0, 1). `counts`,
     [rows, vocab], holds how often each token has occurred, for the penalties, and is updated in
-    place. The log-probabilities use the temperature, but not top-p, top-k or the penalties.
+    place. `keep` may be a compiled `keep_likeliest`. The log-probabilities use the temperature, but
+    not top-p, top-k or the penalties.
     """
-    temperature, vocab_size = options.temperature or 1, logits.shape[1]
-    weights = probs = (logits.float() / temperature).softmax(-1)
+    logits = logits.float()
+    weights = probs = (logits / settings.temperature).softmax(-1)
     if counts is not None:
-        penalty = options.presence_penalty * (counts > 0) + options.frequency_penalty * counts
-        weights = ((logits.float() - penalty) / temperature).softmax(-1)
-    if not options.temperature:
-        tokens = weights.argmax(-1, keepdim=True)
-    elif options.top_p < 1 or options.top_k:
-        weights, order = weights.topk(min(options.top_k or vocab_size, vocab_size))
-        is_kept = weights.cumsum(-1) - weights < options.top_p * weights.sum(-1, keepdim=True)
-        tokens = order.gather(1, _inverse_cdf(weights.where(is_kept, 0), 1 - uniforms[:, None]))
-    else:
-        tokens = _inverse_cdf(weights, 1 - uniforms[:, None])
+        penalty = settings.presence_penalty * (counts > 0) + settings.frequency_penalty * counts
+        weights = ((logits - penalty) / settings.temperature).softmax(-1)
+    if features.filters:
+        weights = keep(weights, settings.top_k, settings.top_p)
+    tokens = _inverse_cdf(weights, 1 - uniforms[:, None])
+    if features.greedy:
+        tokens = tokens.where(settings.is_greedy == 0, weights.argmax(-1, keepdim=True))
     if counts is not None:
-        counts.mul_(options.penalty_decay).scatter_add_(1, tokens, torch.ones_like(counts[:, :1]))
+        counts.mul_(settings.penalty_decay).scatter_add_(1, tokens, torch.ones_like(counts[:, :1]))
     return tokens[:, 0], probs.gather(1, tokens)[:, 0].log()
 
 
@@ -58,6 +135,25 @@ class RandomStream:
     def draw(self, count: int) -> NDArray[np.float32]:
         """Returns the next `count` uniform random numbers in [0, 1)."""
         return ((self._bits.random_raw(count) >> 40) / 2**24).astype(np.float32)
+
+
+def _rank_that_reaches(rank: Tensor, amounts: Tensor, wanted: Tensor) -> Tensor:
+    """Returns the lowest rank up to which each row's amounts add up to `wanted`, as [rows, 1].
+
+    The first histogram finds that rank's high digit, and the second its low digit.
+    """
+
+    def search(digits: Tensor, amounts: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
+        bins = amounts.new_zeros(len(amounts), 2**_DIGIT_BITS)
+        bins = bins.scatter_add(1, digits.long(), amounts)
+        falls_short = bins.cumsum(-1) < wanted
+        still_wanted = wanted - bins.where(falls_short, 0).sum(-1, keepdim=True)
+        return falls_short.sum(-1, keepdim=True, dtype=torch.int32), still_wanted
+
+    high_digits, low_digits = rank >> _DIGIT_BITS, rank & (2**_DIGIT_BITS - 1)
+    high, wanted = search(high_digits, amounts, wanted)
+    low, _ = search(low_digits, amounts.where(high_digits == high, 0), wanted)
+    return (high << _DIGIT_BITS) + low
 
 
 def _inverse_cdf(weights: Tensor, fractions: Tensor) -> Tensor:

@@ -97,7 +97,7 @@ class Transformer(Backbone):
         if hasattr(causal.config, "auto_map"):
             model.remote_code_files = {file.name: file.read_bytes() for file in path.glob("*.py")}
         model.load_vision(path, stored)
-        model.load_merged_adapter(path)
+        model.load_training_record(path)
         model.chat_format = with_stored_settings(
             load_pretrained_chat_format(path, trust_remote_code), path
         )

@@ -17,7 +17,7 @@ from rwkv_rlhf.training.checkpoints.fingerprint import FINGERPRINT_VERSION, desc
 from rwkv_rlhf.training.checkpoints.model_card import model_card
 from rwkv_rlhf.training.checkpoints.saving import SaveError, save_checkpoint, save_final_model
 from rwkv_rlhf.training.checkpoints.signals import STOP_SIGNALS, StopSignalHandler
-from rwkv_rlhf.training.checkpoints.verification import SavedModelVerifier
+from rwkv_rlhf.training.checkpoints.verification import SavedModelVerifier, probe_live_model
 from rwkv_rlhf.training.context import RunContext
 from rwkv_rlhf.training.module import TrainingModule
 
@@ -77,7 +77,7 @@ class CheckpointCallback(Callback):
         with trainer.precision_plugin.val_step_context():
             module.finish_training()
             module.check_final_model()
-            outputs = module.probe_outputs(module.model).float().cpu()
+            live = probe_live_model(module.model, module.probe_outputs)
         context, verifier = self._context, self._verifier
         stopped_early = module.completed_steps < context.planned_steps
         plan = describe_plan(context.options, context.planned_steps) if stopped_early else None
@@ -89,9 +89,7 @@ class CheckpointCallback(Callback):
             model_card(
                 context, module.backbone, module.trains_policy, metrics | module.validated_metrics
             ),
-            partial(verifier.find_mismatch, weights=weights, live_outputs=outputs)
-            if verifier
-            else None,
+            partial(verifier.find_mismatch, weights=weights, live=live) if verifier else None,
         )
 
     def on_exception(self, trainer: Trainer, module: TrainingModule, error: BaseException) -> None:  # type: ignore[override]

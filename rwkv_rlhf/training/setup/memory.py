@@ -39,6 +39,13 @@ class MemoryLayout:
     offload_weights: bool = False
 
 
+class GenerationBytes(NamedTuple):
+    """The device memory that generation takes."""
+
+    resident: float = 0  # the decoding slots and any copy of the weights, also during updates
+    prefill: float = 0  # the prompts' states, which are freed before an update
+
+
 class RunModels(NamedTuple):
     """All that a run puts on a device. Only the shapes of the weights are read."""
 
@@ -46,7 +53,7 @@ class RunModels(NamedTuple):
     language_head: nn.Linear | None  # the policy's, if the loss reads it
     other_bytes: Sequence[float] = ()  # the size of each reward model or teacher
     others_are_offloaded: bool = False  # whether each of those is only there while it scores
-    generation_bytes: float = 0
+    generation_bytes: GenerationBytes = GenerationBytes()
     tokens_per_segment: float = math.inf  # the data's mean
 
 
@@ -59,7 +66,7 @@ class MemoryEstimate:
     head: float  # while the language head's backward pass runs
     kept_per_token: float
     block_per_token: float  # while a block's backward pass runs
-    between_updates: float = 0  # an offloaded reward model, while it scores
+    between_updates: float = 0  # prefill's states, and an offloaded reward model while it scores
 
     @property
     def model_state(self) -> float:
@@ -92,7 +99,7 @@ def estimate_memory(
     largest = max(weight.numel() for weight in sizes)
     layout = memory_layout(setup, optimizer)
     resident = model_state_bytes(count_trainable(models.placed), frozen, largest, layout)
-    resident["generation"] = models.generation_bytes
+    resident["generation"] = models.generation_bytes.resident
     resident["reward models and teacher"] = (
         0 if models.others_are_offloaded else sum(models.other_bytes)
     )
@@ -102,13 +109,14 @@ def estimate_memory(
     states = sum(model.architecture.state_bytes for model in trained if model.has_fixed_state)
     copies = sum(_autocast_copy_bytes(model, setup, dtypes, checkpointing) for model in trained)
     head, segment = models.language_head, min(models.tokens_per_segment, _TOKENS_IN_A_SEGMENT)
+    offloaded = max(models.other_bytes, default=0) if models.others_are_offloaded else 0
     return MemoryEstimate(
         resident,
         copies + _STATES_AT_THE_CUTS * states,
         _head_bytes(head.weight, setup, on_cpu) if head else 0,
         sum(kept) + _STATES_OF_A_SEGMENT * states / segment,
         max(block),
-        max(models.other_bytes, default=0) if models.others_are_offloaded else 0,
+        models.generation_bytes.prefill + offloaded,
     )
 
 

@@ -91,7 +91,9 @@ def print_memory_report(
     """Prints the memory estimate and the size of the passes, and warns if they may not fit."""
     train, estimate = context.data.train, budget.estimate
     sample = [train[index] for index in range(0, len(train), len(train) // 1000 + 1)]
-    tokens = round(context.batch_plan.batch_size * mean(map(example_tokens, sample)))
+    plan = context.batch_plan
+    records = plan.batch_size * (plan.accumulation_steps if plan.merges else 1)
+    tokens = round(records * mean(map(example_tokens, sample)))
     tokens = min(tokens, budget.max_tokens or tokens)
     report = (
         f"Memory for a rank, estimated: {console.format_bytes(estimate.model_state)} for the "

@@ -1,15 +1,20 @@
 """What was learned is what is saved."""
 
 import re
+from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 import torch
 import transformers
 
-from rwkv_rlhf import RWKV
+from rwkv_rlhf import RWKV, train
 from rwkv_rlhf.cli import main
+from rwkv_rlhf.errors import TrainingError
 from rwkv_rlhf.models.adapters import Lora
 from rwkv_rlhf.models.probe import computing_in_fp32, probe_logits
+from rwkv_rlhf.training import module
+from rwkv_rlhf.training.checkpoints import callback
 from tests.helpers import (
     VERSIONS,
     final_weights,
@@ -121,3 +126,37 @@ def test_computing_in_fp32_equals_converting_the_model_and_leaves_it_as_it_was(v
         found = probe_logits(model)
     assert {parameter.dtype for parameter in model.parameters()} == {torch.bfloat16}
     assert torch.equal(found, probe_logits(model.float()))
+
+
+@pytest.mark.parametrize(("precision", "passes"), [("bf16-mixed", True), ("32-true", False)])
+def test_only_fp32_outputs_from_the_device_are_compared(sft, monkeypatch, precision, passes):
+    """A real model's outputs in bf16 can be as far off as these."""
+    probe = callback.probe_live_model
+
+    def noisy(*arguments):
+        live = probe(*arguments)
+        return live._replace(outputs=1.5 * live.outputs + 0.5)
+
+    monkeypatch.setattr(callback, "probe_live_model", noisy)
+    with nullcontext() if passes else pytest.raises(SystemExit):
+        run("sft", sft | {"trainer.precision": precision, "trainer.max_steps": 1})
+    assert (sft["output_dir"] / "final").exists() == passes
+
+
+def run_with_swapped_shards(options):
+    gather, name = module.full_state_dict, "blocks.1.ffn.key.weight"
+
+    def swapping(*arguments, **keywords):
+        weights = gather(*arguments, **keywords)
+        return {key: x.roll(len(x) // 2, 0) if key == name else x for key, x in weights.items()}
+
+    refused = pytest.raises(TrainingError, match=f"its {name} is not the one")
+    with mock.patch.object(module, "full_state_dict", swapping), refused:
+        train("sft", options=options)
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "json", "fsdp"])
+def test_the_read_back_check_sees_weights_gathered_wrongly_in_bf16(sft, two_ranks, strategy):
+    sft |= two_ranks(strategy) | {"trainer.precision": "bf16-mixed", "trainer.max_steps": 1}
+    on_ranks(run_with_swapped_shards, sft)
+    assert not (sft["output_dir"] / "final").exists()

@@ -7,12 +7,19 @@ import numpy as np
 import pytest
 import torch
 import yaml
+from torch import nn
+from torch.utils._pytree import tree_leaves
 
 from rwkv_rlhf.cli import main
+from rwkv_rlhf.generation import Engine, Request
+from rwkv_rlhf.methods.launch import parse_run_options
 from rwkv_rlhf.models import heads
+from rwkv_rlhf.options.run import TrainerOptions
+from rwkv_rlhf.rl.rollout_engine import generation_bytes
 from rwkv_rlhf.training.module import TrainingModule
 from rwkv_rlhf.training.setup import memory
 from rwkv_rlhf.training.setup.placement import place_models
+from rwkv_rlhf.training.setup.trainer import build_trainer
 from tests.allocations import AllocationCounter
 from tests.helpers import (
     all_pairs,
@@ -209,3 +216,43 @@ def test_activation_checkpointing_is_turned_on_if_a_useful_pass_needs_it(rm, fre
 def test_too_little_memory_is_a_warning_that_names_plan(rm, capsys):
     assert run_with_free_bytes("rm", rm | {"trainer.max_steps": 1}, [1000])[0] == 256
     assert "`rwkv-rlhf plan rm`" in " ".join(capsys.readouterr().err.split())
+
+
+def test_small_micro_batches_are_merged_where_the_gradient_stays(rm, tmp_path):
+    def passes(name, changes):
+        update, counts = TrainingModule.update_weights, []
+
+        def counted(module, closures, *rest):
+            counts.append(len(closures))
+            update(module, closures, *rest)
+
+        with mock.patch.object(TrainingModule, "update_weights", counted):
+            run("rm", rm | changes | {"output_dir": tmp_path / name})
+        return counts
+
+    rm |= {"data.batch_size": 2, "trainer.accumulate_grad_batches": 4, "trainer.max_steps": 2}
+    (tmp_path / "loss.py").write_text("def loss(chosen_rewards): return -chosen_rewards")
+    assert passes("merged", {}) == [1, 1]
+    assert passes("bounded", {"data.max_tokens": 700}) == [2, 2]
+    assert passes("apart", {"data.max_tokens": 0}) == [4, 4]
+    assert passes("correlated", {"rm.length_penalty": 0.1}) == [4, 4]
+    assert passes("custom", {"loss": f"{tmp_path}/loss.py:loss"}) == [4, 4]
+    assert_same_weights(tmp_path / "merged", tmp_path / "apart", atol=1e-5)
+
+
+def test_the_estimate_holds_the_states_of_prefill():
+    """Eight prompts make at most 15 segments, whose states are held twice."""
+    options = parse_run_options("grpo", ["--data.batch_size=8", "--reward.function=math"])
+    setup = build_trainer(TrainerOptions(precision="32-true"), False, None)
+    model = tiny_rwkv(width=128, head_size=64)
+    prompts = [[byte for bit in f"{n:03b}" for byte in bit.encode() * 20] for n in range(8)]
+    prefiller = Engine(model).prefiller
+    with torch.no_grad(), mock.patch.object(model, "split_state", wraps=model.split_state) as spy:
+        prefiller.prefill([Request([0] * 20 + prompt, [[0]]) for prompt in prompts])
+    (batched, rows), _ = spy.call_args
+    held = sum(x.nbytes for x in tree_leaves(batched)) * (1 + len(rows) / 15)
+    generation = generation_bytes(model, options, setup, None)
+    assert generation.prefill == pytest.approx(held, rel=0.05)
+    models = memory.RunModels(nn.ModuleList([model]), None, generation_bytes=generation)
+    estimate = memory.estimate_memory(models, setup, "adamw", False, on_cpu=True)
+    assert estimate.between_updates == generation.prefill
