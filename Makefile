@@ -8,7 +8,7 @@ PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 # Or each process that a test starts would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-all test-gpu lint bench
+.PHONY: demo test test-slow test-all test-gpu test-cuda-torch lint bench
 
 demo: .venv/run.stamp
 	$(BIN)/python train_ppo.py --overwrite
@@ -28,6 +28,11 @@ test-gpu: $(if $(filter $(BIN)/python,$(GPU_PYTHON)),.venv/dev.stamp)
 	$(GPU_PYTHON) -m benchmarks.kernel
 	$(GPU_PYTHON) -m benchmarks.gpu_step
 	$(GPU_PYTHON) -m benchmarks.gpu_generation
+
+# Needs no GPU. It installs several GB: the CUDA build of the newest torch that the package allows.
+test-cuda-torch: .venv-cuda/dev.stamp
+	.venv-cuda/bin/python -m benchmarks.cuda_guards
+	$(subst $(BIN),.venv-cuda/bin,$(PYTEST)) -m "not slow"
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .
@@ -50,3 +55,9 @@ $(BIN)/pip:
 .venv/dev.stamp: pyproject.toml setup.py constraints.txt | $(BIN)/pip
 	$(PIP) --editable ".[dev]"
 	touch $@ .venv/run.stamp
+
+.venv-cuda/dev.stamp: pyproject.toml setup.py constraints.txt
+	$(PYTHON) -m venv .venv-cuda
+	grep -Ev '^(torch|torchvision|triton)==' constraints.txt > .venv-cuda/constraints.txt
+	.venv-cuda/bin/pip install --quiet --no-compile --constraint .venv-cuda/constraints.txt --editable ".[dev]"
+	touch $@

@@ -10,6 +10,7 @@ dpo:
 optim:
   lr: 1.0e-4
 trainer:
+  accelerator: cpu  # a GPU would take longer to compile this model than a CPU takes to train it
   devices: 1
   max_epochs: 1
   val_check_interval: 0.25

@@ -17,6 +17,7 @@ grpo:
 optim:
   lr: 2.0e-4
 trainer:
+  accelerator: cpu  # a GPU would take longer to compile this model than a CPU takes to train it
   devices: 1
   val_check_interval: 10
   log_every_n_steps: 1

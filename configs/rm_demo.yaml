@@ -11,6 +11,7 @@ optim:
 rm:
   centering: 0.01
 trainer:
+  accelerator: cpu  # a GPU would take longer to compile this model than a CPU takes to train it
   devices: 1
   max_epochs: 2
   val_check_interval: 0.25

@@ -8,6 +8,7 @@ data:
 optim:
   lr: 4.0e-3
 trainer:
+  accelerator: cpu  # a GPU would take longer to compile this model than a CPU takes to train it
   devices: 1
   max_epochs: 4
   log_every_n_steps: 5

@@ -6,11 +6,14 @@ libraries, look here first.
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from datetime import timedelta
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch.distributed import distributed_c10d as c10d
 
 if TYPE_CHECKING:
     from pytorch_lightning import LightningModule, Trainer
@@ -111,6 +114,17 @@ class SingleProcessWithoutLauncher:
             super()._configure_launcher()  # type: ignore[misc]
 
 
+def set_collective_timeout(strategy: Any, timeout: timedelta) -> None:
+    """Sets how long a collective may wait, in the process groups that exist and in the strategy's.
+
+    Lightning takes no timeout for a strategy that it chooses itself, and DeepSpeed passes none to
+    the groups that it adds.
+    """
+    strategy._timeout = timeout
+    for group in c10d._world.pg_map:
+        c10d._set_pg_timeout(timeout, group)
+
+
 def disable_deepspeed_shared_memory_op() -> None:
     """Stops DeepSpeed from building its shared-memory communication op for CPUs.
 
@@ -183,11 +197,22 @@ def dynamic_compile_settings() -> Iterator[None]:
     The backward graph is compiled at once too, so that any compile error is raised in the forward
     pass.
     """
+    with ExitStack() as stack:
+        for patch in _compile_patches():
+            stack.enter_context(patch)
+        yield
+
+
+@cache
+def _compile_patches() -> list[Any]:
+    """Builds the patches once, because each leaves a class and a ContextVar behind."""
     from torch._dynamo import config as dynamo
     from torch._functorch import config as functorch
+    from torch._inductor import config as inductor
     from torch.fx.experimental import _config as shapes
 
-    with (
+    lenient = "mix_order_reduction_non_strict_mode"
+    return [
         # There is a graph for each kind of block and call: training, frozen, sampling. DDP's own
         # splitting of graphs is for whole models.
         dynamo.patch(recompile_limit=64, optimize_ddp=False),
@@ -196,8 +221,9 @@ def dynamic_compile_settings() -> Iterator[None]:
         functorch.patch(force_non_lazy_backward_lowering=True),
         # Otherwise the graph would specialise on sizes that happen to be equal, or to be 1.
         shapes.patch(use_duck_shape=False, backed_size_oblivious=True),  # type: ignore[attr-defined]
-    ):
-        yield
+        # Otherwise a GPU's backward graph would be compiled again at several numbers of tokens.
+        inductor.patch({f"triton.{lenient}": True} if hasattr(inductor.triton, lenient) else {}),
+    ]
 
 
 def compile_error_class() -> type[Exception]:

@@ -24,7 +24,7 @@ from rwkv_rlhf.training.run import Run
 
 Row = dict[str, Any]
 SFT_ROWS, VAL_ROWS = 6400, 100
-COMMON = {"trainer.devices": 1, "overwrite": True}
+COMMON = {"trainer.accelerator": "cpu", "trainer.devices": 1, "overwrite": True}
 SFT = COMMON | {
     "model.width": 64,
     "model.head_size": 32,
@@ -119,7 +119,7 @@ def main() -> None:
     arguments = parser.parse_args()
     sft = run_sft(arguments.output_dir / "sft", arguments.seed)
     grpo = run_grpo(sft.final, arguments.output_dir / "grpo", arguments.seed)
-    policy = Policy.from_pretrained(grpo.final)
+    policy = Policy.from_pretrained(grpo.final, device="cpu")
     print("\n47+85", "".join(policy.stream("47+85", tools=[add], temperature=0)), sep="\n")
 
 

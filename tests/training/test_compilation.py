@@ -1,5 +1,7 @@
 """Generating code takes a minute and is the same work everywhere, so most cases only trace."""
 
+from contextvars import copy_context
+
 import pytest
 import torch
 from torch._dynamo.backends.common import aot_autograd
@@ -88,3 +90,14 @@ def test_a_failure_is_one_warning_and_the_run_goes_on(rm, tmp_path, baseline, ca
     assert printed.count("torch.compile failed") == 1 and "no C compiler" in printed
     assert len(calls) == 2
     assert_same_weights(rm["output_dir"], baseline("rm", rm), atol=1e-5)
+
+
+def test_calling_a_compiled_block_leaks_nothing():
+    forget_graphs()
+    (model := tiny_rwkv(4, layers=1)).compile_blocks()
+    batch, counts = pack(random_sequences(0)), []
+    with torch.no_grad(), torch.compiler.set_stance(force_backend="eager"):
+        for _ in range(5):
+            model.hidden_states(batch)
+            counts.append(len(copy_context()))
+    assert counts[1] == counts[-1]

@@ -1,15 +1,19 @@
 import json
+from datetime import timedelta
 from itertools import product
 from unittest import mock
 
 import pytest
 import torch
+from pytorch_lightning.callbacks import LambdaCallback
 
-from rwkv_rlhf import RWKV
+from rwkv_rlhf import RWKV, train
 from rwkv_rlhf.cli import main
 from rwkv_rlhf.distributed.sharding import is_sharded, local_shard
+from rwkv_rlhf.options.run import TrainerOptions
 from rwkv_rlhf.training import fit
 from rwkv_rlhf.training.setup import placement
+from rwkv_rlhf.training.setup.trainer import build_trainer
 from tests.helpers import (
     all_pairs,
     assert_same_weights,
@@ -23,8 +27,9 @@ from tests.helpers import (
     trained,
     write_rows,
 )
-from tests.ranks import on_ranks
+from tests.ranks import Ranks, on_ranks
 
+HOUR = timedelta(hours=1)
 CAN_OFFLOAD = ["deepspeed_stage_2", "deepspeed_stage_3"]
 STRATEGIES = ["ddp", "deepspeed_stage_1", *CAN_OFFLOAD, "json", "fsdp"]
 METHODS = ["rm", "sft", "ppo", "dpo", "grpo"]
@@ -61,7 +66,11 @@ def test_two_ranks_equal_one_process(method, two_ranks, equal_and_resumable, str
     }
     options |= {"optim.lr": 0.05} if optimizer == "sgd" else {}
     keep_first_rows(options["data.val"], 5)
-    accumulating = {"data.batch_size": 1, "trainer.accumulate_grad_batches": 2}
+    accumulating = {
+        "data.batch_size": 1,
+        "trainer.accumulate_grad_batches": 2,
+        "data.max_tokens": 0,
+    }
     equal_and_resumable(command, options, two_ranks(strategy) | accumulating, atol=2e-5)
 
 
@@ -190,3 +199,28 @@ def test_sizes_come_first_and_running_out_names_what_helps(sft, tmp_path, capsys
 
     huge = {"model.base": None, "model.width": 2**40, "overwrite": True}
     assert "activation_checkpointing" in error_of("sft", *flags(sft | huge), code=1)
+
+
+def hours_that_collectives_wait(options):
+    hours = []
+
+    def read(*_):
+        for group in torch.distributed.distributed_c10d._world.pg_map:
+            hours.append(group._get_backend(torch.device("cpu")).options._timeout / HOUR)
+
+    train("sft", options=options, callbacks=[LambdaCallback(on_train_start=read)])
+    return hours
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("strategy", ["auto", "deepspeed_stage_2"])
+def test_a_rank_may_keep_the_others_waiting_for_hours(sft, two_ranks, strategy):
+    with Ranks() as fresh:
+        options = sft | two_ranks(strategy) | {"trainer.max_steps": 1}
+        assert [min(x) for x in fresh.call(hours_that_collectives_wait, options)] == [24, 24]
+
+
+@pytest.mark.parametrize("strategy", ["auto", "fsdp", "deepspeed_stage_2"])
+def test_the_long_wait_holds_from_the_moment_that_the_ranks_meet(strategy):
+    options = TrainerOptions(accelerator="cpu", devices=2, strategy=strategy, precision="32-true")
+    assert build_trainer(options, False, None).trainer.strategy._timeout == 24 * HOUR

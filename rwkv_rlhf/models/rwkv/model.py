@@ -100,7 +100,7 @@ class RWKV(Backbone):
             raise UserError(f"Cannot load {source}: {error}") from error
         model.load_state_dict(weights, assign=True)
         model.load_vision(path, stored)
-        model.load_merged_adapter(path)
+        model.load_training_record(path)
         if chat_format := read_chat_format(path, model.architecture.vocab_size):
             model.chat_format = chat_format
         if tokenizer or chat_format:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rwkv_rlhf.packing import PackedBatch, SlotSegments
+from rwkv_rlhf.packing import PackedBatch, SlotSegments, table_column
 
 
 def token_shift(x: Tensor, initial: Tensor, batch: PackedBatch) -> tuple[Tensor, Tensor]:
@@ -52,8 +52,8 @@ class _TokenShift(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_before: Tensor, d_last: Tensor) -> Any:
         previous, last, table = ctx.saved_tensors
-        tokens, is_empty = d_before.shape[0], table[:, 1] == 0
-        firsts = table[:, 0].clamp(max=tokens - 1)
+        tokens, is_empty = d_before.shape[0], table_column(table, 1) == 0
+        firsts = table_column(table, 0).clamp(max=tokens - 1)
         # Only a segment's end, or an initial state, is read by anything but the next token.
         sources = torch.cat([torch.where(is_empty, last, previous[firsts]), last])
         d_sources = torch.cat([d_before[firsts].masked_fill(is_empty[:, None], 0), d_last]).float()

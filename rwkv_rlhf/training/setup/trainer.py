@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -22,11 +23,15 @@ from rwkv_rlhf.distributed.cluster import (
     devices_and_nodes,
     exit_with_rank_zero,
 )
+from rwkv_rlhf.distributed.compat import set_collective_timeout
 from rwkv_rlhf.distributed.strategies import FSDP2Strategy, UnwrappedDDPStrategy, build_strategy
 from rwkv_rlhf.distributed.zero import PortableDeepSpeedStrategy
 from rwkv_rlhf.errors import UserError, first_line
 from rwkv_rlhf.options.run import TrainerOptions
 
+# A rank may tokenise a large data set, wait for a slow reward or write a large model, while the
+# others wait. A rank that dies ends the run at once, without this limit.
+COLLECTIVE_TIMEOUT = timedelta(days=1)
 _PRECISION_ALIASES: dict[object, str] = {32: "32-true", 16: "16-mixed", "bf16": "bf16-mixed"}
 _DTYPES = {"32": torch.float32, "bf16": torch.bfloat16, "16": torch.float16}
 _NEEDS_SCRIPT_MESSAGE = (
@@ -149,6 +154,7 @@ def build_trainer(
     starts_ranks = trainer.world_size > 1 and cluster and not cluster.creates_processes_externally
     if starts_ranks and not hasattr(sys.modules["__main__"], "__file__"):
         raise UserError(_NEEDS_SCRIPT_MESSAGE)
+    set_collective_timeout(trainer.strategy, COLLECTIVE_TIMEOUT)
     return TrainerSetup(trainer)
 
 

@@ -10,6 +10,7 @@ import yaml
 from pytorch_lightning.callbacks import LambdaCallback
 
 from rwkv_rlhf import train
+from rwkv_rlhf.cli import commands, main
 from rwkv_rlhf.methods.launch import parse_run_options
 from rwkv_rlhf.options.run import TrainerOptions
 from rwkv_rlhf.training.setup import device_defaults
@@ -110,3 +111,14 @@ def test_tf32_is_on_for_the_run_alone(sft):
 def test_a_bare_flag_turns_them_on():
     options = parse_run_options("sft", ["--model.compile", "--trainer.tf32"])
     assert options.model.compile is options.trainer.tf32 is True
+
+
+@pytest.mark.parametrize("method", ["sft", "rm", "dpo", "ppo", "grpo"])
+def test_a_demo_stays_on_the_cpu_unless_it_is_given_a_model(method):
+    accelerators = []
+    with mock.patch.object(commands, "run_method", lambda _, x: accelerators.append(x.trainer)):
+        with mock.patch("rwkv_rlhf.cli.before_and_after.print_before_and_after"):
+            main([method])
+        assert {each.accelerator for each in accelerators} == {"cpu"}
+        main([method, "--model.base=large.pth"])
+    assert accelerators[-1].accelerator == "auto"
