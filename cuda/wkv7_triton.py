@@ -1,4 +1,4 @@
-"""WKV-7 on tensor cores, in Triton. One program is one head of one segment.
+"""WKV-7 on tensor cores, in Triton.
 
 A head's state S is [key, value]. For each token (b', k', B' and K' are transposes):
 
@@ -12,7 +12,16 @@ In this form the state only gains outer products, and a chunk is a few matrix pr
 
 where AB and AK are A B' and A K' below the diagonal, and RB and RK include the diagonal.
 
-The backward pass first runs forwards again, to store the state at the start of each chunk.
+A chunk's *scaled* inputs R, A, K and B, its *triangles* (I - AB)^-1, AK, RB and RK, and its whole
+decay depend on neither the state nor the values. So the forward pass has two tilings:
+
+- In a large batch, one program of `forward` does all the work for one head of one segment.
+- In a small batch, that would leave most of the GPU idle. `precompute` stores those terms for all
+  chunks at once. Each program of `forward` then carries only 16 of the state's columns.
+
+The backward pass first runs forwards again, to store each chunk's initial state, triangles and U.
+
+No kernel is specialised on a count, so the code that passes the check at first use is what runs.
 """
 
 import triton
@@ -69,73 +78,155 @@ def load(tokens, offsets, mask):
 
 
 @triton.jit
-def state_offsets(row, head, heads, SIZE: tl.constexpr):
-    channel = tl.arange(0, SIZE)
-    return (row * heads + head) * (SIZE * SIZE) + (channel[:, None] * SIZE + channel[None, :])
+def tile(ROWS: tl.constexpr, COLUMNS: tl.constexpr, row_stride):
+    """Returns the offsets of a [ROWS, COLUMNS] block from its first element."""
+    return tl.arange(0, ROWS)[:, None] * row_stride + tl.arange(0, COLUMNS)[None, :]
 
 
 @triton.jit
-def chunk_offsets(first_token, head, heads, SIZE: tl.constexpr):
-    within = tl.arange(0, CHUNK)[:, None] * (heads * SIZE) + tl.arange(0, SIZE)[None, :]
-    return (first_token * heads + head) * SIZE + within
+def state_offsets(row, head, heads, SIZE: tl.constexpr):
+    return (row * heads + head) * (SIZE * SIZE) + tile(SIZE, SIZE, SIZE)
+
+
+@triton.jit
+def chunk_offsets(start, chunk, head, heads, SIZE: tl.constexpr):
+    return ((start + chunk * CHUNK) * heads + head) * SIZE + tile(CHUNK, SIZE, heads * SIZE)
+
+
+@triton.jit
+def within(length, chunk):
+    """Returns a [CHUNK, 1] mask that is true for a chunk's tokens before the segment's end."""
+    return tl.arange(0, CHUNK)[:, None] < length - chunk * CHUNK
+
+
+@triton.jit
+def load_four(buffer, row, COLUMNS: tl.constexpr):
+    """Loads one row of a [rows, 4, CHUNK, COLUMNS] buffer, as four matrices."""
+    STRIDE: tl.constexpr = CHUNK * COLUMNS
+    at = buffer + row * (4 * STRIDE) + tile(CHUNK, COLUMNS, COLUMNS)
+    return tl.load(at), tl.load(at + STRIDE), tl.load(at + 2 * STRIDE), tl.load(at + 3 * STRIDE)
+
+
+@triton.jit
+def store_four(buffer, row, COLUMNS: tl.constexpr, first, second, third, fourth):
+    """Stores four matrices as one row of a [rows, 4, CHUNK, COLUMNS] buffer."""
+    STRIDE: tl.constexpr = CHUNK * COLUMNS
+    at = buffer + row * (4 * STRIDE) + tile(CHUNK, COLUMNS, COLUMNS)
+    tl.store(at, first)
+    tl.store(at + STRIDE, second)
+    tl.store(at + 2 * STRIDE, third)
+    tl.store(at + 3 * STRIDE, fourth)
 
 
 @triton.jit
 def this_program(table, first_segment, heads):
     """Returns the segment and head that this Triton program works on.
 
-    They are followed by the segment's start, its length, and its first row in the chunk states.
+    They are followed by the segment's start, its length, and the number of its first chunk, by
+    which the buffers that hold something for each chunk are indexed.
     """
     program = tl.program_id(0).to(tl.int64)
     segment = first_segment + program // heads
     start, length = tl.load(table + 3 * segment), tl.load(table + 3 * segment + 1)
-    return segment, program % heads, start, length, start // CHUNK + segment
+    return segment, program % heads, start, length.to(tl.int32), start // CHUNK + segment
 
 
-@triton.jit(do_not_specialize=["first_segment"])
-def forward(
-    table, first_segment, heads, R, W, K, V, A, B, entry_states, Y, final_states, chunk_states,
-    SIZE: tl.constexpr, PRECISION: tl.constexpr, FOR_BACKWARD: tl.constexpr,
+@triton.jit
+def scale_inputs(R, W, K, A, B, at, real):
+    """Loads a chunk, and returns its scaled inputs R, A, K and B, and its whole decay."""
+    w = load(W, at, real)
+    g = tl.cumsum(w, 0)
+    r, a = load(R, at, real) * tl.exp(g), load(A, at, real) * tl.exp(g - w)
+    k, b = load(K, at, real) * tl.exp(-g), load(B, at, real) * tl.exp(-g)
+    return r, a, k, b, tl.exp(tl.sum(w, 0))
+
+
+@triton.jit
+def compute_triangles(r, a, k, b, PRECISION: tl.constexpr):
+    """Returns (I - AB)^-1, AK, RB and RK."""
+    solve = inverse_of_identity_less(below_diagonal(dot(a, tl.trans(b), PRECISION)), PRECISION)
+    ak = below_diagonal(dot(a, tl.trans(k), PRECISION))
+    rb = up_to_diagonal(dot(r, tl.trans(b), PRECISION))
+    rk = up_to_diagonal(dot(r, tl.trans(k), PRECISION))
+    return solve, ak, rb, rk
+
+
+@triton.jit(do_not_specialize=["heads"])
+def precompute(
+    table, heads, R, W, K, A, B, scaled, triangles, decays,
+    SIZE: tl.constexpr, PRECISION: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    """Runs WKV-7 on one head of one segment, and writes Y and `final_states`.
+    """Stores the scaled inputs, the triangles and the whole decay of each chunk.
 
-    With `FOR_BACKWARD`, it writes only `chunk_states`, the state at the start of each chunk.
-    `entry_states` holds the initial state of each segment of this launch.
+    The programs along the grid's second axis take a segment's chunks in turn.
+    """
+    _, head, start, length, first_chunk = this_program(table, 0, heads)
+    chunks = tl.cdiv(length, CHUNK)
+    for chunk in tl.range(tl.program_id(1), chunks, tl.num_programs(1), num_stages=STAGES):
+        at = chunk_offsets(start, chunk, head, heads, SIZE)
+        r, a, k, b, decay = scale_inputs(R, W, K, A, B, at, within(length, chunk))
+        solve, ak, rb, rk = compute_triangles(r, a, k, b, PRECISION)
+        row = (first_chunk + chunk) * heads + head
+        store_four(scaled, row, SIZE, r, a, k, b)
+        store_four(triangles, row, CHUNK, solve, ak, rb, rk)
+        tl.store(decays + row * SIZE + tl.arange(0, SIZE), decay)
+
+
+@triton.jit(do_not_specialize=["first_segment", "heads"])
+def forward(
+    table, first_segment, heads, R, W, K, V, A, B, scaled, triangles, decays,
+    entry_states, outputs, states,
+    SIZE: tl.constexpr, PRECISION: tl.constexpr, STAGES: tl.constexpr,
+    COLUMNS: tl.constexpr, PRECOMPUTED: tl.constexpr, FOR_BACKWARD: tl.constexpr,
+):  # fmt: skip
+    """Carries `COLUMNS` columns of one head's state through one segment.
+
+    `entry_states` holds the initial state of each segment of this launch. It writes Y to `outputs`
+    and the final state to `states`. With `FOR_BACKWARD`, it writes U and each chunk's initial state
+    in their place, and also the triangles unless they are `PRECOMPUTED`.
+
+    The state, V, U and Y are held transposed. Triton divides the rows of a chain of products among
+    the warps, 16 to each, so with tokens as rows every warp would repeat the same work.
     """
     segment, head, start, length, first_chunk = this_program(table, first_segment, heads)
-    state = tl.load(entry_states + state_offsets(segment - first_segment, head, heads, SIZE))
-    done = length * 0
-    while done < length:
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[:, None]
+    in_state = column + SIZE * tl.arange(0, SIZE)[None, :]
+    entry = (segment - first_segment) * heads + head
+    state = tl.load(entry_states + entry * (SIZE * SIZE) + in_state)
+    for chunk in tl.range(0, tl.cdiv(length, CHUNK), num_stages=STAGES):
+        row = (first_chunk + chunk) * heads + head
+        if PRECOMPUTED:
+            r, a, k, b = load_four(scaled, row, SIZE)
+            solve, ak, rb, rk = load_four(triangles, row, CHUNK)
+            decay = tl.load(decays + row * SIZE + tl.arange(0, SIZE))
+        else:
+            at = chunk_offsets(start, chunk, head, heads, SIZE)
+            r, a, k, b, decay = scale_inputs(R, W, K, A, B, at, within(length, chunk))
+            solve, ak, rb, rk = compute_triangles(r, a, k, b, PRECISION)
+            if FOR_BACKWARD:
+                store_four(triangles, row, CHUNK, solve, ak, rb, rk)
+        # Transposing V once it is loaded would keep Triton 3.6 from copying it asynchronously.
+        token = chunk * CHUNK + tl.arange(0, CHUNK)[None, :]
+        own, is_own = ((start + token) * heads + head) * SIZE + column, token < length
+        v = load(V, own, is_own)
+        u = dot(state, tl.trans(a), PRECISION) + dot(v, tl.trans(ak), PRECISION)
+        u = dot(u, tl.trans(solve), PRECISION)
         if FOR_BACKWARD:
-            row = first_chunk + done // CHUNK
-            tl.store(chunk_states + state_offsets(row, head, heads, SIZE), state)
-        at = chunk_offsets(start + done, head, heads, SIZE)
-        real = tl.arange(0, CHUNK)[:, None] < length - done
-        w, v = load(W, at, real), load(V, at, real)
-        g = tl.cumsum(w, 0)
-        a, k, b = load(A, at, real) * tl.exp(g - w), load(K, at, real), load(B, at, real)
-        k, b = k * tl.exp(-g), b * tl.exp(-g)
-
-        solve = inverse_of_identity_less(below_diagonal(dot(a, tl.trans(b), PRECISION)), PRECISION)
-        ak = below_diagonal(dot(a, tl.trans(k), PRECISION))
-        u = dot(solve, dot(a, state, PRECISION) + dot(ak, v, PRECISION), PRECISION)
-        if not FOR_BACKWARD:
-            r = load(R, at, real) * tl.exp(g)
-            y = dot(r, state, PRECISION)
-            y += dot(up_to_diagonal(dot(r, tl.trans(b), PRECISION)), u, PRECISION)
-            y += dot(up_to_diagonal(dot(r, tl.trans(k), PRECISION)), v, PRECISION)
-            tl.store(Y + at, y, real)
-        state += dot(tl.trans(b), u, PRECISION) + dot(tl.trans(k), v, PRECISION)
-        state *= tl.exp(tl.sum(w, 0))[:, None]
-        done += CHUNK
+            tl.store(states + row * (SIZE * SIZE) + in_state, state)
+            tl.store(outputs + own, u, is_own)
+        else:
+            y = dot(state, tl.trans(r), PRECISION) + dot(u, tl.trans(rb), PRECISION)
+            tl.store(outputs + own, y + dot(v, tl.trans(rk), PRECISION), is_own)
+        state = (state + dot(u, b, PRECISION) + dot(v, k, PRECISION)) * decay[None, :]
     if not FOR_BACKWARD:
-        tl.store(final_states + state_offsets(segment, head, heads, SIZE), state)
+        tl.store(states + (segment * heads + head) * (SIZE * SIZE) + in_state, state)
 
 
-@triton.jit(do_not_specialize=["first_segment"])
+@triton.jit(do_not_specialize=["first_segment", "heads"])
 def backward(
-    table, first_segment, heads, R, W, K, V, A, B, chunk_states, D_Y, d_states,
-    D_R, D_W, D_K, D_V, D_A, D_B, SIZE: tl.constexpr, PRECISION: tl.constexpr,
+    table, first_segment, heads, R, W, K, V, A, B, triangles, U, chunk_states, D_Y, d_states,
+    D_R, D_W, D_K, D_V, D_A, D_B,
+    SIZE: tl.constexpr, PRECISION: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """Computes the inputs' gradients for one head of one segment.
 
@@ -144,60 +235,54 @@ def backward(
     """
     segment, head, start, length, first_chunk = this_program(table, first_segment, heads)
     d_state = tl.load(d_states + state_offsets(segment, head, heads, SIZE))
-    chunk = (length + CHUNK - 1) // CHUNK
-    while chunk > 0:
-        chunk -= 1
-        at = chunk_offsets(start + chunk * CHUNK, head, heads, SIZE)
-        real = tl.arange(0, CHUNK)[:, None] < length - chunk * CHUNK
+    chunks = tl.cdiv(length, CHUNK)
+    # Addresses that are hoisted out of this loop would take registers that it cannot spare.
+    for done in tl.range(0, chunks, num_stages=STAGES, disable_licm=True):
+        chunk = chunks - 1 - done
+        at, real = chunk_offsets(start, chunk, head, heads, SIZE), within(length, chunk)
         state = tl.load(chunk_states + state_offsets(first_chunk + chunk, head, heads, SIZE))
-        w, v, d_y = load(W, at, real), load(V, at, real), load(D_Y, at, real)
+        solve, ak, rb, rk = load_four(triangles, (first_chunk + chunk) * heads + head, CHUNK)
+        w, v, u, d_y = load(W, at, real), load(V, at, real), load(U, at, real), load(D_Y, at, real)
         g = tl.cumsum(w, 0)
         r, a = load(R, at, real) * tl.exp(g), load(A, at, real) * tl.exp(g - w)
         k, b = load(K, at, real) * tl.exp(-g), load(B, at, real) * tl.exp(-g)
         d_state *= tl.exp(tl.sum(w, 0))[:, None]  # now that of S + B'U + K'V
         d_whole_decay = tl.sum(d_state * state, 1)
 
-        solve = inverse_of_identity_less(below_diagonal(dot(a, tl.trans(b), PRECISION)), PRECISION)
-        ak = below_diagonal(dot(a, tl.trans(k), PRECISION))
-        u = dot(solve, dot(a, state, PRECISION) + dot(ak, v, PRECISION), PRECISION)
-        rb = up_to_diagonal(dot(r, tl.trans(b), PRECISION))
+        # The order of what follows decides whether registers spill. A test checks that none do.
+        d_rb = up_to_diagonal(dot(d_y, tl.trans(u), PRECISION))
+        d_rk = up_to_diagonal(dot(d_y, tl.trans(v), PRECISION))
+        d_r = dot(d_y, tl.trans(state), PRECISION)
+        d_r = d_r + dot(d_rb, b, PRECISION) + dot(d_rk, k, PRECISION)
+        tl.store(D_R + at, d_r * tl.exp(g), real)
+
         d_u = dot(tl.trans(rb), d_y, PRECISION) + dot(b, d_state, PRECISION)
         d_u = dot(tl.trans(solve), d_u, PRECISION)  # with what it does to later tokens' u
-        rk = up_to_diagonal(dot(r, tl.trans(k), PRECISION))
         d_v = dot(tl.trans(rk), d_y, PRECISION) + dot(tl.trans(ak), d_u, PRECISION)
         tl.store(D_V + at, d_v + dot(k, d_state, PRECISION), real)
 
-        # In this order, and with the state read a second time, bf16 spills no register on sm_90.
-        d_b, d_k = dot(u, tl.trans(d_state), PRECISION), dot(v, tl.trans(d_state), PRECISION)
-        d_whole_decay += tl.sum(d_b * b + d_k * k, 0)
-        d_state += dot(tl.trans(r), d_y, PRECISION) + dot(tl.trans(a), d_u, PRECISION)
-        state = tl.load(chunk_states + state_offsets(first_chunk + chunk, head, heads, SIZE))
-        d_r, d_a = dot(d_y, tl.trans(state), PRECISION), dot(d_u, tl.trans(state), PRECISION)
         d_ab = below_diagonal(dot(d_u, tl.trans(u), PRECISION))
-        d_rb = up_to_diagonal(dot(d_y, tl.trans(u), PRECISION))
-        d_b += dot(tl.trans(d_ab), a, PRECISION) + dot(tl.trans(d_rb), r, PRECISION)
-        d_r += dot(d_rb, b, PRECISION)
-        d_a += dot(d_ab, b, PRECISION)
-        tl.store(D_B + at, d_b * tl.exp(-g), real)
-        d_g = -d_b * b
         d_ak = below_diagonal(dot(d_u, tl.trans(v), PRECISION))
-        d_rk = up_to_diagonal(dot(d_y, tl.trans(v), PRECISION))
-        d_k += dot(tl.trans(d_ak), a, PRECISION) + dot(tl.trans(d_rk), r, PRECISION)
-        d_r += dot(d_rk, k, PRECISION)
-        d_a += dot(d_ak, k, PRECISION)
-        tl.store(D_K + at, d_k * tl.exp(-g), real)
-        d_g -= d_k * k
-        tl.store(D_R + at, d_r * tl.exp(g), real)
+        d_a = dot(d_u, tl.trans(state), PRECISION)
+        d_a = d_a + dot(d_ab, b, PRECISION) + dot(d_ak, k, PRECISION)
         tl.store(D_A + at, d_a * tl.exp(g - w), real)
 
+        d_b, d_k = dot(u, tl.trans(d_state), PRECISION), dot(v, tl.trans(d_state), PRECISION)
+        d_whole_decay_by_token = d_b * b + d_k * k
+        d_state += dot(tl.trans(r), d_y, PRECISION) + dot(tl.trans(a), d_u, PRECISION)
+        d_b += dot(tl.trans(d_ab), a, PRECISION) + dot(tl.trans(d_rb), r, PRECISION)
+        d_k += dot(tl.trans(d_ak), a, PRECISION) + dot(tl.trans(d_rk), r, PRECISION)
+        tl.store(D_B + at, d_b * tl.exp(-g), real)
+        tl.store(D_K + at, d_k * tl.exp(-g), real)
+
         # A token's w enters g at that token and all later ones, but does not scale its own a.
-        d_g += d_r * r + d_a * a
-        d_w = (d_whole_decay + tl.sum(d_g, 0))[None, :] - tl.cumsum(d_g, 0) + d_g - d_a * a
-        tl.store(D_W + at, d_w, real)
+        d_g = d_r * r + d_a * a - d_b * b - d_k * k
+        d_first_w = d_whole_decay + tl.sum(d_g + d_whole_decay_by_token, 0)
+        tl.store(D_W + at, d_first_w[None, :] - tl.cumsum(d_g, 0) + d_g - d_a * a, real)
     tl.store(d_states + state_offsets(segment, head, heads, SIZE), d_state)
 
 
-@triton.jit(do_not_specialize=["first_segment", "end"])
+@triton.jit(do_not_specialize=["first_segment", "end", "heads"])
 def add_to_parents(table, first_segment, end, heads, d_states, SIZE: tl.constexpr):
     """Adds the `d_states` rows of a segment's children to the segment's own row, in order.
 
@@ -216,7 +301,7 @@ def add_to_parents(table, first_segment, end, heads, d_states, SIZE: tl.constexp
     tl.store(d_states + state_offsets(segment, head, heads, SIZE), total)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["heads"])
 def step(table, heads, R, W, K, V, A, B, states, Y, SIZE: tl.constexpr):
     """Runs one decoding step for each active slot, updating its state in place.
 

@@ -94,6 +94,10 @@ class Backend(ABC):
         """Returns the error allowed against the reference, relative to a tensor's largest entry."""
         return max(torch.finfo(dtype).eps, 1e-4)
 
+    def variants(self) -> list["Backend"]:
+        """Returns a backend for each code path that the size of a batch selects, to check each."""
+        return [self]
+
     @abstractmethod
     def prepare(self, version: int, size: int, dtype: torch.dtype, device: torch.device) -> object:
         """Builds the kernel for this WKV version, head size and dtype, or raises BuildError."""

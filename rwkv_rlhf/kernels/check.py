@@ -57,16 +57,20 @@ def check(
     kernel cannot be built, and MismatchError if it fails to run or the error exceeds its tolerance.
     """
     try:
-        error = in_new_thread(_error, backend, version, size, dtype, device)
+        errors = [
+            in_new_thread(_error, variant, version, size, dtype, device)
+            for variant in backend.variants()
+        ]
     except BuildError:
         raise
     except Exception as failure:  # Triton's compiler has errors of its own
         if "C compiler" in str(failure):  # which Triton needs for its launcher
             raise BuildError(first_line(failure)) from failure
         raise MismatchError(f"it does not run: {first_line(failure)}") from failure
-    if not error <= backend.tolerance(dtype):
-        raise MismatchError(f"it differs from the reference by {error:.1e}")
-    return error
+    for error in errors:
+        if not error <= backend.tolerance(dtype):
+            raise MismatchError(f"it differs from the reference by {error:.1e}")
+    return max(errors)
 
 
 def largest_error(found: Sequence[Tensor], expected: Sequence[Tensor]) -> float:

@@ -6,11 +6,18 @@ import torch
 
 from rwkv_rlhf.kernels import registry
 from rwkv_rlhf.kernels.check import warn_once
+from rwkv_rlhf.kernels.triton import Triton
 from tests.kernels.emulated import Emulated
 from tests.kernels.interpreted import Interpreted
 
-EMULATED, INTERPRETED = Emulated(), Interpreted()
-ON_A_GPU = ["cuda", "triton"]
+EMULATED, INTERPRETED = Emulated(), Interpreted(precomputes=False)
+# Triton's two tilings. A test's batch is too small to reach both unless they are forced.
+TENSOR_CORES = {
+    "interpreted_small": Interpreted(precomputes=True),
+    "interpreted_large": INTERPRETED,
+    **dict(zip(["triton_small", "triton_large"], Triton().variants(), strict=True)),
+}
+ON_A_GPU = ["cuda", "triton_small", "triton_large"]
 
 
 @pytest.fixture(
@@ -18,18 +25,19 @@ ON_A_GPU = ["cuda", "triton"]
         "cpu",
         "chunked",
         "emulated",
-        "interpreted",
+        "interpreted_small",
+        "interpreted_large",
         *(pytest.param(name, marks=pytest.mark.gpu) for name in ON_A_GPU),
     ]
 )
 def backend(request, monkeypatch, version):
     """Its name. While it is one for a GPU, that is the default device."""
-    if request.param in ("interpreted", "triton") and version != 7:
+    if request.param in TENSOR_CORES and version != 7:
         pytest.skip("Triton has WKV-7 only")
-    if request.param == "interpreted":
+    if request.param.startswith("interpreted"):
         request.getfixturevalue("interpreter")
-    monkeypatch.setitem(registry.BACKENDS, "emulated", EMULATED)
-    monkeypatch.setitem(registry.BACKENDS, "interpreted", INTERPRETED)
+    for name, instance in {"emulated": EMULATED, **TENSOR_CORES}.items():
+        monkeypatch.setitem(registry.BACKENDS, name, instance)
     with torch.device("cuda") if request.param in ON_A_GPU else nullcontext():
         yield request.param
 

@@ -5,11 +5,11 @@ import torch
 from rwkv_rlhf import kernels
 from rwkv_rlhf.kernels import check, recurrences, registry
 from rwkv_rlhf.packing import pack_segments, span
+from tests.kernels.conftest import TENSOR_CORES
 
 OPERATORS = {n: (getattr(kernels, f"wkv{n}"), getattr(recurrences, f"wkv{n}")) for n in (4, 6, 7)}
 # Empty, single, and on either side of each backend's chunk.
 LENGTHS = [0, 1, 2, 7, 8, 15, 16, 17, 31, 32, 33, 70]
-TENSOR_CORES = ("interpreted", "triton")
 
 pytestmark = pytest.mark.parametrize("version", OPERATORS)
 

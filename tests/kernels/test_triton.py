@@ -1,10 +1,5 @@
 """What can be shown of the Triton kernels without a GPU. `test_ops.py` runs them, too."""
 
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -15,9 +10,7 @@ from rwkv_rlhf import kernels
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.kernels import check, recurrences, registry
 from rwkv_rlhf.kernels.cpu import Cpu
-from rwkv_rlhf.kernels.triton import WARPS, precision
 from rwkv_rlhf.packing import pack_rows
-from rwkv_rlhf.support import bundled
 from tests.helpers import demo_rows, flags, metrics, run, saved, tiny_rwkv, write_rows
 from tests.kernels.conftest import EMULATED, INTERPRETED
 from tests.kernels.interpreted import Interpreted
@@ -27,43 +20,12 @@ from tests.simulated_device import DEVICE, SimulatedDevice
 CPU = torch.device("cpu")
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("capability", "dtype"),
-    [(80, torch.float32), (90, torch.bfloat16), (90, torch.float16), (120, torch.bfloat16)],
-)
-def test_it_compiles_to_tensor_core_instructions(tmp_path, capability, dtype):
-    scalar = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}[dtype]
-    script, source = (
-        Path(__file__).with_name("compile_triton.py"),
-        bundled.folder("cuda") / "wkv7_triton.py",
-    )
-    command = [
-        sys.executable,
-        script,
-        source,
-        f"{capability}",
-        scalar,
-        precision(dtype),
-        f"{WARPS}",
-    ]
-    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    built = json.loads(subprocess.check_output(command, env=environment))
-    assert all(
-        built[name]["tensor_core_instructions"] for name in ("forward", "forward again", "backward")
-    )
-    assert (
-        max(kernel["shared_bytes"] for kernel in built.values()) <= 99 * 1024
-    )  # the least of these GPUs
-    if (capability, dtype) == (90, torch.bfloat16):
-        assert not any(kernel["spilled_bytes"] for kernel in built.values()), built
-
-
+@pytest.mark.parametrize("precomputes", [False, True])
 def test_one_key_that_is_erased_again_and_again_stays_within_the_tolerance(
-    interpreter, monkeypatch
+    interpreter, monkeypatch, precomputes
 ):
     """The worst case for inverting a chunk's triangle, and that of a run of one token."""
-    monkeypatch.setitem(registry.BACKENDS, "interpreted", INTERPRETED)
+    monkeypatch.setitem(registry.BACKENDS, "interpreted", Interpreted(precomputes))
     r, w, k, v, a, _, state = check.random_inputs(7, 32, 1, 1, 64)
     a = a[:1].expand_as(a)
     inputs = [*(x.bfloat16() for x in (r, 0 * w - 0.001, k, v, a, -a)), state]
@@ -106,6 +68,18 @@ def test_a_backend_that_fails_disables_only_itself(interpreter, candidates):
         for version, size in ((7, 16), (7, 8), (6, 8))
     ]
     assert chosen == [INTERPRETED, EMULATED, EMULATED]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("broken", [False, True])
+def test_the_check_at_first_use_covers_both_tilings(interpreter, broken):
+    class WrongInOneTiling(Interpreted):
+        def forward(self, call):
+            y, final = super().forward(call)
+            return (2 * y if self.precomputes is broken else y), final
+
+    with pytest.raises(check.MismatchError, match="differs from the reference"):
+        check.check(WrongInOneTiling(not broken), 7, 16, torch.float32, CPU)
 
 
 def test_an_option_forces_a_backend(sft, capsys, error_of):

@@ -55,7 +55,7 @@ def test_a_transformer_waits_once(grpo, tmp_path):
 def test_launching_the_triton_kernels_waits_for_nothing():
     """The operator hides its inside from the tests above. Here the launches are left out."""
     backend = Triton()
-    vars(backend).update(kernels=mock.MagicMock(), using=nullcontext)
+    vars(backend).update(kernels=mock.MagicMock(), using=nullcontext, multiprocessors=lambda _: 128)
     batch = pack_segments([span([0] * 3, 0)] * 4, [-1, 0, 0, 1])
     inputs = random_inputs(7, 12, 1, 2, 16)
     with SimulatedDevice() as device:
