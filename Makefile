@@ -25,9 +25,7 @@ test-all: test test-slow
 GPU_PYTHON ?= $(BIN)/python
 test-gpu: $(if $(filter $(BIN)/python,$(GPU_PYTHON)),.venv/dev.stamp)
 	$(GPU_PYTHON) -m pytest -m gpu tests/kernels tests/generation tests/training/test_on_a_gpu.py
-	$(GPU_PYTHON) -m benchmarks.kernel
-	$(GPU_PYTHON) -m benchmarks.gpu_step
-	$(GPU_PYTHON) -m benchmarks.gpu_generation
+	$(GPU_PYTHON) -m rwkv_rlhf doctor --benchmark
 
 # Needs no GPU. It installs several GB: the CUDA build of the newest torch that the package allows.
 test-cuda-torch: .venv-cuda/dev.stamp

@@ -1,17 +1,19 @@
-"""Times WKV-7's forward and backward pass on each of our backends, and on fla if installed."""
+"""Times WKV-7's forward and backward pass against that of fla, on a GPU with `fla-core` installed.
+
+`rwkv-rlhf doctor --benchmark` compares our own backends with each other.
+"""
 
 import argparse
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 
 import torch
+from fla.ops.rwkv7 import chunk_rwkv7
 from torch import Tensor
 
 from benchmarks.common import interleaved, report
 from rwkv_rlhf.kernels import wkv7
-from rwkv_rlhf.kernels.check import random_inputs
-from rwkv_rlhf.kernels.registry import BACKENDS
+from rwkv_rlhf.kernels.timing import kernel_inputs
 from rwkv_rlhf.packing import pack_rows
 
 
@@ -22,37 +24,24 @@ def main() -> None:
         parser.add_argument(f"--{name}", type=int, default=size)
     options = parser.parse_args()
     device, shape = torch.device(options.device), (options.batch, options.length)
-    *inputs, state = random_inputs(7, shape[0] * shape[1], shape[0], options.width // 64, 64)
-    inputs = [tensor.to(device, torch.bfloat16).requires_grad_() for tensor in inputs]
-    state, segments = state.to(device), pack_rows(torch.zeros(shape, device=device)).segments
+    inputs, state = kernel_inputs(*shape, options.width, torch.bfloat16, device)
+    segments = pack_rows(torch.zeros(shape, device=device)).segments
+    rows = [tensor.unflatten(0, shape) for tensor in inputs]
 
     def both_ways(forward: Callable[[], tuple[Tensor, Tensor]]) -> Tensor:
         y = forward()[0]
         torch.autograd.grad(y, inputs, torch.ones_like(y))
-        return y.detach().flatten().float()
+        return y.detach().flatten()
 
-    names = [name for name, backend in BACKENDS.items() if backend.supports(7, 64, device)]
-    forwards = {name: partial(wkv7, *inputs, state, segments, name) for name in names}
-    with suppress(ImportError):
-        from fla.ops.rwkv7 import chunk_rwkv7
-
-        rows = [tensor.unflatten(0, shape) for tensor in inputs]
-        forwards["fla"] = partial(chunk_rwkv7, *rows, scale=1.0, initial_state=state)
-    contenders = {name: partial(both_ways, forward) for name, forward in forwards.items()}
-    outputs = {name: contender() for name, contender in contenders.items()}
-    seconds, ours = interleaved(contenders, 9), outputs[names[0]]
-    table = [
-        (
-            name,
-            1000 * taken,
-            taken / seconds[names[0]],
-            float((outputs[name] - ours).norm() / ours.norm()),
-        )
-        for name, taken in seconds.items()
-    ]
-    where = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
-    title = f"WKV-7 in bf16 on {where}: {shape[0]} by {shape[1]} tokens, width {options.width}"
-    report(title, ("", "Milliseconds", "Times the first", "Difference from it"), table)
+    contenders = {
+        "ours": partial(both_ways, partial(wkv7, *inputs, state, segments)),
+        "fla": partial(both_ways, partial(chunk_rwkv7, *rows, scale=1.0, initial_state=state)),
+    }
+    ours, theirs = (contender().float() for contender in contenders.values())
+    table = [(name, 1000 * taken) for name, taken in interleaved(contenders, 9).items()]
+    title = f"WKV-7 in bf16 on {device}: {shape[0]} by {shape[1]} tokens, width {options.width}"
+    difference = (theirs - ours).norm() / ours.norm()
+    report(f"{title}. The outputs differ by {difference:.1e}", ("", "Milliseconds"), table)
 
 
 if __name__ == "__main__":

@@ -184,6 +184,10 @@ class CacheOptions:
 class DoctorOptions:
     """Show versions, devices and compilers, and check the kernels."""
 
+    benchmark: bool = False
+    """Whether to check every WKV backend, and to time the kernel, a training step and decoding
+    beside the device's bounds. It runs on the first GPU, or else on the CPU, and prints Markdown to
+    paste into a bug report."""
     json: bool = False
     """Whether to print the report as one JSON object."""
 
