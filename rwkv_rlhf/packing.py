@@ -272,7 +272,7 @@ def cut(batch: PackedBatch, max_tokens: int) -> list[Chunk]:
 
 
 def pack_rows(tokens: Tensor) -> PackedBatch:
-    """Packs [batch, time] token ids, with each row as its own root segment.
+    """Packs [batch, time] token ids into a `PackedBatch` of sequences that share no prefix.
 
     The tokens stay on their device.
     """

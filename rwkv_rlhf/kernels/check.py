@@ -132,9 +132,10 @@ def _error(
 
 
 def _decoding_step(backend: Backend, call: Call) -> list[Tensor]:
-    """Runs a decoding step on one active and one idle slot.
+    """Decodes one token in a batch of two rows, of which the second is unused.
 
-    Returns the active slot's output, and the states of both slots.
+    It returns the first row's output and both rows' states, so that the caller can check that the
+    kernel leaves an unused row's state alone.
     """
     slots = torch.arange(2, device=call.state.device)
     inputs = [tensor[:2] if tensor.ndim > 1 else tensor for tensor in call.inputs]

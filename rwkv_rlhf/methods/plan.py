@@ -222,7 +222,10 @@ class Planner:
     def _trained(
         self, base: Backbone, options: RunOptions, setup: TrainerSetup, trains_policy: bool
     ) -> Backbone:
-        """Returns a copy of the model as the run would train it. Equal copies are built once."""
+        """Returns a copy of the base with the run's adapter, frozen layers and dtypes set up.
+
+        The copies are cached by those settings.
+        """
         identity = base.architecture, options.adapter, options.model.quantization, trains_policy
         if (key := repr([*identity, setup.compute_dtype])) not in self._built:
             model = self._built[key] = clone_sharing_weights(base)

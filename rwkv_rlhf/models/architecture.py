@@ -71,7 +71,7 @@ class Architecture:
 
     @property
     def heads(self) -> int:
-        """The number of heads in a layer, or 1 if the architecture has no `head_size`."""
+        """The number of heads in a layer. RWKV-4 has no heads, and counts as having one."""
         return self.width // (self.head_size or self.width)
 
     @classmethod

@@ -340,7 +340,7 @@ class RunOptions:
 
     @property
     def loss_depends_on_microbatches(self) -> bool:
-        """Returns whether splitting a micro-batch would change the step's gradient."""
+        """Returns whether a step's gradient depends on which records share a micro-batch."""
         return False
 
     @property

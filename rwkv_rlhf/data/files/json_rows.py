@@ -49,7 +49,7 @@ def _is_lines(start: str) -> bool:
 
 
 def _opens_with_a_message(start: str) -> bool:
-    """Tells whether the list that opens the file is one conversation, and not the list of rows."""
+    """Tells whether a JSON file's first array holds chat messages, and not data set rows."""
     with suppress(ValueError, RecursionError):
         return _is_turn(_DECODER.raw_decode(start[1:].lstrip())[0])
     return False

@@ -243,9 +243,8 @@ LAYOUT_COLUMNS = {"human_ref_A", "human_ref_B", "generations", "summaries"}
 
 
 def find_layout(row: Mapping[str, Any]) -> tuple[Layout | None, Mapping[str, Any]]:
-    """Returns the first layout that fits the row, or None, and the row itself.
-
-    The row's columns are renamed to the layout's spelling.
+    """Returns the known data set layout that a row has, and the row with that layout's spelling
+    of its column names. If no layout fits, it returns None and the unchanged row.
     """
     for layout, names in _with_columns(tuple(row)):
         renamed = dict(zip(names, row.values(), strict=True))

@@ -92,7 +92,7 @@ class Reader:
             yield from ((row.place, row.record) for row in best_replies(held, self.notes))
 
     def remarks(self) -> list[str]:
-        """Returns notes and warnings about unused columns and labels. Call it after reading."""
+        """Returns notes about the columns that were not used. Call it after reading all rows."""
         if not (row := self._first_row):
             return []
         but = ", except by a reward function" if self.kind is PROMPT_ONLY else ""

@@ -85,7 +85,7 @@ def words_in(prose: str) -> list[str]:
 
 
 def units_in(words: list[str]) -> frozenset[str]:
-    """Returns the known units among the words, each by one name for all its spellings."""
+    """Returns the units of measurement that an answer's words name, in a canonical spelling."""
     return frozenset(filter(None, map(_UNIT_OF.get, words)))
 
 

@@ -73,9 +73,9 @@ class ChatFormat:
         return {"template": self.template, "chat_format": settings}
 
     def with_stored(self, stored: Mapping[str, Any]) -> "ChatFormat":
-        """Returns a copy with the settings that `as_stored` wrote.
+        """Returns a copy of this chat format with the settings from a model folder or an adapter.
 
-        If only the template was stored, the format has version 1.
+        A folder that names only a template is read with `data.template_version` 1.
         """
         settings = stored.get("chat_format") or {}
         return replace(
