@@ -95,9 +95,7 @@ def test_special_tokens_grow_the_embeddings_and_are_stored(sft, tmp_path):
 def test_records_with_nothing_to_learn_are_named_before_step_1(sft, tmp_path, error_of):
     rows = [{"messages": turns("q", "a")}, {"messages": turns("q")}, {"messages": turns("q", " ")}]
     message = error_of("sft", *flags(sft | {"data.train": write_rows(tmp_path / "x.jsonl", rows)}))
-    assert (
-        "line 2: no turn is the assistant's" in message and "line 3: the reply is empty" in message
-    )
+    assert "line 2: it has no assistant turn" in message and "line 3: the reply is empty" in message
     assert not sft["output_dir"].exists()
 
 
