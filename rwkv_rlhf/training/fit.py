@@ -142,7 +142,7 @@ class _StartupCallback(Callback):
             model.activation_checkpointing = budget.activation_checkpointing
             if can_cut and model.has_fixed_state:
                 model.chunking = Chunking(limit, in_lockstep=setup.zero_stage >= 2)
-        print_memory_report(context, budget, free, module.max_example_tokens)
+        print_memory_report(module.context, budget, free, module.max_example_tokens)
         place_models(module, setup)
 
     def on_fit_start(self, trainer: Trainer, module: TrainingModule) -> None:  # type: ignore[override]

@@ -192,8 +192,8 @@ def test_mistakes_are_named_before_anything_is_written(rm, error_of, change, mes
 def test_a_final_that_differs_from_the_live_model_is_no_success(rm, monkeypatch, error_of):
     write = RewardModel.write
 
-    def lose_the_head(model, folder, weights):
-        write(model, folder, weights | {"pred_reward.weight": torch.zeros(1, 16)})
+    def lose_the_head(model, folder, weights, **settings):
+        write(model, folder, {**weights, "pred_reward.weight": torch.zeros(1, 16)}, **settings)
 
     monkeypatch.setattr(RewardModel, "write", lose_the_head)
     assert "does not match" in error_of("rm", *flags(rm), code=1)

@@ -30,7 +30,8 @@ def test_cast_weights_stay_in_their_buffers_and_follow_the_policy(grpo, adapter)
     grpo |= {"trainer.precision": "bf16-mixed", "adapter.kind": adapter, "optim.lr": 0.03}
     grpo |= {"trainer.max_steps": 3, "grpo.max_kl": None}
     train("grpo", options=grpo, callbacks=[LambdaCallback(on_train_batch_end=look)])
-    assert len(addresses) == 1 and "head.weight" in casts[0] and "emb.weight" not in casts[0]
+    assert len(addresses) == 1 and "head.weight" in casts[0]
+    assert ("emb.weight" in casts[0]) == bool(adapter)  # a frozen base is held in bf16 already
     assert max(metrics(grpo["output_dir"], "train/sampler_gap")) < 0.02
     assert metrics(grpo["output_dir"], "train/kl")[-1] > 0.2
 

@@ -23,13 +23,13 @@ def spoiling(steps, how, rank=0):
     """`update_weights`, with a loss or only a gradient that is not finite on one rank."""
     update = TrainingModule.update_weights
 
-    def spoiled(module, closures):
+    def spoiled(module, closures, *arguments):
         def spoil(loss):
             return loss + torch.inf if how == "loss" else loss + (0 * loss).abs().sqrt()
 
         if module.completed_steps in steps and module.global_rank == rank:
             closures = [lambda run=run: spoil(run()) for run in closures]
-        update(module, closures)
+        update(module, closures, *arguments)
 
     return spoiled
 

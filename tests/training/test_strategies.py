@@ -221,6 +221,7 @@ def test_a_rank_may_keep_the_others_waiting_for_hours(sft, two_ranks, strategy):
 
 
 @pytest.mark.parametrize("strategy", ["auto", "fsdp", "deepspeed_stage_2"])
-def test_the_long_wait_holds_from_the_moment_that_the_ranks_meet(strategy):
+def test_the_long_wait_holds_from_the_moment_that_the_ranks_meet(strategy, monkeypatch):
+    monkeypatch.setattr("__main__.__file__", __file__, raising=False)  # ranks need a script
     options = TrainerOptions(accelerator="cpu", devices=2, strategy=strategy, precision="32-true")
     assert build_trainer(options, False, None).trainer.strategy._timeout == 24 * HOUR

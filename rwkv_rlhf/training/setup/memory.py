@@ -21,8 +21,7 @@ _SAVED_VECTORS = {4: (16, 0, 2), 5: (22, 0, 2), 6: (33, 3, 2), 7: (33, 3, 2), 0:
 _SAVED_FRACTION = {None: 1, "lora": 0.86, "state": 0.58}  # a frozen weight needs no input saved
 # An optimizer's state for each parameter, in units of fp32. Any other optimizer counts as Adam.
 _OPTIMIZER_FLOATS = {"sgd": 0, "lomo": 0, "adalomo": 0, ADAMW_8BIT: 0.51}
-# A pass holds each segment's initial and final state, and several copies of those at its cuts.
-_STATES_OF_A_SEGMENT, _STATES_AT_THE_CUTS = 2, 3
+_STATES_AT_THE_CUTS = 3  # copies that a pass holds
 _TOKENS_IN_A_SEGMENT = 256  # assumed, unless the data's segments are known to be shorter
 
 
@@ -109,12 +108,14 @@ def estimate_memory(
     states = sum(model.architecture.state_bytes for model in trained if model.has_fixed_state)
     copies = sum(_autocast_copy_bytes(model, setup, dtypes, checkpointing) for model in trained)
     head, segment = models.language_head, min(models.tokens_per_segment, _TOKENS_IN_A_SEGMENT)
+    # Each segment has an initial and a final state. A checkpointed block recomputes the first.
+    states_of_a_segment = 1 if checkpointing else 2
     offloaded = max(models.other_bytes, default=0) if models.others_are_offloaded else 0
     return MemoryEstimate(
         resident,
         copies + _STATES_AT_THE_CUTS * states,
         _head_bytes(head.weight, setup, on_cpu) if head else 0,
-        sum(kept) + _STATES_OF_A_SEGMENT * states / segment,
+        sum(kept) + states_of_a_segment * states / segment,
         max(block),
         models.generation_bytes.prefill + offloaded,
     )

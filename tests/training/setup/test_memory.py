@@ -133,15 +133,20 @@ def test_plan_is_within_15_percent_of_counted_allocations_in_chunks(
     assert tokens == 100 and planned == pytest.approx(counted, rel=0.15)
 
 
-def test_the_estimate_holds_the_states_of_many_short_records(common, tmp_path):
+@pytest.mark.parametrize("checkpointing", [True, False])
+def test_the_estimate_holds_the_states_of_many_short_records(
+    common, tmp_path, capsys, checkpointing
+):
     """At this head size, a state is as large as the activations that 32 tokens keep."""
     base = saved(tiny_rwkv(layers=8, width=128, head_size=128), tmp_path / "wide.pth")
     rows = [
         {"prompt": f"{n} " * 6, "chosen": "yes" * 4, "rejected": "no" * 6} for n in range(10, 74)
     ]
     options = common | {"data.train": write_rows(tmp_path / "short.jsonl", rows)}
-    options |= {"model.base": base, "model.activation_checkpointing": True, "data.batch_size": 16}
-    counted, estimate, tokens = counted_and_estimated("rm", options | {"data.val_fraction": 0})
+    options |= {"model.base": base, "model.activation_checkpointing": checkpointing}
+    options |= {"data.batch_size": 16, "data.val_fraction": 0}
+    counted, estimate, tokens = counted_and_estimated("rm", options)
+    assert "a pass of 1,472 tokens" in capsys.readouterr().err  # two micro-batches are merged
     assert 1 <= estimate.microbatch(tokens) / (counted - estimate.model_state) < 2
 
 
