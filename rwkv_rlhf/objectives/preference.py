@@ -38,6 +38,25 @@ def plackett_luce_loss(rewards: Tensor) -> Tensor:
     return (left - rewards)[:-1].mean(0)
 
 
+def fit_temperature(margins: Tensor, probability: Tensor, weights: Tensor) -> float:
+    """Returns the T for which sigmoid(margin / T) predicts the labels best, within [0.01, 100].
+
+    All arguments are [pairs]. `probability` is each pair's soft label, and `weights` sum to the
+    number of records. As in Platt scaling, the labels are smoothed by one record for each side, so
+    a few pairs that are all ranked correctly do not make the model certain.
+    """
+    margins, count = margins.double(), float(weights.sum())
+    targets = (count * probability.double() + 1) / (count + 2)
+    if not (margins.any() and margins.isfinite().all()):
+        return 1.0
+    low, high = 0.01, 100.0
+    for _ in range(40):  # the cross-entropy is convex in 1 / T, so bisect on its slope
+        middle = math.sqrt(low * high)
+        is_overconfident = (weights * margins * ((margins / middle).sigmoid() - targets)).sum() > 0
+        low, high = (middle, high) if is_overconfident else (low, middle)
+    return middle
+
+
 def correlation(x: Tensor, y: Tensor) -> Tensor:
     """Computes the Pearson correlation of `x` and `y`, or 0 if either is constant."""
     x, y = x - x.mean(), y - y.mean()

@@ -24,6 +24,7 @@ class Pairs:
                 labels.append((chance, margin + example.margin if chance > 0.5 else 0.0))
             start += len(example.responses)
         example, chosen, rejected = torch.tensor(places).T
+        self.counts: list[int] = example.bincount().tolist()  # of the pairs in each example
         probability, margins = torch.tensor(labels).T
         self.chosen, self.rejected, self.probability, self.margin = (
             column.to(device, non_blocking=True)

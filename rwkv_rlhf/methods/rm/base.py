@@ -40,7 +40,7 @@ class RewardModuleBase(OfflineModule):
         self.model = build_reward_model(self.options, backbone, self.build_readout())
         # Training invalidates the base model's normalisation, and no validation will update it.
         if context.total_steps and not context.data.val:
-            self.model.offset, self.model.scale = 0.0, 1.0
+            self.model.offset, self.model.scale, self.model.temperature = 0.0, 1.0, 1.0
             self.model.head_offsets = [0.0] * self.model.args.heads
 
     def build_readout(self) -> Readout:
@@ -93,11 +93,13 @@ class RewardModuleBase(OfflineModule):
 
     def training_state(self) -> dict[str, Any]:
         normalization = [self.model.offset, self.model.scale, *self.model.head_offsets]
-        return super().training_state() | {"normalisation": normalization}
+        own = {"normalisation": normalization, "temperature": self.model.temperature}
+        return super().training_state() | own
 
     def load_training_state(self, state: Mapping[str, Any]) -> None:
         super().load_training_state(state)
         self.model.offset, self.model.scale, *self.model.head_offsets = state["normalisation"]
+        self.model.temperature = state.get("temperature", 1.0)
 
     def probe_outputs(self, model: RewardModel) -> Tensor:
         first = self.context.data.train[0]  # shortened, since the probe also runs on a CPU

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import ClassVar
 
 import numpy as np
@@ -12,9 +13,15 @@ from rwkv_rlhf.data.schemas.kinds import PREFERENCE
 from rwkv_rlhf.data.statistics import length_baseline, length_rule, longer_wins
 from rwkv_rlhf.data.tokenized.examples import Example
 from rwkv_rlhf.data.tokenized.pairs import Pairs
+from rwkv_rlhf.distributed.collectives import all_gather_object
 from rwkv_rlhf.evaluation.report import Proportion
 from rwkv_rlhf.methods.rm.base import RewardModuleBase, head_outputs
-from rwkv_rlhf.objectives.preference import bradley_terry_loss, correlation, plackett_luce_loss
+from rwkv_rlhf.objectives.preference import (
+    bradley_terry_loss,
+    correlation,
+    fit_temperature,
+    plackett_luce_loss,
+)
 from rwkv_rlhf.runs.history import Metrics
 from rwkv_rlhf.training.module import MonitoredMetric
 
@@ -34,6 +41,11 @@ class PreferenceModule(RewardModuleBase):
         "train/loss": "Training loss",
     }
     custom_loss_arguments = ("chosen_rewards", "rejected_rewards", "margin")
+
+    @cached_property
+    def _val_pairs(self) -> dict[int, Tensor]:
+        """The margins and labels of this validation's pairs, [2, pairs], by the record's index."""
+        return {}
 
     def compute_loss(
         self, examples: Sequence[Example], indices: Sequence[int]
@@ -57,6 +69,8 @@ class PreferenceModule(RewardModuleBase):
             length_correlation = correlation(rewards, self.to_device(lengths))
             metrics["loss"] = metrics["loss"] + options.length_penalty * length_correlation.square()
             return metrics | {"length_correlation": length_correlation[None]}
+        labelled = torch.stack([(chosen - rejected).mean(-1), pairs.probability])
+        self._val_pairs.update(zip(indices, labelled.split(pairs.counts, 1), strict=True))
         metrics |= {f"head_{head}": values for head, values in enumerate(head_rewards.T)}
         baseline = [wins for example in examples if (wins := longer_wins(example)) is not None]
         return metrics | {"squared_reward": rewards.square(), "longer_wins": torch.tensor(baseline)}
@@ -69,6 +83,7 @@ class PreferenceModule(RewardModuleBase):
         ]
         if "val/longer_wins" in metrics:  # absent if every pair is a tie
             metrics["val/length_baseline"] = length_baseline(metrics["val/longer_wins"])
+        self._calibrate()
         return metrics
 
     def summary_table(self, history: Sequence[Metrics]) -> list[Sequence[object]]:
@@ -81,7 +96,22 @@ class PreferenceModule(RewardModuleBase):
         interval = Proportion.of([last["val/accuracy"]] * count).interval
         longer = last["val/longer_wins"]
         baseline = (f"Baseline: {length_rule(longer)}", length_baseline(longer))
-        return [header, rows[0], ("Its 95% interval", interval), baseline, *rows[1:]]
+        temperature = ("Temperature, for probabilities", self.model.temperature)
+        return [header, rows[0], ("Its 95% interval", interval), baseline, temperature, *rows[1:]]
+
+    def _calibrate(self) -> None:
+        """Fits the model's temperature to the validation pairs of all ranks."""
+        own = {index: pairs.tolist() for index, pairs in self._val_pairs.items()}
+        self._val_pairs.clear()
+        if not self.context.data.val:  # a fit to the training data would make it overconfident
+            return
+        records = dict(item for of_rank in all_gather_object(own) for item in of_rank.items())
+        rows = [
+            (margin, label, 1 / len(margins))
+            for _, (margins, labels) in sorted(records.items())
+            for margin, label in zip(margins, labels, strict=True)
+        ]
+        self.model.temperature = fit_temperature(*torch.tensor(rows).T)
 
     def _pair_losses(self, head_rewards: Tensor, pairs: Pairs) -> Tensor:
         """Computes the loss of each pair and head, [pairs, heads], from [responses, heads]."""

@@ -84,6 +84,7 @@ class RewardModel(LightningModule):
         rwkv.activation_checkpointing |= bool(given.get("grad_cp"))
         self.rwkv, self.readout = rwkv, _readout or Readout()
         self.offset, self.scale = 0.0, 1.0  # the mean and std of held-out rewards
+        self.temperature = 1.0  # P(A is preferred to B) = sigmoid((r(A) - r(B)) / temperature)
         self.head_offsets = [0.0] * self.args.heads  # subtracted, as the loss fixes no mean
 
         width, like = rwkv.architecture.width, rwkv.emb.weight
@@ -366,6 +367,7 @@ class RewardModel(LightningModule):
         stored = loading.read_settings(path)
         self.offset, self.scale = stored.get("offset", 0.0), stored.get("scale", 1.0)
         self.head_offsets = stored.get("head_offsets", self.head_offsets)
+        self.temperature = stored.get("temperature", 1.0)
         return True
 
     @beartype
@@ -385,6 +387,7 @@ class RewardModel(LightningModule):
             "offset": self.offset,
             "scale": self.scale,
             "head_offsets": self.head_offsets,
+            "temperature": self.temperature,
         }
 
     def _spans(
