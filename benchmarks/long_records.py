@@ -18,13 +18,13 @@ import numpy as np
 
 from benchmarks.common import interleaved, report
 from rwkv_rlhf import RWKV, train
-from rwkv_rlhf.cli.allocator import keep_freed_memory
 from rwkv_rlhf.methods.launch import parse_run_options
 from rwkv_rlhf.methods.plan import Planner
 from rwkv_rlhf.models import Architecture, chunks
 from rwkv_rlhf.models.base import Chunking
 from rwkv_rlhf.models.log_probs import compute_log_probs
 from rwkv_rlhf.packing import PackedBatch, TokenKind, pack, span
+from rwkv_rlhf.support.allocator import keep_freed_memory
 from tests.allocations import AllocationCounter
 
 

@@ -20,7 +20,7 @@ from pytorch_lightning.callbacks import LambdaCallback
 from benchmarks.common import report
 from rwkv_rlhf import train
 from rwkv_rlhf.cli import main
-from rwkv_rlhf.cli.allocator import keep_freed_memory
+from rwkv_rlhf.support.allocator import keep_freed_memory
 from tests.helpers import write_rows
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

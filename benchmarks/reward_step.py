@@ -19,7 +19,7 @@ from rwkv_rlhf.data.schemas.kinds import PREFERENCE
 from rwkv_rlhf.data.schemas.reader import read_records
 from rwkv_rlhf.data.tokenized.examples import Truncation, encode, truncate
 from rwkv_rlhf.models import Architecture
-from rwkv_rlhf.models.reward.model import RewardBatch
+from rwkv_rlhf.models.reward.network import RewardBatch
 from rwkv_rlhf.packing import Span, TokenKind, pack_segments, span
 from rwkv_rlhf.text import ByteTokenizer, ChatFormat, WorldTokenizer
 from tests import oracles

@@ -11,7 +11,7 @@ from functools import partial
 
 from benchmarks import episodes, generation, reward_step, serving
 from benchmarks.common import interleaved, report
-from rwkv_rlhf.cli.allocator import keep_freed_memory
+from rwkv_rlhf.support.allocator import keep_freed_memory
 
 
 def start_up() -> None:

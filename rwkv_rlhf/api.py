@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from beartype import beartype
 
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.methods.launch import find_method, parse_run_options, run_method
 from rwkv_rlhf.options.dotted import as_list, flatten, get_option, option_types, replace_options
+from rwkv_rlhf.support.arguments import checked
 from rwkv_rlhf.support.imports import PythonObject, is_label
 from rwkv_rlhf.training.run import Run
 
@@ -27,7 +27,7 @@ _OBJECT_OPTIONS = (
 )
 
 
-@beartype
+@checked
 def train(
     method: str,
     config: str | Path | None = None,

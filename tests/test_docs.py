@@ -7,12 +7,11 @@ import pytest
 
 from rwkv_rlhf import methods, train
 from rwkv_rlhf.cli import main
-from rwkv_rlhf.cli.commands import command_options, name_positionals, parse_plan_arguments
+from rwkv_rlhf.cli.commands import command_options, parse_command
 from rwkv_rlhf.data.schemas.kinds import PROMPT_ONLY, STEPWISE, SUPERVISED, ratings_kind
 from rwkv_rlhf.generation import Reply
 from rwkv_rlhf.methods import METHODS
 from rwkv_rlhf.options.dotted import option_types
-from rwkv_rlhf.options.parsing import parse
 from rwkv_rlhf.options.reward_sources import RewardOptions
 from rwkv_rlhf.options.trl import TRL_NAMES
 from rwkv_rlhf.rewards.weighted import WeightedReward
@@ -74,11 +73,7 @@ def test_the_commands_parse(page, monkeypatch):
     monkeypatch.chdir(ROOT)
     for name, rest in commands(page):
         arguments = shlex.split(rest.removesuffix("&"), comments=True)
-        arguments = name_positionals(name, arguments)
-        if name == "plan":
-            assert parse_plan_arguments(arguments)
-        else:
-            assert parse(name, command_options()[name], arguments)
+        assert parse_command(name, arguments)
 
 
 @for_pages(page for page in PAGES if blocks(page, "yaml"))
@@ -118,7 +113,7 @@ def test_options_and_links_exist(page):
         "adapter.json",
         "checkpoint.json",
         "tokenizer.json",
-        "rm.trace",
+        *(f"rm.{name}" for name in ("trace", "collate", "tokenizer", "temperature", "embed")),
     }
     assert (
         named

@@ -6,20 +6,21 @@ from pathlib import Path
 from typing import Any
 
 from rwkv_rlhf import console
-from rwkv_rlhf.cli.allocator import keep_freed_memory
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.methods import METHODS
 from rwkv_rlhf.methods.launch import parse_run_options, run_method
 from rwkv_rlhf.options import commands
+from rwkv_rlhf.options.dotted import option_types
 from rwkv_rlhf.options.online import PolicyGradientRunOptions
 from rwkv_rlhf.options.parsing import flag_names, parse
-from rwkv_rlhf.options.run import RunOptions
 from rwkv_rlhf.support import bundled
+from rwkv_rlhf.support.allocator import keep_freed_memory
 
 # The non-training commands, as (options class, name of both the module in `cli` and its function).
 _OTHER_COMMANDS: dict[str, tuple[Any, str]] = {
     "score": (commands.ScoreOptions, "score"),
     "eval": (commands.EvalOptions, "evaluate"),
+    "audit": (commands.AuditOptions, "audit"),
     "chat": (commands.ChatOptions, "chat"),
     "generate": (commands.GenerateOptions, "generate"),
     "serve": (commands.ServeOptions, "serve"),
@@ -46,13 +47,24 @@ def run_command(name: str, arguments: Sequence[str]) -> None:
     if name in METHODS:
         _train(name, arguments)
         return
-    if name == "plan":
-        parsed = parse_plan_arguments(arguments)
-        import_module("rwkv_rlhf.cli.plan").plan(*parsed)
-        return
-    options_class, module = _OTHER_COMMANDS[name]
-    options = parse(name, options_class, name_positionals(name, arguments))
-    getattr(import_module(f"rwkv_rlhf.cli.{module}"), module)(options)
+    module = _OTHER_COMMANDS[name][1]
+    parsed = parse_command(name, arguments)
+    getattr(import_module(f"rwkv_rlhf.cli.{module}"), module)(*parsed)
+
+
+def parse_command(name: str, arguments: Sequence[str]) -> tuple[Any, ...]:
+    """Returns the arguments of a command's function: its options, and those of any run it has."""
+    options_class = command_options()[name]
+    if name not in ("plan", "audit"):
+        return (parse(name, options_class, _name_positionals(name, arguments)),)
+    own, of_the_run = _split_arguments(options_class, arguments)
+    options = parse(name, options_class, own)
+    if name == "audit":
+        return options, parse("rm", METHODS["rm"].options_class, of_the_run)
+    if not of_the_run or of_the_run[0].startswith("-"):
+        raise UserError(f"Name the method first: rwkv-rlhf plan {{{','.join(METHODS)}}} [options]")
+    method_name, *of_the_run = of_the_run
+    return method_name, options, parse_run_options(method_name, of_the_run)
 
 
 def _train(method_name: str, arguments: Sequence[str]) -> None:
@@ -72,25 +84,22 @@ def _train(method_name: str, arguments: Sequence[str]) -> None:
         run_method(method_name, parse_run_options(method_name, arguments))
 
 
-def parse_plan_arguments(arguments: Sequence[str]) -> tuple[str, commands.PlanOptions, RunOptions]:
-    """Returns the method's name, `plan`'s own options, and the options of the planned run."""
-    own, of_the_run, remaining = list[str](), list[str](), list(arguments)
+def _split_arguments(options_class: type, arguments: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Separates the flags of `options_class`, with their values, from all other arguments."""
+    takes_value = {
+        f"--{name}": kind is not bool for name, kind in option_types(options_class).items()
+    }
+    own, others, remaining = list[str](), list[str](), list(arguments)
     while remaining:
-        name, has_value, _ = (argument := remaining.pop(0)).partition("=")
-        if name not in ("--size", "--memory", "--json", "--help", "-h"):
-            of_the_run.append(argument)
+        flag, has_value, _ = (argument := remaining.pop(0)).partition("=")
+        if flag not in (*takes_value, "--help", "-h"):
+            others.append(argument)
             continue
         own.append(argument)
-        is_followed = remaining and (
-            name in ("--size", "--memory") or remaining[0] in ("true", "false")
-        )
+        is_followed = remaining and (takes_value.get(flag) or remaining[0] in ("true", "false"))
         if is_followed and not has_value:
             own.append(remaining.pop(0))
-    options = parse("plan", commands.PlanOptions, own)
-    if not of_the_run or of_the_run[0].startswith("-"):
-        raise UserError(f"Name the method first: rwkv-rlhf plan {{{','.join(METHODS)}}} [options]")
-    method_name, *of_the_run = of_the_run
-    return method_name, options, parse_run_options(method_name, of_the_run)
+    return own, others
 
 
 def _demo_config(method_name: str) -> str:
@@ -114,7 +123,7 @@ def _run_demo(method_name: str, arguments: Sequence[str]) -> None:
         import_module("rwkv_rlhf.cli.before_and_after").print_before_and_after(options)
 
 
-def name_positionals(command: str, arguments: Sequence[str]) -> list[str]:
+def _name_positionals(command: str, arguments: Sequence[str]) -> list[str]:
     """Rewrites positional arguments as flags: for `data`, `FILE` becomes `--data.train=FILE`.
 
     The arguments of a command that takes no positionals are returned unchanged.

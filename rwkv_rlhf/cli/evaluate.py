@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 from statistics import mean
 
@@ -17,8 +18,10 @@ from rwkv_rlhf.data.schemas.kinds import PREFERENCE, PROMPT_ONLY, STEPWISE, rati
 from rwkv_rlhf.data.schemas.reader import read_records
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.evaluation.accuracy import accuracy_report, categories
+from rwkv_rlhf.evaluation.benchmarks import benchmark_report
 from rwkv_rlhf.evaluation.policies import kl_from, sample
 from rwkv_rlhf.evaluation.policy_report import Judged, PassRule, policy_report
+from rwkv_rlhf.evaluation.probes import probe_report
 from rwkv_rlhf.evaluation.ratings import ratings_report
 from rwkv_rlhf.evaluation.report import Report, check_target, write_page
 from rwkv_rlhf.evaluation.steps import steps_report
@@ -81,23 +84,44 @@ def _reward_model(options: EvalOptions) -> Report:
         options.data, kind, options, keep=True, held_out=True, control_tokens=tokens
     )
     groups = categories(records, options.by)
+    score = partial(_scores, reward)
     if kind is PREFERENCE:
-        return _accuracy(reward, records, groups)
-    predictions = model.predict(records, show_progress=True)
-    if isinstance(readout, RatingReadout):
-        return ratings_report(records, torch.cat(predictions).numpy(), readout.attributes, groups)
-    probabilities = [own[:, 0].tolist() for own in predictions]
-    return steps_report(records, probabilities, options.step_threshold, groups)
+        scores = score(records)
+        accuracy = accuracy_report(records, scores, groups, _temperature(reward))
+        report = benchmark_report(records, scores) + accuracy
+    elif isinstance(readout, RatingReadout):
+        ratings = torch.cat(model.predict(records, show_progress=True)).numpy()
+        report = ratings_report(records, ratings, readout.attributes, groups)
+    else:
+        probabilities = [own[:, 0].tolist() for own in model.predict(records, show_progress=True)]
+        return steps_report(records, probabilities, options.step_threshold, groups)
+    return report + probe_report(records, score, options.prompts, options.seed)
 
 
-def _accuracy(reward: ModelReward, records: Sequence[Record], groups: list[str] | None) -> Report:
-    # Calibration needs log-odds, so an ensemble's normalised scores are scaled back.
+def _scores(reward: ModelReward, records: Sequence[Record]) -> list[list[float]]:
+    """Returns the scores of each record's responses.
+
+    A response that is in several pairs of a row is scored once, so equal texts tie exactly.
+    """
+    merged: list[Record] = []
+    for _, run in groupby(records, lambda record: (record.prompt, id(record.columns or record))):
+        pairs = list(run)
+        responses = dict.fromkeys(response for pair in pairs for response in pair.responses)
+        merged.append(pairs[0]._replace(responses=tuple(responses)))
+    # An ensemble's scores are normalised, so they are scaled back to its members' units.
     scale = mean(model.scale for model in reward.models) if reward.normalize else 1
-    scores = (reward.score_heads(records, show_progress=True).mean(-1) * scale).split(
-        [len(record.responses) for record in records]
-    )
-    are_log_odds = all(model.gives_log_odds for model in reward.models)
-    return accuracy_report(records, [own.tolist() for own in scores], groups, are_log_odds)
+    values = (reward.score_heads(merged, show_progress=True).mean(-1) * scale).tolist()
+    texts = ((record.prompt, response) for record in merged for response in record.responses)
+    found = dict(zip(texts, values, strict=True))
+    return [[found[record.prompt, response] for response in record.responses] for record in records]
+
+
+def _temperature(reward: ModelReward) -> float | None:
+    """Returns the divisor that turns a margin from `_scores` into a log-odds, if there is one."""
+    if not all(model.gives_log_odds for model in reward.models):
+        return None
+    scales = [(model.scale, model.scale / model.temperature) for model in reward.models]
+    return sum(raw for raw, _ in scales) / sum(calibrated for _, calibrated in scales)
 
 
 def _policies(options: EvalOptions) -> Report:

@@ -29,9 +29,8 @@ from rwkv_rlhf.models.device import best_device
 from rwkv_rlhf.models.parameters import weights_digest
 from rwkv_rlhf.options.commands import GenerateOptions
 from rwkv_rlhf.options.generation import SearchOptions
-from rwkv_rlhf.storage.replies_file import OWN_COLUMNS, RepliesFile
+from rwkv_rlhf.storage.replies_file import RepliesFile, replies_row
 from rwkv_rlhf.text import ChatFormat, Text
-from rwkv_rlhf.text.messages import as_json
 from rwkv_rlhf.tools import Toolset, load_toolset
 
 if TYPE_CHECKING:
@@ -55,7 +54,7 @@ def generate(options: GenerateOptions) -> None:
         requests = _build_requests(options, model, records)
         reward = _load_reward(options, records, toolset, devices)
         settings = _settings(options, model, requests)
-        done = output.prepare(settings, map(_input_columns, records), options.overwrite)
+        done = output.prepare(settings, (x.columns for x in records), options.overwrite)
         chat_format = model.chat_format
         del model
         if done >= len(records):
@@ -251,23 +250,12 @@ def _scored(
         yield groups
 
 
-def _input_columns(record: Record) -> dict[str, Any]:
-    """Returns the record's columns, prefixing `input_` to names that the output uses itself."""
-    row = dict(record.columns or {})
-    for name in filter(row.__contains__, OWN_COLUMNS):
-        kept_as = name
-        while kept_as in row:
-            kept_as = f"input_{kept_as}"
-        row[kept_as] = row.pop(name)
-    return row
-
-
 def _row(group: Request, chat_format: ChatFormat) -> dict[str, Any]:
-    row, record = _input_columns(group.record), as_record(group)
-    prompt = as_json(chat_format.with_own_tools(record.prompt))
-    if row.setdefault("prompt", prompt) != prompt:
-        row["generation_prompt"] = prompt
-    row["responses"] = list(map(as_json, record.responses))
-    if group.scores:
-        row["scores"] = [None if math.isnan(x.total) else x.total for x in group.scores]
-    return row | {"finish_reasons": [reply.finish_reason for reply in group.replies]}
+    record = as_record(group)
+    return replies_row(
+        group.columns,
+        chat_format.with_own_tools(record.prompt),
+        record.responses,
+        [score.total for score in group.scores],
+        [reply.finish_reason for reply in group.replies],
+    )

@@ -21,6 +21,7 @@ from rwkv_rlhf.options.commands import LabelOptions
 from rwkv_rlhf.serve.labelling.queue import LabelQueue
 from rwkv_rlhf.serve.labelling.selection import choose_pairs, join_by_prompt
 from rwkv_rlhf.serve.server import run_server
+from rwkv_rlhf.storage.audit_file import PROBABILITY_COLUMN
 from rwkv_rlhf.storage.label_database import SUFFIXES, LabelDatabase
 
 
@@ -51,13 +52,19 @@ def build_queue(options: LabelOptions) -> LabelQueue:
     """Opens the label database, and returns the queue of reply pairs to ask about.
 
     Replies come from the data or from `--policy`. With `--reward_model`, the pairs on which its
-    heads disagree most come first.
+    heads disagree most come first. Otherwise the output of `audit` is asked about in its order.
     """
     kind, policies = (PROMPT_ONLY, [options.policy]) if options.policy else (SCORABLE, [])
     tokens = control_tokens_of(policies or options.reward_model, options.trust_remote_code)
-    records = read_records(options.data, kind, options, control_tokens=tokens)
+    records = read_records(options.data, kind, options, keep=True, control_tokens=tokens)
     database = LabelDatabase(Path(options.to).expanduser(), create=True)
-    records = join_by_prompt(records)
+    is_audited = not options.policy and all(
+        PROBABILITY_COLUMN in (x.columns or ()) for x in records
+    )
+    if is_audited:  # each row is a comparison of its own, even if several share a prompt
+        records = [own for record in records for own in join_by_prompt([record])]
+    else:
+        records = join_by_prompt(records)
     if options.policy:
         records = join_by_prompt(_sample(options, options.policy, records[: options.prompts]))
     usable = [record for record in records if len(record.responses) > 1]
@@ -72,7 +79,12 @@ def build_queue(options: LabelOptions) -> LabelQueue:
         )
     rewards = _score(options, usable) if options.reward_model else None
     pairs = choose_pairs(
-        usable, rewards, options.pairs_per_prompt, options.seed, database.answered_digests()
+        usable,
+        rewards,
+        options.pairs_per_prompt,
+        options.seed,
+        database.answered_digests(),
+        is_audited,
     )
     return LabelQueue(database, pairs, options.repeat_fraction)
 
@@ -101,5 +113,5 @@ def _score(options: LabelOptions, records: Sequence[Record]) -> Sequence[Tensor]
             "preferences, with --rm.heads 8."
         )
     reward.to(best_device(options.device), options.dtype)
-    members = [model.score_heads(records, show_progress=True) for model in reward.models]
+    members = [x.score_heads(records, show_progress=True) / x.temperature for x in reward.models]
     return list(torch.cat(members, -1).split([len(record.responses) for record in records]))

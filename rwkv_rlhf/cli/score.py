@@ -2,29 +2,39 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import torch
 from rich.text import Text
 
 from rwkv_rlhf import console
+from rwkv_rlhf.data.files.sources import File, find_sources
 from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.data.schemas.kinds import SCORABLE
 from rwkv_rlhf.data.schemas.reader import read_records
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.models import control_tokens_of
 from rwkv_rlhf.models.device import best_device
+from rwkv_rlhf.models.parameters import weights_digest
 from rwkv_rlhf.models.reward.inputs import as_records
 from rwkv_rlhf.options.commands import ScoreOptions
 from rwkv_rlhf.rewards.model import ModelReward
+from rwkv_rlhf.storage.replies_file import RepliesFile, replies_row
 from rwkv_rlhf.support.json_files import to_json
 from rwkv_rlhf.text.messages import as_json, content
 
+_ROWS_IN_A_WRITE = 256
+
 
 def score(options: ScoreOptions) -> None:
-    """Scores the responses in `--response` or `--data`, and prints a table or JSON lines."""
+    """Scores the responses in `--response` or `--data`, and prints or writes the scores."""
     if bool(options.data) == bool(options.response):
         raise UserError("Give --response TEXT (once for each response), or else --data FILE.")
+    if options.to and (options.response or options.json or options.spread or options.explain):
+        raise UserError(
+            "--to writes the scores of --data. Leave out --json, --spread and --explain."
+        )
     if options.data and options.image:
         raise UserError("--image goes with --prompt. A file names its images in a column.")
     if options.data:
@@ -44,6 +54,9 @@ def score(options: ScoreOptions) -> None:
         raise UserError("--explain takes one --model.")
     if options.explain and reward.models[0].reads_steps:
         raise UserError("A process reward model shows each step's score. Leave --explain out.")
+    if options.to:
+        _write_scores(reward, records, options, RepliesFile(Path(options.to).expanduser()))
+        return
     reward.to(best_device(options.device), options.dtype)
 
     results = _score_records(reward, records, options)
@@ -55,6 +68,34 @@ def score(options: ScoreOptions) -> None:
     for record, result in zip(records, results, strict=True):
         given = {"responses": list(map(as_json, record.responses)), "record": record.columns}
         print(to_json(result | given if options.data else result))
+
+
+def _write_scores(
+    reward: ModelReward, records: Sequence[Record], options: ScoreOptions, output: RepliesFile
+) -> None:
+    """Writes each record's row with its scores, and resumes if the file is incomplete."""
+    inputs = (x.path.resolve() for x in find_sources(options.data) if isinstance(x, File))
+    if output.path.resolve() in inputs:
+        raise UserError(f"{output.path} is the data itself. Name another file with --to.")
+    settings = {"model": list(map(weights_digest, reward.models)), "normalize": options.normalize}
+    with output.lock():
+        done = output.prepare(settings, (x.columns for x in records), options.overwrite)
+        if done:
+            console.info(f"{output.path} has {done:,} of the {len(records):,} rows already.")
+        reward.to(best_device(options.device), options.dtype)
+        with console.progress("Scoring", "rows", len(records) - done) as bar:
+            for start in range(done, len(records), _ROWS_IN_A_WRITE):
+                part = records[start : start + _ROWS_IN_A_WRITE]
+                scores = reward.score_heads(part).mean(-1).split([len(x.responses) for x in part])
+                output.append(map(_scored_row, part, scores))
+                bar.update(len(part))
+    console.info(f"The scores of {len(records):,} rows are in {output.path}.")
+
+
+def _scored_row(record: Record, scores: torch.Tensor) -> dict[str, Any]:
+    cut_off = record.cut_off or [False] * len(record.responses)
+    reasons = ["length" if is_cut_off else "stop" for is_cut_off in cut_off]
+    return replies_row(record.columns, record.prompt, record.responses, scores.tolist(), reasons)
 
 
 def _score_records(

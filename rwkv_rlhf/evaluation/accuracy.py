@@ -71,12 +71,13 @@ def accuracy_report(
     records: Sequence[Record],
     scores: Sequence[Sequence[float]],
     groups: Sequence[str] | None,
-    are_log_odds: bool = True,
+    temperature: float | None = 1.0,
 ) -> Report:
     """Builds the report of preference accuracy: overall, by category and by response length.
 
     `scores` holds one score per response of each record, and `groups` each record's category. The
-    report also lists the worst mistakes and, if the scores are log-odds, their calibration.
+    report also lists the worst mistakes and, unless `temperature` is None, the calibration of
+    sigmoid(margin / temperature).
     """
     pairs, first_of_row = [], dict[int, int]()
     for number, (record, own) in enumerate(zip(records, scores, strict=True)):
@@ -104,8 +105,8 @@ def accuracy_report(
     ratios = [(len(pair.chosen) + 1) / (len(pair.rejected) + 1) for pair in decided]
     lengths = [_LENGTHS[index] for index in np.digitize(ratios, _RATIOS)]
     _breakdown(report, "length", _LENGTHS, lengths, decided)
-    if are_log_odds:
-        _calibration(report, pairs)
+    if temperature:
+        _calibration(report, pairs, temperature)
 
     wrong = [pair for pair in decided if pair.margin < 0]
     worst = sorted(wrong, key=lambda pair: pair.margin)[:_MISTAKES]
@@ -198,8 +199,8 @@ def _bars(rates: dict[str, Proportion]) -> Figure:
     return figure
 
 
-def _calibration(report: Report, pairs: Sequence[Pair]) -> None:
-    sure = np.array([1 / (1 + math.exp(-abs(pair.margin))) for pair in pairs])
+def _calibration(report: Report, pairs: Sequence[Pair], temperature: float) -> None:
+    sure = np.array([1 / (1 + math.exp(-abs(pair.margin) / temperature)) for pair in pairs])
     right = np.array([0.5 + (2 * pair.right - 1) * (pair.probability - 0.5) for pair in pairs])
     bins = np.digitize(sure, [0.6, 0.7, 0.8, 0.9])
     rows = [
@@ -213,10 +214,13 @@ def _calibration(report: Report, pairs: Sequence[Pair]) -> None:
         if (own := bins == fifth).any()
     ]
     error = sum(count * abs(said - found) for _, count, said, found in rows) / len(pairs)
-    report.figures["calibration_error"] = error
+    report.figures |= {"calibration_error": error, "temperature": temperature}
     figure, axes = new_axes("the model's confidence", "fraction that it gets right")
     axes.plot([0.5, 1], [0.5, 1], color="grey", linestyle="--")
     axes.plot([row[2] for row in rows], [row[3] for row in rows], color=ORANGE, marker="o")
-    note = f"Confidence is sigmoid(|score difference|). The calibration error is {error:.3f}."
+    note = (
+        f"Confidence is sigmoid(|score difference| / {temperature:.3g}), with the model's "
+        f"temperature. The calibration error is {error:.3f}."
+    )
     header = ("Confidence", "Pairs", "Mean confidence", "Accuracy")
     report.sections.append(Section("Calibration", header, rows, note, figure))

@@ -54,6 +54,11 @@ class Report:
     figures: dict[str, Any] = field(default_factory=dict)  # numbers, not plots
     sections: list[Section] = field(default_factory=list)
 
+    def __add__(self, other: "Report") -> "Report":
+        """Joins two reports. The sections of long examples stay at the end."""
+        sections = sorted(self.sections + other.sections, key=lambda section: section.examples)
+        return Report(self.figures | other.figures, sections)
+
 
 class Proportion(NamedTuple):
     """A fraction of successes, with Wilson's 95% interval."""

@@ -6,11 +6,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from beartype import beartype
+from torch import Tensor
 
+from rwkv_rlhf.data.record import Record
+from rwkv_rlhf.data.tokenized.examples import encode
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.generation.decoding.engine import Engine
 from rwkv_rlhf.generation.decoding.requests import Reply, Request
+from rwkv_rlhf.generation.likelihood import compute_likelihoods
 from rwkv_rlhf.generation.loading import load_policy
 from rwkv_rlhf.generation.text_generation import build_request, generate_replies, stream_text
 from rwkv_rlhf.models.device import best_device
@@ -18,8 +21,9 @@ from rwkv_rlhf.options.generation import MAX_PROMPT_TOKENS, EngineOptions, Infer
 from rwkv_rlhf.options.run import ChatFormatOptions
 from rwkv_rlhf.options.tools import ToolOptions
 from rwkv_rlhf.options.validation import from_keywords
+from rwkv_rlhf.support.arguments import checked
 from rwkv_rlhf.support.imports import PythonObject
-from rwkv_rlhf.text import ChatFormat, as_prompt
+from rwkv_rlhf.text import ChatFormat, as_prompt, as_text
 from rwkv_rlhf.text.image_marks import images_by_digest, locate_images
 from rwkv_rlhf.text.message_formats import with_tools
 from rwkv_rlhf.text.templates.settings import for_generation
@@ -35,7 +39,7 @@ class Policy:
         self._engine, self._max_prompt_tokens = engine, max_prompt_tokens
 
     @classmethod
-    @beartype
+    @checked
     def from_pretrained(
         cls,
         source: str | Path,
@@ -70,7 +74,7 @@ class Policy:
         )
         return cls(Engine(model, options), max_prompt_tokens)
 
-    @beartype
+    @checked
     def generate(
         self,
         prompts: Sequence[Any],
@@ -101,7 +105,7 @@ class Policy:
         generate_replies(self._engine, requests, options, chat_format, toolset)
         return [request.replies for request in requests]
 
-    @beartype
+    @checked
     def stream(
         self,
         prompt: Prompt,
@@ -114,6 +118,25 @@ class Policy:
         options = from_keywords(InferenceSamplingOptions, sampling)
         (request,), chat_format, toolset = self._prepare([prompt], 1, seed, tools, options)
         return stream_text(self._engine, request, options, chat_format, toolset)
+
+    @checked
+    def log_likelihood(self, prompt: Prompt, continuations: Sequence[str]) -> Tensor:
+        """Returns each continuation's log-probability, summed over its tokens: [continuations].
+
+        Each is read as the start of the model's reply, in its chat format, so no end token counts.
+        The prompt is computed once for all of them.
+        """
+        if isinstance(continuations, str) or not all(isinstance(x, str) for x in continuations):
+            raise UserError("log_likelihood takes a list of strings. For one, write [text].")
+        asked, model = locate_images(as_prompt(prompt)), self._engine.model
+        texts = tuple(map(as_text, continuations))
+        record = Record(asked, texts, cut_off=(True,) * len(texts))
+        example = encode(record, for_generation(model.chat_format, [asked], None), False)
+        self._check_length(len(example.prompt), "The prompt")
+        groups = [example.sequences()] if texts else []
+        return torch.tensor(
+            [x.log_prob for x in compute_likelihoods(model, groups, example.images)]
+        )
 
     def __repr__(self) -> str:
         model = self._engine.model
@@ -146,10 +169,12 @@ class Policy:
             for index, text in enumerate(texts)
         ]
         for index, request in enumerate(requests):
-            if len(request.tokens) > self._max_prompt_tokens:
-                raise UserError(
-                    f"The prompt at index {index} has {len(request.tokens):,} tokens, and the "
-                    f"limit is {self._max_prompt_tokens:,}. Shorten it, or raise max_prompt_tokens "
-                    "in from_pretrained."
-                )
+            self._check_length(len(request.tokens), f"The prompt at index {index}")
         return requests, chat_format, toolset
+
+    def _check_length(self, tokens: int, name: str) -> None:
+        if tokens > self._max_prompt_tokens:
+            raise UserError(
+                f"{name} has {tokens:,} tokens, and the limit is {self._max_prompt_tokens:,}. "
+                "Shorten it, or raise max_prompt_tokens in from_pretrained."
+            )

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 import torch
-from beartype import beartype
 from torch import Tensor, nn
 
 from rwkv_rlhf.distributed.sharding import is_sharded
@@ -30,6 +29,7 @@ from rwkv_rlhf.storage.model_folder import (
     writing_model,
 )
 from rwkv_rlhf.storage.weights import Weights
+from rwkv_rlhf.support.arguments import checked
 from rwkv_rlhf.text import ChatFormat, ExtendedTokenizer, Tokenizer
 
 State = Any
@@ -145,7 +145,7 @@ class Backbone(nn.Module, ABC):
         """Compiles the model's blocks in place with `torch.compile`, for batches of any size."""
         BlockCompiler().compile(self.blocks)
 
-    @beartype
+    @checked
     def save_pretrained(self, folder: str | Path) -> None:
         """Saves the model to `folder`, replacing an earlier model there but never other files."""
         self.write(Path(folder), self.state_dict())
@@ -261,7 +261,7 @@ class Backbone(nn.Module, ABC):
             chat_format = replace(chat_format, image_tokens=image_tokens)
         self._chat_format = chat_format
 
-    @beartype
+    @checked
     def forward(self, tokens: Tensor) -> Tensor:
         """Returns logits of shape [batch, time, vocab] for token ids of shape [batch, time]."""
         self.check_tokens(tokens)

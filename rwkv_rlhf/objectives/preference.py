@@ -3,11 +3,11 @@
 import math
 
 import torch
-from beartype import beartype
 from torch import Tensor
 from torch.nn import functional as F
 
 from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.support.arguments import checked
 
 
 def bradley_terry_loss(
@@ -81,7 +81,7 @@ def best_of_n_weights(pool: int, n: int) -> Tensor:
     return torch.tensor([math.comb(i, n - 1) / math.comb(pool, n) for i in range(pool)])
 
 
-@beartype
+@checked
 def loss_function(
     preferred: Tensor,
     alternate: Tensor,

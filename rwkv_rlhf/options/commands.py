@@ -33,7 +33,7 @@ class LoadOptions:
 class ScoreOptions(LoadOptions, ReadOptions):
     """Score responses with a reward model."""
 
-    main_options: ClassVar = ("prompt", "response", "data", "json")
+    main_options: ClassVar = ("prompt", "response", "data", "to", "json")
 
     model: list[str]
     """Folder or hub id of the reward model. Several form an ensemble, with normalised scores."""
@@ -45,6 +45,11 @@ class ScoreOptions(LoadOptions, ReadOptions):
     """Response to score for --prompt. Repeat the flag for several responses."""
     data: list[str] = field(default_factory=list)
     """Data files whose responses are scored, in place of --prompt and --response."""
+    to: str | None = None
+    """JSON Lines file to write the rows of --data to, with their scores, in the layout of the
+    generate command. It can be used as training data. If unset, the scores are printed."""
+    overwrite: bool = False
+    """Whether to replace an existing output of this command, instead of resuming it."""
     normalize: bool = False
     """Whether to standardise scores by the model's validation mean and standard deviation."""
     spread: bool = False
@@ -245,7 +250,8 @@ class EvalOptions(LoadOptions, ReadOptions):
     """Largest n for which the policy's best-of-n reward is reported. At least this many replies are
     sampled per prompt."""
     prompts: int = ranged(256, 1)
-    """Number of prompts to draw at random from the data, when --policy is evaluated."""
+    """Number of prompts to draw at random from the data: those that --policy answers, or those on
+    which a reward model is probed for shortcuts."""
     sampling: InferenceSamplingOptions = field(default_factory=InferenceSamplingOptions)
     generation: EngineOptions = field(default_factory=EngineOptions)
     seed: int = ranged(0, 0)
@@ -347,6 +353,21 @@ class LabelOptions(ListenOptions, LoadOptions, ReadOptions):
     """Fraction of the pairs that every labeller is shown, to measure agreement between them."""
     seed: int = ranged(0, 0)
     """Random seed for sampling the replies and ordering the pairs."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class AuditOptions:
+    """Find wrong labels in preference data: audit --data FILE --to OUT [options of rm].
+
+    If the command is interrupted, run it again to resume.
+    """
+
+    data: list[str] = field(default_factory=list)
+    """Preference data whose labels are judged. If unset, it is data.train."""
+    to: str
+    """JSON Lines file to write the rows to, the most suspect first, each with audit_probability."""
+    folds: int = ranged(5, 2)
+    """Number of folds. For each, a reward model is trained on the other folds."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,7 +10,8 @@ from rwkv_rlhf.errors import UserError, first_line, join_first
 from rwkv_rlhf.generation import Request
 from rwkv_rlhf.generation.replies import as_record
 from rwkv_rlhf.models.frozen import place_frozen
-from rwkv_rlhf.rewards.source import CallContext, RewardSource, folder_name
+from rwkv_rlhf.rewards.source import CallContext, RewardSource
+from rwkv_rlhf.storage.locate import folder_name
 from rwkv_rlhf.support.extras import require_extra
 from rwkv_rlhf.text import Message, Text
 from rwkv_rlhf.text.image_marks import images_in

@@ -13,7 +13,8 @@ from rwkv_rlhf.generation.replies import as_record
 from rwkv_rlhf.models.frozen import place_frozen
 from rwkv_rlhf.models.reward.model import NO_STATISTICS, RewardModel
 from rwkv_rlhf.objectives.preference import reduce_ensemble
-from rwkv_rlhf.rewards.source import CallContext, RewardSource, StepRewards, folder_name
+from rwkv_rlhf.rewards.source import CallContext, RewardSource, StepRewards
+from rwkv_rlhf.storage.locate import folder_name
 from rwkv_rlhf.text import Tokenizer
 from rwkv_rlhf.text.steps import find_step_ends, split_steps
 

@@ -102,9 +102,3 @@ class EnvironmentReward(RewardSource):
 
     def __call__(self, requests: Sequence[Request], context: CallContext) -> list[float | None]:
         return [getattr(reply, "reward", None) for request in requests for reply in request.replies]
-
-
-def folder_name(source: str) -> str:
-    """Returns a short name for a model: the last part of its path or hub id, skipping `final`."""
-    parts = [part for part in source.split("/") if part not in ("", "final")]
-    return parts[-1] if parts else "model"

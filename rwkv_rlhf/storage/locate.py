@@ -51,3 +51,9 @@ def locate(source: str | Path, main_files: tuple[str, ...] = _MODEL_FILES) -> Pa
 @lru_cache
 def _verify_model_once(checkpoint: Path, written: int) -> None:
     Checkpoint(checkpoint).verify(only="model/")
+
+
+def folder_name(source: str) -> str:
+    """Returns a short name for a model: the last part of its path or hub id, skipping `final`."""
+    parts = [part for part in source.split("/") if part not in ("", "final")]
+    return parts[-1] if parts else "model"

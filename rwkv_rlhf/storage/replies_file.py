@@ -1,7 +1,8 @@
-"""The JSON Lines output of the `generate` command, and the hidden file that stores its settings."""
+"""The JSON Lines output of `generate` and `score`, and the hidden file that stores its settings."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
@@ -13,14 +14,46 @@ from rwkv_rlhf.errors import UserError, join_first
 from rwkv_rlhf.redaction import hide_in_options
 from rwkv_rlhf.storage import atomic
 from rwkv_rlhf.support.json_files import check_format, read_json, to_json
+from rwkv_rlhf.text.messages import Text, as_json
 
 FORMAT_VERSION = 1
-OWN_COLUMNS = ("generation_prompt", "responses", "scores", "finish_reasons")
+_OWN_COLUMNS = ("generation_prompt", "responses", "scores", "finish_reasons")
 _MARKER_COLUMN = "finish_reasons"
 
 
+Columns = Mapping[str, Any] | None
+
+
+def replies_row(
+    columns: Columns,
+    prompt: Text,
+    responses: Sequence[Text],
+    scores: Sequence[float],
+    finish_reasons: Sequence[str | None],
+) -> dict[str, Any]:
+    """Returns a line of the file: the input row's columns, and the replies. NaN is no score."""
+    row = _input_columns(columns)
+    if row.setdefault("prompt", as_json(prompt)) != as_json(prompt):
+        row["generation_prompt"] = as_json(prompt)
+    row["responses"] = list(map(as_json, responses))
+    if scores:
+        row["scores"] = [None if math.isnan(score) else score for score in scores]
+    return row | {"finish_reasons": list(finish_reasons)}
+
+
+def _input_columns(columns: Columns) -> dict[str, Any]:
+    """Returns an input row's columns, prefixing `input_` to names that the output uses itself."""
+    row = dict(columns or {})
+    for name in filter(row.__contains__, _OWN_COLUMNS):
+        kept_as = name
+        while kept_as in row:
+            kept_as = f"input_{kept_as}"
+        row[kept_as] = row.pop(name)
+    return row
+
+
 class RepliesFile:
-    """The resumable output file of the `generate` command.
+    """The resumable output file of the commands `generate` and `score`.
 
     It has one line per prompt, in order, so the number of lines says where to resume.
     """
@@ -48,17 +81,17 @@ class RepliesFile:
             yield
 
     def prepare(
-        self, settings: Mapping[str, Any], inputs: Iterable[Mapping[str, Any]], overwrite: bool
+        self, settings: Mapping[str, Any], inputs: Iterable[Columns], overwrite: bool
     ) -> int:
         """Prepares the file for `append`, and returns the number of prompts already done.
 
         Unless `overwrite` is set, existing lines are kept. UserError is raised if they were made
-        with other `settings`, or differ from `inputs`, the columns copied from each prompt's row.
+        with other `settings`, or differ from `inputs`, the columns of each prompt's row.
         """
         lines, size = self._count_whole_lines()
         if lines and not overwrite:
             self._check_settings(settings)
-            self._check_lines(lines, iter(inputs))
+            self._check_lines(lines, map(_input_columns, inputs))
         else:
             lines = size = 0
         with self.path.open("ab") as file:
@@ -79,7 +112,7 @@ class RepliesFile:
     def _count_whole_lines(self) -> tuple[int, int]:
         """Returns the number of complete lines and their total size in bytes.
 
-        Raises UserError if the file holds a line that `generate` did not write.
+        Raises UserError if the file holds a line that neither command wrote.
         """
         lines = size = 0
         if not self.path.exists():
@@ -88,8 +121,8 @@ class RepliesFile:
             for line in file:
                 if not (self.settings_path.exists() and _is_ours(line)):
                     raise UserError(
-                        f"{self.path} exists, and line {lines + 1} is not from generate. Move the "
-                        "file away, or name another with --to."
+                        f"{self.path} exists, and line {lines + 1} is not from generate or score. "
+                        "Move the file away, or name another with --to."
                     )
                 if line.endswith(b"\n"):
                     lines, size = lines + 1, size + len(line)
@@ -112,7 +145,7 @@ class RepliesFile:
                 given, written = (
                     json.loads(to_json(x)) for x in (next(inputs, {}), json.loads(line))
                 )
-                names = given.keys() | (written.keys() - {*OWN_COLUMNS, "prompt"})
+                names = given.keys() | (written.keys() - {*_OWN_COLUMNS, "prompt"})
                 if differing := sorted(
                     x for x in names if given.get(x, ...) != written.get(x, ...)
                 ):

@@ -52,7 +52,8 @@ def test_teardown_moves_neither_the_model_nor_the_optimizer(sft):
 def test_only_the_commands_keep_freed_memory_and_only_within_the_bound():
     code = """
 import sys, time
-from rwkv_rlhf.cli import allocator, main
+from rwkv_rlhf.cli import main
+from rwkv_rlhf.support import allocator
 def kept():
     resident = lambda: int(open("/proc/self/statm").read().split()[1]) * 4096
     before, block = resident(), bytearray(b"x") * 2**27

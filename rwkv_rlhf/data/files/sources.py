@@ -145,6 +145,8 @@ def _to_json(row: object) -> str:
 
 
 def _from_python(name: str, data: Any) -> Source:
+    if isinstance(data, Source):
+        return data
     if isinstance(data, Mapping) or hasattr(data, "to_records") or not isinstance(data, Iterable):
         raise UserError(
             f"The data is a {type(data).__name__}. Give a path, a list of dicts or one "

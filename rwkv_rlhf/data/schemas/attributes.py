@@ -10,6 +10,7 @@ from rwkv_rlhf.data.schemas.fields import Fields, as_number
 from rwkv_rlhf.data.schemas.labels import thumbs, thumbs_of_word
 from rwkv_rlhf.data.schemas.paths import parse_path, search
 from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.storage.audit_file import PROBABILITY_COLUMN
 
 SCORE, THUMBS = "score", "thumbs"  # attributes that are found by their role, under any name
 _MISSING = ("", "nan", "na", "n/a", "null", "none")
@@ -34,7 +35,7 @@ def read_ratings(row: Fields, attributes: Sequence[str], responses: int) -> Rati
 def numeric_columns(row: Fields) -> list[str]:
     """Returns the numeric columns that have no role, for an error to suggest as attributes."""
     names = []
-    for name in row.row.keys() - row.names.values():
+    for name in row.row.keys() - row.names.values() - {PROBABILITY_COLUMN}:
         with suppress(UserError):
             as_number(row.row[name], name)
             names.append(name)

@@ -42,13 +42,10 @@ def _hash(data: bytes) -> int:
     return int.from_bytes(hashlib.blake2b(data, digest_size=7).digest())
 
 
-def validation_mask(
-    count: int, keys: Iterable[tuple[int, int]], fraction: float, seed: int
-) -> NDArray[np.bool_]:
-    """Returns a mask that holds out about `fraction` of the `count` records for validation.
+def linked_groups(count: int, keys: Iterable[tuple[int, int]]) -> list[int]:
+    """Returns a group number for each of `count` records. Those linked by any keys get the same.
 
-    `keys` pairs a record's index with each of its keys. Records that are linked by any key stay on
-    the same side, so nothing is held out if all are linked.
+    `keys` pairs a record's index with each of its keys.
     """
     leader = list(range(count))
 
@@ -61,9 +58,19 @@ def validation_mask(
     first: dict[int, int] = {}
     for index, key in keys:
         leader[group(index)] = group(first.setdefault(key, index))
-    _, groups, sizes = np.unique(
-        list(map(group, range(count))), return_inverse=True, return_counts=True
-    )
+    return list(map(group, range(count)))
+
+
+def validation_mask(
+    count: int, keys: Iterable[tuple[int, int]], fraction: float, seed: int
+) -> NDArray[np.bool_]:
+    """Returns a mask that holds out about `fraction` of the `count` records for validation.
+
+    `keys` pairs a record's index with each of its keys. Records that are linked by any key stay on
+    the same side, so nothing is held out if all are linked.
+    """
+    linked = linked_groups(count, keys)
+    _, groups, sizes = np.unique(linked, return_inverse=True, return_counts=True)
 
     wanted, chosen = max(1, round(fraction * count)), np.zeros(len(sizes), dtype=bool)
     remaining = wanted

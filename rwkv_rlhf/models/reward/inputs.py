@@ -32,6 +32,20 @@ def as_records(prompt: str | Messages, responses: Responses) -> list[Record]:
     return list(map(_with_images_located, scorable_records(prompt, texts)))
 
 
+def paired_records(prompts: Sequence[Any] | None, responses: Sequence[Any]) -> list[Record]:
+    """Converts the arguments of `RewardModel.score_batch` into one record for each response."""
+    if any(isinstance(given, str) for given in (prompts, responses)) or any(
+        isinstance(prompt, Mapping) for prompt in prompts or ()
+    ):
+        raise UserError("score_batch takes a list of prompts. For one prompt, use score.")
+    if prompts is None and any(isinstance(response, Mapping) for response in responses):
+        raise UserError("With no prompts, give a list of conversations. For one, pass [messages].")
+    if prompts is not None and len(prompts) != len(responses):
+        raise UserError(f"There are {len(prompts)} prompts and {len(responses)} responses.")
+    pairs = zip(prompts or [""] * len(responses), responses, strict=True)
+    return [record for prompt, response in pairs for record in as_records(prompt, [response])]
+
+
 def sampled_records(prompts: Sequence[Any], completions: Sequence[Any]) -> list[Record]:
     """Converts the `prompts` and `completions` of a TRL-style reward function into records.
 

@@ -1,63 +1,47 @@
-"""The reward model: a backbone, three learned embeddings and a scalar head."""
+"""The reward model: it scores text, and is saved and loaded as a model folder."""
 
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-from beartype import beartype
-from pytorch_lightning import LightningModule
-from pytorch_lightning.utilities.types import OptimizerLRScheduler
-from torch import Tensor, nn
-from torch.nn import functional as F
+from torch import Tensor
 
 from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.data.tokenized.examples import encode
 from rwkv_rlhf.errors import UserError
-from rwkv_rlhf.models import Backbone, State, load_backbone_mmap
+from rwkv_rlhf.models import Backbone, load_backbone_mmap
 from rwkv_rlhf.models.base import Chunking
-from rwkv_rlhf.models.chunks import Rows, run_in_chunks
-from rwkv_rlhf.models.heads import ScalarHead
 from rwkv_rlhf.models.parameters import materialize
-from rwkv_rlhf.models.reward import loading, own_trainer, scoring
+from rwkv_rlhf.models.reward import loading, scoring
+from rwkv_rlhf.models.reward.collate import PairCollator
 from rwkv_rlhf.models.reward.inputs import (
     Messages,
     Responses,
     as_records,
+    paired_records,
     record_images,
     record_sequences,
     sampled_records,
 )
-from rwkv_rlhf.models.reward.masks import spans_from_masks
-from rwkv_rlhf.models.reward.readouts import RatingReadout, Readout, StepReadout, read_readout
+from rwkv_rlhf.models.reward.network import READS_STEPS, RewardNetwork
+from rwkv_rlhf.models.reward.readouts import RatingReadout, Readout, read_readout
 from rwkv_rlhf.models.reward.scoring import check_scorable_length
-from rwkv_rlhf.packing import NO_IMAGES, Images, PackedBatch, Span, pack
+from rwkv_rlhf.options.run import DataOptions
+from rwkv_rlhf.packing import Images, Span, pack
 from rwkv_rlhf.storage.lightning_checkpoint import embed_model_files
-from rwkv_rlhf.storage.locate import locate
+from rwkv_rlhf.storage.locate import folder_name, locate
+from rwkv_rlhf.support.arguments import checked
+from rwkv_rlhf.text import Tokenizer, WorldTokenizer
+from rwkv_rlhf.text.templates.settings import for_training
 
 NO_STATISTICS = (
     "stores no mean and standard deviation, so its scores are not normalised. To measure them: "
     "rwkv-rlhf rm --model.base MODEL --data.train FILE --trainer.max_steps 0"
 )
-_READS_STEPS = "A process reward model reads steps. Give it text: use score_steps."
-
-
-class RewardBatch(NamedTuple):
-    """A packed batch, and the token positions at which the reward model reads a reward."""
-
-    batch: PackedBatch
-    positions: Tensor
-
-
-class _OnePass(NamedTuple):
-    """Asks `forward`, which sharding hooks need to see, for raw outputs and the final state."""
-
-    batch: PackedBatch
-    state: State | None
-    positions: Tensor
 
 
 class Trace(NamedTuple):
@@ -68,7 +52,7 @@ class Trace(NamedTuple):
     start: float  # the reward after the prompt alone
 
 
-class RewardModel(LightningModule):
+class RewardModel(RewardNetwork):
     """A language model with a scalar head, which scores a response to a prompt.
 
     `args` is a `RewardConfig`, or any namespace with some of its fields or of RWKV-LM's
@@ -76,86 +60,37 @@ class RewardModel(LightningModule):
     reward never reads it.
     """
 
-    @beartype
+    @checked
     def __init__(self, args: object, rwkv: Backbone, *, _readout: Readout | None = None) -> None:
-        super().__init__()
-        given = args if isinstance(args, Mapping) else vars(args)
-        self.args = own_trainer.as_reward_config(given)
-        rwkv.activation_checkpointing |= bool(given.get("grad_cp"))
-        self.rwkv, self.readout = rwkv, _readout or Readout()
+        if not (isinstance(args, Mapping) or hasattr(args, "__dict__")):
+            raise UserError(
+                f"args must be a RewardConfig, such as RewardConfig(), and is {args!r}."
+            )
+        super().__init__(args, rwkv, _readout or Readout())
         self.offset, self.scale = 0.0, 1.0  # the mean and std of held-out rewards
         self.temperature = 1.0  # P(A is preferred to B) = sigmoid((r(A) - r(B)) / temperature)
         self.head_offsets = [0.0] * self.args.heads  # subtracted, as the loss fixes no mean
+        self._loaded_from: str | None = None
 
-        width, like = rwkv.architecture.width, rwkv.emb.weight
-        self.prompt_embed = nn.Parameter(like.new_zeros(width))
-        self.response_embed = nn.Parameter(like.new_zeros(width))
-        self.padding_embed = nn.Parameter(like.new_zeros(width), self.args.padding == "embed")
-        outputs = self.readout.count_outputs(self.args.heads)
-        self.pred_reward = ScalarHead(width, outputs).to(like.device)
-        rwkv.head.requires_grad_(False)
+    @property
+    def tokenizer(self) -> Tokenizer:
+        """The model's tokenizer, with `encode(text)` and `decode(ids)`."""
+        return self.rwkv.chat_format.tokenizer
 
-    @beartype
-    def forward(
-        self,
-        x: Tensor | RewardBatch | _OnePass,
-        mask: Tensor | None = None,
-        prompt_mask: Tensor | None = None,
-        prompt_lengths: Tensor | Sequence[int] | None = None,
-    ) -> Any:
-        """Returns a reward for each row of token ids, mapping [batch, time] to [batch].
+    @property
+    def collate(self) -> PairCollator:
+        """A function from a list of dicts in any pair schema to `(x_p, x_a, m_p, m_a)`.
 
-        `mask` is true for real tokens. An integer `prompt_mask` is 0 for the prompt, 1 for the
-        response and 2 for padding; a boolean one is true for the prompt. `prompt_lengths` counts
-        each prompt's real tokens. With neither argument, every token is part of the response.
+        It gives the tokens that `rwkv-rlhf rm` trains on, and can be a DataLoader's `collate_fn`.
+        A new model takes on the chat format that `rm` would choose, so that `score` agrees with it.
         """
-        if isinstance(x, Tensor):
-            x = self.pack([[row] for row in self._spans(x, mask, prompt_mask, prompt_lengths)])
-        if self.reads_steps and isinstance(x, RewardBatch):
-            raise UserError(_READS_STEPS)
-        hidden, final = self.hidden_states(x.batch, x.state if isinstance(x, _OnePass) else None)
-        outputs = self.pred_reward(hidden[x.positions])
-        return (outputs, final) if isinstance(x, _OnePass) else self.readout.mean_reward(outputs)
+        if not self._loaded_from:
+            own = for_training(self.rwkv.chat_format, DataOptions(), False, None)
+            is_world = not own.template and own.tokenizer.name == WorldTokenizer.name
+            self.rwkv.chat_format = own.as_chat() if is_world else own
+        return PairCollator(self.rwkv.chat_format, self.args)
 
-    def head_outputs(
-        self,
-        batch: PackedBatch,
-        positions: Tensor,
-        chunking: Chunking | None = None,
-        count_tokens: Callable[[int], object] = int,
-    ) -> Tensor:
-        """Returns the head's outputs at the positions, and cuts a large batch into chunks.
-
-        `count_tokens` is told the size of each pass, for a progress bar.
-        """
-
-        def run_pass(chunk: PackedBatch, state: State | None, at: Tensor, _: Rows) -> Any:
-            outputs, final = self(_OnePass(chunk, state, at))
-            count_tokens(len(chunk.tokens))
-            return (outputs,), final
-
-        return run_in_chunks(self.rwkv, run_pass, batch, positions, chunking)[0]
-
-    def hidden_states(self, batch: PackedBatch, state: State | None = None) -> tuple[Tensor, State]:
-        """Runs the backbone, adding each token's prompt, response or padding embedding."""
-        kinds = torch.stack([self.prompt_embed, self.response_embed, self.padding_embed])
-        return self.rwkv.hidden_states(batch, state, F.embedding(batch.kinds, kinds))
-
-    @beartype
-    def train_forward(
-        self, x_p: Tensor, x_a: Tensor, m_p: Tensor | None, m_a: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        """Returns the rewards of the preferred rows `x_p` and of the alternate rows `x_a`.
-
-        `m_p` and `m_a` are their `prompt_mask`s. A pair's shared prefix is computed only once.
-        """
-        if len(x_p) != len(x_a):
-            raise UserError(f"There are {len(x_p)} preferred rows and {len(x_a)} alternate ones.")
-        pairs = zip(self._spans(x_p, None, m_p), self._spans(x_a, None, m_a), strict=True)
-        rewards = self(self.pack(list(pairs)))
-        return rewards[0::2], rewards[1::2]
-
-    @beartype
+    @checked
     def score(
         self,
         prompt: str | Messages,
@@ -165,12 +100,38 @@ class RewardModel(LightningModule):
     ) -> Tensor:
         """Returns a reward for each response to the prompt, as a tensor of shape [responses].
 
-        For a model trained on preferences, r(A) - r(B) is the log-odds that A is preferred to B.
-        With `normalize`, the rewards have mean 0 and standard deviation 1 on the validation data.
+        For a model trained on preferences, (r(A) - r(B)) / `temperature` is the log-odds that A is
+        preferred to B. With `normalize`, the rewards have mean 0 and standard deviation 1 on the
+        validation data.
         """
         return self.score_heads(as_records(prompt, responses), normalize).mean(-1)
 
-    @beartype
+    @checked
+    def score_batch(
+        self,
+        prompts: Sequence[str | Messages] | None,
+        responses: Sequence[str | Messages | Mapping[str, Any]],
+        *,
+        normalize: bool = False,
+    ) -> Tensor:
+        """Returns the reward of each response to its own prompt, as a tensor of shape [responses].
+
+        If `prompts` is None, each response is a whole conversation, whose last reply is scored.
+        """
+        return self.score_heads(paired_records(prompts, responses), normalize).mean(-1)
+
+    @checked
+    @torch.no_grad()
+    def embed(self, prompt: str | Messages, responses: Responses) -> Tensor:
+        """Returns the hidden vector that the reward head reads for each response, in fp32.
+
+        The shape is [responses, width].
+        """
+        records, read = as_records(prompt, responses), partial(self.head_outputs, before_head=True)
+        parts, _ = scoring.run_in_batches(read, self._sequences(records), record_images(records))
+        return torch.cat([torch.empty(0, self.rwkv.architecture.width), *parts]).float()
+
+    @checked
     def score_attributes(self, prompt: str | Messages, responses: Responses) -> dict[str, Tensor]:
         """Returns each response's expected rating by attribute (a probability, if binary)."""
         if not isinstance(self.readout, RatingReadout):
@@ -178,7 +139,7 @@ class RewardModel(LightningModule):
         details = self.readout.details(self.predict(as_records(prompt, responses)))
         return {name: torch.tensor(ratings) for name, ratings in details["attributes"].items()}
 
-    @beartype
+    @checked
     def score_steps(self, prompt: str | Messages, steps: str | Sequence[str]) -> Tensor:
         """Returns the probability that each step is correct.
 
@@ -191,7 +152,7 @@ class RewardModel(LightningModule):
         record = as_records(prompt, "")[0]._replace(steps=tuple((x, True) for x in steps))
         return self.predict([record])[0][:, 0] if steps else torch.empty(0)
 
-    @beartype
+    @checked
     def spread(
         self, prompt: str | Messages, responses: Responses, *, normalize: bool = False
     ) -> Tensor:
@@ -200,7 +161,7 @@ class RewardModel(LightningModule):
             raise UserError("A spread needs an ensemble. Train with rm.heads above 1.")
         return self.score_heads(as_records(prompt, responses), normalize).std(-1, correction=0)
 
-    @beartype
+    @checked
     @torch.no_grad()
     def trace(
         self, prompt: str | Messages, response: str | Messages, *, normalize: bool = False
@@ -213,7 +174,7 @@ class RewardModel(LightningModule):
         batch = pack(example.sequences(), example.images)
         positions = torch.arange(len(example.prompt) - 1, len(batch.tokens))
         if self.reads_steps:
-            raise UserError(_READS_STEPS)
+            raise UserError(READS_STEPS)
         outputs = self.head_outputs(batch, positions, Chunking(scoring.TOKENS))
         rewards = self.readout.mean_reward(outputs).cpu()
         rewards = self.normalized(rewards) if normalize else rewards
@@ -222,17 +183,13 @@ class RewardModel(LightningModule):
         )
         return Trace(tokens, rewards[1:], float(rewards[0]))
 
-    @beartype
+    @checked
     def as_reward_function(self, *, normalize: bool = False) -> Callable[..., list[float]]:
-        """Returns a reward function `f(prompts=, completions=, **columns)`, as TRL calls it."""
+        """Returns a reward function `f(prompts=, completions=, **columns)`, as TRL calls it.
 
-        def reward_model(
-            prompts: Sequence[Any], completions: Sequence[Any], **_: Any
-        ) -> list[float]:
-            records = sampled_records(prompts, completions)
-            return self.score_heads(records, normalize).mean(-1).tolist()
-
-        return reward_model
+        Its `__name__` is that of the model's folder, and it can be pickled, with its weights.
+        """
+        return _RewardFunction(self, normalize, folder_name(self._loaded_from or "reward_model"))
 
     def score_records(self, records: Sequence[Record], normalize: bool = False) -> list[Tensor]:
         """Returns a tensor for each record, which holds the rewards of that record's responses."""
@@ -251,10 +208,8 @@ class RewardModel(LightningModule):
         Each is [1, heads] for preferences, [1, attributes] for ratings, or [steps, 1] for step
         labels.
         """
-        for record in records:
-            check_scorable_length(record)
-        groups = (record_sequences(x, self.rwkv.chat_format, self.args) for x in records)
-        return self.predict_sequences(filter(None, groups), record_images(records), show_progress)
+        groups = self._sequences(records)
+        return self.predict_sequences(groups, record_images(records), show_progress)
 
     @torch.no_grad()
     def predict_sequences(
@@ -285,31 +240,9 @@ class RewardModel(LightningModule):
         return (self.offset, self.scale) != (0.0, 1.0)
 
     @property
-    def reads_steps(self) -> bool:
-        """Whether this is a process reward model, which scores each step of a response."""
-        return isinstance(self.readout, StepReadout)
-
-    @property
     def gives_log_odds(self) -> bool:
-        """Whether the difference of two scores is a log-odds, as after training on preferences."""
+        """Whether the model was trained on preferences, so that a margin gives a log-odds."""
         return type(self.readout) is Readout
-
-    def pack(self, groups: Sequence[Sequence[Span]], images: Images = NO_IMAGES) -> RewardBatch:
-        """Packs groups of sequences into a batch that gives one reward per sequence, in order."""
-        batch = pack([sequence for group in groups for sequence in group], images)
-        return RewardBatch(batch := batch.to(self.rwkv.device), batch.ends)
-
-    def training_step(self, batch: Sequence[Tensor], batch_idx: int = 0) -> Tensor:
-        """Returns the pairwise loss of a batch `(x_p, x_a, m_p, m_a)`, for your own Trainer."""
-        return own_trainer.logged_loss(self, self.args, "train", *self.train_forward(*batch))
-
-    def validation_step(self, batch: Sequence[Tensor], batch_idx: int = 0) -> Tensor:
-        """Logs `val/loss` and `val/accuracy` for a batch of pairs, for your own Trainer."""
-        return own_trainer.logged_loss(self, self.args, "val", *self.train_forward(*batch))
-
-    def configure_optimizers(self) -> OptimizerLRScheduler:
-        """Returns AdamW and its schedule as `args` describes them, for your own Trainer."""
-        return own_trainer.configure_optimizers(self, self.args)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Adds the tokenizer and the settings, so that the checkpoint loads by itself."""
@@ -331,7 +264,7 @@ class RewardModel(LightningModule):
         return model.to(map_location) if isinstance(map_location, str | torch.device) else model
 
     @classmethod
-    @beartype
+    @checked
     def from_pretrained(
         cls, source: str | Path, *, tokenizer: str | None = None, trust_remote_code: bool = False
     ) -> "RewardModel":
@@ -353,12 +286,14 @@ class RewardModel(LightningModule):
         model = cls(args, load_backbone_mmap(path, tokenizer, trust_remote_code), _readout=readout)
         if not model.load_head(path):
             raise UserError(f"{source} is a language model. Train a reward model from it first.")
+        model._loaded_from = str(path.absolute() if Path(source).exists() else source)
         return model.eval()
 
-    @beartype
+    @checked
     def load(self, path: str | Path) -> None:
         """Loads the backbone's and the reward head's weights from `path` into this model."""
         loading.load_all_weights(self, path)
+        self._loaded_from = str(path)
 
     def load_head(self, path: Path) -> bool:
         """Loads the head, token-kind embeddings and statistics. Returns False if there are none."""
@@ -370,7 +305,7 @@ class RewardModel(LightningModule):
         self.temperature = stored.get("temperature", 1.0)
         return True
 
-    @beartype
+    @checked
     def save_pretrained(self, folder: str | Path) -> None:
         """Saves the model to `folder`, replacing an earlier model there but never other files."""
         self.write(Path(folder), self.state_dict())
@@ -390,14 +325,20 @@ class RewardModel(LightningModule):
             "temperature": self.temperature,
         }
 
-    def _spans(
-        self,
-        x: Tensor,
-        mask: Tensor | None,
-        prompt_mask: Tensor | None,
-        prompt_lengths: Tensor | Sequence[int] | None = None,
-    ) -> list[Span]:
-        keep_padding = self.args.padding == "embed"
-        rows = spans_from_masks(x, mask, prompt_mask, prompt_lengths, keep_padding)
-        self.rwkv.check_tokens(torch.from_numpy(np.concatenate(rows)[None, :, 0]))
-        return rows
+    def _sequences(self, records: Sequence[Record]) -> Iterable[list[Span]]:
+        """Checks the records' lengths at once, and then tokenises each as it is needed."""
+        for record in records:
+            check_scorable_length(record)
+        groups = (record_sequences(x, self.rwkv.chat_format, self.args) for x in records)
+        return filter(None, groups)
+
+
+class _RewardFunction:
+    """A reward model as a function of `prompts` and `completions`. A closure would not pickle."""
+
+    def __init__(self, model: RewardModel, normalize: bool, name: str) -> None:
+        self._model, self._normalize, self.__name__ = model, normalize, name
+
+    def __call__(self, prompts: Sequence[Any], completions: Sequence[Any], **_: Any) -> list[float]:
+        records = sampled_records(prompts, completions)
+        return self._model.score_heads(records, self._normalize).mean(-1).tolist()

@@ -32,8 +32,8 @@ def run_in_batches(
     head_outputs: Callable[..., Tensor],
     groups: Iterable[Sequence[Span]],
     images: Images,
-    at_steps: bool,
-    show_progress: bool,
+    at_steps: bool = False,
+    show_progress: bool = False,
 ) -> tuple[list[Tensor], list[int]]:
     """Returns each batch's `head_outputs` on the CPU, and the number of rows for each sequence.
 
@@ -41,7 +41,7 @@ def run_in_batches(
     """
     counts, outputs = list[int](), list[Tensor]()
     bar = console.progress("Scoring", "tokens") if show_progress else None
-    for sequences in _in_batches(groups):
+    for sequences in in_batches(groups):
         counts += (int(sequence[:, 1].sum()) if at_steps else 1 for sequence in sequences)
         batch, count = pack(sequences, images), int if bar is None else bar.update
         positions = batch.loss_positions if at_steps else batch.ends
@@ -51,7 +51,7 @@ def run_in_batches(
     return outputs, counts
 
 
-def _in_batches(groups: Iterable[Sequence[Span]]) -> Iterator[list[Span]]:
+def in_batches(groups: Iterable[Sequence[Span]]) -> Iterator[list[Span]]:
     """Joins consecutive groups of sequences into batches of up to `TOKENS` tokens.
 
     The sequences of a group share a prefix, so they stay together. A larger group is a batch alone.

@@ -7,7 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from beartype import beartype
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
@@ -25,6 +24,7 @@ from rwkv_rlhf.packing import PackedBatch
 from rwkv_rlhf.storage.locate import locate
 from rwkv_rlhf.storage.model_folder import load_tokenizer, read_chat_format
 from rwkv_rlhf.storage.weights import Weights, read_weights
+from rwkv_rlhf.support.arguments import checked
 
 _VERSIONS = {4: v4, 5: v5, 6: v6, 7: v7}
 # Weights that stay in fp32: those of the residual stream, of an exponent, or of the state.
@@ -60,7 +60,7 @@ class RWKV(Backbone):
         self.head.weight = orthogonal(vocab_size, width, gain)
 
     @classmethod
-    @beartype
+    @checked
     def from_pretrained(
         cls, source: str | Path, *, tokenizer: str | None = None, state: str | Path | None = None
     ) -> "RWKV":

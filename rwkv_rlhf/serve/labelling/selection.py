@@ -27,21 +27,22 @@ def choose_pairs(
     per_prompt: int,
     seed: int,
     answered: Container[str] = (),
+    in_order: bool = False,
 ) -> list[Pair]:
     """Returns up to `per_prompt` pairs of replies for each prompt, in the order to label them.
 
     Every prompt's first pair comes before any prompt's second. Pairs are prioritised by an
     ensemble's disagreement if `rewards` is given, with one [responses, members] tensor per record,
-    and otherwise at random. Pairs whose digests are in `answered` are chosen first, so that they
-    stay selected.
+    and otherwise at random, or with `in_order` by the records' order. Pairs whose digests are in
+    `answered` are chosen first, so that they stay selected.
     """
     ranked = []
     for index, record in enumerate(records):
         prompt, responses = as_json(record.prompt), list(map(as_json, record.responses))
-        rng = random.Random(f"{seed} {prompt}")
+        rng = random.Random(f"{seed} {prompt} {responses}" if in_order else f"{seed} {prompt}")
         # The file may list the replies by score, and that order must not leak into the labels.
         sides = list(combinations(rng.sample(range(len(responses)), len(responses)), 2))
-        priorities = [rng.random() for _ in sides]
+        priorities = [-index if in_order else rng.random() for _ in sides]
         if rewards is not None and sides:
             first, second = (rewards[index][list(own)] for own in zip(*sides, strict=True))
             priorities = disagreement(first, second).tolist()
@@ -51,4 +52,7 @@ def choose_pairs(
         ranked += [
             (turn, -priority, pair) for turn, (priority, pair) in enumerate(own[:per_prompt])
         ]
-    return [pair for *_, pair in sorted(ranked, key=lambda entry: entry[:2])]
+    distinct: dict[str, Pair] = {}
+    for *_, pair in sorted(ranked, key=lambda entry: entry[:2]):
+        distinct.setdefault(pair.digest, pair)
+    return list(distinct.values())
