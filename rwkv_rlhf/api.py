@@ -3,13 +3,15 @@
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from numbers import Number
 from pathlib import Path
-from typing import Any
+from typing import Any, get_origin
 
 import numpy as np
 
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.methods.launch import find_method, parse_run_options, run_method
+from rwkv_rlhf.options.data_sources import DataSource, SourceOptions
 from rwkv_rlhf.options.dotted import as_list, flatten, get_option, option_types, replace_options
 from rwkv_rlhf.support.arguments import checked
 from rwkv_rlhf.support.imports import PythonObject, is_label
@@ -50,6 +52,8 @@ def train(
         options: Option values by dotted or nested name, such as `{"optim.lr": 1e-5}`. They
             override `config`.
         train_data: A path or hub id, a list of those, a list of dicts, or a `datasets.Dataset`.
+            In a list of paths, a source may also be `{"path": ..., "weight": 3, "columns": {...}}`,
+            and its `path` may be a list of dicts or a `datasets.Dataset`.
         val_data: Validation data, in the same forms as `train_data`. If unset, a part of the
             training data is held out.
         reward_functions: Functions that return one reward per completion. As in TRL, they are
@@ -103,7 +107,7 @@ def train(
                 spec for spec in as_list(get_option(parsed, name)) if not is_label(spec)
             ] + specs
         else:
-            changes[name] = specs if types[name] == list[str] else specs[0]
+            changes[name] = specs if get_origin(types[name]) is list else specs[0]
     return run_method(method, replace_options(parsed, changes))
 
 
@@ -127,10 +131,40 @@ def _as_specs(name: str, value: Any) -> list[Any]:
     items = as_list(value)
     if not _is_data(name):
         return [_as_spec(item) for item in items]
-    if items and all(isinstance(item, str | Path) for item in items):
-        return list(map(os.fspath, items))
+    if name.startswith("data.") and _lists_sources(items):
+        return [_as_source(name, item) for item in items]
+    return [_as_path(value)]
+
+
+def _lists_sources(items: list[Any]) -> bool:
+    """Tells whether a list holds sources of data, and not rows, which may have a `path` column."""
+    keys = option_types(SourceOptions).keys()
+
+    def is_source(item: Any) -> bool:
+        if not isinstance(item, Mapping):
+            return isinstance(item, str | Path)
+        # A row needs text, so an unknown key that holds a number is a typo in a source.
+        is_known = (key in keys or isinstance(value, Number) for key, value in item.items())
+        return not keys.isdisjoint(item) and all(is_known)
+
+    may_be_source = (is_source(x) or (isinstance(x, Mapping) and "path" in x) for x in items)
+    return all(may_be_source) and any(map(is_source, items))
+
+
+def _as_source(name: str, item: Any) -> DataSource:
+    if not isinstance(item, Mapping):
+        return _as_path(item)
+    return {
+        key: _as_path(value) if key == "path" else _as_yaml_value(f"{key} in {name}", value)
+        for key, value in item.items()
+    }
+
+
+def _as_path(data: Any) -> str:
+    if isinstance(data, str | Path):
+        return os.fspath(data)
     # The data is read more than once.
-    return [PythonObject(list(value) if isinstance(value, Iterator) else value)]
+    return PythonObject(list(data) if isinstance(data, Iterator) else data)
 
 
 def _as_spec(item: Any) -> Any:

@@ -34,11 +34,13 @@ from rwkv_rlhf.data.tokenized.examples import (
     encode,
     truncate_and_count,
 )
+from rwkv_rlhf.data.tokenized.mixture import describe_sources
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.methods.launch import find_method
 from rwkv_rlhf.models.factory import load_chat_format
 from rwkv_rlhf.models.hf.model import is_transformer
 from rwkv_rlhf.options.commands import DataCommandOptions
+from rwkv_rlhf.options.data_sources import parse_sources
 from rwkv_rlhf.options.run import UNCUT_MAX_LENGTH
 from rwkv_rlhf.packing import TokenKind
 from rwkv_rlhf.storage.locate import locate
@@ -67,11 +69,19 @@ def data(options: DataCommandOptions) -> None:
 
     read = partial(Reader, sources, kind, given, control_tokens=control_tokens)
     checked, has_roles, has_images = read(), False, False
-    for _, record in checked:
+    sizes = [0] * len(given.train)
+    for (number, _), record in checked:
+        sizes[sources[number].position] += 1
         has_roles |= record.has_roles
         has_images |= record.has_images
     if left_out := checked.check_bad_records(complete=True):
         console.info(left_out, "yellow")
+    if len(sizes) > 1 and any(sizes):
+        report = describe_sources(parse_sources(given.train), sizes, sum(sizes), "an epoch")
+        if options.json:
+            console.info(report)
+        else:
+            console.out.print(console.escape_controls(report), soft_wrap=True)
     max_length = given.max_length
     if options.model.base and is_transformer(locate(options.model.base)):
         max_length = max_length or UNCUT_MAX_LENGTH
@@ -120,9 +130,10 @@ def _choose_kind(sources: list[Source], options: DataCommandOptions) -> kinds.Da
 
 
 def _likeliest(sources: list[Source], options: DataCommandOptions) -> kinds.DatasetKind:
-    for row in flatten_trees(islice(sources[0].rows(options.data), 100)):
+    own = sources[0].own_options(options.data)
+    for row in flatten_trees(islice(sources[0].rows(own), 100)):
         with suppress(UserError):
-            fields = Fields(row.values, options.data)
+            fields = Fields(row.values, own)
             name = kinds.ANY_KIND.schema(fields)
             roles = SCHEMAS[name].roles.split()
             if roles == ["steps"]:

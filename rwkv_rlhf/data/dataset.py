@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rwkv_rlhf import console
 from rwkv_rlhf.data.files.sources import Source, find_sources
@@ -13,9 +14,11 @@ from rwkv_rlhf.data.schemas.reader import Reader
 from rwkv_rlhf.data.tokenized.cache import load_or_build_cache
 from rwkv_rlhf.data.tokenized.digests import version_1_digest
 from rwkv_rlhf.data.tokenized.examples import Example, Truncation
+from rwkv_rlhf.data.tokenized.mixture import Mixture, build_mixture
 from rwkv_rlhf.data.tokenized.split import validation_mask
 from rwkv_rlhf.data.tokenized.store import ExampleStore
 from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.options.data_sources import parse_sources
 from rwkv_rlhf.options.run import DataOptions
 from rwkv_rlhf.text import ChatFormat
 
@@ -31,6 +34,9 @@ class DatasetSplits(NamedTuple):
     version_1_digest: Callable[[], str]  # computes the digest of fingerprint version 1, slowly
     columns: list[str]  # the column names of prompt rows, which a reward function receives
     stored_split_seed: int | None
+    train_sizes: list[int]  # the number of training examples from each source in `data.train`
+    mixture: Mixture | None  # None if those sources are joined
+    val_sources: NDArray[np.int64]  # each example's source in `data.val`; empty if that is unset
 
 
 def load_dataset(
@@ -65,14 +71,16 @@ def load_dataset(
         read_as = "prompts" if kind is PROMPT_ONLY else " or ".join(about["schemas"])
         console.info(f"{name}: {about['count']:,} records, as {read_as}{notes}.")
         for remark in about["remarks"]:
-            console.info(remark, "yellow" if remark.startswith("Warning") else None)
+            console.info(remark, "yellow" if "Warning: " in remark else None)
         return ExampleStore(folder), about
 
     train, about = load("Data", read(sources[0]), options)
     val = held = None
+    val_sources = np.empty(0, np.int64)
     if options.val:
         resolved = replace(options, template=about["template"])
         val, _ = load("Validation", read(sources[1]), resolved)
+        val_sources = _positions(val, sources[1])
         _warn_of_overlap(train, val)
     elif options.val_fraction:
         keys = train.keys()
@@ -91,10 +99,25 @@ def load_dataset(
         records = (record for _, record in read(sources[0]))
         return version_1_digest(records, chat_format, truncation, held)
 
-    digests = train.digest(), val.digest() if val else ""
+    sizes = np.bincount(_positions(train, sources[0]), minlength=len(options.train)).tolist()
     return DatasetSplits(
-        train, val or [], chat_format, *digests, old_digest, about["columns"], stored_split_seed
+        train=train,
+        val=val or [],
+        chat_format=chat_format,
+        digest=train.digest(),
+        val_digest=val.digest() if val else "",
+        version_1_digest=old_digest,
+        columns=about["columns"],
+        stored_split_seed=stored_split_seed,
+        train_sizes=sizes,
+        mixture=build_mixture(parse_sources(options.train), sizes),
+        val_sources=val_sources,
     )
+
+
+def _positions(examples: ExampleStore, sources: Sequence[Source]) -> NDArray[np.int64]:
+    """Returns, for each example, the position of its source in the user's list."""
+    return np.array([source.position for source in sources])[examples.origins()]
 
 
 def _warn_of_overlap(train: ExampleStore, val: ExampleStore) -> None:

@@ -64,14 +64,7 @@ def read_config_file(source: str) -> dict[str, Any]:
             bundled.PREFIX + path.name for path in bundled.folder("configs").glob("*.yaml")
         )
         raise UserError(f"There is no config file {source}. These ship: {', '.join(shipped)}.")
-    try:
-        config = deepcopy(_load(path.read_bytes()))  # as bytes, so a byte-order mark counts
-    except yaml.YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        cause = (
-            f"line {mark.line + 1}: {getattr(error, 'problem', '')}" if mark else first_line(error)
-        )
-        raise UserError(f"{source} is not valid YAML: {cause}.") from error
+    config = parse_yaml(path.read_bytes(), source)  # as bytes, so a byte-order mark counts
     if not isinstance(config, dict):
         raise UserError(f"{source} must hold options, such as `data: {{train: pairs.jsonl}}`.")
     trainer = config.get("trainer")
@@ -84,7 +77,19 @@ def read_config_file(source: str) -> dict[str, Any]:
     return config
 
 
+def parse_yaml(content: bytes | str, name: str) -> Any:
+    """Returns the value of a YAML text, or raises a UserError that calls the text `name`."""
+    try:
+        return deepcopy(_load(content))
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        cause = (
+            f"line {mark.line + 1}: {getattr(error, 'problem', '')}" if mark else first_line(error)
+        )
+        raise UserError(f"{name} is not valid YAML: {cause}.") from error
+
+
 @lru_cache(maxsize=4)
-def _load(content: bytes) -> Any:
+def _load(content: bytes | str) -> Any:
     """Parses YAML. It is cached, since a run rereads its `config.yaml` before each write."""
     return yaml.load(content, _Loader)

@@ -15,8 +15,9 @@ import yaml
 from jsonargparse import ArgumentError, ArgumentParser
 
 from rwkv_rlhf.errors import UserError, did_you_mean
-from rwkv_rlhf.options.config_file import TOO_DEEP, read_config_file
-from rwkv_rlhf.options.dotted import flatten, option_types
+from rwkv_rlhf.options.config_file import TOO_DEEP, parse_yaml, read_config_file
+from rwkv_rlhf.options.data_sources import DataSource, parse_sources
+from rwkv_rlhf.options.dotted import as_list, flatten, option_types
 from rwkv_rlhf.options.help import format_help
 from rwkv_rlhf.options.trl import trl_hint
 from rwkv_rlhf.options.validation import check_values
@@ -24,6 +25,7 @@ from rwkv_rlhf.redaction import hide_in_source
 
 Options = TypeVar("Options")
 _INDEXED_PATH = re.compile(r"(?<=: )[\w.]+\[[\w.\[\]*-]+(?=\s*[,}])")
+_MAPPING_OR_LIST = re.compile(r"\s*(\{.*:.*|\[\s*\{.*|\[.*\]\s*)", re.DOTALL)
 
 
 def flag_names(arguments: Sequence[str]) -> set[str]:
@@ -103,10 +105,10 @@ def _prepared(arguments: Sequence[str], types: Mapping[str, Any]) -> Iterator[st
     """Yields the arguments in the form that jsonargparse needs.
 
     Config files are checked and inlined, a boolean flag without a value becomes true, and the
-    repeats of a flag that takes a list of strings are merged into one list.
+    repeats of a flag that takes a list of strings or of data sources are merged into one list.
     """
     rest = list(arguments)
-    lists: dict[str, list[str]] = {}
+    lists: dict[str, list[Any]] = {}
     while rest:
         flag, equals, value = rest.pop(0).partition("=")
         kind = types.get(flag[2:])
@@ -115,6 +117,8 @@ def _prepared(arguments: Sequence[str], types: Mapping[str, Any]) -> Iterator[st
             yield from (flag, _to_yaml(read_config_file(source), types, f" in {source}"))
         elif kind == list[str] and (equals or rest):  # YAML would read 007 as a number
             lists.setdefault(flag, []).extend(_texts(flag, value if equals else rest.pop(0)))
+        elif kind == list[DataSource] and (equals or rest):
+            lists.setdefault(flag, []).extend(_sources(flag, value if equals else rest.pop(0)))
         elif flag.endswith("columns") and (equals or rest):  # YAML would end a path at its bracket
             yield f"{flag}={_INDEXED_PATH.sub(_quoted_path, value if equals else rest.pop(0))}"
         elif kind in (bool, bool | None) and not equals and (not rest or rest[0].startswith("--")):
@@ -122,6 +126,8 @@ def _prepared(arguments: Sequence[str], types: Mapping[str, Any]) -> Iterator[st
         else:
             yield flag + equals + value
     for flag, values in lists.items():
+        if types[flag[2:]] == list[DataSource]:
+            parse_sources(values, flag[2:])  # jsonargparse would take a bad list for one path
         yield f"{flag}={json.dumps(values, ensure_ascii=False)}"
 
 
@@ -141,13 +147,24 @@ def _texts(flag: str, value: str) -> list[str]:
     return [value]
 
 
+def _sources(flag: str, value: str) -> list[Any]:
+    """Parses a flag's value as a path, or as a data source or a list of them in YAML or JSON."""
+    if not _MAPPING_OR_LIST.fullmatch(value):
+        return _texts(flag, value)
+    with suppress(ValueError):  # YAML misreads some JSON, such as the escapes of an emoji
+        return as_list(json.loads(value))
+    return as_list(parse_yaml(_INDEXED_PATH.sub(_quoted_path, value), f"The value of {flag}"))
+
+
 def _to_yaml(config: Mapping[str, Any], types: Mapping[str, Any], where: str) -> str:
     flat = flatten(config, types)
     _refuse_unknown(set(flat), types, where)
     for name, value in flat.items():
-        # A single string stands for a list of one, and null for an empty list.
-        if types[name] == list[str] and not isinstance(value, list):
+        # A single item stands for a list of one, and null for an empty list.
+        if types[name] in (list[str], list[DataSource]) and not isinstance(value, list):
             flat[name] = [] if value is None else [value]
+        if types[name] == list[DataSource]:
+            parse_sources(flat[name], name)  # its messages are clearer than jsonargparse's
     return yaml.safe_dump(flat)
 
 

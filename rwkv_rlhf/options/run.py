@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
+from rwkv_rlhf.options.data_sources import DataSource, parse_sources
 from rwkv_rlhf.options.validation import Betas, ranged
 
 Schedule = Literal["cosine", "linear", "constant"]
@@ -112,12 +113,16 @@ class ChatFormatOptions:
 class DataOptions(ChatFormatOptions, ReadOptions):
     """The data and how it is batched."""
 
-    train: list[str] = field(default_factory=list)
+    train: list[DataSource] = field(default_factory=list)
     """Training data: files, glob patterns, saved datasets or hub ids. NAME#PART selects a
-    spreadsheet's sheet, or a dataset's split or subset/split."""
-    val: list[str] = field(default_factory=list)
-    """Validation data, in the same forms as data.train. If unset, data.val_fraction of the training
-    data is held out, and no prompt is in both sets."""
+    spreadsheet's sheet, or a dataset's split or subset/split. A source may also be given as {path:
+    a.jsonl, weight: 3, columns: {...}}, whose columns replace data.columns. With no weights, the
+    sources are joined. Otherwise a source's share of the records in training is its weight, 1 by
+    default, over the sum of the weights."""
+    val: list[DataSource] = field(default_factory=list)
+    """Validation data, in the same forms as data.train, though weights have no effect. Each of
+    several sources also gets its own metrics, such as val/NAME/loss, where NAME is the file's stem.
+    If unset, data.val_fraction of the training data is held out, and no prompt is in both sets."""
     val_fraction: float = ranged(0.05, 0, 0.5)
     """Fraction of the training data to hold out if data.val is unset. 0 turns validation off."""
     template_version: Literal[1, 2] | None = None
@@ -142,6 +147,10 @@ class DataOptions(ChatFormatOptions, ReadOptions):
     on a CPU."""
     cache_dir: str | None = None
     """Folder in which tokenised data is cached. If unset, it is ~/.cache/rwkv_rlhf/data."""
+
+    def __post_init__(self) -> None:
+        parse_sources(self.train, "data.train")
+        parse_sources(self.val, "data.val")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -188,8 +197,9 @@ class TrainerOptions:
     """Maximum number of training steps. If unset or -1, the steps are not limited by this
     option."""
     max_epochs: int | None = ranged(None, -1)
-    """Maximum number of passes over the training data. If no limit on epochs, steps or iterations
-    is set, the run lasts one epoch."""
+    """Maximum number of passes over the training data. An epoch of weighted sources draws as many
+    records as they hold together. If no limit on epochs, steps or iterations is set, the run lasts
+    one epoch."""
     accelerator: str = "auto"
     """Type of device to train on: auto, cpu, cuda or mps."""
     devices: int | list[int] | Literal["auto"] = "auto"

@@ -135,9 +135,6 @@ class OnlineModule(TrainingModule):
         toolset = load_toolset(options.tools)
         return toolset.add_to(chat_format) if toolset else chat_format
 
-    def step_indices(self, step: int) -> list[int]:
-        return self.context.batch_plan.full_step_indices(step, len(self.context.data.train))
-
     def max_example_tokens(self, example: Example) -> int:
         return (
             example.num_tokens
@@ -195,9 +192,9 @@ class OnlineModule(TrainingModule):
         best one.
         """
         with torch.no_grad(), self.trainer.precision_plugin.val_step_context():
-            for indices in self.context.batch_plan.sequential_batches(len(self.context.data.val)):
-                self.validate_batch(indices)
-        metrics = self.compute_val_metrics()
+            for batch in self.val_dataloader():
+                self.validation_step(batch)
+        metrics = self.finish_validation()
         for logger in self.loggers:
             if isinstance(logger, RunFolderLogger):
                 logger.log_row({"step": 0, "epoch": 0, "seconds": 0, **metrics})

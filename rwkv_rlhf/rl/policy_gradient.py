@@ -239,7 +239,7 @@ class PolicyGradientModule(OnlineModule):
         self.check_finite()
         if max_kl := self.options.algorithm_options.kl_limit:  # the last update is still unchecked
             step = self.completed_steps
-            groups = self.sample(self.step_indices(step), (Stream.TRAINING, step), None)
+            groups = self.sample(self.context.step_indices(step), (Stream.TRAINING, step), None)
             check_kl(self.collector.collect(groups), max_kl)
 
     def last_good_weights(self) -> Mapping[str, Tensor] | None:
@@ -309,7 +309,10 @@ class PolicyGradientModule(OnlineModule):
         def sample_more() -> list[Request]:
             seed = (Stream.REFILL, self.completed_steps, next(draws))
             rng = np.random.default_rng([self.options.seed, *seed])
-            more = rng.choice(size, len(indices), replace=size < len(indices)).tolist()
+            if mixture := self.context.data.mixture:
+                more = mixture.sample(len(indices), rng)
+            else:
+                more = rng.choice(size, len(indices), replace=size < len(indices)).tolist()
             return self.sample(more, seed, partial(self._score, None))
 
         groups = self.choose_groups(groups, sample_more)

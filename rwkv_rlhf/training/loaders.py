@@ -12,7 +12,22 @@ from rwkv_rlhf.models.vision.model import Vision
 from rwkv_rlhf.training.context import RunContext
 
 
-def index_loader(items: Any, to_indices: Callable[[Any], list[int]]) -> DataLoader[Any]:
+def training_loader(context: RunContext, start: int) -> DataLoader[Any]:
+    """Returns a loader of the example indices for each step from `start` to the end of its epoch.
+
+    If no step is left, it yields one empty batch, so that Lightning still validates.
+    """
+    per_epoch = context.steps_per_epoch
+    steps = range(start, min((start // per_epoch + 1) * per_epoch, context.total_steps))
+    return _index_loader(steps, context.step_indices) if steps else _index_loader([[]], list)
+
+
+def validation_loader(context: RunContext) -> DataLoader[Any]:
+    """Returns a loader of the example indices for each validation batch."""
+    return _index_loader(list(context.batch_plan.sequential_batches(len(context.data.val))), list)
+
+
+def _index_loader(items: Any, to_indices: Callable[[Any], list[int]]) -> DataLoader[Any]:
     """Returns a DataLoader that yields `to_indices(item)` for each item, as a tensor."""
 
     def collate(item: Any) -> Tensor:

@@ -39,13 +39,14 @@ from rwkv_rlhf.runs.logger import RunFolderLogger
 from rwkv_rlhf.text import ChatFormat
 from rwkv_rlhf.training.context import RunContext
 from rwkv_rlhf.training.custom_loss import CustomLoss
-from rwkv_rlhf.training.loaders import index_loader, prefetch_images
+from rwkv_rlhf.training.loaders import prefetch_images, training_loader, validation_loader
 from rwkv_rlhf.training.mean_metrics import MeanMetrics
 from rwkv_rlhf.training.setup.memory import GenerationBytes
 from rwkv_rlhf.training.setup.placement import use_frozen_training_layers
 from rwkv_rlhf.training.setup.token_budget import Budget
 from rwkv_rlhf.training.throughput import ThroughputMeter
 from rwkv_rlhf.training.updaters import LossClosure, WeightUpdater, build_weight_updater
+from rwkv_rlhf.training.validation import ValidationMetrics
 
 _MAX_CONSECUTIVE_SKIPS = 5
 _MAX_CONSECUTIVE_SKIPS_IN_FP16 = 25  # the loss scaler skips updates while it calibrates
@@ -77,7 +78,7 @@ class TrainingModule(LightningModule, ABC):
         self.model: Backbone | RewardModel = backbone  # the model that is saved to final/
         spec = self.options.loss
         self.custom_loss = CustomLoss(spec, self.custom_loss_arguments) if spec else None
-        self.train_metrics, self.val_metrics = MeanMetrics(), MeanMetrics()
+        self.train_metrics, self.val_metrics = MeanMetrics(), ValidationMetrics(context)
         self.completed_steps = self.skipped_updates = self.consecutive_skipped_updates = 0
         self.throughput = ThroughputMeter()
         self.validated_metrics: Metrics = {}  # the last validation; cleared by the next step
@@ -120,13 +121,16 @@ class TrainingModule(LightningModule, ABC):
     def validate_batch(self, indices: list[int]) -> None:
         """Adds one validation batch to `val_metrics`. `indices` is the batch of all ranks."""
 
-    def step_indices(self, step: int) -> list[int]:
-        """Returns the indices of the training examples that all ranks together use in `step`."""
-        return self.context.batch_plan.step_indices(step, len(self.context.data.train))
+    def derive_val_metrics(self, means: Metrics) -> Metrics:
+        """Returns the means in `val_metrics` with the metrics that are functions of them.
+
+        It is also called for each source of validation data, so it must not change any state.
+        """
+        return means
 
     def compute_val_metrics(self) -> Metrics:
-        """Returns the metrics of the validation that has just ended, and resets `val_metrics`."""
-        return self.val_metrics.compute_and_reset()
+        """Returns the metrics of all validation data together, and resets their means."""
+        return self.derive_val_metrics(self.val_metrics.compute_and_reset())
 
     def max_example_tokens(self, example: Example) -> int:
         """Returns the most tokens that the example can add to a micro-batch."""
@@ -288,6 +292,11 @@ class TrainingModule(LightningModule, ABC):
         if not self._has_finite_outputs():
             raise TrainingError("The weights are not finite. Lower optim.lr.")
 
+    def finish_validation(self) -> Metrics:
+        """Returns the overall and per-source metrics of the validation that has just ended."""
+        overall, derive = self.compute_val_metrics(), self.derive_val_metrics
+        return overall | self.val_metrics.compute_sources_and_reset(overall, derive)
+
     def start_clock(self, elapsed_seconds: float) -> None:
         """Starts the `seconds` metric at `elapsed_seconds`, so that a resumed run continues it."""
         self._start_time = time.perf_counter() - elapsed_seconds
@@ -303,19 +312,10 @@ class TrainingModule(LightningModule, ABC):
         return build_optimizer_for(self, self.options.optim)
 
     def train_dataloader(self) -> DataLoader[Any]:
-        """Returns a loader of the example indices for each remaining step of this epoch.
-
-        If no step is left, it yields one empty batch, so that Lightning still validates.
-        """
-        start, per_epoch = self.completed_steps, self.context.steps_per_epoch
-        steps = range(start, min((start // per_epoch + 1) * per_epoch, self.context.total_steps))
-        if not steps:
-            return index_loader([[]], list)
-        return index_loader(steps, self.step_indices)
+        return training_loader(self.context, self.completed_steps)
 
     def val_dataloader(self) -> DataLoader[Any]:
-        batches = self.context.batch_plan.sequential_batches(len(self.context.data.val))
-        return index_loader(list(batches), list)
+        return validation_loader(self.context)
 
     def on_train_start(self) -> None:
         self._set_learning_rates()
@@ -332,7 +332,7 @@ class TrainingModule(LightningModule, ABC):
         if len(batch):
             if vision := self.backbone.vision:
                 steps = range(self.completed_steps, self.context.total_steps)[:2]
-                upcoming = map(self.step_indices, steps)
+                upcoming = map(self.context.step_indices, steps)
                 prefetch_images(vision, self.context, upcoming, self.max_example_tokens)
             with self.throughput.measure():
                 without_stop_iteration(self.run_step)(batch.tolist())
@@ -348,10 +348,11 @@ class TrainingModule(LightningModule, ABC):
         self._log_train_metrics_if_due()  # a callback may just have made this step the last
 
     def validation_step(self, batch: Tensor) -> None:
-        without_stop_iteration(self.validate_batch)(batch.tolist())
+        for indices in self.val_metrics.each_source(batch.tolist()):
+            without_stop_iteration(self.validate_batch)(indices)
 
     def on_validation_epoch_end(self) -> None:
-        self.validated_metrics = self.compute_val_metrics()
+        self.validated_metrics = self.finish_validation()
         self._log_metrics(self.validated_metrics)
 
     def _lr_factor(self) -> float:

@@ -135,7 +135,7 @@ def test_the_reply_to_learn(row, prompt, reply):
 def test_a_column_that_has_a_role_but_is_not_read_counts_as_unused(tmp_path):
     path = write_rows(tmp_path / "x.jsonl", [{"prompt": "q", "text": "a"}])
     reader = Reader(find_sources([str(path)]), SUPERVISED, ReadOptions())
-    assert len(list(reader)) == 1 and reader.unused == ["prompt"]
+    assert len(list(reader)) == 1 and reader.remarks() == ["These columns are not used: 'prompt'."]
 
 
 def test_replies_of_weight_0_are_not_learned():

@@ -8,6 +8,7 @@ import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from rwkv_rlhf.data.files.rows import Row, open_bytes, open_text
 from rwkv_rlhf.data.files.tables import csv_rows, sheet_rows
 from rwkv_rlhf.distributed import compat
 from rwkv_rlhf.errors import UserError, describe_missing_path, first_line
+from rwkv_rlhf.options.data_sources import DataSource, parse_sources
 from rwkv_rlhf.options.run import ReadOptions
 from rwkv_rlhf.storage import label_database
 from rwkv_rlhf.storage.hub import parse_hub_name
@@ -35,6 +37,13 @@ class Source(ABC):
     unit = "row"  # what error messages call a position in this source: row or line
     is_table = False  # true for CSV, TSV and xlsx, whose cells are all text
     folder = Path()  # image paths are relative to this folder
+    position = 0  # in the user's list of sources; the files of one glob pattern share it
+    columns: dict[str, str | int | None] | None = None  # if set, it replaces `data.columns`
+    group = 0  # rated rows are compared only with those of the same group
+
+    def own_options(self, options: ReadOptions) -> ReadOptions:
+        """Returns the options with which to read this source, given those for all sources."""
+        return options if self.columns is None else replace(options, columns=self.columns)
 
     @abstractmethod
     def rows(self, options: ReadOptions) -> Iterator[Row]:
@@ -191,13 +200,21 @@ def _load_dataset(
     return HuggingFaceDataset(f"{name}#{part}" if part else name, found)
 
 
-def find_sources(names: Sequence[str], held_out: bool = False) -> list[Source]:
+def find_sources(names: Sequence[DataSource], held_out: bool = False) -> list[Source]:
     """Returns the sources that the given paths, globs and hub ids refer to.
 
     A data set's default split is `train`, or with `held_out` its validation or test split.
     """
     splits = ("validation", "val", "test") if held_out else ("train",)
-    return [source for name in names for source in _found(name, splits)]
+    given, found = parse_sources(names), []
+    # A record must belong to one source if it is to count towards that source's share.
+    is_weighted = not held_out and any(options.weight for options in given)
+    for position, options in enumerate(given):
+        for source in _found(options.path, splits):
+            source.position, source.columns = position, options.columns
+            source.group = position if is_weighted else 0
+            found.append(source)
+    return found
 
 
 def split_part(name: str) -> tuple[str, str | None]:

@@ -28,6 +28,7 @@ def first_rows(sources: Sequence[Source], options: ReadOptions) -> Iterator[Fiel
 
     Bad rows are skipped here, since a `Reader` reports them later.
     """
+    options = sources[0].own_options(options)
     for row in flatten_trees(islice(sources[0].rows(options), 100)):
         with suppress(UserError):
             if not row.problem:
@@ -90,8 +91,9 @@ def _has_repeated_prompt(sources: Sequence[Source], options: ReadOptions) -> boo
     seen = set[int]()
     reader = Reader(sources, ratings_kind([SCORE]), replace(options, foreign_template="text"))
     reader.decodes_images = False
-    for _, record in reader:
-        if record.prompt and hash(record.prompt) in seen:
+    for (number, _), record in reader:
+        key = hash((sources[number].group, record.prompt))
+        if record.prompt and key in seen:
             return True
-        seen.add(hash(record.prompt))
+        seen.add(key)
     return False

@@ -10,7 +10,6 @@ from rwkv_rlhf.data.files.cells import normalize_name
 from rwkv_rlhf.data.schemas.fields import Fields
 from rwkv_rlhf.data.schemas.suggestions import columns_option, mapping_option
 from rwkv_rlhf.errors import UserError, join_first
-from rwkv_rlhf.options.run import ReadOptions
 
 _BOTH_BAD = ("tiebothbad", "bothbad", "bothworse", "neither", "neithergood")
 _TIES = ("tie", "tied", "draw", "equal", "same", "both", "bothgood", "tiebothgood", *_BOTH_BAD)
@@ -112,8 +111,9 @@ class _LabelCell(NamedTuple):
 class LabelColumns:
     """Collects the values of each label column, since one row cannot tell thumbs from classes."""
 
-    def __init__(self, options: ReadOptions, is_target: bool) -> None:
-        self._options, self._is_target = options, is_target
+    def __init__(self, is_target: bool) -> None:
+        self._is_target = is_target
+        self._given: dict[str, str | int | None] = {}  # the `data.columns` of the rows
         self._known: dict[tuple[str, str], dict[str, object]] = {}  # by role and column
         self._unknown: dict[tuple[str, str], dict[str, object]] = {}
 
@@ -122,6 +122,7 @@ class LabelColumns:
         if "bad" in row.labels.values():  # the user has said which values are bad
             return
         for role, value, meaning in _label_cells(row, self._is_target):
+            self._given = row.options.columns
             # As a target, an unknown word makes its own row a bad record.
             if meaning or not self._is_target or _is_number(label_key(value)):
                 seen = self._known if meaning else self._unknown
@@ -136,7 +137,7 @@ class LabelColumns:
                 self._unknown.setdefault(key, {})["0"] = values.pop("0")
         for role, column in sorted(self._known.keys() & self._unknown.keys()):
             known, unknown = (list(x[role, column].values()) for x in (self._known, self._unknown))
-            given = self._options.columns
+            given = self._given
             usual = {value: _THUMBS.get(label_key(value), "good") for value in known}
             meanings = mapping_option("labels", usual | dict.fromkeys(unknown[:10], "bad"))
             fixes = [f"Say whether each value is good or bad, in this form: {meanings}"]

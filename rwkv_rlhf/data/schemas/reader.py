@@ -3,21 +3,20 @@
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cache
-from typing import Any
+from itertools import groupby
 
 from rwkv_rlhf import console
 from rwkv_rlhf.data.files.sources import Source, find_sources
 from rwkv_rlhf.data.files.trees import flatten_trees
 from rwkv_rlhf.data.record import Place, Record
 from rwkv_rlhf.data.schemas.attributes import THUMBS
-from rwkv_rlhf.data.schemas.columns import check_roles, format_columns
+from rwkv_rlhf.data.schemas.columns import check_roles
 from rwkv_rlhf.data.schemas.definitions import MAX_RANKED, RATED, TOO_MANY_RANKED
 from rwkv_rlhf.data.schemas.fields import Fields
 from rwkv_rlhf.data.schemas.image_columns import attach_images
 from rwkv_rlhf.data.schemas.kinds import (
     BY_TASK,
     PREFERENCE,
-    PROMPT_ONLY,
     SUPERVISED,
     UNPAIRED,
     DatasetKind,
@@ -26,19 +25,14 @@ from rwkv_rlhf.data.schemas.kinds import (
 )
 from rwkv_rlhf.data.schemas.labels import LabelColumns
 from rwkv_rlhf.data.schemas.rated_rows import (
-    THUMBS_DOWN,
     Rated,
     as_ranking,
     best_replies,
     group_by_prompt,
 )
-from rwkv_rlhf.data.schemas.suggestions import (
-    columns_option,
-    flag_columns,
-    rating_columns,
-    suggest_option,
-)
+from rwkv_rlhf.data.schemas.remarks import ColumnUse
 from rwkv_rlhf.errors import UserError, join_first
+from rwkv_rlhf.options.data_sources import DataSource
 from rwkv_rlhf.options.run import DataOptions, ReadOptions
 from rwkv_rlhf.text.image_marks import images_by_digest
 from rwkv_rlhf.text.messages import as_messages
@@ -47,6 +41,11 @@ from rwkv_rlhf.text.transcripts import as_conversation
 
 ControlTokens = Callable[[], Collection[str]]
 """Returns the model's control tokens. It is called only if a prompt opens with a template."""
+
+_OWN_COLUMNS = (
+    "--data.columns applies only to the sources that have no columns of their own. To give a "
+    "source its own, write it as {path: FILE, columns: {ROLE: COLUMN}}."
+)
 
 
 class Reader:
@@ -61,21 +60,25 @@ class Reader:
         control_tokens: ControlTokens = tuple,
     ) -> None:
         """Prepares to read the sources as `kind`. With `keep`, each record also holds its row."""
-        check_roles(options)
+        for source in sources:
+            check_roles(source.own_options(options))
         self.sources, self.kind, self.options, self.keep = sources, kind, options, keep
         self._control_tokens = cache(control_tokens)
         self.name = join_first([source.name for source in sources], 3)
         self.schemas, self.notes = Counter[str](), Counter[str]()
         self.decodes_images = True  # to find bad images; false if workers do that in parallel
-        self._columns: dict[str, Any] = {}  # as an ordered set
-        self._read: set[str] = set()
+        self._column_use: dict[int, ColumnUse] = {}  # by the source's position
         self._rows = 0
         self._problems: dict[tuple[int, str], list[int]] = {}  # the lines of each cause
-        self._first_row: Fields | None = None
 
     def __iter__(self) -> Iterator[tuple[Place, Record]]:
+        for _, numbers in groupby(range(len(self.sources)), lambda at: self.sources[at].group):
+            yield from self._read_together(list(numbers))
+
+    def _read_together(self, numbers: list[int]) -> Iterator[tuple[Place, Record]]:
+        """Yields the records of the sources with these numbers, as if they were one file."""
         held: list[Rated] = []  # rated rows wait here until all rows are read
-        for place, row, schema, record in self._records():
+        for place, row, schema, record in self._records(numbers):
             if self.kind is PREFERENCE and schema == RATED:
                 held.append(Rated(place, record, row.number("score")))
             elif self.kind is SUPERVISED and not record.document and is_single_reply(row):
@@ -93,55 +96,37 @@ class Reader:
 
     def remarks(self) -> list[str]:
         """Returns notes about the columns that were not used. Call it after reading all rows."""
-        if not (row := self._first_row):
-            return []
-        but = ", except by a reward function" if self.kind is PROMPT_ONLY else ""
-        unused = f"These columns are not used{but}: {format_columns(self.unused)}."
-        remarks = [unused] if self.unused else []
-        if self.notes[THUMBS_DOWN]:
-            roles = [role for role in ("label", "thumbs", "score") if role in row.names]
-            option = columns_option(self.options.columns | dict.fromkeys(roles))
-            remarks.append(f"If the labels are classes, and not thumbs up and down: {option}")
-        if self.kind is PROMPT_ONLY and (guess := suggest_option(row)):
-            remarks.append(f"Some look like responses. To train on those, try: {guess}")
-        if self.kind is not SUPERVISED or not is_single_reply(row):
-            return remarks
-        rating = next(filter(self.unused.__contains__, rating_columns(row)), None)
-        if rating and "score" not in row.names:
-            option = columns_option(self.options.columns | {"score": rating})
-            remarks.append(
-                f"Warning: every reply is learned, whatever its {rating}. To learn the best to "
-                f"each prompt: {option}"
-            )
-        labels = {row.names[role] for role in ("label", "thumbs") if role in row.names}
-        for column in filter(labels.__contains__, self.unused):
-            remarks.append(
-                f"Warning: every reply is learned, whatever its {column}. To leave some out: "
-                "--data.labels '{VALUE: bad}'"
-            )
-        if flags := [x for x in flag_columns(row) if x in self.unused and x not in labels]:
-            option = columns_option(self.options.columns | {"label": flags[0]})
-            remarks.append(
-                f"Warning: every reply is learned, whatever its {flags[0]}. If that marks the good "
-                f"ones: {option}. If it marks the bad ones, add: "
-                "--data.labels '{true: bad, false: good}'"
-            )
-        return remarks
+        positions: dict[str, list[int]] = {}  # of the sources that each remark is about
+        for position, use in self._column_use.items():
+            for remark in use.remarks(self.kind, self.notes):
+                positions.setdefault(remark, []).append(position)
+        remarks = []
+        for remark, own in positions.items():
+            names = join_first([x.name for x in self.sources if x.position in own], 3)
+            remarks.append(remark if len(own) == len(self._column_use) else f"{names}: {remark}")
+        return remarks + self._advice_on_columns("".join(remarks))
 
-    def _records(self) -> Iterator[tuple[Place, Fields, str, Record]]:
+    def _advice_on_columns(self, message: str) -> list[str]:
+        """Returns how to set the columns of one source, if the message's advice would not do so."""
+        is_list = any(source.position or source.columns is not None for source in self.sources)
+        return [_OWN_COLUMNS] if is_list and "data.columns" in message else []
+
+    def _records(self, numbers: list[int]) -> Iterator[tuple[Place, Fields, str, Record]]:
         learns_thumbs = self.kind is UNPAIRED or THUMBS in self.kind.attributes
         reads_thumbs = learns_thumbs or self.kind is SUPERVISED
-        labels = LabelColumns(self.options, is_target=learns_thumbs)
-        for number, source in enumerate(self.sources):
+        labels = LabelColumns(is_target=learns_thumbs)
+        for number in numbers:
+            source = self.sources[number]
+            options = source.own_options(self.options)
             title = f"Reading {console.escape_controls(source.name)}"
-            rows = console.progress(title, "rows", items=source.rows(self.options))
+            rows = console.progress(title, "rows", items=source.rows(options))
             for line, values, problem in flatten_trees(rows):
                 self._rows += 1
                 row = None
                 try:
                     if problem:
                         raise UserError(problem)
-                    row = Fields(values, self.options, source.is_table)
+                    row = Fields(values, options, source.is_table)
                     if reads_thumbs and is_single_reply(row) and not _is_a_document(row):
                         labels.add(row)
                     schema, records = self.kind.read(row)
@@ -166,9 +151,9 @@ class Reader:
                     kept = record._replace(columns=values) if self.keep else record
                     yield (number, line), row, schema, kept
                 self.notes += row.notes
-                self._first_row = self._first_row or row
-                self._columns |= row.row
-                self._read |= row.read
+                if source.position not in self._column_use:
+                    self._column_use[source.position] = ColumnUse(row)
+                self._column_use[source.position].add(row)
         labels.check()
 
     def _check_template(self, record: Record) -> None:
@@ -199,11 +184,6 @@ class Reader:
             else:
                 self.notes["dropped, the only response to its prompt"] += 1
 
-    @property
-    def unused(self) -> list[str]:
-        """The columns that no record has taken anything from."""
-        return [name for name in self._columns if name not in self._read]
-
     def reject(self, place: Place, cause: str) -> None:
         """Records that the row at `place` is bad, and why, for `check_bad_records` to report."""
         self._problems.setdefault((place[0], cause), []).append(place[1])
@@ -227,6 +207,7 @@ class Reader:
             causes.append(f"{where} {join_first(list(map(str, lines)), everything or 10)}: {cause}")
         report = f"{self.name} has {count:,} bad of {self._rows:,} records:\n  "
         report += join_first(causes, everything or 20, "\n  ")
+        report = "\n".join([report, *self._advice_on_columns(report)])
         if count == self._rows:
             raise UserError(report)
         if count > 10 and not complete:
@@ -246,7 +227,7 @@ def _is_a_document(row: Fields) -> bool:
 
 
 def read_records(
-    names: str | Sequence[str],
+    names: str | Sequence[DataSource],
     kind: DatasetKind,
     options: ReadOptions | None = None,
     keep: bool = False,

@@ -117,7 +117,7 @@ def _key(
 ) -> str:
     tokenizer, package = chat_format.tokenizer, Path(__file__).parents[2]
     settings: list[Any] = [
-        [source.digest() for source in reader.sources],
+        [(x.digest(), x.position, x.columns, x.group) for x in reader.sources],
         reader.kind.name,
         reader.kind.attributes,
         truncation,
@@ -171,7 +171,7 @@ def _build(
                 reader.reject(place, cause)
             keys = made.keys + (count, 0)  # noqa: RUF005
             written = (made.tokens, made.notes, made.sizes.tobytes(), keys.tobytes(), made.digests)
-            for part, data in zip(PARTS, (*written, made.files), strict=True):
+            for part, data in zip(PARTS, (*written, made.origins, made.files), strict=True):
                 files[part].write(data)
             count += len(made.sizes)
             counts.update(made.counts)

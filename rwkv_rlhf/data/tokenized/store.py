@@ -5,6 +5,7 @@
     sizes.bin     int64: each example's count of tokens and of bytes of notes
     keys.bin      int64: pairs of an example's number and a key for splitting
     digests.bin   each example's `example_digest`
+    origins.bin   int32: the number of the file or data set that each example was read from
     files.bin     a JSON line for each image file: `describe_file`
 
 The format has no version, because the cache's key includes the code that wrote it.
@@ -37,7 +38,7 @@ from rwkv_rlhf.text import ChatFormat, as_text
 from rwkv_rlhf.text.image_marks import images_in, locate_images
 from rwkv_rlhf.text.messages import as_json
 
-PARTS = ("tokens", "notes", "sizes", "keys", "digests", "files")
+PARTS = ("tokens", "notes", "sizes", "keys", "digests", "origins", "files")
 
 
 class Chunk(NamedTuple):
@@ -48,6 +49,7 @@ class Chunk(NamedTuple):
     sizes: NDArray[np.int64]
     keys: NDArray[np.int64]  # numbered from the chunk's start
     digests: bytes
+    origins: bytes
     files: bytes
     counts: Counter[str]
     problems: list[tuple[Place, str]]
@@ -58,7 +60,7 @@ def tokenize_chunk(
 ) -> Chunk:
     """Tokenises and truncates some records into the cache's format. Worker processes run this."""
     spans, notes, sizes, keys = [np.empty((0, 2), np.int64)], list[bytes](), [], []
-    digests, counts, problems = [], Counter[str](), []
+    digests, origins, counts, problems = [], [], Counter[str](), []
     for place, record in records:
         try:
             whole = encode(record, chat_format, truncation.for_reward)
@@ -86,13 +88,15 @@ def tokenize_chunk(
             notes.append(json.dumps([*note, shown], default=str).encode())
             sizes.append((example.num_tokens, len(notes[-1])))
             digests.append(example_digest(example))
+            origins.append(place[0])
             spans += parts
     dtype = np.int64 if chat_format.image_tokens else np.uint32
     tokens = (np.concatenate(spans) @ [2, 1]).astype(dtype).tobytes()
     images = (x for _, record in records for x in images_in(record.prompt, *record.responses))
     files = b"".join(describe_file(image.source) for image in images if image.may_open_path)
     sized, keyed = (np.array(table, np.int64).reshape(-1, 2) for table in (sizes, keys))
-    return Chunk(tokens, b"".join(notes), sized, keyed, b"".join(digests), files, counts, problems)
+    hashed, read_from = b"".join(digests), np.array(origins, np.int32).tobytes()
+    return Chunk(tokens, b"".join(notes), sized, keyed, hashed, read_from, files, counts, problems)
 
 
 def describe_file(path: str) -> bytes:
@@ -152,6 +156,10 @@ class ExampleStore(Sequence[Example]):
         """Returns a hash of the selected examples and their order."""
         digests = np.fromfile(self.folder / "digests.bin", np.uint8).reshape(len(self._sizes), -1)
         return hashlib.sha256(digests[self._chosen].tobytes()).hexdigest()
+
+    def origins(self) -> NDArray[np.int32]:
+        """Returns, for each selected example, the index of its source in `Reader.sources`."""
+        return np.fromfile(self.folder / "origins.bin", np.int32)[self._chosen]
 
     def keys(self) -> NDArray[np.int64]:
         """Returns the split keys of all examples in the folder, as an array of shape [keys, 2].

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from rwkv_rlhf import console
+from rwkv_rlhf.data.dataset import DatasetSplits
 from rwkv_rlhf.data.schemas.kinds import UNPAIRED
 from rwkv_rlhf.data.tokenized.examples import Example, images_of
 from rwkv_rlhf.distributed.collectives import all_gather_object
@@ -46,7 +47,7 @@ class KTOModule(OfflineModule):
         super().__init__(context, backbone)
         if context.batch_plan.global_batch_size < 2:
             raise UserError("KTO needs at least 2 records in a step. Raise data.batch_size.")
-        _report_balance(context.data.train, self.options.kto)
+        _report_balance(context.data, self.options.kto)
         self.reference = clone_for_reference(backbone)
         self._kl = 0.0  # the KL estimate for the current step or validation batch
         self._ref_log_probs: dict[int, Tensor] = {}  # for the same examples, by index
@@ -59,10 +60,11 @@ class KTOModule(OfflineModule):
         self.train_metrics.add("train/kl", self._kl)
         super().run_step(indices)
 
-    def validate_batch(self, indices: list[int]) -> None:
-        self._estimate_kl(self.context.data.val, indices)
+    def validation_step(self, batch: Tensor) -> None:
+        # The baseline is that of the whole batch, whichever sources its records come from.
+        self._estimate_kl(self.context.data.val, batch.tolist())
         self.val_metrics.add("val/kl", self._kl)
-        super().validate_batch(indices)
+        super().validation_step(batch)
 
     def compute_loss(
         self, examples: Sequence[Example], indices: Sequence[int]
@@ -120,14 +122,18 @@ class KTOModule(OfflineModule):
         self._kl = float(torch.cat([found[at][1] for at in sorted(found)]).mean().clamp(min=0))
 
 
-def _report_balance(examples: Sequence[Example], options: KTOOptions) -> None:
+def _report_balance(data: DatasetSplits, options: KTOOptions) -> None:
     """Prints the counts of good and bad labels, and warns if they are out of balance.
 
     The KTO paper recommends a weighted ratio of good to bad replies between 1 and 4/3.
     """
-    labels = [label for example in examples for label in example.labels]
-    good, bad = sum(labels), len(labels) - sum(labels)
-    console.info(f"Labels: {good:,} good and {bad:,} bad.")
+    draws = data.mixture.draws_per_example() if data.mixture else [1.0] * len(data.train)
+    good = bad = 0.0
+    for example, count in zip(data.train, draws, strict=True):
+        good += count * example.labels.count(True)
+        bad += count * example.labels.count(False)
+    period = " in an epoch of the mixture" if data.mixture else ""
+    console.info(f"Labels: {good:,.0f} good and {bad:,.0f} bad{period}.")
     if not (good and bad):
         console.info(
             "Warning: all labels are equal. Check the label column and --data.labels.", "yellow"

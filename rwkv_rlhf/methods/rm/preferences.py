@@ -81,10 +81,13 @@ class PreferenceModule(RewardModuleBase):
             metrics.pop(f"val/head_{head}") - self.model.offset
             for head in range(self.model.args.heads)
         ]
-        if "val/longer_wins" in metrics:  # absent if every pair is a tie
-            metrics["val/length_baseline"] = length_baseline(metrics["val/longer_wins"])
         self._calibrate()
         return metrics
+
+    def derive_val_metrics(self, means: Metrics) -> Metrics:
+        if "val/longer_wins" not in means:  # every pair is a tie
+            return means
+        return means | {"val/length_baseline": length_baseline(means["val/longer_wins"])}
 
     def summary_table(self, history: Sequence[Metrics]) -> list[Sequence[object]]:
         header, *rows = super().summary_table(history)

@@ -104,7 +104,10 @@ class RatingModule(RewardModuleBase):
         covariance = np.reshape(products, (len(means), -1)) - np.outer(means, means)
         means += [attribute.mean for attribute in self.readout.attributes]
         self._set_statistics(means.tolist(), covariance.tolist())
-        return {name: math.sqrt(x) if "rmse/" in name else x for name, x in metrics.items()}
+        return metrics
+
+    def derive_val_metrics(self, means: Metrics) -> Metrics:
+        return {name: math.sqrt(x) if "rmse/" in name else x for name, x in means.items()}
 
     def summary_table(self, history: Sequence[Metrics]) -> list[Sequence[object]]:
         last = {name: value for row in history for name, value in row.items()}
@@ -134,7 +137,7 @@ class RatingModule(RewardModuleBase):
     def _validation_metrics(self, predictions: Tensor, ratings: Tensor) -> dict[str, Tensor]:
         """Computes unreduced validation metrics from two [responses, attributes] tensors.
 
-        The RMSE entries hold squared errors, and `compute_val_metrics` takes the root of their
+        The RMSE entries hold squared errors, and `derive_val_metrics` takes the root of their
         mean.
         """
         rewards = self.readout.rewards(predictions)

@@ -73,12 +73,11 @@ class StepModule(RewardModuleBase):
             return metrics
         return metrics | {"correct_steps": labels} | self._solution_metrics(outputs, trained)
 
-    def compute_val_metrics(self) -> Metrics:
-        metrics = super().compute_val_metrics()
-        found, accepted = metrics.get("val/errors_found"), metrics.get("val/clean_accepted")
-        if found is not None and accepted is not None:
-            metrics["val/first_error_f1"] = first_error_f1(found, accepted)
-        return metrics
+    def derive_val_metrics(self, means: Metrics) -> Metrics:
+        found, accepted = means.get("val/errors_found"), means.get("val/clean_accepted")
+        if found is None or accepted is None:
+            return means
+        return means | {"val/first_error_f1": first_error_f1(found, accepted)}
 
     def fixed_on_resume(self) -> dict[str, Any]:
         return super().fixed_on_resume() | {"rm.step_aggregation": self.options.rm.step_aggregation}

@@ -9,6 +9,7 @@ from dataclasses import astuple
 from typing import Any
 
 from rwkv_rlhf import console
+from rwkv_rlhf.data.tokenized.mixture import Mixture
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.models import Backbone
 from rwkv_rlhf.options.run import RunOptions
@@ -20,6 +21,8 @@ from rwkv_rlhf.training.context import RunContext
 FINGERPRINT_VERSION = 2
 _DATA_KEY = "the training data, as tokens"
 _SPLIT_KEY = "the split"  # absent if the run's validation split depends on its seed
+_MIXTURE_KEY = "the weights in data.train"  # absent in checkpoints from before there were any
+_JOINED = "unset"
 
 
 def stored_split_seed(checkpoint: Checkpoint | None) -> int | None:
@@ -55,6 +58,7 @@ def compute_run_fingerprint(
         "the adapter": adapter_settings if adapter.kind else None,
         "trainer.precision": context.trainer_setup.trainer.precision,
         _DATA_KEY: context.data.digest[:16],
+        _MIXTURE_KEY: _describe_mixture(context.data.mixture),
         "the records in a step": context.batch_plan.global_batch_size,
         "the sharding": context.trainer_setup.sharding_description,
         "seed": context.options.seed,
@@ -75,6 +79,13 @@ def compute_run_fingerprint(
     return dict(json.loads(json.dumps(fingerprint | of_the_method)))
 
 
+def _describe_mixture(mixture: Mixture | None) -> str:
+    if not mixture:
+        return _JOINED
+    sources = zip(mixture.shares, mixture.sizes, strict=True)
+    return " + ".join(f"{share} from {size} records" for share, size in sources)
+
+
 def check_resumable(
     checkpoint: Checkpoint, context: RunContext, fingerprint: dict[str, Any]
 ) -> None:
@@ -85,10 +96,11 @@ def check_resumable(
     stored = checkpoint.read_metadata()
     if stored.fingerprint_version == 1:
         fingerprint = fingerprint | {_DATA_KEY: context.data.version_1_digest()[:16]}
+    earlier = {_MIXTURE_KEY: _JOINED} | stored.fingerprint
     changes = [
-        f"\n  {name}: was {stored.fingerprint.get(name, 'not stored')}, is {value}"
+        f"\n  {name}: was {earlier.get(name, 'not stored')}, is {value}"
         for name, value in fingerprint.items()
-        if name not in stored.fingerprint or stored.fingerprint[name] != value
+        if name not in earlier or earlier[name] != value
     ]
     if _SPLIT_KEY not in stored.fingerprint and _DATA_KEY in "".join(changes):
         changes.append(

@@ -6,7 +6,9 @@ from pathlib import Path
 
 import yaml
 
+from rwkv_rlhf.data.tokenized.mixture import Mixture
 from rwkv_rlhf.models import Backbone
+from rwkv_rlhf.options.data_sources import path_of
 from rwkv_rlhf.runs.history import Metrics
 from rwkv_rlhf.storage.hub import parse_hub_name
 from rwkv_rlhf.support.imports import PythonObject
@@ -29,11 +31,12 @@ def model_card(context: RunContext, backbone: Backbone, is_policy: bool, metrics
     """
     options, steps = context.options, context.trainer_setup.trainer.global_step
     bases = list(filter(None, [options.model.base]))
+    paths, mixture = list(map(path_of, options.data.train)), context.data.mixture
     header = {
         "library_name": "rwkv_rlhf",
         "tags": ["rwkv_rlhf", context.method_name],
         "base_model": _hub_ids(bases),
-        "datasets": _hub_ids(options.data.train),
+        "datasets": _hub_ids(paths),
     }
     facts = {
         "Architecture": backbone.architecture,
@@ -43,8 +46,9 @@ def model_card(context: RunContext, backbone: Backbone, is_policy: bool, metrics
         f"{context.batch_plan.global_batch_size:,} records, at a peak learning rate of "
         f"{options.optim.lr:g}",
         "Adapter": options.adapter.kind and f"{options.adapter.kind}, merged into the weights",
-        "Data": f"{_names(options.data.train)}: {len(context.data.train):,} records to train, and "
+        "Data": f"{_names(paths)}: {len(context.data.train):,} records to train, and "
         f"{len(context.data.val):,} to validate",
+        "Mixture": mixture and _shares(paths, mixture),
         "Template": backbone.chat_format.template,
     }
     stage = "val/" if any(name.startswith("val/") for name in metrics) else "train/"
@@ -58,6 +62,11 @@ def model_card(context: RunContext, backbone: Backbone, is_policy: bool, metrics
         f"```python\n{_POLICY if is_policy else _REWARD_MODEL}\n```",
     ]
     return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def _shares(paths: Iterable[str], mixture: Mixture) -> str:
+    sources = zip(paths, mixture.shares, strict=True)
+    return ", ".join(f"{float(share):.1%} from {_names([path])}" for path, share in sources)
 
 
 def _hub_ids(sources: Iterable[str]) -> list[str]:

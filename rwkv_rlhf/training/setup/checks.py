@@ -7,6 +7,7 @@ from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.kernels.nf4 import bitsandbytes
 from rwkv_rlhf.optim import FUSED_BACKWARD_OPTIMIZERS, optimizer_class
 from rwkv_rlhf.optim.factory import ADAMW_8BIT
+from rwkv_rlhf.options.data_sources import path_of
 from rwkv_rlhf.options.dotted import as_list, get_option, option_types
 from rwkv_rlhf.options.run import RunOptions
 from rwkv_rlhf.redaction import HIDDEN
@@ -74,7 +75,7 @@ def _check_python_objects_are_present(options: RunOptions) -> None:
         f"{name} was {value}"
         for name, kind in option_types(type(options)).items()
         if not is_dataclass(kind)
-        for value in as_list(get_option(options, name))
+        for value in map(path_of, as_list(get_option(options, name)))
         if is_label(value)
     ]
     if missing:

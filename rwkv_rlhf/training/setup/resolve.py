@@ -18,6 +18,7 @@ from rwkv_rlhf.models import Backbone
 from rwkv_rlhf.models.factory import SIZES, attach_adapter, build_backbone
 from rwkv_rlhf.models.parameters import weights_digest
 from rwkv_rlhf.optim import FUSED_BACKWARD_OPTIMIZERS
+from rwkv_rlhf.options.data_sources import path_of
 from rwkv_rlhf.options.dotted import as_list, get_option, replace_options
 from rwkv_rlhf.options.reward_sources import BUILTIN_REWARDS
 from rwkv_rlhf.options.run import RunOptions
@@ -91,7 +92,10 @@ def resolve_run(
     )
     planned = _count_steps(options, batches.steps_per_epoch(len(data.train)))
     steps = steps_to_take(options, planned, resumed)
-    context = RunContext(method_name, options, data, batches, steps, planned, setup, base_digest)
+    fills_steps = generates or data.mixture is not None
+    context = RunContext(
+        method_name, options, data, batches, steps, planned, setup, base_digest, fills_steps
+    )
     return ResolvedRun(module_class, context, backbone)
 
 
@@ -144,7 +148,7 @@ def local_input_paths(options: RunOptions) -> list[Path]:
     values = [
         value for name in options.input_options for value in as_list(get_option(options, name))
     ]
-    return [found[0] for value in values if (found := _split_path_and_suffix(value))]
+    return [found[0] for value in values if (found := _split_path_and_suffix(path_of(value)))]
 
 
 def _default_lr(options: RunOptions) -> float:
@@ -160,6 +164,8 @@ def _default_lr(options: RunOptions) -> float:
 def _absolute(value: Any) -> Any:
     if isinstance(value, list):
         return list(map(_absolute, value))
+    if isinstance(value, dict):  # a data source
+        return value | {"path": _absolute(value["path"])}
     found = _split_path_and_suffix(value)
     return f"{found[0].absolute()}{found[1]}" if found else value
 

@@ -3,20 +3,24 @@
 from collections.abc import Callable
 from statistics import mean
 
+import numpy as np
 import torch
 from torch import nn
 
 from rwkv_rlhf import console
 from rwkv_rlhf.data.tokenized.examples import Example
+from rwkv_rlhf.data.tokenized.mixture import describe_sources
 from rwkv_rlhf.models import Backbone
 from rwkv_rlhf.optim import FUSED_BACKWARD_OPTIMIZERS, peak_lr
+from rwkv_rlhf.options.data_sources import parse_sources
 from rwkv_rlhf.training.context import RunContext
 from rwkv_rlhf.training.setup.memory import count_trainable, memory_layout
 from rwkv_rlhf.training.setup.token_budget import Budget
+from rwkv_rlhf.training.validation import source_names
 
 
 def print_startup_report(context: RunContext, models: nn.Module, backbone: Backbone) -> None:
-    """Prints the model, its parameter count and the run's length.
+    """Prints the model, its parameter count, the run's length and its sources of data.
 
     It also builds the model's kernel, so that the report can name the one in use.
     """
@@ -48,9 +52,28 @@ def print_startup_report(context: RunContext, models: nn.Module, backbone: Backb
         f"at a peak learning rate of {options.optim.lr:g}, on {setup.trainer.world_size} "
         f"{context.device.type} device(s) with {kernel}, in {_describe_arithmetic(context)}."
     )
+    _print_sources(context)
     layout = memory_layout(setup, options.optim.name)
     if layout.bytes_per_weight < 4 and not layout.master_weights:
         _warn_of_lost_updates(context, models)
+
+
+def _print_sources(context: RunContext) -> None:
+    data = context.data
+    train, val = parse_sources(context.options.data.train), parse_sources(context.options.data.val)
+    if len(train) > 1:
+        console.info(describe_sources(train, data.train_sizes, context.total_draws, "this run"))
+    if names := source_names(context.options.data.val):
+        console.info("Each source of validation data also has its own metrics:")
+        sizes = np.bincount(data.val_sources, minlength=len(val))
+        for name, source, size in zip(names, val, sizes, strict=True):
+            console.info(f"  val/{name}/* for {source.path}: {size:,} records.")
+    if any(source.weight for source in val):
+        console.info(
+            "Warning: the weights in data.val have no effect, since validation counts every "
+            "record once.",
+            "yellow",
+        )
 
 
 def _describe_arithmetic(context: RunContext) -> str:
