@@ -11,7 +11,7 @@ def implicit_reward(kind: str, log_prob: Tensor, reference: Tensor, length: Tens
     `log_prob` and `reference` are the policy's and the reference model's log-probabilities, summed
     over the response's `length` tokens.
     """
-    if kind == "dpo":  # Rafailov et al., 2023
+    if kind in ("dpo", "robust"):  # Rafailov et al., 2023
         return log_prob - reference
     if kind == "ipo":  # Azar et al., 2023, averaged over tokens, as its authors ran it
         return (log_prob - reference) / length
@@ -35,3 +35,12 @@ def preference_loss(
     if kind == "orpo":
         return chosen_loss - beta * F.logsigmoid(difference - margin)
     return -F.logsigmoid(beta * difference - margin)
+
+
+def robust_loss(loss: Tensor, flipped_loss: Tensor, flip_rate: float) -> Tensor:
+    """Estimates without bias the loss on the true labels, if `flip_rate` of the labels are flipped.
+
+    `loss` is each pair's loss as it is labelled, and `flipped_loss` its loss with the sides
+    swapped. The result can be negative. See Chowdhury et al., 2024.
+    """
+    return ((1 - flip_rate) * loss - flip_rate * flipped_loss) / (1 - 2 * flip_rate)

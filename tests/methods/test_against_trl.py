@@ -88,16 +88,31 @@ def test_the_reward_loss_of_a_released_model(ours, settings, monkeypatch):
     reward_losses_agree(ours | {"model.base": SMOL, "optim.lr": 1e-5}, settings)
 
 
-@pytest.mark.parametrize(("kind", "theirs"), [("dpo", "sigmoid"), ("ipo", "ipo")])
-def test_dpo_and_ipo(ours, settings, tmp_path, kind, theirs):
+# Our options, and TRL's.
+DPO_LOSSES = {
+    "dpo": ({}, {"loss_type": ["sigmoid"]}),
+    "ipo": ({"dpo.loss": "ipo"}, {"loss_type": ["ipo"]}),
+    "robust": (
+        {"dpo.loss": "robust", "dpo.label_smoothing": 0.2},
+        {"loss_type": ["robust"], "label_smoothing": 0.2},
+    ),
+    "sft": (  # TRL has all four rows in one batch
+        {"dpo.sft_coef": 0.7, "data.batch_size": 3},
+        {"loss_type": ["sigmoid", "sft"], "loss_weights": [1, 0.7]},
+    ),
+}
+
+
+@pytest.mark.parametrize(("options", "theirs"), DPO_LOSSES.values(), ids=DPO_LOSSES)
+def test_the_dpo_losses(ours, settings, tmp_path, options, theirs):
     """As plain text, where TRL too ends a response with the end token and nothing more."""
     rows = demo_rows("pairs", 4)
     data = write_rows(tmp_path / "plain.jsonl", rows)
     ours |= {"data.train": data, "data.val": data, "data.template": "plain", "optim.lr": 1e-3}
-    run("dpo", ours | {"dpo.loss": kind, "dpo.beta": 0.3, "trainer.max_steps": 2})
+    run("dpo", ours | options | {"dpo.beta": 0.3, "trainer.max_steps": 2})
     sources = (ours["output_dir"] / "final", ours["model.base"])
     policy, reference = map(transformers.AutoModelForCausalLM.from_pretrained, sources)
-    config = trl.DPOConfig(**settings, beta=0.3, loss_type=[theirs])
+    config = trl.DPOConfig(**settings, beta=0.3, **theirs)
     trainer = trl.DPOTrainer(
         policy, reference, config, train_dataset=datasets.Dataset.from_list(rows)
     )

@@ -19,7 +19,7 @@ from rwkv_rlhf.methods.dpo.options import DPORunOptions
 from rwkv_rlhf.models import Backbone
 from rwkv_rlhf.models.log_probs import response_log_probs
 from rwkv_rlhf.models.parameters import weights_digest
-from rwkv_rlhf.objectives.dpo import implicit_reward, preference_loss
+from rwkv_rlhf.objectives.dpo import implicit_reward, preference_loss, robust_loss
 from rwkv_rlhf.storage import atomic
 from rwkv_rlhf.storage.weights import write_weights
 from rwkv_rlhf.training.context import RunContext
@@ -57,12 +57,21 @@ class DPOModule(OfflineModule):
         super().__init__(context, backbone)
         self.ref_log_probs: dict[str, Tensor] = {}  # by split: [examples, max responses]
         self._ref_fingerprint = weights_digest(backbone)
+        options = self.options.dpo
+        if options.loss == "robust" and not options.label_smoothing:
+            console.info(
+                "Warning: dpo.label_smoothing is 0, so the robust loss is plain DPO. Set it to the "
+                "fraction of the labels that may be flipped, such as 0.1.",
+                "yellow",
+            )
+        # The SFT loss is a mean over the tokens of a whole step, or of all the validation data.
+        self._mean_chosen_tokens: dict[str, float] = {}
+        if options.sft_coef and context.data.val:
+            self._mean_chosen_tokens["val"] = _mean_chosen_tokens(context.data.val)
 
     def prepare_reference(self) -> None:
         wanted = self.custom_loss.argument_names if self.custom_loss else ()
-        if self.options.dpo.loss not in ("dpo", "ipo") and not any(
-            "ref_" in name for name in wanted
-        ):
+        if self.options.dpo.loss in ("simpo", "orpo") and not any("ref_" in x for x in wanted):
             return
         cache_file = _ref_cache_file(self.context, self._ref_fingerprint)
         if not any_rank(not cache_file.exists(), self.device):
@@ -76,17 +85,23 @@ class DPOModule(OfflineModule):
         if self.local_rank == 0:
             atomic.write_shared(cache_file, lambda path: write_weights(path, self.ref_log_probs))
 
+    def run_step(self, indices: list[int]) -> None:
+        if self.options.dpo.sft_coef:
+            examples = [self.context.data.train[index] for index in indices]
+            self._mean_chosen_tokens["train"] = _mean_chosen_tokens(examples)
+        super().run_step(indices)
+
     def compute_loss(
         self, examples: Sequence[Example], indices: Sequence[int]
     ) -> dict[str, Tensor]:
-        options = self.options.dpo
+        options, stage = self.options.dpo, "train" if self.training else "val"
         beta, margin = options.beta, options.margin
         assert beta is not None and margin is not None, "resolved"
         log_probs = response_log_probs(self.model, examples, self.device)
         lengths = self.to_device([x for example in examples for x in example.response_lengths])
         ref_log_probs = torch.zeros_like(log_probs)
         if self.ref_log_probs:
-            table = self.ref_log_probs["train" if self.training else "val"]
+            table = self.ref_log_probs[stage]
             rows = [
                 table[index, : len(example.responses)]
                 for index, example in zip(indices, examples, strict=True)
@@ -110,15 +125,28 @@ class DPOModule(OfflineModule):
                 options.loss, rewards[winner] - rewards[loser], sft_loss, beta, pairs.margin
             )
 
-        return {
-            "loss": pairs.mean_per_example(pairs.expected_loss(pair_losses)),
+        def robust_pair_losses(winner: Tensor, loser: Tensor) -> Tensor:
+            flipped = pair_losses(loser, winner)
+            return robust_loss(pair_losses(winner, loser), flipped, options.label_smoothing)
+
+        losses = pairs.expected_loss(robust_pair_losses if options.label_smoothing else pair_losses)
+        metrics = {
+            "loss": pairs.mean_per_example(losses),
             **pairs.accuracy_and_margin(rewards),
             "chosen_log_prob": log_probs[pairs.chosen],
             "rejected_log_prob": log_probs[pairs.rejected],
         }
+        if options.sft_coef:
+            metrics["sft_loss"] = -_of_chosen(log_probs, pairs) / self._mean_chosen_tokens[stage]
+            metrics["loss"] = metrics["loss"] + options.sft_coef * metrics["sft_loss"]
+        return metrics
 
     def fixed_on_resume(self) -> dict[str, Any]:
         return {"dpo.loss": self.options.dpo.loss}
+
+    def monitor_settings(self) -> list[Any]:
+        settings = [self.options.dpo.sft_coef, self.options.dpo.label_smoothing]
+        return settings if any(settings) else []  # stored runs have neither
 
     def _log_probs_of_split(self, split: Sequence[Example]) -> Tensor:
         most_responses = max((len(example.responses) for example in split), default=1)
@@ -134,6 +162,19 @@ class DPOModule(OfflineModule):
                 for index, row in zip(microbatch.indices, rows, strict=True):
                     table[index, : len(row)] = row
         return all_reduce_sum(table).cpu()
+
+
+def _of_chosen(values: Tensor, pairs: Pairs) -> Tensor:
+    """Selects the chosen response's entry of `values`, [responses], for each example: [examples].
+
+    A ranking, a tie or a soft label gives a mean, with the weights that its loss has.
+    """
+    return pairs.mean_per_example(pairs.expected_loss(lambda winner, _: values[winner]))
+
+
+def _mean_chosen_tokens(examples: Sequence[Example]) -> float:
+    lengths = torch.tensor([x for example in examples for x in example.response_lengths]).float()
+    return float(_of_chosen(lengths, Pairs(examples, 0.0, lengths.device)).mean())
 
 
 def _ref_cache_file(context: RunContext, model_fingerprint: str) -> Path:
