@@ -246,6 +246,10 @@ class CheckpointOptions:
     """Number of most recent checkpoints to keep. Older ones are deleted."""
     keep_best: bool = True
     """Whether to also save and keep the checkpoint with the best validation metric."""
+    monitor: str | None = None
+    """Validation metric that decides the best checkpoint, such as val/accuracy. If higher or lower
+    may be better, add :max or :min, as in val/kl:min. If unset, it is val/objective in ppo and
+    grpo, val/accuracy for a reward model trained on preferences, and otherwise val/loss."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -42,6 +42,8 @@ TRL_NAMES = {
     "save_strategy": "checkpoint.every",
     "save_total_limit": "checkpoint.keep",
     "load_best_model_at_end": "checkpoint.keep_best",
+    "metric_for_best_model": "checkpoint.monitor",
+    "greater_is_better": "checkpoint.monitor",
     "resume_from_checkpoint": "resume",
     "center_rewards_coefficient": "rm.centering",
     "loss_type": "dpo.loss grpo.preset",

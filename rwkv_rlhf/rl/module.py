@@ -25,9 +25,10 @@ from rwkv_rlhf.models import Backbone
 from rwkv_rlhf.models.device import total_gpu_bytes
 from rwkv_rlhf.options.generation import REPLY_TOKENS
 from rwkv_rlhf.options.online import OnlineRunOptions
-from rwkv_rlhf.rl.reply_metrics import add_reply_metrics
+from rwkv_rlhf.rl.reply_metrics import add_reply_metrics, reply_metric_names
 from rwkv_rlhf.rl.rollout_engine import RolloutEngine, generation_bytes
 from rwkv_rlhf.rl.sampler import Scorer, sample_replies
+from rwkv_rlhf.runs.best_metric import check_is_logged
 from rwkv_rlhf.runs.history import Metrics
 from rwkv_rlhf.runs.logger import RunFolderLogger
 from rwkv_rlhf.text import ChatFormat
@@ -75,6 +76,7 @@ class OnlineModule(TrainingModule):
         options.sampling.check_stops(backbone.architecture.vocab_size)
         self.toolset = load_toolset(options.tools, context.data.columns)
         self.sampling_seconds: Counter[str] = Counter()  # since this step began to sample
+        self.val_metric_names = reply_metric_names(bool(self.toolset))
 
     # Helpers for subclasses
 
@@ -200,6 +202,8 @@ class OnlineModule(TrainingModule):
                 logger.log_row({"step": 0, "epoch": 0, "seconds": 0, **metrics})
             else:
                 logger.log_metrics(metrics, step=0)
+        if monitor := self.options.checkpoint.monitor:  # only now is it known what the rewards log
+            check_is_logged(monitor, metrics)
         shown = [f"{x} {metrics[x]:.3f}" for x in self.progress_bar_metrics if x in metrics]
         if self.options.trainer.enable_progress_bar and shown:
             console.info(f"step 0/{self.context.total_steps}  {'  '.join(shown)}")

@@ -94,6 +94,8 @@ class PolicyGradientModule(OnlineModule):
         )
         splits = (context.data.train, context.data.val)
         self.reward.check_records(lambda: (x.record for split in splits for x in split if x.record))
+        scores = reply_metrics.score_metric_names(self.reward.names, options.needs_reference_model)
+        self.val_metric_names = ["objective", *scores, *self.val_metric_names, "logged/*"]
         self.reference = clone_for_reference(backbone) if options.needs_reference_model else None
         self.collapse_detector = CollapseDetector()
         self._flat_reward_detector = FlatRewardDetector(context.total_steps)

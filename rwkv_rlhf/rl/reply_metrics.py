@@ -15,6 +15,18 @@ from rwkv_rlhf.training.mean_metrics import MeanMetrics
 _LOGGED_SAMPLES = 4
 
 
+def reply_metric_names(has_tools: bool) -> list[str]:
+    """Returns the names that `add_reply_metrics` logs."""
+    of_episodes = ["turns", "tool_calls", "tool_errors"] if has_tools else []
+    return ["reply_length", "stop_rate", *of_episodes]
+
+
+def score_metric_names(source_names: Sequence[str], has_reference: bool) -> list[str]:
+    """Returns the names that `add_score_metrics` and `add_rollout_metrics` log."""
+    rewards, kl = [f"reward/{name}" for name in source_names], ["kl"] if has_reference else []
+    return ["score", "unscored", *rewards, *kl, "entropy", "sampler_gap"]
+
+
 def add_reply_metrics(groups: Sequence[Request], stage: str, means: MeanMetrics) -> None:
     """Adds the replies' lengths, stop rate, turns and tool calls to `means`, as `STAGE/NAME`."""
     replies = [reply for each in groups for reply in each.replies]

@@ -63,7 +63,8 @@ class TrainingModule(LightningModule, ABC):
     """The base class of all training methods. Subclasses define `run_step` and `validate_batch`."""
 
     dataset_kind: ClassVar[DatasetKind]
-    monitor: ClassVar[MonitoredMetric]
+    monitor: ClassVar[MonitoredMetric]  # the default of `checkpoint.monitor`
+    val_metric_names: Sequence[str] = ("loss",)  # all that validation logs, without `val/`
     progress_bar_metrics: ClassVar[Sequence[str]]
     summary_labels: ClassVar[Mapping[str, str]]  # the metrics in the closing table
     custom_loss_arguments: ClassVar[Sequence[str]] = ()  # what the option `loss` may ask for

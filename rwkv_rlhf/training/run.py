@@ -18,7 +18,7 @@ from rwkv_rlhf.options.run import RunOptions
 from rwkv_rlhf.runs.folder import RunFolder
 from rwkv_rlhf.runs.logger import RunFolderLogger
 from rwkv_rlhf.runs.takeover import TakeoverPlan, lock_run_folder, plan_takeover
-from rwkv_rlhf.training.checkpoints.best_value import BestValue
+from rwkv_rlhf.training.checkpoints.best_value import BestValue, choose_monitor
 from rwkv_rlhf.training.checkpoints.callback import CheckpointCallback
 from rwkv_rlhf.training.checkpoints.fingerprint import (
     check_resumable,
@@ -78,6 +78,7 @@ def _train(
     folder, resume_from, context = takeover.folder, takeover.resume_from, module.context
     components.check_early_stopping(user_callbacks, bool(context.data.val))
     _check_token_budget(module)
+    monitor = choose_monitor(context, module.monitor, module.val_metric_names)
     fingerprint = compute_run_fingerprint(context, module.backbone, module.fixed_on_resume())
     logger = RunFolderLogger(folder, context.trainer_setup.trainer, context.total_steps)
     if resume_from:
@@ -93,14 +94,17 @@ def _train(
         console.info(f"Resuming from {resume_from.path}.")
     print_startup_report(context, module, module.backbone)
 
-    best = BestValue(context, module.monitor, module.monitor_settings(), takeover)
+    settings = module.monitor_settings()
+    if monitor != module.monitor:  # a stored run's criterion has no direction
+        settings = [*settings, monitor.mode]
+    best = BestValue(context, monitor, settings, takeover)
     module.backbone.trained_in = str(context.trainer_setup.compute_dtype).removeprefix("torch.")
     verifier = None
     if context.trainer_setup.trainer.is_global_zero:
         verifier = SavedModelVerifier(context, module.model, module.probe_outputs)
     checkpointing = CheckpointCallback(context, logger, fingerprint, best, verifier)
     fit(module, logger, checkpointing, takeover, user_callbacks, user_loggers)
-    _print_summary(module, logger, best.since)
+    _print_summary(module, logger, monitor.name, best.since)
     return Run(folder.final.absolute(), logger.last_values())
 
 
@@ -114,7 +118,9 @@ def _check_token_budget(module: TrainingModule) -> None:
         )
 
 
-def _print_summary(module: TrainingModule, logger: RunFolderLogger, since: int) -> None:
+def _print_summary(
+    module: TrainingModule, logger: RunFolderLogger, monitor: str, since: int
+) -> None:
     """Prints the closing table, any warnings and the model's location, on rank 0.
 
     Metrics from before step `since` are left out, because they were measured on other validation
@@ -131,7 +137,7 @@ def _print_summary(module: TrainingModule, logger: RunFolderLogger, since: int) 
             "yellow",
         )
     if (best := folder.best_checkpoint(since)) and best.path != folder.checkpoint(step).path:
-        console.info(f"{module.monitor.name} was best at {best.path}, which loads as a model too.")
+        console.info(f"{monitor} was best at {best.path}, which loads as a model too.")
     history = [row for row in logger.rows if row["step"] >= min(since, step)]
     header, *rows = module.summary_table(history)
     console.out.print(console.table(list(map(str, header)), rows))

@@ -44,6 +44,7 @@ class DistillModule(OnlineModule):
 
     def __init__(self, context: RunContext, backbone: Backbone) -> None:
         super().__init__(context, backbone)
+        self.val_metric_names = ["loss", *self.val_metric_names]
         # The tuple keeps the teacher from becoming a submodule, which the strategy would shard.
         self._frozen_models = (_load_teacher(self.options, backbone),)
 

@@ -38,6 +38,13 @@ class DPOModule(OfflineModule):
     model: Backbone
     dataset_kind = PREFERENCE
     monitor = MonitoredMetric("val/loss", "min")
+    val_metric_names: Sequence[str] = (
+        "loss",
+        "accuracy",
+        "margin",
+        "chosen_log_prob",
+        "rejected_log_prob",
+    )
     progress_bar_metrics = ("train/loss", "train/accuracy", "val/accuracy")
     summary_labels: ClassVar[Mapping[str, str]] = {
         "val/accuracy": "Validation accuracy of the implicit reward",
@@ -68,6 +75,7 @@ class DPOModule(OfflineModule):
         self._mean_chosen_tokens: dict[str, float] = {}
         if options.sft_coef and context.data.val:
             self._mean_chosen_tokens["val"] = _mean_chosen_tokens(context.data.val)
+            self.val_metric_names = (*self.val_metric_names, "sft_loss")
 
     def prepare_reference(self) -> None:
         wanted = self.custom_loss.argument_names if self.custom_loss else ()

@@ -34,6 +34,7 @@ class KTOModule(OfflineModule):
     model: Backbone
     dataset_kind = UNPAIRED
     monitor = MonitoredMetric("val/loss", "min")
+    val_metric_names = ("loss", "kl", "desirable_reward", "undesirable_reward")
     progress_bar_metrics = ("train/loss", "train/kl", "val/loss")
     summary_labels: ClassVar[Mapping[str, str]] = {
         "val/desirable_reward": "Implicit reward of good held-out replies",

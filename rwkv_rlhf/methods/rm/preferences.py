@@ -34,6 +34,15 @@ class PreferenceModule(RewardModuleBase):
 
     dataset_kind = PREFERENCE
     monitor = MonitoredMetric("val/accuracy", "max")
+    val_metric_names = (
+        "loss",
+        "accuracy",
+        "margin",
+        "reward",
+        "reward_std",
+        "longer_wins",
+        "length_baseline",
+    )
     progress_bar_metrics = ("train/loss", "train/accuracy", "val/accuracy")
     summary_labels: ClassVar[Mapping[str, str]] = {
         "val/accuracy": "Validation accuracy",

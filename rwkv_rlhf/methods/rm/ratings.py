@@ -41,6 +41,10 @@ class RatingModule(RewardModuleBase):
     def __init__(self, context: RunContext, backbone: Backbone) -> None:
         super().__init__(context, backbone)
         self.model.offset, self.model.scale = self.readout.normalization()  # for this weighting
+        self.val_metric_names = names = ["loss", "reward", "reward_std"]
+        for attribute in self.readout.attributes:
+            kinds = ("rmse", "constant_rmse", *(["accuracy"] if attribute.is_binary else []))
+            names += [f"{kind}/{metric_name(attribute.name)}" for kind in kinds]
 
     @classmethod
     def dataset_kind_for(cls, options: RewardRunOptions) -> DatasetKind:

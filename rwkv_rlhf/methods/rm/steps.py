@@ -29,6 +29,16 @@ class StepModule(RewardModuleBase):
 
     dataset_kind = STEPWISE
     monitor = MonitoredMetric("val/loss", "min")
+    val_metric_names = (
+        "loss",
+        "accuracy",
+        "correct_steps",
+        "errors_found",
+        "clean_accepted",
+        "first_error_f1",
+        "reward",
+        "reward_std",
+    )
     progress_bar_metrics = ("train/loss", "train/accuracy", "val/accuracy", "val/first_error_f1")
     summary_labels: ClassVar[Mapping[str, str]] = {
         "val/accuracy": "Validation accuracy, by step",

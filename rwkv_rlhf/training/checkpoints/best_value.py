@@ -2,10 +2,14 @@
 
 import hashlib
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from rwkv_rlhf import console
+from rwkv_rlhf.errors import UserError
+from rwkv_rlhf.options.online import PolicyGradientRunOptions
 from rwkv_rlhf.options.run import RunOptions
+from rwkv_rlhf.runs.best_metric import check_is_logged, known_direction, split_direction
 from rwkv_rlhf.runs.history import Metrics
 from rwkv_rlhf.runs.takeover import TakeoverPlan
 from rwkv_rlhf.support.json_files import to_json
@@ -14,11 +18,40 @@ from rwkv_rlhf.training.module import MonitoredMetric
 from rwkv_rlhf.training.setup.stored_options import inherited_options
 
 
+def choose_monitor(
+    context: RunContext, default: MonitoredMetric, metric_names: Sequence[str]
+) -> MonitoredMetric:
+    """Returns the metric in `checkpoint.monitor`, or `default` if that option is unset.
+
+    Raises UserError if the metric is not among `metric_names`, which are given without `val/`, or
+    if it is unclear which of its values are better.
+    """
+    options = context.options
+    if not (monitor := options.checkpoint.monitor):
+        return default
+    if not context.data.val:
+        raise UserError(
+            "checkpoint.monitor needs validation data. Set data.val or data.val_fraction."
+        )
+    check_is_logged(monitor, [f"val/{name}" for name in metric_names])
+    name, direction = split_direction(monitor)
+    weights = options.reward.weights if isinstance(options, PolicyGradientRunOptions) else None
+    if not (direction := direction or known_direction(name, weights)):
+        raise UserError(
+            f"Say whether a higher or a lower {name} is better: --checkpoint.monitor {name}:max, "
+            f"or --checkpoint.monitor {name}:min."
+        )
+    best = "highest" if direction == "max" else "lowest"
+    console.info(f"The best checkpoint is the one with the {best} {name}.")
+    return MonitoredMetric(name, direction)
+
+
 class BestValue:
     """Tracks the best validation result so far, which decides the best checkpoint.
 
-    A resumed run carries the result over, unless the validation data or the loss has changed. Then
-    it starts afresh from step `since`. A loss is stored negated, so higher is always better.
+    A resumed run carries the result over, unless the validation data, the loss or the metric has
+    changed. Then it starts afresh from step `since`. A loss is stored negated, so higher is always
+    better.
     """
 
     def __init__(
@@ -33,7 +66,7 @@ class BestValue:
         `settings` lists everything that affects the metric, besides the weights and the validation
         data.
         """
-        self._monitor = monitor
+        self._monitor, self._warns_if_absent = monitor, bool(context.options.checkpoint.monitor)
         criterion = to_json([monitor.name, context.data.val_digest, settings])
         self.criterion = hashlib.sha256(criterion.encode()).hexdigest()[:16]
         self.value: float | None = None
@@ -49,10 +82,10 @@ class BestValue:
             self.since = stored.best_since
             if takeover.continues_in_place:  # a new folder lacks the best checkpoint
                 self.value = stored.best_signed_monitor_value
-        elif stored.best_signed_monitor_value is not None:
+        elif (stored.best_signed_monitor_value, stored.signed_monitor_value) != (None, None):
             self.since = stored.step + 1
             console.info(
-                "The validation data or the objective has changed, so the best "
+                "The validation data, the objective or checkpoint.monitor has changed, so the best "
                 f"{monitor.name} counts from step {self.since} on."
             )
 
@@ -70,6 +103,13 @@ class BestValue:
     def update(self, validated: Metrics) -> bool:
         """Records the monitored metric if it is the best so far, and returns whether it was."""
         value = self.signed(validated)
+        if validated and value is None and self._warns_if_absent:
+            self._warns_if_absent = False
+            console.info(
+                f"Warning: this validation gave no value of {self._monitor.name}, so it cannot "
+                "give the best checkpoint. Check the validation data, and checkpoint.monitor.",
+                "yellow",
+            )
         improved = value is not None and (self.value is None or value > self.value)
         if improved:
             self.value = value
