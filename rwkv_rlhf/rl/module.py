@@ -9,7 +9,7 @@ needs no random state, and the number of ranks changes nothing but rounding.
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -25,12 +25,18 @@ from rwkv_rlhf.models import Backbone
 from rwkv_rlhf.models.device import total_gpu_bytes
 from rwkv_rlhf.options.generation import REPLY_TOKENS
 from rwkv_rlhf.options.online import OnlineRunOptions
-from rwkv_rlhf.rl.reply_metrics import add_reply_metrics, reply_metric_names
+from rwkv_rlhf.rl.reply_metrics import (
+    add_reply_metrics,
+    logged_val_prompts,
+    reply_metric_names,
+    sample_row,
+)
 from rwkv_rlhf.rl.rollout_engine import RolloutEngine, generation_bytes
 from rwkv_rlhf.rl.sampler import Scorer, sample_replies
 from rwkv_rlhf.runs.best_metric import check_is_logged
 from rwkv_rlhf.runs.history import Metrics
 from rwkv_rlhf.runs.logger import RunFolderLogger
+from rwkv_rlhf.runs.text_logging import log_val_samples
 from rwkv_rlhf.text import ChatFormat
 from rwkv_rlhf.tools import load_toolset
 from rwkv_rlhf.training.context import RunContext
@@ -77,6 +83,7 @@ class OnlineModule(TrainingModule):
         self.toolset = load_toolset(options.tools, context.data.columns)
         self.sampling_seconds: Counter[str] = Counter()  # since this step began to sample
         self.val_metric_names = reply_metric_names(bool(self.toolset))
+        self._val_samples: list[dict[str, Any]] = []  # of the validation in progress
 
     # Helpers for subclasses
 
@@ -95,6 +102,12 @@ class OnlineModule(TrainingModule):
         seeds = [(self.options.seed, Stream.VALIDATION, index) for index in indices]
         groups = self._sample(prompts, seeds, score)
         add_reply_metrics(groups, "val", self.val_metrics)
+        logged = logged_val_prompts(len(self.context.data.val))
+        self._val_samples += [
+            sample_row(group)
+            for index, group in zip(indices, groups, strict=True)
+            if index in logged
+        ]
         return groups
 
     def sample(
@@ -187,6 +200,16 @@ class OnlineModule(TrainingModule):
         if not self.completed_steps and self.context.total_steps and self.context.data.val:
             self._validate_at_start()
 
+    def on_validation_epoch_end(self) -> None:
+        super().on_validation_epoch_end()
+        self._log_val_samples()
+
+    def _log_val_samples(self) -> None:
+        samples, self._val_samples = self._val_samples, []
+        if self.trainer.is_global_zero:
+            for logger in self.loggers:
+                log_val_samples(logger, samples, self.completed_steps)
+
     def _validate_at_start(self) -> None:
         """Validates the untrained model, and logs the metrics as step 0.
 
@@ -202,6 +225,7 @@ class OnlineModule(TrainingModule):
                 logger.log_row({"step": 0, "epoch": 0, "seconds": 0, **metrics})
             else:
                 logger.log_metrics(metrics, step=0)
+        self._log_val_samples()
         if monitor := self.options.checkpoint.monitor:  # only now is it known what the rewards log
             check_is_logged(monitor, metrics)
         shown = [f"{x} {metrics[x]:.3f}" for x in self.progress_bar_metrics if x in metrics]

@@ -12,7 +12,7 @@ from rwkv_rlhf.rl.rollout import Rollout
 from rwkv_rlhf.text.messages import content
 from rwkv_rlhf.training.mean_metrics import MeanMetrics
 
-_LOGGED_SAMPLES = 4
+_LOGGED_SAMPLES, _LOGGED_VAL_SAMPLES = 4, 8
 
 
 def reply_metric_names(has_tools: bool) -> list[str]:
@@ -68,18 +68,29 @@ def add_rollout_metrics(rollout: Rollout, stage: str, means: MeanMetrics) -> Non
 
 def first_samples(groups: Sequence[Request], rollout: Rollout | None) -> list[dict[str, Any]]:
     """Returns rows for `samples.jsonl`: the first reply to each of the first few prompts."""
-    rows = []
-    for index, each in enumerate(groups[:_LOGGED_SAMPLES]):
-        reply = each.replies[0]
-        row: dict[str, Any] = {"prompt": content(each.prompt), "reply": reply.text}
-        if reply.score:
-            row["score"] = None if math.isnan(reply.score.total) else reply.score.total
-        if rollout and rollout.ref_log_probs is not None:
-            row["kl"] = float(rollout.kl[index, 0])
-        row["stopped"] = reply.stopped
-        if isinstance(reply, Episode):
-            row |= {"prompt": content(reply.prompt), "messages": reply.messages}
-        if reply.score and reply.score.extras:
-            row["extra"] = reply.score.extras
-        rows.append(row)
-    return rows
+    kl = rollout.kl if rollout and rollout.ref_log_probs is not None else None
+    return [
+        sample_row(group, None if kl is None else float(kl[index, 0]))
+        for index, group in enumerate(groups[:_LOGGED_SAMPLES])
+    ]
+
+
+def logged_val_prompts(count: int) -> set[int]:
+    """Returns the few of `count` validation prompts whose replies are logged, spread over all."""
+    return {place * count // _LOGGED_VAL_SAMPLES for place in range(_LOGGED_VAL_SAMPLES)}
+
+
+def sample_row(group: Request, kl: float | None = None) -> dict[str, Any]:
+    """Returns a prompt and its first reply, as a row for a file of samples."""
+    reply = group.replies[0]
+    row: dict[str, Any] = {"prompt": content(group.prompt), "reply": reply.text}
+    if reply.score:
+        row["score"] = None if math.isnan(reply.score.total) else reply.score.total
+    if kl is not None:
+        row["kl"] = kl
+    row["stopped"] = reply.stopped
+    if isinstance(reply, Episode):
+        row |= {"prompt": content(reply.prompt), "messages": reply.messages}
+    if reply.score and reply.score.extras:
+        row["extra"] = reply.score.extras
+    return row

@@ -29,6 +29,8 @@ class RunFolder:
         self.marker, self.lock_file = path / ".rwkv_rlhf_run.json", path / ".rwkv_rlhf_run.lock"
         self.config, self.summary = path / "config.yaml", path / "summary.json"
         self.metrics, self.samples = path / "metrics.csv", path / "samples.jsonl"
+        self.val_samples = path / "val_samples.jsonl"
+        self.sample_files = (self.samples, self.val_samples)
         self.curves, self.logs = path / "curves.png", path / "logs"
         self.final, self.last_good = path / "final", path / "last_good"
         self.checkpoints_folder = path / "checkpoints"
@@ -47,7 +49,7 @@ class RunFolder:
 
     def outputs(self) -> list[Path]:
         """Returns every path that a run may write, except checkpoints and other loggers' files."""
-        files = [self.config, self.metrics, self.summary, self.curves, self.samples]
+        files = [self.config, self.metrics, self.summary, self.curves, *self.sample_files]
         return [*files, self.final, self.last_good]
 
     def own_outputs(self) -> list[Path]:
@@ -137,6 +139,7 @@ class RunFolder:
             self.metrics: b"step,epoch,seconds",
             self.summary: b'{\n  "step": ',
             self.samples: b'{"step": ',
+            self.val_samples: b'{"step": ',
             self.curves: b"\x89PNG",
         }
         try:

@@ -1,4 +1,4 @@
-"""Reads a run's `metrics.csv` and `samples.jsonl`, even if it is still running or was killed."""
+"""Reads a run's `metrics.csv` and its samples, even if it is still running or was killed."""
 
 import csv
 import json
@@ -23,7 +23,7 @@ def read_metrics(path: Path, last_step: float = math.inf) -> list[Metrics]:
 
 
 def read_sample_lines(path: Path, last_step: int) -> list[str]:
-    """Returns the raw lines of a `samples.jsonl` file, up to and including `last_step`."""
+    """Returns the raw lines of a file of samples, up to and including `last_step`."""
     return [line for line, _ in _parse_lines(path, _complete_lines(path), json.loads, last_step)]
 
 

@@ -1,4 +1,4 @@
-"""The Lightning logger that writes `metrics.csv`, `samples.jsonl`, the summary and the curves."""
+"""The Lightning logger that writes `metrics.csv`, the samples, the summary and the curves."""
 
 import csv
 import io
@@ -7,6 +7,7 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext, suppress
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 from pytorch_lightning import Trainer
@@ -36,8 +37,9 @@ class RunFolderLogger(Logger):
         self._columns: list[str] = []  # the header of metrics.csv
         self._last_line_bytes = 0
         self._next_plot_time = time.monotonic() + MIN_SECONDS_BETWEEN_PLOTS
-        self._earlier_samples: list[str] = []
-        self._is_writing = self._has_claimed_samples = False
+        self._earlier_samples: dict[str, list[str]] = {}  # lines, by the file's name
+        self._claimed_samples: set[Path] = set()
+        self._is_writing = False
 
     @property
     def name(self) -> str:
@@ -56,16 +58,17 @@ class RunFolderLogger(Logger):
         own = earlier_run.own_outputs()
         if earlier_run.metrics in own:
             self.rows = read_metrics(earlier_run.metrics, step)
-        if earlier_run.samples in own:
-            self._earlier_samples = read_sample_lines(earlier_run.samples, step)
+        for path in earlier_run.sample_files:
+            if path in own:
+                self._earlier_samples[path.name] = read_sample_lines(path, step)
 
     def start_writing(self) -> None:
         """Enables writing to disk. Call it on rank 0, once this run has taken over the folder."""
         self._is_writing = True
-        if self._earlier_samples or self.folder.samples in self.folder.own_outputs():
-            atomic.write_text(
-                self.folder.claim(self.folder.samples), "".join(self._earlier_samples)
-            )
+        for path in self.folder.sample_files:
+            lines = self._earlier_samples.pop(path.name, [])
+            if lines or path in self.folder.own_outputs():
+                atomic.write_text(self.folder.claim(path), "".join(lines))
 
     def last_values(self) -> Metrics:
         """Returns the most recently logged value of each metric."""
@@ -89,17 +92,12 @@ class RunFolderLogger(Logger):
                 self._plot_curves()
 
     def log_samples(self, samples: Sequence[Mapping[str, Any]], step: int) -> None:
-        """Appends sampled replies to `samples.jsonl`."""
-        lines = [to_json({"step": step, **sample}, ensure_ascii=False) + "\n" for sample in samples]
-        if lines and self._is_writing:
-            if not self._has_claimed_samples:
-                self.folder.claim(self.folder.samples)
-                self._has_claimed_samples = True
-            with (
-                atomic.naming_failures(path := self.folder.samples),
-                path.open("a", encoding="utf-8") as file,
-            ):
-                file.writelines(lines)
+        """Appends replies that were sampled for training to `samples.jsonl`."""
+        self._append_samples(self.folder.samples, samples, step)
+
+    def log_val_samples(self, samples: Sequence[Mapping[str, Any]], step: int) -> None:
+        """Appends a validation's replies to `val_samples.jsonl`."""
+        self._append_samples(self.folder.val_samples, samples, step)
 
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
         """Does nothing, since the run's `config.yaml` already holds the hyperparameters."""
@@ -112,6 +110,19 @@ class RunFolderLogger(Logger):
         with suppress(OSError) if status == "failed" else nullcontext():
             atomic.write_text(self.folder.claim(self.folder.summary), summary)
             self._plot_curves()
+
+    def _append_samples(self, path: Path, samples: Sequence[Mapping[str, Any]], step: int) -> None:
+        if not (samples and self._is_writing):
+            return
+        if path not in self._claimed_samples:
+            # A resumed run may validate again at the step that it resumes from.
+            earlier = read_sample_lines(self.folder.claim(path), step - 1)
+            atomic.write_text(path, "".join(earlier))
+            self._claimed_samples.add(path)
+        with atomic.naming_failures(path), path.open("a", encoding="utf-8") as file:
+            file.writelines(
+                to_json({"step": step, **sample}, ensure_ascii=False) + "\n" for sample in samples
+            )
 
     def _plot_curves(self) -> None:
         start = time.monotonic()

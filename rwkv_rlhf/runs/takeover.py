@@ -103,7 +103,7 @@ def plan_takeover(folder: RunFolder, options: RunOptions, inputs: Sequence[Path]
     outputs = [
         path
         for path in folder.outputs()
-        if path != folder.samples or isinstance(options, OnlineRunOptions)
+        if path not in folder.sample_files or isinstance(options, OnlineRunOptions)
     ]
     foreign = [file for path in outputs for file in folder.foreign_files_at(path)]
     foreign += [
