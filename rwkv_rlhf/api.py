@@ -22,6 +22,7 @@ _ADDITIVE_OPTIONS = ("trainer.callbacks", "trainer.logger")
 _OBJECT_OPTIONS = (
     "loss",
     "reward.function",
+    "reward.monitor",
     "tools.functions",
     "tools.environment",
     "trainer.profiler",
@@ -170,6 +171,8 @@ def _as_path(data: Any) -> str:
 def _as_spec(item: Any) -> Any:
     if isinstance(item, str | dict):
         return item
+    if isinstance(item, Path):
+        return os.fspath(item)
     module, name = getattr(item, "__module__", "__main__"), getattr(item, "__qualname__", "")
     imported = sys.modules.get(module)
     is_importable = module != "__main__" and getattr(imported, "__spec__", None)

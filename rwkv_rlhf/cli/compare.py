@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,15 +11,17 @@ from rwkv_rlhf.errors import UserError, describe_missing_path, did_you_mean
 from rwkv_rlhf.options.commands import CompareOptions
 from rwkv_rlhf.options.config_file import read_config_file
 from rwkv_rlhf.redaction import hide_in_options
+from rwkv_rlhf.runs.best_metric import Direction, best_row, known_direction, split_direction
 from rwkv_rlhf.runs.folder import RunFolder
-from rwkv_rlhf.runs.history import read_metrics
+from rwkv_rlhf.runs.history import Metrics, read_metrics
 from rwkv_rlhf.runs.plots import COMPARISON_MARK, plot_comparison, usual_metrics
+from rwkv_rlhf.storage.checkpoint import DamagedCheckpointError
 from rwkv_rlhf.storage.ownership import has_mark
 from rwkv_rlhf.support.json_files import to_json
 
 
 def compare(options: CompareOptions) -> None:
-    """Prints the options that differ between runs and their last metrics, and can plot curves."""
+    """Prints the options that differ between runs and their metrics, and can plot the curves."""
     folders = _find_runs(options.runs)
     target = Path(options.to).expanduser() if options.to else None
     if target and target.exists() and not has_mark(target, b"\x89PNG", COMPARISON_MARK):
@@ -30,13 +33,14 @@ def compare(options: CompareOptions) -> None:
     logged = {metric for values in last.values() for metric in values}
     for metric in set(options.metrics) - logged:
         raise UserError(f"No run has the metric {metric}.{did_you_mean(metric, logged)}")
-    if not (metrics := options.metrics or usual_metrics(runs)):
-        raise UserError("None of these runs has logged a step yet.")
-
     configs = {
         name: _dotted(hide_in_options(read_config_file(str(x.config))))
         for name, x in folders.items()
     }
+    monitors = [_monitor(config)[0] for config in configs.values()]
+    if not (metrics := options.metrics or usual_metrics(runs, monitors)):
+        raise UserError("None of these runs has logged a step yet.")
+
     names = dict.fromkeys(name for config in configs.values() for name in config)
     differing = {
         name: values
@@ -45,10 +49,12 @@ def compare(options: CompareOptions) -> None:
         and name != "output_dir"
     }
     results = {metric: _across(last, metric) for metric in ("step", *metrics)}
+    by_run = {x: _best_values(folders[x], runs[x], configs[x], metrics) for x in runs}
+    best = {metric: _across(by_run, metric) for metric in metrics}
     if options.json:
-        print(to_json({"options": differing, "metrics": results}))
+        print(to_json({"options": differing, "metrics": results, "best": best}))
     else:
-        _print_tables(list(runs), differing, results)
+        _print_tables(list(runs), differing, results, best)
     if target:
         plot_comparison(runs, metrics, target)
         console.info(f"The curves are in {target}.")
@@ -68,6 +74,31 @@ def _find_runs(names: Sequence[str]) -> dict[str, RunFolder]:
     return {str(path.relative_to(common)): RunFolder(path) for path in paths}
 
 
+def _monitor(config: Mapping[str, Any]) -> tuple[str, Direction | None]:
+    return split_direction(config.get("checkpoint.monitor") or "")
+
+
+def _best_values(
+    folder: RunFolder, rows: Sequence[Metrics], config: Mapping[str, Any], metrics: Sequence[str]
+) -> dict[str, dict[str, float]]:
+    """Returns the best `value` and its `step`, for each metric whose direction is known.
+
+    Like the best checkpoint, it leaves out the steps before a resume that changed the validation.
+    """
+    for newest in folder.checkpoints()[-1:]:
+        with suppress(DamagedCheckpointError):
+            since = newest.read_metadata().best_since
+            rows = [row for row in rows if row["step"] >= since]
+    best, (monitor, given) = {}, _monitor(config)
+    for name in metrics:
+        direction = known_direction(name, config.get("reward.weights"))
+        if name == monitor and given:
+            direction = given
+        if direction and (row := best_row(rows, name, direction)):
+            best[name] = {"value": row[name], "step": row["step"]}
+    return best
+
+
 def _dotted(config: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in config.items():
@@ -85,6 +116,7 @@ def _print_tables(
     runs: Sequence[str],
     differing: Mapping[str, Mapping[str, Any]],
     results: Mapping[str, Mapping[str, Any]],
+    best: Mapping[str, Mapping[str, Any]],
 ) -> None:
     rows: list[list[object]] = [
         [name, *("null" if value is None else str(value) for value in values.values())]
@@ -93,6 +125,14 @@ def _print_tables(
     title = "Options that differ"
     console.out.print(console.table(("", *runs), rows, title) if rows else "No option differs.")
     rows = [
-        [name, *("" if x is None else x for x in own.values())] for name, own in results.items()
+        [name, *(_describe(own[run], best.get(name, {}).get(run)) for run in runs)]
+        for name, own in results.items()
     ]
-    console.out.print(console.table(("", *runs), rows, "Last values"))
+    console.out.print(console.table(("", *runs), rows, "Last values, and the best"))
+
+
+def _describe(last: float | None, best: Mapping[str, float] | None) -> str:
+    text = "" if last is None else console.format_cell(last)
+    if best:
+        text += f" (best {console.format_cell(best['value'])} at step {best['step']})"
+    return text

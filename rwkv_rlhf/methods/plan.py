@@ -23,7 +23,7 @@ from rwkv_rlhf.models.parameters import clone_sharing_weights
 from rwkv_rlhf.models.reference_model import clone_for_reference
 from rwkv_rlhf.optim import FUSED_BACKWARD_OPTIMIZERS
 from rwkv_rlhf.options.dotted import as_list, get_option, option_types, replace_options
-from rwkv_rlhf.options.online import OnlineRunOptions
+from rwkv_rlhf.options.online import OnlineRunOptions, PolicyGradientRunOptions
 from rwkv_rlhf.options.run import UNCUT_MAX_LENGTH, RunOptions
 from rwkv_rlhf.rl.rollout_engine import generation_bytes
 from rwkv_rlhf.storage.locate import locate
@@ -159,7 +159,9 @@ class Planner:
                 continue
             if current is None and name in chosen_by_the_run and value != 512:
                 continue
-            if name.startswith(("reward.", "ppo.")) and not has_reward_model:
+            if name.startswith("ppo.") and not has_reward_model:
+                continue
+            if name.startswith("reward.") and not (has_reward_model or _monitor_models(options)):
                 continue
             if name == "adapter.kind" and current:
                 continue
@@ -195,7 +197,8 @@ class Planner:
             return get_option(options, name) if name in known else None
 
         others, critic_is_a_copy = [], value("ppo.critic") in ("auto", "reward")
-        for source in [*as_list(value("reward.model")), *as_list(value("distill.teacher"))]:
+        rewards = as_list(value("reward.model"))
+        for source in [*rewards, *_monitor_models(options), *as_list(value("distill.teacher"))]:
             if not Path(source).expanduser().exists():
                 notes.append(f"{source} is not on this machine, so it counts as the policy's size.")
                 model = self._backbone
@@ -210,7 +213,7 @@ class Planner:
                 prepare_frozen(frozen := clone_sharing_weights(model), *key[1:])
                 self._frozen_bytes[key] = sum(held_bytes(frozen, setup.compute_dtype, {}).values())
             others.append(self._frozen_bytes[key])
-            if critic_is_a_copy:
+            if critic_is_a_copy and source in rewards:
                 placed.append(self._trained(model, options, setup, trains_policy=False))
                 critic_is_a_copy = False
         generation = GenerationBytes()
@@ -234,6 +237,10 @@ class Planner:
                 model.head.requires_grad_(False)
             use_frozen_training_layers(model, options, setup)
         return self._built[key]
+
+
+def _monitor_models(options: RunOptions) -> list[str]:
+    return options.reward.monitored().model if isinstance(options, PolicyGradientRunOptions) else []
 
 
 def _all_but(left_out: tuple[str, Any], remedies: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -270,7 +270,8 @@ class CompareOptions:
     """Output folders of the runs to compare. They can also be given as positional arguments."""
     metrics: list[str] = field(default_factory=list)
     """Metrics to plot, such as val/score. If unset, the main ones that the runs logged are plotted:
-    score, loss, accuracy, KL, entropy, reply length and tool calls."""
+    score, objective, loss, accuracy, KL, entropy, reply length, tool calls, and those of
+    reward.monitor and checkpoint.monitor."""
     to: str | None = "compare.png"
     """Path of the PNG plot to write. An earlier comparison is replaced, but no other file is."""
     json: bool = False

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.options.generation import REPLY_TOKENS, RolloutEngineOptions, SamplingOptions
-from rwkv_rlhf.options.reward_sources import RewardOptions
+from rwkv_rlhf.options.reward_sources import TrainingRewardOptions
 from rwkv_rlhf.options.run import RunOptions
 from rwkv_rlhf.options.tools import ToolOptions
 from rwkv_rlhf.options.validation import ranged
@@ -141,11 +141,16 @@ class OnlineRunOptions(RunOptions):
 class PolicyGradientRunOptions(OnlineRunOptions):
     """The options of a run that trains the policy on the rewards of its own sampled replies."""
 
-    input_options = (*OnlineRunOptions.input_options, "reward.model", "reward.function")
+    input_options = (
+        *OnlineRunOptions.input_options,
+        "reward.model",
+        "reward.function",
+        "reward.monitor",
+    )
     pretrained_lr = 3e-6
     group_name: ClassVar[str]  # of the method's own options, such as "ppo"
 
-    reward: RewardOptions = field(default_factory=RewardOptions)
+    reward: TrainingRewardOptions = field(default_factory=TrainingRewardOptions)
 
     @property
     def algorithm_options(self) -> PolicyGradientOptions:

@@ -1,13 +1,17 @@
 """The options of the reward sources, which score replies."""
 
-from dataclasses import asdict, dataclass, field
+import re
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, Literal
 
 from rwkv_rlhf.options.run import Quantization
 from rwkv_rlhf.options.validation import ranged
 from rwkv_rlhf.redaction import hide_in_options
+from rwkv_rlhf.support.imports import PythonObject
 
 BUILTIN_REWARDS = ("math", "exact_match", "reasoning_format", "length_budget")
+# How `reward.monitor` names the sources that have options of their own.
+JUDGE, ENVIRONMENT = "reward.judge", "tools.environment"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,3 +117,46 @@ class RewardOptions:
         if not self.quantization:  # stored settings lack the key
             del values["quantization"]
         return {f"reward.{x}": hide_in_options(value, f"reward.{x}") for x, value in values.items()}
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingRewardOptions(RewardOptions):
+    """The reward sources that score a reply. The reward is their weighted sum."""
+
+    monitor: list[str] = field(default_factory=list)
+    """Rewards that are scored at validation and never trained on, to detect reward hacking. Each is
+    given as for reward.model, reward.function or reward.url, and shares their settings, including
+    the key in reward.api_key_env. The words reward.judge and tools.environment make a monitor of
+    the judge or of the environment's reward. Higher values must be better."""
+
+    def trained(self) -> RewardOptions:
+        """Returns the options of the sources that the policy is trained on."""
+        values = {option.name: getattr(self, option.name) for option in fields(RewardOptions)}
+        options = RewardOptions(**values)
+        return replace(options, judge=JudgeOptions()) if JUDGE in self.monitor else options
+
+    def monitored(self) -> RewardOptions:
+        """Returns the options of the sources in `monitor`, which are not weighted or combined."""
+        models, functions, urls = list[str](), list[str](), list[str]()
+        for source in self.monitor:
+            if source.lower().startswith(("http://", "https://")):
+                urls.append(source)
+            elif _is_function(source):
+                functions.append(source)
+            elif source not in (JUDGE, ENVIRONMENT):
+                models.append(source)
+        return replace(
+            self.trained(),
+            model=models,
+            function=functions,
+            url=urls,
+            judge=self.judge if JUDGE in self.monitor else JudgeOptions(),
+            weights=None,
+            ensemble=None,
+            attribute_weights={},
+        )
+
+
+def _is_function(source: str) -> bool:
+    is_named = re.fullmatch(r".*\.py(:[\w.]*)?|[\w.]+:[\w.]+", source, re.DOTALL)
+    return bool(is_named) or source in BUILTIN_REWARDS or isinstance(source, PythonObject)

@@ -19,19 +19,28 @@ from rwkv_rlhf.tools import Toolset
 
 
 def build_sources(
-    options: RewardOptions, columns: Sequence[str], trusted: bool, toolset: Toolset | None
+    options: RewardOptions,
+    columns: Sequence[str],
+    trusted: bool,
+    toolset: Toolset | None,
+    with_environment: bool,
 ) -> list[RewardSource]:
     """Builds all configured reward sources, in the order that `reward.weights` refers to.
 
     The order is: models, functions, servers, the judge, the environment. Models are loaded last,
-    because they take longest.
+    because they take longest. Without `with_environment`, the environment's own reward is left out.
     """
     has_environment = bool(toolset and toolset.environment)
     sources = [_function(spec, options, columns, has_environment) for spec in options.function]
     sources += [ServerReward(url, options, columns) for url in options.url]
     if options.judge != JudgeOptions():
         sources.append(JudgeReward(options, columns))
-    if toolset and toolset.gives_reward and (spec := toolset.options.environment):
+    if (
+        with_environment
+        and toolset
+        and toolset.gives_reward
+        and (spec := toolset.options.environment)
+    ):
         sources.append(EnvironmentReward(spec))
     return [*_models(options, trusted), *sources]
 

@@ -38,8 +38,9 @@ class WeightedReward:
         columns: Sequence[str],
         trusted: bool = False,
         toolset: Toolset | None = None,
+        with_environment: bool = True,
     ) -> None:
-        self.sources = build_sources(options, columns, trusted, toolset)
+        self.sources = build_sources(options, columns, trusted, toolset, with_environment)
         if not self.sources:
             raise UserError(
                 "Name a reward: --reward.model DIR, --reward.function file.py:name, --reward.url "

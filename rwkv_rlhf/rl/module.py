@@ -173,6 +173,7 @@ class OnlineModule(TrainingModule):
             name: f"From {name.partition('/')[2]}" for name in names if name.startswith("reward/")
         }
         labels = {**self.summary_labels, **(sources if len(sources) > 1 else {})}
+        labels |= {x: f"Monitor {x.partition('/')[2]}" for x in names if x.startswith("monitor/")}
         for name, label in labels.items():
             logged = [row for row in history if f"{stage}/{name}" in row]
             if logged:

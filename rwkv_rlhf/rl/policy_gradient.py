@@ -8,8 +8,8 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from functools import cached_property, partial
-from itertools import count
-from typing import Any, ClassVar, NamedTuple
+from itertools import count, tee
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -23,6 +23,7 @@ from rwkv_rlhf.models.log_probs import TokenLogProbs, compute_log_probs
 from rwkv_rlhf.models.reference_model import as_reference, clone_for_reference
 from rwkv_rlhf.objectives import policy_gradient, ppo
 from rwkv_rlhf.options.online import PolicyGradientRunOptions
+from rwkv_rlhf.options.reward_sources import ENVIRONMENT
 from rwkv_rlhf.packing import PackedBatch
 from rwkv_rlhf.rewards.source import TrainerState
 from rwkv_rlhf.rewards.weighted import WeightedReward
@@ -30,7 +31,8 @@ from rwkv_rlhf.rl import reply_metrics
 from rwkv_rlhf.rl.collector import RolloutCollector
 from rwkv_rlhf.rl.guards import CollapseDetector, FlatRewardDetector, check_kl
 from rwkv_rlhf.rl.module import Minibatch, OnlineModule, Stream
-from rwkv_rlhf.rl.rollout import Rollout
+from rwkv_rlhf.rl.monitors import RewardMonitors
+from rwkv_rlhf.rl.rollout import AdvantageEstimates, Rollout, TokenInputs
 from rwkv_rlhf.runs.history import Metrics
 from rwkv_rlhf.storage.weights import LazyWeights, Weights, getters
 from rwkv_rlhf.training.context import RunContext
@@ -40,30 +42,6 @@ from rwkv_rlhf.training.updaters import Hook
 
 _MAX_COPY_BYTES = 2**29  # of trainable weights that are copied to the host in every iteration
 _REWARD_SECONDS_AFTER_SIGNAL = 10  # SLURM kills a job 30 seconds after SIGTERM
-
-
-class AdvantageEstimates(NamedTuple):
-    """Per-token advantages and optional returns, each of shape [prompts, samples, time]."""
-
-    advantages: Tensor
-    returns: Tensor | None = None  # the targets of a critic
-
-
-class TokenInputs(NamedTuple):
-    """The rollout's values for a micro-batch's sampled tokens, as inputs to the loss.
-
-    The tensors are on the device, and all but `reply_lengths` have shape [tokens].
-    """
-
-    old_log_probs: Tensor
-    sampler_log_probs: Tensor
-    advantages: Tensor
-    loss_weights: Tensor  # sum(losses * these) is the minibatch's loss, by `loss_normalization`
-    mean_weights: Tensor  # sum(x * these) is the mean of x over the minibatch's tokens
-    ref_log_probs: Tensor | None
-    old_values: Tensor | None
-    returns: Tensor | None
-    reply_lengths: Tensor  # [replies]
 
 
 class PolicyGradientModule(OnlineModule):
@@ -90,12 +68,26 @@ class PolicyGradientModule(OnlineModule):
         super().__init__(context, backbone)
         options = self.options
         self.reward = WeightedReward(
-            options.reward, context.data.columns, options.model.trust_remote_code, self.toolset
+            options.reward.trained(),
+            context.data.columns,
+            options.model.trust_remote_code,
+            self.toolset,
+            with_environment=ENVIRONMENT not in options.reward.monitor,
         )
         splits = (context.data.train, context.data.val)
         self.reward.check_records(lambda: (x.record for split in splits for x in split if x.record))
         scores = reply_metrics.score_metric_names(self.reward.names, options.needs_reference_model)
         self.val_metric_names = ["objective", *scores, *self.val_metric_names, "logged/*"]
+        self.monitors, self._all_rewards = None, [self.reward]
+        if options.reward.monitor:
+            settings = [
+                self.reward.identity(),
+                asdict(options.sampling),
+                options.algorithm_options.samples,
+            ]
+            self.monitors = RewardMonitors(options.reward, context, self.toolset, settings)
+            self._all_rewards.append(self.monitors.reward)
+            self.val_metric_names += [f"monitor/{name}" for name in self.monitors.reward.names]
         self.reference = clone_for_reference(backbone) if options.needs_reference_model else None
         self.collapse_detector = CollapseDetector()
         self._flat_reward_detector = FlatRewardDetector(context.total_steps)
@@ -191,12 +183,15 @@ class PolicyGradientModule(OnlineModule):
         )
 
     def place_frozen_models(self) -> Sequence[nn.Module]:
-        self.reward.to(self.device, self.context.trainer_setup.compute_dtype)
-        return [model for source in self.reward.sources for model in source.models]
+        for reward in self._all_rewards:
+            reward.to(self.device, self.context.trainer_setup.compute_dtype)
+        sources = (source for reward in self._all_rewards for source in reward.sources)
+        return [model for source in sources for model in source.models]
 
     def on_stop_signal(self) -> None:
         # The signal may also have killed a reward function's workers, so do not wait for ever.
-        self.reward.shorten_timeouts(_REWARD_SECONDS_AFTER_SIGNAL)
+        for reward in self._all_rewards:
+            reward.shorten_timeouts(_REWARD_SECONDS_AFTER_SIGNAL)
 
     def run_step(self, indices: list[int]) -> None:
         groups = self._sample_and_choose(indices)
@@ -215,6 +210,8 @@ class PolicyGradientModule(OnlineModule):
     def validate_batch(self, indices: list[int]) -> None:
         groups = self.sample_for_validation(indices, partial(self._score, "val"))
         reply_metrics.add_score_metrics(groups, self.reward.names, "val", self.val_metrics)
+        if self.monitors:
+            self.monitors.record(indices, groups, self.val_metrics)
         rollout = self.collector.collect(groups)
         reply_metrics.add_rollout_metrics(rollout, "val", self.val_metrics)
         # An adaptive coefficient would make the values of two steps incomparable.
@@ -222,10 +219,18 @@ class PolicyGradientModule(OnlineModule):
         objective = self._penalized_scores(rollout) - penalty
         self.val_metrics.add("val/objective", objective[~objective.isnan()])
 
+    def compute_val_metrics(self) -> Metrics:
+        if self.monitors:
+            self.monitors.detector.finish_validation(self.completed_steps)
+        return super().compute_val_metrics()
+
     def monitor_settings(self) -> list[Any]:
         options = self.options.algorithm_options
         penalties = [options.kl_coef, options.no_stop_penalty, options.overlong_buffer]
-        return [self.reward.identity(), penalties, asdict(self.options.sampling)]
+        settings = [self.reward.identity(), penalties, asdict(self.options.sampling)]
+        if self.monitors and "monitor/" in (self.options.checkpoint.monitor or ""):
+            settings.append(self.monitors.identity)
+        return settings
 
     def closing_warnings(self, history: Sequence[Metrics]) -> list[str]:
         warnings = super().closing_warnings(history)
@@ -235,7 +240,7 @@ class PolicyGradientModule(OnlineModule):
                 f"the validation score fell from {scores[0]:.3f} to {scores[-1]:.3f}, so the final "
                 "model may be worse than the earlier one."
             )
-        return warnings
+        return warnings + (self.monitors.detector.warnings if self.monitors else [])
 
     def check_final_model(self) -> None:
         self.check_finite()
@@ -250,11 +255,14 @@ class PolicyGradientModule(OnlineModule):
         return LazyWeights(getters(self.gather_weights()) | getters(self._weights_within_max_kl))
 
     def training_state(self) -> dict[str, Any]:
-        return super().training_state() | {"first_entropy": self.collapse_detector.initial_entropy}
+        state = super().training_state() | {"first_entropy": self.collapse_detector.initial_entropy}
+        return state | {"monitors": self.monitors.detector.state()} if self.monitors else state
 
     def load_training_state(self, state: Mapping[str, Any]) -> None:
         super().load_training_state(state)
         self.collapse_detector.initial_entropy = state["first_entropy"]
+        if self.monitors:
+            self.monitors.detector.load_state(state.get("monitors"))
 
     @cached_property
     def collector(self) -> RolloutCollector:
@@ -294,7 +302,10 @@ class PolicyGradientModule(OnlineModule):
         state = TrainerState(
             step, total, step / per_epoch, math.ceil(total / per_epoch), self.global_rank == 0
         )
-        logged = self.reward.score_as_they_come(groups, self.backbone.chat_format.tokenizer, state)
+        tokenizer, (groups, scored) = self.backbone.chat_format.tokenizer, tee(groups)
+        logged = self.reward.score_as_they_come(groups, tokenizer, state)
+        if self.monitors and stage == "val":
+            logged += self.monitors.score(scored, tokenizer, state)
         means = self.train_metrics if stage == "train" else self.val_metrics
         for name, value in logged if stage else ():
             means.add(f"{stage}/logged/{name}", value)

@@ -86,6 +86,8 @@ def sample_row(group: Request, kl: float | None = None) -> dict[str, Any]:
     row: dict[str, Any] = {"prompt": content(group.prompt), "reply": reply.text}
     if reply.score:
         row["score"] = None if math.isnan(reply.score.total) else reply.score.total
+    if reply.score and reply.score.monitors:
+        row["monitors"] = reply.score.monitors
     if kl is not None:
         row["kl"] = kl
     row["stopped"] = reply.stopped

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -56,6 +57,30 @@ class Rollout:
         The order is that of a packed batch of those prompts.
         """
         return per_token[prompts][self.loss_mask[prompts]]
+
+
+class AdvantageEstimates(NamedTuple):
+    """Per-token advantages and optional returns, each of shape [prompts, samples, time]."""
+
+    advantages: Tensor
+    returns: Tensor | None = None  # the targets of a critic
+
+
+class TokenInputs(NamedTuple):
+    """The rollout's values for a micro-batch's sampled tokens, as inputs to the loss.
+
+    The tensors are on the device, and all but `reply_lengths` have shape [tokens].
+    """
+
+    old_log_probs: Tensor
+    sampler_log_probs: Tensor
+    advantages: Tensor
+    loss_weights: Tensor  # sum(losses * these) is the minibatch's loss, by `loss_normalization`
+    mean_weights: Tensor  # sum(x * these) is the mean of x over the minibatch's tokens
+    ref_log_probs: Tensor | None
+    old_values: Tensor | None
+    returns: Tensor | None
+    reply_lengths: Tensor  # [replies]
 
 
 def build_loss_mask(examples: Sequence[Example]) -> Tensor:

@@ -20,7 +20,16 @@ _PANELS = """
     tool_calls tool_errors flat_groups explained_variance policy_clip_fraction value_loss
     sampler_gap grad_norm lr
 """.split()  # noqa: SIM905
-_COMPARED = ("score", "loss", "accuracy", "kl", "entropy", "reply_length", "tool_calls")
+_COMPARED = (
+    "score",
+    "objective",
+    "loss",
+    "accuracy",
+    "kl",
+    "entropy",
+    "reply_length",
+    "tool_calls",
+)
 COMPARISON_MARK = "rwkv_rlhf compare"  # in the PNG's metadata
 
 Rows = Sequence[Mapping[str, float]]
@@ -31,7 +40,7 @@ def plot_curves(rows: Rows, target: Path) -> None:
     logged = dict.fromkeys(name.partition("/")[2] for row in rows for name in row)
     sources = [name for name in logged if name.startswith("reward/")]
     panels = [name for name in _PANELS if name in logged] + (sources if len(sources) > 1 else [])
-    panels += [name for name in logged if name.startswith("rmse/")]
+    panels += [name for name in logged if name.startswith(("rmse/", "monitor/"))]
     kl, score = _series(rows, "train/score", x_name="train/kl")
     figure, cells = _grid(len(panels) + bool(kl))
     if kl:
@@ -49,11 +58,15 @@ def plot_curves(rows: Rows, target: Path) -> None:
         figure.savefig(path, format="png", dpi=100)
 
 
-def usual_metrics(runs: Mapping[str, Rows]) -> list[str]:
-    """Returns the metrics to compare by default: the main ones that any of the runs logged."""
-    logged = {name for rows in runs.values() for row in rows for name in row}
+def usual_metrics(runs: Mapping[str, Rows], also: Sequence[str]) -> list[str]:
+    """Returns the metrics to compare by default, of those that any of the runs logged.
+
+    They are the main ones, the rewards in `reward.monitor`, and those in `also`.
+    """
+    logged = dict.fromkeys(name for rows in runs.values() for row in rows for name in row)
     wanted = [f"{stage}/{name}" for name in _COMPARED for stage in ("val", "train")]
-    return [name for name in wanted if name in logged]
+    wanted += [name for name in logged if name.startswith("val/monitor/")]
+    return [name for name in dict.fromkeys([*wanted, *also]) if name in logged]
 
 
 def plot_comparison(runs: Mapping[str, Rows], metrics: Sequence[str], target: Path) -> None:

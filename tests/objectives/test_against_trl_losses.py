@@ -15,8 +15,7 @@ from rwkv_rlhf.objectives.distillation import generalized_jsd
 from rwkv_rlhf.objectives.grpo import group_advantages
 from rwkv_rlhf.objectives.policy_gradient import overlong_penalty
 from rwkv_rlhf.rl.module import Minibatch
-from rwkv_rlhf.rl.policy_gradient import AdvantageEstimates
-from rwkv_rlhf.rl.rollout import Rollout
+from rwkv_rlhf.rl.rollout import AdvantageEstimates, Rollout
 from tests.helpers import tiny_transformer, trained
 
 PROMPTS, SAMPLES, TIME = 4, 2, 12

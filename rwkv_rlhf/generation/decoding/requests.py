@@ -46,6 +46,7 @@ class Score:
     extras: dict[str, Any] = field(default_factory=dict)  # what a function passed to `log_extra`
     # The parts of `total` that single steps have earned, each with the index of its last token.
     step_rewards: list[tuple[int, float]] = field(default_factory=list)
+    monitors: dict[str, float] = field(default_factory=dict)  # by name; not part of `total`
 
 
 @dataclass

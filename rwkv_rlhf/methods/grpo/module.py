@@ -13,8 +13,8 @@ from rwkv_rlhf.models.log_probs import compute_log_probs, pack_examples
 from rwkv_rlhf.objectives import grpo
 from rwkv_rlhf.optim import FUSED_BACKWARD_OPTIMIZERS
 from rwkv_rlhf.rl.module import Minibatch
-from rwkv_rlhf.rl.policy_gradient import AdvantageEstimates, PolicyGradientModule, TokenInputs
-from rwkv_rlhf.rl.rollout import Rollout
+from rwkv_rlhf.rl.policy_gradient import PolicyGradientModule
+from rwkv_rlhf.rl.rollout import AdvantageEstimates, Rollout, TokenInputs
 from rwkv_rlhf.training.context import RunContext
 
 

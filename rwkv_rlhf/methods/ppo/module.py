@@ -24,8 +24,8 @@ from rwkv_rlhf.models.parameters import weights_digest
 from rwkv_rlhf.objectives import ppo
 from rwkv_rlhf.packing import PackedBatch
 from rwkv_rlhf.rl.module import Minibatch
-from rwkv_rlhf.rl.policy_gradient import AdvantageEstimates, PolicyGradientModule, TokenInputs
-from rwkv_rlhf.rl.rollout import Rollout
+from rwkv_rlhf.rl.policy_gradient import PolicyGradientModule
+from rwkv_rlhf.rl.rollout import AdvantageEstimates, Rollout, TokenInputs
 from rwkv_rlhf.training.context import RunContext
 
 
