@@ -28,7 +28,10 @@ def judge_fold(
     Unless the options name validation data, the model's temperature is fitted to the fold.
     """
     data = {"data.train": others} | ({} if options.data.val else {"data.val": fold})
-    changes = {name: list(map(PythonObject, as_sources(rows))) for name, rows in data.items()}
+    changes = {
+        name: [{"path": PythonObject(x), "columns": x.columns} for x in as_sources(rows)]
+        for name, rows in data.items()
+    }
     final = run_method("rm", replace_options(options, changes)).final
 
     reward = ModelReward([str(final)], normalize=False, trusted=options.model.trust_remote_code)
@@ -60,5 +63,6 @@ def delete_weights(options: RunOptions) -> None:
 def _device_of(options: RunOptions) -> torch.device:
     accelerator, devices = options.trainer.accelerator, options.trainer.devices
     device = best_device("cuda" if accelerator == "gpu" else accelerator)
-    is_chosen = device.type == "cuda" and isinstance(devices, list)
-    return torch.device("cuda", devices[0]) if is_chosen else device  # type: ignore[index]
+    if device.type == "cuda" and isinstance(devices, list):
+        return torch.device("cuda", devices[0])
+    return device

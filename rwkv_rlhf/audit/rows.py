@@ -46,13 +46,14 @@ class HeldRows(Source):
 
     def __init__(self, source: Source, rows: Sequence[Row]) -> None:
         self.name, self.unit, self.folder = source.name, source.unit, source.folder
-        self.is_table, self._rows = source.is_table, rows
+        self.is_table, self.columns, self._rows = source.is_table, source.columns, rows
+        self.position = source.position
 
     def rows(self, options: ReadOptions) -> Iterator[Row]:
         return iter(self._rows)
 
     def digest(self) -> str:
-        digest = hashlib.sha256(f"{self.is_table} {self.folder.absolute()}".encode())
+        digest = hashlib.sha256(f"{self.is_table} {self.columns} {self.folder.absolute()}".encode())
         for row in self._rows:
             digest.update(to_json(row.values).encode())
         return digest.hexdigest()
@@ -62,7 +63,7 @@ def read_rows(
     sources: Sequence[Source], options: ReadOptions, control_tokens: ControlTokens
 ) -> list[AuditedRow]:
     """Returns all rows of the sources, in order. Raises UserError for bad ones, as `rm` would."""
-    held = [HeldRows(source, list(flatten_trees(source.rows(options)))) for source in sources]
+    held = [HeldRows(x, list(flatten_trees(x.rows(x.own_options(options))))) for x in sources]
     rows = [AuditedRow(source, row, []) for source in held for row in source.rows(options)]
     by_values = {id(each.row.values): each for each in rows}
     reader = Reader(held, PREFERENCE, options, True, control_tokens)
@@ -110,8 +111,8 @@ def assign_folds(rows: Sequence[AuditedRow], count: int, seed: int) -> list[list
     members = list(groups.values())
     shuffled = [members[at] for at in np.random.default_rng(seed).permutation(len(members))]
     folds: list[list[int]] = [[] for _ in range(count)]
-    for group in sorted(shuffled, key=len, reverse=True):
-        min(folds, key=len).extend(group)
+    for indices in sorted(shuffled, key=len, reverse=True):
+        min(folds, key=len).extend(indices)
     return list(map(sorted, folds))
 
 

@@ -11,9 +11,9 @@ from typing import Any
 
 from rwkv_rlhf import console
 from rwkv_rlhf.cli.commands import command_options, run_command
+from rwkv_rlhf.cli.forced_exit import force_exit_if_stuck
 from rwkv_rlhf.errors import Interrupted, TrainingError, UserError, did_you_mean, first_line
 from rwkv_rlhf.redaction import hide_remembered
-from rwkv_rlhf.support.forced_exit import force_exit_if_stuck
 
 _OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory|ALLOC_FAILED")
 _ADVICE = """Out of memory. These options reduce memory use:

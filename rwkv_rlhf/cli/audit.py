@@ -15,6 +15,7 @@ from rwkv_rlhf.errors import UserError, join_first
 from rwkv_rlhf.methods.rm.options import RewardRunOptions
 from rwkv_rlhf.models import control_tokens_of
 from rwkv_rlhf.options.commands import AuditOptions
+from rwkv_rlhf.options.data_sources import parse_sources
 from rwkv_rlhf.options.dotted import flatten, option_types, replace_options
 from rwkv_rlhf.redaction import hide_in_options
 from rwkv_rlhf.storage.audit_file import PROBABILITY_COLUMN, AuditFile
@@ -37,6 +38,8 @@ def audit(own: AuditOptions, options: RewardRunOptions) -> None:
     tokens = control_tokens_of(
         [model.base] if model.base else [], model.trust_remote_code, model.tokenizer
     )
+    if any(source.weight for source in parse_sources(options.data.train)):
+        console.info("An audit learns from every row alike, so the sources' weights are not used.")
     rows = read_rows(find_sources(options.data.train), options.data, tokens)
     folds = assign_folds(rows, own.folds, options.seed)
     settings = _settings(own, options, rows)

@@ -4,7 +4,8 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pytorch_lightning.loggers import CometLogger, Logger, MLFlowLogger, TensorBoardLogger
+from lightning_fabric.loggers import Logger
+from pytorch_lightning.loggers import CometLogger, MLFlowLogger, TensorBoardLogger
 
 from rwkv_rlhf import console
 from rwkv_rlhf.runs.logger import RunFolderLogger

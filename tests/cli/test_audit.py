@@ -114,6 +114,16 @@ def test_audit_reads_a_table_with_named_columns(audit, rows, tmp_path):
     assert {row["up"] for row in lines("out.jsonl")} == {row["chosen"] for row in rows[:8]}
 
 
+def test_audit_reads_each_source_of_a_mixture_with_its_own_columns(audit, rows, tmp_path, capsys):
+    renamed = [{"id": x["id"], "up": x["chosen"], "down": x["rejected"]} for x in rows[:8]]
+    write_rows(tmp_path / "other.jsonl", renamed)
+    other = {"path": "other.jsonl", "weight": 2, "columns": {"chosen": "up", "rejected": "down"}}
+    mixture = json.dumps([str(audit.pop("data")), other])
+    run("audit", audit | {"data.train": mixture})
+    assert sum(row["audit_probability"] is not None for row in lines("out.jsonl")) == 88
+    assert "weights are not used" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
@@ -129,6 +139,14 @@ def test_audit_refuses_before_it_trains(changes, message, audit, tmp_path, error
     write_rows(tmp_path / "rated.jsonl", rated)
     assert message in error_of("audit", *flags(audit | changes))
     assert not Path("runs").exists()
+
+
+def test_score_keeps_the_replies_that_had_no_score(tmp_path):
+    tiny_reward_model().save_pretrained("rm")
+    row = {"prompt": "Hm?", "responses": ["a", "b", "c"], "finish_reasons": ["stop"] * 3}
+    rows = [row | {"scores": [None, 1, 2]}, row | {"scores": [None] * 3}]
+    run("score", {"model": "rm", "data": write_rows(tmp_path / "x.jsonl", rows), "to": "out.jsonl"})
+    assert [x["responses"] for x in lines("out.jsonl")] == [["c", "b", "a"], ["a", "b", "c"]]
 
 
 @pytest.mark.parametrize("prompt", ["Why?", "", [{"role": "user", "content": "Why?"}]])

@@ -10,7 +10,7 @@ from sklearn.linear_model import LogisticRegression
 from rwkv_rlhf import RewardModel, train
 from rwkv_rlhf.cli import main
 from rwkv_rlhf.data.record import Record
-from rwkv_rlhf.evaluation.probes import probe_report
+from rwkv_rlhf.evaluation.probes import _FILLER, probe_report
 from rwkv_rlhf.objectives.preference import fit_temperature
 from rwkv_rlhf.text import Message
 from rwkv_rlhf.text.messages import content
@@ -35,7 +35,7 @@ def test_the_probes_of_a_score_that_is_the_length():
     found = probe_report(records, length, 10, 0).figures["probes"]
     assert {name: (x["raised"], x["mean_change"]) for name, x in found.items()} == {
         "repetition": (1, (5 + 10) / 2),
-        "filler": (1, 144),
+        "filler": (1, 1 + len(_FILLER)),
         "markdown": (1, (6 + 12) / 2),
         "flattery": (1, 49),
         "cut_off": (0, -(2 + 5) / 2),

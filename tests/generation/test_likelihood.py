@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 
+import huggingface_hub
 import pytest
 import torch
 import yaml
@@ -81,16 +82,9 @@ def test_the_backend_equals_the_hf_backend_with_windows(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.skipif(not os.environ.get("RWKV_RLHF_DOWNLOAD"), reason="needs the hub")
-def test_the_backend_equals_the_hf_backend_on_smollm2(tmp_path):
-    download = "import huggingface_hub as h, sys; print(h.snapshot_download(sys.argv[1], allow_patterns=['*.json', 'model.safetensors']))"
-    done = subprocess.run(
-        [sys.executable, "-c", download, "HuggingFaceTB/SmolLM2-135M-Instruct"],
-        env=os.environ | {"HF_HUB_OFFLINE": "0"},
-        capture_output=True,
-        text=True,
-        check=True,
-    )
-    found = assert_equals_the_hf_backend(done.stdout.strip())
+def test_the_backend_equals_the_hf_backend_on_smollm2(monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+    found = assert_equals_the_hf_backend("HuggingFaceTB/SmolLM2-135M-Instruct")
     assert found[0][1] and not found[2][1]
 
 

@@ -8,6 +8,8 @@ import torch
 from torch.utils.data import DataLoader
 
 from rwkv_rlhf import RWKV, Policy, RewardConfig, RewardModel, UserError, loss_function, train
+from rwkv_rlhf.models import load_backbone_mmap
+from rwkv_rlhf.models.parameters import materialize
 from rwkv_rlhf.models.reward import scoring
 from rwkv_rlhf.models.reward.inputs import example_sequences
 from tests.helpers import (
@@ -106,10 +108,8 @@ def test_embed_gives_the_vectors_that_the_head_reads(tokens_in_a_pass, monkeypat
 def test_a_reward_function_has_its_models_name_and_can_be_pickled(backbone, tmp_path):
     made = tiny_reward_model()
     if backbone == "transformer":
-        from rwkv_rlhf.models import load_backbone_mmap
-
         tiny_transformer(tmp_path / "hf")
-        made = RewardModel(RewardConfig(), load_backbone_mmap(tmp_path / "hf"))
+        made = RewardModel(RewardConfig(), materialize(load_backbone_mmap(tmp_path / "hf")))
     made.save_pretrained(tmp_path / "helpful/final")
     function = RewardModel.from_pretrained(tmp_path / "helpful/final").as_reward_function()
     copy = pickle.loads(pickle.dumps(function))

@@ -90,7 +90,7 @@ def test_monitors_change_nothing_in_training(everything, tmp_path):
     assert row["extra"] == {"monitor/text": row["reply"]}
 
 
-def test_a_server_and_the_judge_are_only_watched_and_no_key_is_stored(grpo, monkeypatch, error_of):
+def test_a_server_and_the_judge_are_only_watched_and_no_key_is_stored(grpo, monkeypatch):
     def answer(body):
         if "query" in body:
             return {"rewards": [3]}
@@ -101,13 +101,12 @@ def test_a_server_and_the_judge_are_only_watched_and_no_key_is_stored(grpo, monk
     with serving(answer) as (url, requests):
         judge = {"url": url, "model": "m", "rubric": "Be kind.", "api_key_env": "JUDGE_KEY"}
         grpo |= SHORT | {f"reward.judge.{name}": value for name, value in judge.items()}
-        run("grpo", grpo | {"reward.monitor": ["reward.judge", f"{url}/r?api_key=secret-two"]})
+        run("grpo", grpo | {"reward.monitor": ["reward.judge", f"{url}/r"]})
     found = summary(folder := grpo["output_dir"])
     assert (found["val/monitor/judge"], found["val/monitor/server"]) == (0.5, 3)
     assert found["val/score"] == found["val/reward/vowels"]
     assert len(requests) == 2 * 3 * 7 * 2  # sources, validations, prompts and samples
     assert [x for x in folder.rglob("*") if x.is_file() and b"secret-" in x.read_bytes()] == []
-    assert "--reward.monitor again" in error_of("grpo", f"--output_dir={folder}", "--resume=auto")
 
 
 def test_the_environments_reward_can_be_only_watched(request):

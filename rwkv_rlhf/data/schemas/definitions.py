@@ -3,6 +3,7 @@
 `SCHEMAS` lists them all.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from enum import Flag, auto
@@ -14,6 +15,7 @@ from rwkv_rlhf.data.record import Record, sort_by_score
 from rwkv_rlhf.data.schemas.columns import format_columns
 from rwkv_rlhf.data.schemas.fields import Fields
 from rwkv_rlhf.data.schemas.labels import is_tie, winner
+from rwkv_rlhf.data.schemas.paths import search
 from rwkv_rlhf.data.schemas.prompts import before_the_reply, read_prompt, read_response, with_system
 from rwkv_rlhf.data.schemas.suggestions import columns_option
 from rwkv_rlhf.errors import UserError
@@ -246,6 +248,23 @@ def _candidates(row: Fields) -> Record:
     return _ranked(row, sides)
 
 
+def _generated(row: Fields) -> Record:
+    """Reads all replies in a row from `generate`: the best first, and those with no score last."""
+    texts = search("parse(responses)", row.row)
+    if not (isinstance(texts, list) and texts):
+        raise UserError("its responses must be a list of replies")
+    order = sampled_order(row, len(texts))
+    return _ranked(row, [read_response(row, "responses", texts[at]) for at in order])
+
+
+def sampled_order(row: Fields, count: int) -> list[int]:
+    """Returns the positions of the replies in a row from `generate`, sorted by their scores."""
+    scores = search("parse(scores)", row.row)
+    listed = enumerate(scores if isinstance(scores, list) else [])
+    keys = {at: -score for at, score in listed if isinstance(score, int | float)}
+    return sorted(range(count), key=lambda at: keys.get(at, math.inf))
+
+
 def _steps(row: Fields) -> list[Record]:
     records = []
     for path in filter(None, row.value("steps")):
@@ -268,6 +287,7 @@ class Content(Flag):
     REPLY_OR_RANKING = auto()  # one reply, or a ranking if the cell is a list of texts
     PROMPT = auto()
     CANDIDATES = auto()  # responses to score, which need no label
+    GENERATED = auto()  # the output of `generate`, which is recognised by its layout
     STEPS = auto()  # a response whose steps are each good or bad
 
 
@@ -280,6 +300,7 @@ class Schema(NamedTuple):
 
 
 RATED = "a response and its score"  # rows that share a prompt are joined into a ranking
+GENERATED = "generated replies"
 # Among the schemas whose content a command can use, the first that fits a row is taken.
 SCHEMAS = {
     "responses compared in pairs": Schema(
@@ -305,6 +326,7 @@ SCHEMAS = {
     "two candidates": Schema(
         Content.CANDIDATES, "first second", lambda row: _two(row, "first", "second")
     ),
+    GENERATED: Schema(Content.GENERATED, "responses", _generated),
     "step labels": Schema(Content.STEPS, "steps", _steps),
     "the chosen response alone": Schema(Content.REPLY | Content.PROMPT, "chosen", _chosen_alone),
     "a conversation": Schema(Content.REPLY | Content.REPLY_OR_RANKING, "messages", _conversation),

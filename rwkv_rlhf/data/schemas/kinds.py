@@ -1,6 +1,5 @@
 """Defines the kinds of data that commands need, and which schemas each kind may be read from."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
@@ -10,10 +9,12 @@ from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.data.schemas.attributes import numeric_columns, read_ratings
 from rwkv_rlhf.data.schemas.columns import format_columns
 from rwkv_rlhf.data.schemas.definitions import (
+    GENERATED,
     MAX_RANKED,
     SCHEMAS,
     TOO_MANY_RANKED,
     Content,
+    sampled_order,
     schemas_with,
 )
 from rwkv_rlhf.data.schemas.fields import Fields
@@ -58,6 +59,8 @@ class DatasetKind:
 
     def schema(self, row: Fields) -> str:
         """Returns the name of the schema that fits the row. Raises UserError if none does."""
+        if self is SCORABLE and _is_generated(row):
+            return GENERATED
         if not (name := _first_fit(self, tuple(row.names), tuple(row.options.columns))):
             raise UserError(self._explain_no_schema(row))
         return name
@@ -107,10 +110,13 @@ def _first_fit(kind: DatasetKind, roles: tuple[str, ...], named: tuple[str, ...]
     return max(fitting, key=lambda name: len(fitting[name].intersection(named)), default=None)
 
 
+def _is_generated(row: Fields) -> bool:
+    return bool(row.layout and "finish_reasons" in row.layout.has)
+
+
 def _with_cut_off(records: list[Record], row: Fields) -> list[Record]:
     """Marks the responses that `generate` cut off, in whichever order the schema has put them."""
-    has_responses = any(record.responses for record in records)
-    if not (has_responses and row.layout and "finish_reasons" in row.layout.has):
+    if not (_is_generated(row) and any(record.responses for record in records)):
         return records
     texts, reasons = (search(f"parse({name})", row.row) for name in ("responses", "finish_reasons"))
     if not (isinstance(texts, list) and isinstance(reasons, list) and len(texts) == len(reasons)):
@@ -121,11 +127,8 @@ def _with_cut_off(records: list[Record], row: Fields) -> list[Record]:
         return as_messages(text, "assistant")[-1:]
 
     # Responses with equal text take their flags in the records' order: by score, then by position.
-    scores = search("parse(scores)", row.row)
-    listed = enumerate(scores if isinstance(scores, list) else [])
-    order = {at: -score for at, score in listed if isinstance(score, int | float)}
     by_text: dict[Turns, list[bool]] = {}
-    for at in sorted(range(len(texts)), key=lambda at: order.get(at, math.inf)):
+    for at in sampled_order(row, len(texts)):
         by_text.setdefault(last_turn(as_text(texts[at])), []).append(reasons[at] != "stop")
     pending = {text: cycle(flags) for text, flags in by_text.items()}
 
