@@ -30,7 +30,7 @@ from tests.helpers import (
 CONTRIBUTING = ROOT / "CONTRIBUTING.md"
 PAGES = [ROOT / "README.md", CONTRIBUTING, *sorted(ROOT.glob("docs/*.md"))]
 OPTIONS = {name for options in command_options().values() for name in option_types(options)}
-TESTED_APART = {"CONTRIBUTING", "tutorial_tools"}
+TESTED_APART = {"CONTRIBUTING", "tutorial_tools", "tutorial_reward_models"}
 METHOD_PAGES = {
     "sft": "sft",
     "rm": "reward_models",

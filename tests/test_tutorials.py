@@ -46,3 +46,15 @@ def test_reasoning_with_a_tool(tmp_path):
     page = ROOT / "docs/tutorial_tools.md"
     run_tutorial([sys.executable, "-c", "".join(blocks(page, "python"))], page, tmp_path)
     assert summary(tmp_path / "runs/stock/grpo")["val/score"] > 0.7
+
+
+def test_a_reward_model_that_you_can_trust(tmp_path):
+    page = ROOT / "docs/tutorial_reward_models.md"
+    steps = re.findall(r"```(bash|python)\n(.*?)```", page.read_text(), re.DOTALL)
+    script = "".join(x if kind == "bash" else f"python - <<'END'\n{x}END\n" for kind, x in steps)
+    run_tutorial(["bash", "-ec", script], page, tmp_path)
+    (loop,) = (text for _, text in steps if "train_forward" in text)
+    assert len(loop.splitlines()) < 20
+    assert (tmp_path / "clean.jsonl").read_text().count('"was_flipped":true') < 90 / 3
+    assert summary(tmp_path / "runs/rm")["val/accuracy"] > 0.9
+    assert "val/monitor/rm" in summary(tmp_path / "runs/ppo")
