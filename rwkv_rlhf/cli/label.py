@@ -23,6 +23,8 @@ from rwkv_rlhf.serve.labelling.selection import choose_pairs, join_by_prompt
 from rwkv_rlhf.serve.server import run_server
 from rwkv_rlhf.storage.audit_file import PROBABILITY_COLUMN
 from rwkv_rlhf.storage.label_database import SUFFIXES, LabelDatabase
+from rwkv_rlhf.support.images import Image
+from rwkv_rlhf.text.image_marks import map_images
 
 
 def label(options: LabelOptions) -> None:
@@ -57,7 +59,7 @@ def build_queue(options: LabelOptions) -> LabelQueue:
     kind, policies = (PROMPT_ONLY, [options.policy]) if options.policy else (SCORABLE, [])
     tokens = control_tokens_of(policies or options.reward_model, options.trust_remote_code)
     records = read_records(options.data, kind, options, keep=True, control_tokens=tokens)
-    database = LabelDatabase(Path(options.to).expanduser(), create=True)
+    database = LabelDatabase(Path(options.to).expanduser(), for_writing=True)
     is_audited = not options.policy and all(
         PROBABILITY_COLUMN in (x.columns or ()) for x in records
     )
@@ -78,15 +80,21 @@ def build_queue(options: LabelOptions) -> LabelQueue:
             f"{len(records) - len(usable):,} prompts have no two replies that differ.", "yellow"
         )
     rewards = _score(options, usable) if options.reward_model else None
+    stored = [_with_references(record, database) for record in usable]
+    started = database.started_pairs().values()
     pairs = choose_pairs(
-        usable,
-        rewards,
-        options.pairs_per_prompt,
-        options.seed,
-        database.answered_digests(),
-        is_audited,
+        stored, rewards, options.pairs_per_prompt, options.seed, started, is_audited
     )
     return LabelQueue(database, pairs, options.repeat_fraction)
+
+
+def _with_references(record: Record, database: LabelDatabase) -> Record:
+    """Returns the record with its images named as in the database, and no longer by path."""
+    prompt, *responses = (
+        map_images(text, lambda image: Image(database.refer_to(image)))
+        for text in (record.prompt, *record.responses)
+    )
+    return Record(prompt, tuple(responses))
 
 
 def _sample(options: LabelOptions, source: str, records: Sequence[Record]) -> list[Record]:

@@ -312,12 +312,13 @@ class ServeOptions(ListenOptions):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """Data type of the weights. auto is the precision that the model was trained or released in on
     a GPU, and float32 on a CPU. Recurrent states and rewards stay in float32."""
-    max_body_bytes: int = ranged(2**20, 1)
-    """Maximum size of a request's body, in bytes. A larger request gets HTTP 413."""
+    max_body_bytes: int | None = ranged(None, 1)
+    """Maximum size of a request's body, in bytes. A larger request gets HTTP 413. If unset, it is
+    1 MiB, or 32 MiB for a model that takes images."""
     max_tokens: int = ranged(32_768, 1)
     """Maximum number of tokens in one request, counting its input and all that it may generate. A
-    larger request gets HTTP 422."""
-    max_queue: int = ranged(256, 1)
+    larger request is refused."""
+    max_queue: int = ranged(2048, 1)
     """Maximum number of requests in progress at once. Further requests get HTTP 429."""
     generation: EngineOptions = field(default_factory=EngineOptions)
 

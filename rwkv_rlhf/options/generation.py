@@ -53,9 +53,9 @@ class InferenceSamplingOptions(SamplingOptions):
     top_p is sampled from. 1 keeps all tokens."""
     top_k: int | None = ranged(None, 1)
     """Number of most likely tokens to sample from. If unset, there is no top-k filtering."""
-    presence_penalty: float = ranged(0.0, 0)
+    presence_penalty: float = ranged(0.0, -2)
     """Penalty subtracted once from the logit of every token that is already in the reply."""
-    frequency_penalty: float = ranged(0.0, 0)
+    frequency_penalty: float = ranged(0.0, -2)
     """Penalty subtracted from a token's logit for each time that it is already in the reply."""
     penalty_decay: float = ranged(0.996, 0, 1, exclusive=True)
     """Factor by which the token counts of sampling.frequency_penalty are multiplied after each new

@@ -1,5 +1,7 @@
-"""Checks every request's API key and body size, and limits the number of concurrent requests."""
+"""Admits requests: checks the API key, and limits their size and their number."""
 
+import asyncio
+import base64
 import hmac
 from collections.abc import Collection
 from contextlib import suppress
@@ -10,33 +12,17 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-_ERROR_HEADERS = {
-    429: {"Retry-After": "1"},
-    500: {"Connection": "close"},  # uvicorn drops the connection, so a client must not reuse it
-}
+from rwkv_rlhf.serve.responses import error_response
 
-
-def error_response(status: int, message: str) -> JSONResponse:
-    """Returns an HTTP error response with a JSON body in OpenAI's error format."""
-    kind = "server_error" if status >= 500 else "invalid_request_error"
-    text = message.encode(errors="backslashreplace").decode()
-    headers = _ERROR_HEADERS.get(status)
-    return JSONResponse({"error": {"message": text, "type": kind, "code": status}}, status, headers)
-
-
-def server_error_response(error: Exception) -> JSONResponse:
-    """Returns an HTTP 500 response that names only the exception's type.
-
-    The exception's message is left out, since it may reveal local paths.
-    """
-    return error_response(500, f"The server failed with {type(error).__name__}. Its log has more.")
+SMALL_BODY_BYTES = 2**16  # a body of this size is admitted however many larger ones are held
+MAX_HELD_BYTES = 2**28  # for the rest of all bodies together
 
 
 class Guard:
     """ASGI middleware that enforces the API key and the limits on body size and concurrency.
 
-    Without a key, it accepts only requests addressed to localhost. It never buffers more than
-    `max_body_bytes` of a body, and none of an unauthorised request's.
+    Without a key, it accepts only requests addressed to localhost. A request takes a place in the
+    queue only once its whole body has arrived, and is cancelled when its client disconnects.
     """
 
     def __init__(
@@ -44,48 +30,83 @@ class Guard:
     ) -> None:
         self.app, self.key, self.public = app, key, public
         self.max_body_bytes, self.max_queue = max_body_bytes, max_queue
-        self._under_way = 0
+        self._under_way = self._held_bytes = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or scope["path"] in self.public:
             return await self.app(scope, receive, send)
-        request = Request(scope, receive)
-        if refusal := self._refusal(request):
-            return await refusal(scope, receive, send)
-        self._under_way += 1
+        request, body = Request(scope, receive), bytearray()
         try:
             with suppress(ClientDisconnect):
-                await self._admit(request, send)
+                if refusal := self._check_sender(request) or await self._read(request, body):
+                    return await refusal(scope, receive, send)
+                await self._run(request, bytes(body), send)
         finally:
-            self._under_way -= 1
+            self._held_bytes -= _counted(len(body))
 
-    def _refusal(self, request: Request) -> JSONResponse | None:
-        given = request.headers.get("Authorization", "").encode("latin-1")
-        if self.key and not hmac.compare_digest(given, f"Bearer {self.key}".encode()):
-            return error_response(401, "Send the server's key, as `Authorization: Bearer KEY`.")
-        if not self.key and not _is_from_this_machine(request):
-            return error_response(
-                403, "With no key, this server answers only at localhost, and no other site's page."
+    def _check_sender(self, request: Request) -> JSONResponse | None:
+        if not self.key:
+            refusal = (
+                "With no key, this server answers only at localhost, and no other site's page."
             )
+            return None if _is_from_this_machine(request) else error_response(403, refusal)
+        if not (given := _given_key(request)):
+            return error_response(
+                401,
+                "Send the server's key, as `Authorization: Bearer KEY` or as the password in the "
+                "URL.",
+            )
+        is_right = hmac.compare_digest(given, self.key.encode())
+        return None if is_right else error_response(401, "That is not the server's key.")
+
+    async def _read(self, request: Request, body: bytearray) -> JSONResponse | None:
+        """Reads the request into `body`, and returns a refusal if there is no room for it."""
+        async for chunk in request.stream():
+            if len(body) + len(chunk) > self.max_body_bytes:
+                limit = f"The body has over {self.max_body_bytes:,} bytes (--max_body_bytes)."
+                return error_response(413, limit)
+            more = _counted(len(body) + len(chunk)) - _counted(len(body))
+            if self._held_bytes + more > max(MAX_HELD_BYTES, self.max_body_bytes):
+                return error_response(429, "Too many large requests are under way. Try again.")
+            self._held_bytes += more
+            body += chunk
         if self._under_way >= self.max_queue:
             return error_response(
                 429, f"{self.max_queue} requests are under way (--max_queue). Try again."
             )
         return None
 
-    async def _admit(self, request: Request, send: Send) -> None:
-        body = bytearray()
-        async for chunk in request.stream():
-            if len(body) + len(chunk) > self.max_body_bytes:
-                limit = f"The body has over {self.max_body_bytes:,} bytes (--max_body_bytes)."
-                return await error_response(413, limit)(request.scope, request.receive, send)
-            body += chunk
-        unread = [{"type": "http.request", "body": bytes(body)}]
+    async def _run(self, request: Request, body: bytes, send: Send) -> None:
+        unread = asyncio.Queue[Message]()
+        unread.put_nowait({"type": "http.request", "body": body})
+        answering = asyncio.ensure_future(self.app(request.scope, unread.get, send))
+        # All that is left to receive is a disconnect.
+        leaving = asyncio.ensure_future(request.receive())
+        self._under_way += 1
+        try:
+            await asyncio.wait((answering, leaving), return_when=asyncio.FIRST_COMPLETED)
+            if answering.done():
+                answering.result()
+        finally:
+            self._under_way -= 1
+            answering.cancel()
+            leaving.cancel()
 
-        async def replay() -> Message:
-            return unread.pop() if unread else await request.receive()
 
-        return await self.app(request.scope, replay, send)
+def _counted(body_bytes: int) -> int:
+    return max(body_bytes - SMALL_BODY_BYTES, 0)
+
+
+def _given_key(request: Request) -> bytes:
+    """Returns the bearer token, or else the password of HTTP Basic authentication.
+
+    A client that cannot set a header, such as OpenRLHF's, sends the latter if its URL holds one.
+    """
+    scheme, _, credentials = request.headers.get("Authorization", "").partition(" ")
+    if scheme.lower() == "basic":
+        with suppress(ValueError):
+            return base64.b64decode(credentials).partition(b":")[2]
+    return credentials.encode("latin-1")
 
 
 def _is_from_this_machine(request: Request) -> bool:

@@ -2,16 +2,21 @@
 
 import os
 import socket
+import sys
 from collections.abc import Callable
 from ipaddress import ip_address
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rwkv_rlhf import console
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.options.commands import ListenOptions
 from rwkv_rlhf.support.extras import require_extra
 
+if TYPE_CHECKING:
+    import uvicorn
+
 KEY_VARIABLE = "RWKV_RLHF_API_KEY"
+_OPEN_FILES = 10_240  # a connection is an open file, and many systems allow only 1,024 by default
 
 
 def run_server(options: ListenOptions, build_app: Callable[[str], Any], what: str) -> None:
@@ -20,15 +25,36 @@ def run_server(options: ListenOptions, build_app: Callable[[str], Any], what: st
     Requests in progress are finished first. `what` describes the server in the start-up message.
     """
     require_extra("serve", "This command", "fastapi", "uvicorn")
-    import uvicorn
-
     key = os.environ.get(KEY_VARIABLE, "").strip()
     with _bind(options, has_key=bool(key)) as listener:
         app, (host, port, *_) = build_app(key), listener.getsockname()
         shown = f"[{host}]" if ":" in host else host
         console.info(f"{what} at http://{shown}:{port}")
-        config = uvicorn.Config(app, log_level="warning", proxy_headers=False, ws="none")
-        uvicorn.Server(config).run([listener])
+        build_server(app).run([listener])
+
+
+def build_server(app: Any) -> "uvicorn.Server":
+    """Returns a server for the app that drops stalled clients, and can hold many connections."""
+    import uvicorn
+
+    from rwkv_rlhf.serve.stalls import DropsStalledClients
+
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 <= soft < _OPEN_FILES:
+            most = _OPEN_FILES if hard == resource.RLIM_INFINITY else hard
+            resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, _OPEN_FILES), hard))
+    config = uvicorn.Config(
+        app,
+        http=DropsStalledClients,
+        lifespan="off",
+        log_level="warning",
+        proxy_headers=False,
+        ws="none",
+    )
+    return uvicorn.Server(config)
 
 
 def _bind(options: ListenOptions, has_key: bool) -> socket.socket:

@@ -6,7 +6,8 @@ import hashlib
 import io
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -40,7 +41,7 @@ class Image:
     @cached_property
     def digest(self) -> int:
         """Returns a 48-bit hash of the image's bytes. Raises UserError if it cannot be decoded."""
-        self._decode(data := self._read())
+        self._decode(data := self.read())
         return int.from_bytes(hashlib.blake2b(data, digest_size=6).digest())
 
     @classmethod
@@ -57,7 +58,18 @@ class Image:
 
     def load(self) -> "PIL.Image.Image":
         """Returns the decoded RGB image. Raises UserError if it is unreadable or too large."""
-        return self._decode(self._read())
+        return self._decode(self.read())
+
+    def load_square(self, size: int) -> "PIL.Image.Image":
+        """Returns the decoded image, resized to `size` pixels a side, as an encoder sees it."""
+        from PIL.Image import Resampling
+
+        return self.load().resize((size, size), Resampling.BICUBIC)
+
+    def count_pixels(self) -> int:
+        """Returns the width times the height, from the header. Raises UserError like `load`."""
+        with self._opened(self.read()) as picture:
+            return picture.width * picture.height
 
     def as_data_uri(self, longest_side: int | None = None) -> str:
         """Returns the image as a data URI.
@@ -66,7 +78,7 @@ class Image:
         many pixels a side, which any browser or API can show.
         """
         if longest_side is None:
-            return self.source if self.is_inline else _data_uri(self._read())
+            return self.source if self.is_inline else _data_uri(self.read())
         picture, data = self.load(), io.BytesIO()
         picture.thumbnail((longest_side, longest_side))
         picture.save(data, "JPEG", quality=92)
@@ -75,7 +87,8 @@ class Image:
     def __repr__(self) -> str:
         return "the inline image" if self.is_inline else f"the image {self.source:.300}"
 
-    def _read(self) -> bytes:
+    def read(self) -> bytes:
+        """Returns the bytes of the image's file. Raises UserError if they cannot be read."""
         if self.is_inline:
             try:
                 return base64.b64decode(self.source.partition(";base64,")[2])
@@ -95,23 +108,28 @@ class Image:
             raise UserError(f"{self} cannot be read: {first_line(error)}") from error
 
     def _decode(self, data: bytes) -> "PIL.Image.Image":
+        with self._opened(data) as picture:
+            return _as_viewed(picture)
+
+    @contextmanager
+    def _opened(self, data: bytes) -> Iterator["PIL.Image.Image"]:
+        """Yields the image with only its header read, and turns any failure into a UserError."""
         import PIL.Image
 
-        too_large = UserError(f"{self} has over {MAX_PIXELS:,} pixels. Scale it down")
         try:
             with warnings.catch_warnings(
                 action="ignore", category=PIL.Image.DecompressionBombWarning
             ):
                 picture = PIL.Image.open(io.BytesIO(data), formats=_FORMATS)
-            if picture.width * picture.height <= MAX_PIXELS:
-                return _as_viewed(picture)
+            if picture.width * picture.height > MAX_PIXELS:
+                raise PIL.Image.DecompressionBombError
+            yield picture
         except PIL.Image.DecompressionBombError:
-            pass
+            raise UserError(f"{self} has over {MAX_PIXELS:,} pixels. Scale it down") from None
         except PIL.UnidentifiedImageError:
             raise UserError(f"{self} is not in a supported format: {', '.join(_FORMATS)}") from None
         except Exception as error:  # a decoder may raise anything
             raise UserError(f"{self} is damaged: {first_line(error)}") from error
-        raise too_large
 
 
 def as_image(value: Any) -> Image:
@@ -152,9 +170,10 @@ def _as_viewed(picture: "PIL.Image.Image") -> "PIL.Image.Image":
     picture.load()
     picture = ImageOps.exif_transpose(picture)
     if picture.mode[0] in "IF":
-        levels = np.nan_to_num(np.asarray(picture, np.float32))
+        levels = np.nan_to_num(np.array(picture, np.float32), copy=False)
         white = 65535 if picture.mode != "F" else 1 if levels.max() <= 1 else 255
-        picture = PIL.Image.fromarray((levels * (255 / white)).clip(0, 255).round().astype("u1"))
+        levels *= 255 / white
+        picture = PIL.Image.fromarray(levels.clip(0, 255, levels).round(out=levels).astype("u1"))
     if picture.mode == "CMYK" and (profile := picture.info.get("icc_profile")):
         screen = ImageCms.createProfile("sRGB")
         picture = (

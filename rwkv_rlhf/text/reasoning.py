@@ -43,3 +43,9 @@ def continue_prefill(prefill: str, rest: str) -> str:
 def common_length(first: str, second: str) -> int:
     """Returns the length of the common prefix of two strings."""
     return sum(takewhile(bool, map(str.__eq__, first, second)))
+
+
+def without_partial_marker(text: str, *markers: str) -> str:
+    """Returns an unfinished text without any ending that could still grow into a marker."""
+    starts = (marker[:length] for marker in markers for length in range(len(marker)))
+    return text.removesuffix(max(filter(text.endswith, starts), key=len, default=""))

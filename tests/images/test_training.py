@@ -207,7 +207,7 @@ def test_a_server_takes_data_uris_and_opens_no_path(options_of, tmp_path):
     )
     with served(tmp_path / "policy") as url:
         for source in (str(tmp_path / "grey.png"), f"{url}/health", uri(0)[:-40]):
-            assert ask(source).status_code == 422
+            assert ask(source).status_code == 400
         assert ask(uri(0)).json()["choices"][0]["message"]["content"] == reply.text
 
 

@@ -3,10 +3,9 @@ import threading
 import time
 from contextlib import contextmanager
 
-import uvicorn
-
 from rwkv_rlhf.options.commands import ServeOptions
 from rwkv_rlhf.serve.model_app import build_model_app
+from rwkv_rlhf.serve.server import build_server
 
 
 def served(model, key="", **options):
@@ -16,7 +15,7 @@ def served(model, key="", **options):
 @contextmanager
 def running(app, port=0):
     """A real server on 127.0.0.1, in this process. Yields its URL."""
-    server = uvicorn.Server(uvicorn.Config(app, log_level="critical"))
+    server = build_server(app)
     with socket.create_server(("127.0.0.1", port), backlog=512) as listener:
         (thread := threading.Thread(target=server.run, args=[[listener]], daemon=True)).start()
         try:

@@ -1,3 +1,4 @@
+import asyncio
 import http.client
 import json
 import re
@@ -9,11 +10,13 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+import aiohttp
 import httpx2
 import pytest
+import torch
 
 from rwkv_rlhf import RewardModel
-from rwkv_rlhf.serve import scoring_queue
+from rwkv_rlhf.serve.reward import queue as scoring_queue
 from tests.helpers import ROOT, assert_same_weights, run, tiny_reward_model, write_rows
 from tests.serve.helpers import served, wait_until
 
@@ -60,6 +63,8 @@ def test_each_route_gives_the_models_scores(url, model):
     best = model.score("q", [*"abc"]).sigmoid().topk(2)
     assert [each["index"] for each in found["results"]] == best.indices.tolist()
     assert [each["relevance_score"] for each in found["results"]] == close_to(best.values)
+    truncating = {"query": "q", "documents": ["a"], "truncate_prompt_tokens": 1}
+    assert post(f"{url}/v1/rerank", truncating).json()["error"]["param"] == "truncate_prompt_tokens"
     assert httpx2.get(f"{url}/health").json() == {"status": "ok"}
 
 
@@ -125,6 +130,53 @@ def test_a_key(model, tmp_path):
     with served(tmp_path / "rm", key="sesame") as url:
         for key, status in (("", 401), ("Bearer other", 401), ("Bearer sesame", 200)):
             assert post(f"{url}/score", BODY, headers={"Authorization": key}).status_code == status
+
+
+async def as_openrlhf(url, prompt, query):
+    """Posts one reply in a session of its own, with no header. It does not try again."""
+    body = {"query": [query], "prompts": [prompt], "labels": [None]}
+    async with aiohttp.ClientSession() as session, session.post(url, json=body) as response:
+        response.raise_for_status()
+        return (await response.json())["rewards"][0]
+
+
+def test_a_whole_rollout_of_openrlhf_gets_its_rewards(model, tmp_path, monkeypatch):
+    questions, replies = [f"q{n}" for n in range(128)], [f"r{n}" for n in range(8)]
+    expected = torch.cat([model.score(x, replies, normalize=True) for x in questions])
+    prompts = [f"User: {question}\n\nAssistant:" for question in questions]
+    queued, batches, job, predict = [], [], scoring_queue._Job, RewardModel.predict_sequences
+
+    def slow(self, groups, images):  # no request is answered until all have arrived
+        wait_until(lambda: len(queued) == 1024)
+        batches.append(len(groups))
+        return predict(self, groups, images)
+
+    async def rollout(url):
+        asked = (as_openrlhf(url, x, f"{x} {reply}\0") for x in prompts for reply in replies)
+        return await asyncio.gather(*asked)
+
+    with served(tmp_path / "rm", key="sesame") as url:
+        monkeypatch.setattr(scoring_queue, "_Job", lambda *x: queued.append(0) or job(*x))
+        monkeypatch.setattr(scoring_queue, "TOKENS_IN_A_BATCH", 8000)
+        monkeypatch.setattr(RewardModel, "predict_sequences", slow)
+        for address in (url, url.replace("//", "//user:other@")):
+            with pytest.raises(aiohttp.ClientResponseError, match="401"):
+                asyncio.run(as_openrlhf(f"{address}/get_reward", "q", "qa"))
+        address = url.replace("//", "//user:sesame@")
+        assert asyncio.run(rollout(f"{address}/get_reward")) == close_to(expected)
+    assert 3 <= len(batches) < 10
+
+
+def test_a_prompt_that_openrlhf_has_cut_or_respelled_is_scored_whole(url, model):
+    question = "Is the cafe\u0301 at the corner open, or is the cafe\u0301 at the corner shut ?"
+    prompt = f"User: {question}\n\nAssistant:"
+    expected = close_to(model.score(question, ["Open."], normalize=True))
+    respelled = prompt.replace("e\u0301", "é").replace(" ?", "?")
+    for start in (prompt[20:], f"\ufffd{prompt[19:]}", respelled, respelled[12:]):
+        body = {"query": [f"{start} Open.\0"], "prompts": [prompt]}
+        assert post(f"{url}/get_reward", body).json()["rewards"] == expected
+    other = {"query": ["Assistant: Open."], "prompts": [prompt]}
+    assert "must start with its prompt" in post(f"{url}/get_reward", other).text
 
 
 def test_mistakes_are_named_before_the_model_is_loaded(error_of, monkeypatch):

@@ -28,7 +28,7 @@ def test_every_file_and_folder_follows_the_umask(umask, request, tmp_path, metho
     source = saved(tiny_rwkv(4), tmp_path / "in.pth")
     main(["export", f"--model={source}", f"--to={tmp_path}/out.pth"])
     main(["export", f"--model={source}", f"--to={tmp_path}/out", "--layout=transformers"])
-    LabelDatabase(tmp_path / "labels.db", create=True).close()
+    LabelDatabase(tmp_path / "labels.db", for_writing=True).close()
 
     paths = list(tmp_path.rglob("*"))
     assert tmp_path / "run/final/model.safetensors" in paths

@@ -179,6 +179,7 @@ def test_every_command_can_prompt_a_released_model_in_it(tmp_path, monkeypatch):
 
     def serve(**options):
         with served(**options) as url:
+            seen.clear()  # of the prompts that warmed the server up
             body = {"model": "m", "messages": [user("q")], "max_tokens": 2}
             httpx2.post(f"{url}/v1/chat/completions", json=body).raise_for_status()
 

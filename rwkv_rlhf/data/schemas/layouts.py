@@ -80,6 +80,7 @@ LAYOUTS = (
         "answers from label",
         has=("prompt", "response_a", "response_b", "winner", "labeller"),
         is_sampled=True,
+        omissions=(Omission("winner == 'skip'", "the labeller skipped the pair"),),
     ),
     *(
         Layout(

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from rwkv_rlhf.options.generation import SamplingOptions
 from rwkv_rlhf.text import ChatFormat, Text
+from rwkv_rlhf.text.reasoning import without_partial_marker
 
 
 class Detokenizer:
@@ -48,9 +49,7 @@ class Detokenizer:
         string.
         """
         text = self._before_the_stop(tokens).rstrip("\ufffd")
-        starts = [stop[:length] for stop in self.stop_strings for length in range(len(stop))]
-        open_end = max((len(start) for start in starts if text.endswith(start)), default=0)
-        text = text[: len(text) - open_end]
+        text = without_partial_marker(text, *self.stop_strings)
         if not self.chat_format.shows_roles(prompt) and not text.strip(" "):
             return ""  # these may be the prompt's own trailing spaces
         return self._as_shown(prompt, text)

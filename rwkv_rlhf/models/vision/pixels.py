@@ -68,6 +68,4 @@ if hasattr(os, "register_at_fork"):  # a forked process does not inherit the thr
 
 
 def _resized(image: Image, size: int) -> Tensor:
-    from PIL.Image import Resampling
-
-    return torch.from_numpy(np.array(image.load().resize((size, size), Resampling.BICUBIC)))
+    return torch.from_numpy(np.array(image.load_square(size)))

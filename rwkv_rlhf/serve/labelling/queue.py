@@ -1,9 +1,11 @@
-"""Hands the pairs out to the people who are labelling."""
+"""Hands the pairs out to the people who are labelling, and keeps each one's history."""
 
 import random
 import time
+import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from itertools import combinations
 from typing import Literal
 
@@ -11,14 +13,49 @@ from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.storage.label_database import Answer, LabelDatabase, Pair, Winner
 
 Choice = Literal["left", "right", "tie", "both bad", "skip"]
-_RESERVED_SECONDS = 600
+RESERVED_SECONDS = 600
+
+
+@dataclass(eq=False)
+class Labeller:
+    """One person, and the history of their answers."""
+
+    name: str  # as they first wrote it
+    # Their newest answer to each pair, in the order in which they first answered the pairs.
+    history: dict[int, Answer] = field(default_factory=dict)
+    actions: int = 0  # how many answers and undos they have made
+
+    @property
+    def standing(self) -> list[Answer]:
+        """The answers that are not undone."""
+        return [answer for answer in self.history.values() if not answer.undone]
+
+    @property
+    def reopened(self) -> list[int]:
+        """The ids of the pairs whose answers were undone, in the order to answer them again."""
+        return [answer.pair_id for answer in self.history.values() if answer.undone]
+
+    def sees_first_on_left(self, pair_id: int) -> bool:
+        """Returns whether the pair's first response is on the left: at random, but always alike."""
+        if earlier := self.history.get(pair_id):
+            return bool(earlier.first_on_left)
+        return random.Random(f"{pair_id} {self.name}").random() < 0.5
+
+    def earlier_choice(self, pair_id: int) -> Choice | None:
+        """Returns the button that they last chose for a pair, if any."""
+        if not (earlier := self.history.get(pair_id)):
+            return None
+        if earlier.winner == "first" or earlier.winner == "second":
+            return "left" if (earlier.winner == "first") == earlier.first_on_left else "right"
+        return earlier.winner
 
 
 class LabelQueue:
     """Assigns pairs of replies to labellers, and records their answers in the database.
 
     A pair normally goes to one labeller, and to another only if it is skipped. `repeat_fraction` of
-    the pairs go to every labeller, to measure agreement.
+    the pairs go to every labeller, to measure agreement. All of its state is in the database, so a
+    restart changes nothing.
     """
 
     def __init__(
@@ -30,74 +67,76 @@ class LabelQueue:
             for pair_id, pair in zip(self.order, pairs, strict=True)
             if int(pair.digest[:8], 16) < repeat_fraction * 16**8
         }
-        self._winners: dict[int, dict[str, Winner]] = defaultdict(dict)  # by pair, and person
-        for pair_id, labeller, winner in database.answers():
-            self._winners[pair_id][labeller] = winner
-        self._shown: dict[str, tuple[int, float]] = {}  # to each person: a pair, and since when
+        self._labellers: dict[str, Labeller] = {}
+        for answer in database.answers():
+            labeller = self.labeller(answer.labeller)
+            labeller.history[answer.pair_id] = answer
+            labeller.actions += 1 + answer.undone
+        self._shown = {self.labeller(name): shown for name, shown in database.shown().items()}
 
-    def next_pair(self, labeller: str) -> int | None:
+    def labeller(self, name: str) -> Labeller:
+        """Returns the person with this name, whatever its case, spacing or Unicode form."""
+        key = " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+        return self._labellers.setdefault(key, Labeller(name))
+
+    def next_pair(self, labeller: Labeller) -> int | None:
         """Returns the id of the pair to show this labeller, or None if none is available.
 
-        The same pair is returned until they answer it. It is reserved for them for ten minutes.
+        The same pair is returned until they answer it. It is reserved for them, with those that
+        they have reopened, until they have been away for ten minutes.
         """
-        now = time.monotonic()
-        others = (shown for name, shown in self._shown.items() if name != labeller)
-        reserved = {pair_id for pair_id, since in others if now - since < _RESERVED_SECONDS}
+        now, reserved = time.time(), set[int]()
+        for other, (pair_id, since) in self._shown.items():
+            if other is not labeller and now - since < RESERVED_SECONDS:
+                is_answered = pair_id in other.history
+                reserved.update(other.reopened, () if is_answered else [pair_id])
         reserved -= self._for_everyone
-        free = (pair_id for pair_id in self.pairs_left(labeller) if pair_id not in reserved)
-        pair_id = self._shown[labeller][0] if labeller in self._shown else next(free, None)
-        if pair_id is not None:
-            self._shown[labeller] = pair_id, now
-        return pair_id
+        free = [pair_id for pair_id in self.pairs_left(labeller) if pair_id not in reserved]
+        free.sort(key=lambda pair_id: pair_id != self._shown.get(labeller, [None])[0])
+        if (chosen := next(iter(labeller.reopened or free), None)) is not None:
+            self.database.mark_shown(labeller.name, chosen, now)
+            self._shown[labeller] = chosen, now
+        return chosen
 
-    def pairs_left(self, labeller: str) -> list[int]:
+    def pairs_left(self, labeller: Labeller) -> list[int]:
         """Returns the ids of the pairs that this labeller can still be asked about, in order."""
-        return [
-            pair_id
-            for pair_id in self.order
-            if labeller not in (winners := self._winners[pair_id])
-            and (pair_id in self._for_everyone or set(winners.values()) <= {"skip"})
-        ]
+        taken = self._verdicts().keys() - self._for_everyone
+        new = (x for x in self.order if x not in labeller.history and x not in taken)
+        return [*labeller.reopened, *new]
 
-    def count_answers(self, labeller: str) -> int:
-        """Returns the number of pairs that this labeller has answered, including skips."""
-        return sum(labeller in winners for winners in self._winners.values())
-
-    def is_first_on_left(self, pair_id: int, labeller: str) -> bool:
-        """Returns whether this labeller sees the pair's first response on the left.
-
-        The side is random, but stays the same when the page is reloaded.
-        """
-        return random.Random(f"{pair_id} {labeller}").random() < 0.5
-
-    def answer(self, labeller: str, pair_id: int, choice: Choice, comment: str) -> None:
+    def answer(self, labeller: Labeller, pair_id: int, choice: Choice, comment: str) -> None:
         """Stores a labeller's choice for a pair, mapping left and right to first and second."""
-        first_on_left = self.is_first_on_left(pair_id, labeller)
+        if (earlier := labeller.history.get(pair_id)) and not earlier.undone:
+            raise UserError(f"{labeller.name} has answered this pair already. Reload the page.")
+        first_on_left = labeller.sees_first_on_left(pair_id)
         winner: Winner
         if choice == "left" or choice == "right":
             winner = "first" if (choice == "left") == first_on_left else "second"
         else:
             winner = choice
-        if self._winners[pair_id].get(labeller, winner) != winner:
-            raise UserError(f"{labeller} answered this pair differently in another tab. Reload.")
-        self.database.add_answer(Answer(pair_id, labeller, winner), comment, first_on_left)
-        self._winners[pair_id][labeller] = winner
-        self._shown.pop(labeller, None)
+        name = earlier.labeller if earlier else labeller.name  # a file may hold several spellings
+        answer = Answer(pair_id, name, winner, comment, first_on_left)
+        self.database.add_answer(answer)
+        labeller.history[pair_id] = answer
+        labeller.actions += 1
 
-    def undo(self, labeller: str) -> str:
-        """Undoes the labeller's last answer, and returns its comment. That pair is shown next."""
-        if not (last := self.database.undo_last(labeller)):
-            return ""
-        pair_id, comment = last
-        self._winners[pair_id].pop(labeller, None)
-        self._shown[labeller] = pair_id, time.monotonic()
-        return comment
+    def undo(self, labeller: Labeller) -> None:
+        """Undoes the labeller's last answer, if there is one. That pair is shown next."""
+        for last in labeller.standing[-1:]:
+            self.database.undo(last)
+            labeller.history[last.pair_id] = last._replace(undone=True)
+            labeller.actions += 1
 
     def agreement(self) -> tuple[int, int]:
-        """Returns (agreements, comparisons), over every two labellers who answered the same pair.
-
-        Skips are not counted.
-        """
-        given = ([x for x in own.values() if x != "skip"] for own in self._winners.values())
-        same = [one == other for own in given for one, other in combinations(own, 2)]
+        """Returns (agreements, comparisons), over every two labellers who judged the same pair."""
+        same = [a == b for given in self._verdicts().values() for a, b in combinations(given, 2)]
         return sum(same), len(same)
+
+    def _verdicts(self) -> dict[int, list[Winner]]:
+        """Returns, by pair, the answers that are neither skips nor undone."""
+        verdicts = defaultdict(list)
+        for labeller in self._labellers.values():
+            for answer in labeller.standing:
+                if answer.winner != "skip":
+                    verdicts[answer.pair_id].append(answer.winner)
+        return verdicts

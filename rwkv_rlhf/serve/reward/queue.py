@@ -1,6 +1,7 @@
 """Batches concurrent scoring requests together, so that they can share prompt prefixes."""
 
 import asyncio
+import sys
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -15,14 +16,18 @@ from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.models.reward.inputs import record_images, record_sequences
 from rwkv_rlhf.models.reward.model import RewardModel
 from rwkv_rlhf.packing import Images, Span
-from rwkv_rlhf.text.messages import as_messages
+from rwkv_rlhf.serve.image_intake import ImageIntake
+from rwkv_rlhf.text.messages import Text, as_messages
 
 _RESPONSES_AT_A_TIME = 4
+# A batch is answered as a whole, and a client that waits too long gives up.
+TOKENS_IN_A_BATCH = 32_768
 
 
 class _Job(NamedTuple):
     groups: list[list[Span]]
     images: Images
+    tokens: int
     predictions: "Future[list[Tensor]]"
 
 
@@ -39,21 +44,28 @@ class ScoringQueue:
 
     def __init__(self, model: RewardModel, max_tokens: int) -> None:
         self.model, self.max_tokens = model, max_tokens
+        self._intake = ImageIntake(model.rwkv, max_tokens)
         self._jobs: SimpleQueue[_Job] = SimpleQueue()
         threading.Thread(target=self._work, daemon=True).start()
 
+    async def warm_up(self, prompt: Text) -> None:
+        """Scores two responses to a prompt, so that the model's kernels are built."""
+        job = self._prepare([Record(prompt, ("Yes.", "No."))], sys.maxsize)
+        self._jobs.put(job)
+        await asyncio.wrap_future(job.predictions)
+
     async def score(self, records: Sequence[Record], normalize: bool) -> Scored:
         """Scores the records' responses. Raises UserError if they exceed `max_tokens` in total."""
-        groups, tokens = await asyncio.to_thread(self._tokenize, records)
-        self._jobs.put(job := _Job(groups, record_images(records), Future()))
+        records = await self._intake.shrink(records)
+        self._jobs.put(job := await asyncio.to_thread(self._prepare, records, self.max_tokens))
         predictions = await asyncio.wrap_future(job.predictions)
         rewards = self.model.rewards_from(predictions, normalize).mean(-1)
         if not rewards.isfinite().all():
             raise FloatingPointError("The model's rewards are not finite.")
-        return Scored(rewards.tolist(), self.model.readout.details(predictions), tokens)
+        return Scored(rewards.tolist(), self.model.readout.details(predictions), job.tokens)
 
-    def _tokenize(self, records: Sequence[Record]) -> tuple[list[list[Span]], int]:
-        """Returns each record's token sequences, and the total number of tokens.
+    def _prepare(self, records: Sequence[Record], max_tokens: int) -> _Job:
+        """Tokenises the records. Raises UserError if they have over `max_tokens` in total.
 
         Responses are tokenised a few at a time. Each gets a copy of the prompt, so a request over
         the limit must be rejected before all the copies are made.
@@ -69,19 +81,26 @@ class ScoringQueue:
                 sequences = record_sequences(
                     record._replace(responses=some), self.model.rwkv.chat_format, self.model.args
                 )
-                if (tokens := tokens + sum(map(len, sequences))) > self.max_tokens:
+                if (tokens := tokens + sum(map(len, sequences))) > max_tokens:
                     raise UserError(
-                        f"The responses, each with its prompt, have over {self.max_tokens:,} "
+                        f"The responses, each with its prompt, have over {max_tokens:,} "
                         "tokens (--max_tokens). Send fewer, or shorter ones."
                     )
                 groups[-1] += sequences
-        return groups, tokens
+        return _Job(groups, record_images(records), tokens, Future())
+
+    def _next_batch(self) -> list[_Job]:
+        """Waits for a job, and returns the oldest ones whose clients are still waiting."""
+        jobs, tokens = list[_Job](), 0
+        while not jobs or (tokens < TOKENS_IN_A_BATCH and not self._jobs.empty()):
+            if (job := self._jobs.get()).predictions.set_running_or_notify_cancel():
+                jobs.append(job)
+                tokens += job.tokens
+        return jobs
 
     def _work(self) -> None:
         while True:
-            waiting = [self._jobs.get()]
-            waiting += [self._jobs.get() for _ in range(self._jobs.qsize())]
-            jobs = [job for job in waiting if job.predictions.set_running_or_notify_cancel()]
+            jobs = self._next_batch()
             jobs.sort(key=lambda job: job.groups[0][0].tobytes())  # batch similar prompts
             groups = [group for job in jobs for group in job.groups]
             images = {digest: image for job in jobs for digest, image in job.images.items()}

@@ -1,26 +1,26 @@
 """The routes that serve a reward model: `/score`, OpenRLHF's `/get_reward`, and `/v1/rerank`."""
 
+import asyncio
 import math
 import secrets
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from fastapi import APIRouter
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 
 from rwkv_rlhf.data.record import Record
 from rwkv_rlhf.errors import UserError
 from rwkv_rlhf.models.reward.inputs import scorable_records
-from rwkv_rlhf.serve.scoring_queue import ScoringQueue
-from rwkv_rlhf.text import ChatFormat, as_prompt, as_text
-from rwkv_rlhf.text.transcripts import as_conversation, bot_turns
+from rwkv_rlhf.serve.request_body import RequestBody
+from rwkv_rlhf.serve.reward.queries import split_query
+from rwkv_rlhf.serve.reward.queue import ScoringQueue
+from rwkv_rlhf.text import ChatFormat
 
 TextOrMessages = str | list[dict[str, Any]]
 
 
-class ScoreRequest(BaseModel):
+class ScoreRequest(RequestBody):
     """The body of a `/score` request, whose fields are the arguments of `RewardModel.score`."""
-
-    model_config = ConfigDict(extra="forbid")
 
     prompt: TextOrMessages = ""
     responses: Annotated[list[TextOrMessages], Field(min_length=1)]
@@ -31,30 +31,43 @@ class ScoreRequest(BaseModel):
         return scorable_records(self.prompt, self.responses, are_sampled)
 
 
-class OpenRLHFRequest(BaseModel):
+class OpenRLHFRequest(RequestBody):
     """The body of a `/get_reward` request, in OpenRLHF's format.
 
     Each `query` is a prompt followed by its reply. `records` is this package's extension: the same
     prompts and replies, without the policy's chat template applied.
     """
 
+    ignored: ClassVar = (*RequestBody.ignored, "labels")
+
     query: Annotated[list[str], Field(min_length=1)]
-    prompts: list[str] | None = None
-    records: list[ScoreRequest] | None = None
+    prompts: list[str] = Field([])
+    records: list[ScoreRequest] = Field([])
+
+    def as_records(self, chat_format: ChatFormat) -> list[Record]:
+        """Converts the request to records to score. Raises UserError if it is malformed."""
+        prompts = self.prompts or [""] * len(self.query)
+        if len(prompts) != len(self.query):
+            raise UserError(f"There are {len(prompts)} prompts for {len(self.query)} queries.")
+        if self.records:
+            return [record for each in self.records for record in each.as_records(are_sampled=True)]
+        return [split_query(*pair, chat_format) for pair in zip(self.query, prompts, strict=True)]
 
 
-class RerankRequest(BaseModel):
+class RerankRequest(RequestBody):
     """The body of a `/v1/rerank` request, in vLLM's format."""
+
+    neutral: ClassVar = {"truncate_prompt_tokens": 0}
 
     query: str
     documents: Annotated[list[str], Field(min_length=1)]
     top_n: Annotated[int, Field(ge=0)] = 0
     use_activation: bool = True
+    return_documents: bool = True
 
 
 def reward_routes(queue: ScoringQueue, name: str) -> APIRouter:
-    """Returns a router with `/score`, `/get_reward` and `/v1/rerank` for the model called
-    `name`."""
+    """Returns a router with `/score`, `/get_reward` and `/v1/rerank`, for the model `name`."""
     router = APIRouter()
 
     @router.post("/score")
@@ -64,14 +77,7 @@ def reward_routes(queue: ScoringQueue, name: str) -> APIRouter:
 
     @router.post("/get_reward")
     async def get_reward(body: OpenRLHFRequest) -> dict[str, Any]:
-        prompts = body.prompts or [""] * len(body.query)
-        if len(prompts) != len(body.query):
-            raise UserError(f"There are {len(prompts)} prompts for {len(body.query)} queries.")
-        given = body.records or ()
-        records = [record for each in given for record in each.as_records(are_sampled=True)] or [
-            _split_query(*pair, queue.model.rwkv.chat_format)
-            for pair in zip(body.query, prompts, strict=True)
-        ]
+        records = await asyncio.to_thread(body.as_records, queue.model.rwkv.chat_format)
         rewards = (await queue.score(records, normalize=True)).scores
         return {"rewards": rewards, "scores": rewards, "extra_logs": {}}
 
@@ -83,29 +89,11 @@ def reward_routes(queue: ScoringQueue, name: str) -> APIRouter:
         if body.use_activation and queue.model.gives_log_odds:
             scores = [(1 + math.tanh(value / 2)) / 2 for value in scores]  # the sigmoid
         results = [
-            {"index": at, "document": {"text": body.documents[at]}, "relevance_score": scores[at]}
+            {"index": at, "relevance_score": scores[at]}
+            | ({"document": {"text": body.documents[at]}} if body.return_documents else {})
             for at in order[: body.top_n or None]
         ]
         identity = {"id": f"rerank-{secrets.token_hex(12)}", "model": name}
         return identity | {"usage": {"total_tokens": tokens}, "results": results}
 
     return router
-
-
-def _split_query(query: str, prompt: str, chat_format: ChatFormat) -> Record:
-    """Splits an OpenRLHF query (prompt + reply + stop string or end token) into a record."""
-    as_text(query)  # raises for a lone surrogate
-    if not query.startswith(prompt):
-        raise UserError(f"A query must start with its prompt, and this does not: {query!r:.80}")
-    tokenizer, reply = chat_format.tokenizer, query[len(prompt) :]
-    marks = (tokenizer.eos_token, tokenizer.decode([tokenizer.eos_token_id]))
-    for mark in marks:
-        prompt, reply = prompt.removeprefix(mark), reply if prompt else reply.removeprefix(mark)
-    for mark in (*marks, *chat_format.stop_strings):
-        reply = reply.removesuffix(mark)
-    if not prompt and not isinstance(turns := as_conversation(reply), str):
-        return Record(turns[:-1], (turns[-1:],))
-    if not prompt and (turns := bot_turns(reply)) and turns[-1].role == "assistant":
-        return Record(turns[:-1], (turns[-1].content,))
-    asked = as_prompt(prompt)
-    return Record(asked, (reply.strip() if chat_format.shows_roles(asked) else reply,))

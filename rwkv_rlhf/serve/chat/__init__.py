@@ -1,0 +1,1 @@
+"""Serves a language model through OpenAI's chat completions API."""

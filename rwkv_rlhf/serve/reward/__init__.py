@@ -1,0 +1,1 @@
+"""Serves a reward model's scores."""
