@@ -245,7 +245,8 @@ def test_version_1_is_read_unchanged_and_migrated_by_label(queue_of, tmp_path, c
     assert "1 answered pairs" in capsys.readouterr().err
     (folder / "away.png").rename(folder / "1.png")
     queue = queue_of(data=[data])
-    assert queue.pairs_left(ann := queue.labeller("ANN")) == []
+    ann = queue.labeller("ANN")
+    assert queue.pairs_left(ann) == []
     queue.undo(ann)
     queue.answer(ann, queue.next_pair(ann), "both bad", "again")
     shutil.rmtree(folder)

@@ -148,8 +148,11 @@ def test_undo_brings_back_each_answer_and_comment(page, queue_of):
 
 def test_each_action_counts_once(page, queue_of):
     app, may_answer = build_label_app(queue := queue_of(), ""), threading.Event()
-    lose_a_response = """const real = fetch;
-        fetch = (...x) => real(...x).then(() => { fetch = real; throw new TypeError(); });"""
+    lose_a_response = """const real = window.fetch;
+    window.fetch = (...given) => real.apply(window, given).then(() => {
+        window.fetch = real;
+        throw new TypeError();
+    });"""
     press_when_a_pair_appears = """new MutationObserver((_, observer) => {
         observer.disconnect();
         setTimeout(() => document.body.dispatchEvent(
