@@ -91,10 +91,12 @@ class StepGraphs:
     def _outcome(self, start: Prefix, step: Step, rows: int) -> list[Tensor]:
         """Runs one step from `start`, and returns the hidden vectors and the last slot's state.
 
-        Each slot gets a different random number, so that the slots sample different tokens.
+        Each slot gets a different random number, so that the slots sample different tokens. Every
+        other slot uses the filters.
         """
-        options = InferenceSamplingOptions(temperature=1)
-        self.decoder.load(range(rows), [SlotStart(start, 1, options)] * rows)
+        mixed = [InferenceSamplingOptions(temperature=1)]
+        mixed.append(InferenceSamplingOptions(temperature=1, top_k=8, top_p=0.9))
+        self.decoder.load(range(rows), [SlotStart(start, 1, mixed[x % 2]) for x in range(rows)])
         self.decoder.begin(np.linspace(0.1, 0.9, rows, dtype=np.float32)[None])
         step()
         last = self.decoder.save(rows - 1)

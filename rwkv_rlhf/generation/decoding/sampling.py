@@ -76,8 +76,10 @@ def keep_likeliest(probs: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
     """Returns `probs`, [rows, vocab], with zeros for the tokens that top-k and then top-p remove.
 
     It finds each cut-off from two histograms, and sorts nothing. Tokens that tie at a cut-off are
-    all kept.
+    all kept. `top_k` and `top_p` are [rows, 1].
     """
+    # When compiled for any size, an input's axis of size 1 is not known to broadcast.
+    top_k, top_p = top_k[:, 0, None], top_p[:, 0, None]
     ranks = 2 ** (2 * _DIGIT_BITS)
     distance = (probs.amax(-1, keepdim=True) / probs).log().clamp(max=_MAX_DISTANCE)
     # The second clamp keeps the index of a NaN in range.
