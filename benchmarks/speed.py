@@ -39,7 +39,9 @@ SECTIONS = {
     "rollout": generation.rollout,
     "ppo": generation.ppo_iteration,
     "episodes": episodes.episodes,
-    "serving": serving.serving,
+    "scoring": serving.scoring,
+    "chat": serving.chat,
+    "floods": serving.floods,
     "start_up": start_up,
 }
 
