@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from lightning_fabric.loggers import Logger
+from lightning_fabric.loggers.logger import Logger
 from pytorch_lightning.loggers import CometLogger, MLFlowLogger, TensorBoardLogger
 
 from rwkv_rlhf import console

@@ -134,7 +134,7 @@ class LabelQueue:
 
     def _verdicts(self) -> dict[int, list[Winner]]:
         """Returns, by pair, the answers that are neither skips nor undone."""
-        verdicts = defaultdict(list)
+        verdicts: dict[int, list[Winner]] = defaultdict(list)
         for labeller in self._labellers.values():
             for answer in labeller.standing:
                 if answer.winner != "skip":

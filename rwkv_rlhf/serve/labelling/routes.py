@@ -135,7 +135,7 @@ async def _view(queue: LabelQueue, labeller: Labeller) -> dict[str, Any]:
     if earlier := labeller.history.get(pair_id):
         view |= {"choice": labeller.earlier_choice(pair_id), "comment": earlier.comment}
     for side, turns in _sides(queue, labeller, pair_id).items():
-        view[side] = await asyncio.to_thread(list, map(render_turn, turns))
+        view[side] = [await asyncio.to_thread(render_turn, turn) for turn in turns]
     return view
 
 
