@@ -19,9 +19,9 @@ def call(*command, **options):
 @pytest.mark.parametrize("route", ["wheel", "git"])
 def test_an_installed_copy_runs_the_demo_on_the_native_kernel(tmp_path, route):
     source, venv, work = tmp_path / "source", tmp_path / "venv", tmp_path / "work"
-    shutil.copytree(
-        ROOT, source, ignore=shutil.ignore_patterns(".*", "runs", "build", "*.egg-info")
-    )
+    for name in call("git", "ls-files", "-z", cwd=ROOT).rstrip("\0").split("\0"):
+        (source / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / name, source / name)
     if route == "wheel":
         call(sys.executable, "-m", "build", "--outdir", tmp_path, source)  # by way of the sdist
         (target,) = tmp_path.glob("*.whl")

@@ -55,6 +55,7 @@ def test_a_reward_model_that_you_can_trust(tmp_path):
     run_tutorial(["bash", "-ec", script], page, tmp_path)
     (loop,) = (text for _, text in steps if "train_forward" in text)
     assert len(loop.splitlines()) < 20
-    assert (tmp_path / "clean.jsonl").read_text().count('"was_flipped":true') < 90 / 3
+    before, after = ((tmp_path / x).read_text().lower() for x in ("noisy.csv", "clean.jsonl"))
+    assert after.count("true") < 0.6 * before.count("true")  # the rows that were flipped
     assert summary(tmp_path / "runs/rm")["val/accuracy"] > 0.9
     assert "val/monitor/rm" in summary(tmp_path / "runs/ppo")

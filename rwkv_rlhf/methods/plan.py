@@ -220,7 +220,14 @@ class Planner:
         if isinstance(options, OnlineRunOptions):
             generation = generation_bytes(policy, options, setup, gpu_bytes)
         head = policy.head if trains_policy else None
-        return RunModels(placed, head, others, options.offloads_rewards, generation)
+        return RunModels(
+            placed,
+            head,
+            others,
+            options.offloads_rewards,
+            generation,
+            options.keeps_last_good_weights,
+        )
 
     def _trained(
         self, base: Backbone, options: RunOptions, setup: TrainerSetup, trains_policy: bool

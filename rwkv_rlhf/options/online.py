@@ -162,6 +162,10 @@ class PolicyGradientRunOptions(OnlineRunOptions):
         return self.reward.offload
 
     @property
+    def keeps_last_good_weights(self) -> bool:
+        return bool(self.algorithm_options.max_kl)
+
+    @property
     def needs_reference_model(self) -> bool:
         """Returns whether a KL penalty, a KL limit or a custom loss needs the reference model."""
         options = self.algorithm_options

@@ -367,6 +367,11 @@ class RunOptions:
         """Returns whether reward models are on the device only while they score."""
         return False
 
+    @property
+    def keeps_last_good_weights(self) -> bool:
+        """Returns whether a run keeps a copy of its weights, to save if it passes its KL limit."""
+        return False
+
     def preset_values(self) -> dict[str, Any]:
         """Returns the option values, by dotted name, with which a preset replaces the defaults."""
         return {}

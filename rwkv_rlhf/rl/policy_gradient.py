@@ -37,10 +37,9 @@ from rwkv_rlhf.runs.history import Metrics
 from rwkv_rlhf.storage.weights import LazyWeights, Weights, getters
 from rwkv_rlhf.training.context import RunContext
 from rwkv_rlhf.training.module import MonitoredMetric
-from rwkv_rlhf.training.setup.memory import count_trainable
+from rwkv_rlhf.training.setup.memory import MAX_LAST_GOOD_BYTES, count_trainable
 from rwkv_rlhf.training.updaters import Hook
 
-_MAX_COPY_BYTES = 2**29  # of trainable weights that are copied to the host in every iteration
 _REWARD_SECONDS_AFTER_SIGNAL = 10  # SLURM kills a job 30 seconds after SIGTERM
 
 
@@ -178,9 +177,7 @@ class PolicyGradientModule(OnlineModule):
         super().prepare_models()
         # Without this copy, a run that passes its KL limit falls back on its last checkpoint.
         size = count_trainable(self.model) * self.context.trainer_setup.weight_dtype.itemsize
-        self._keeps_weights = (
-            bool(self.options.algorithm_options.max_kl) and size <= _MAX_COPY_BYTES
-        )
+        self._keeps_weights = self.options.keeps_last_good_weights and size <= MAX_LAST_GOOD_BYTES
 
     def place_frozen_models(self) -> Sequence[nn.Module]:
         for reward in self._all_rewards:

@@ -121,6 +121,7 @@ class _StartupCallback(Callback):
             others,
             options.offloads_rewards,
             module.generation_bytes(),
+            options.keeps_last_good_weights,
             _tokens_per_segment(module),
         )
         on_cpu, can_cut = (

@@ -292,7 +292,7 @@ def test_lazy_weights_are_written_as_safetensors_reads_them(tmp_path):
 def test_rl_copies_only_small_weights_and_only_for_its_kl_limit(
     grpo, monkeypatch, max_kl, limit, is_kept
 ):
-    monkeypatch.setattr(policy_gradient, "_MAX_COPY_BYTES", limit)
+    monkeypatch.setattr(policy_gradient, "MAX_LAST_GOOD_BYTES", limit)
     module = trained("grpo", grpo | {"grpo.max_kl": max_kl, "trainer.max_steps": 1})
     assert (module.last_good_weights() is not None) == is_kept
 

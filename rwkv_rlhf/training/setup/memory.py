@@ -21,6 +21,7 @@ _SAVED_VECTORS = {4: (16, 0, 2), 5: (22, 0, 2), 6: (33, 3, 2), 7: (33, 3, 2), 0:
 _SAVED_FRACTION = {None: 1, "lora": 0.86, "state": 0.58}  # a frozen weight needs no input saved
 # An optimizer's state for each parameter, in units of fp32. Any other optimizer counts as Adam.
 _OPTIMIZER_FLOATS = {"sgd": 0, "lomo": 0, "adalomo": 0, ADAMW_8BIT: 0.51}
+MAX_LAST_GOOD_BYTES = 2**29  # of trainable weights that are copied to the host in every iteration
 _STATES_AT_THE_CUTS = 3  # copies that a pass holds
 _TOKENS_IN_A_SEGMENT = 256  # assumed, unless the data's segments are known to be shorter
 
@@ -53,6 +54,7 @@ class RunModels(NamedTuple):
     other_bytes: Sequence[float] = ()  # the size of each reward model or teacher
     others_are_offloaded: bool = False  # whether each of those is only there while it scores
     generation_bytes: GenerationBytes = GenerationBytes()
+    keeps_last_good: bool = False  # whether a copy of the trainable weights is kept, if it is small
     tokens_per_segment: float = math.inf  # the data's mean
 
 
@@ -102,6 +104,9 @@ def estimate_memory(
     resident["reward models and teacher"] = (
         0 if models.others_are_offloaded else sum(models.other_bytes)
     )
+    trainable_bytes = count_trainable(models.placed) * setup.weight_dtype.itemsize
+    if on_cpu and models.keeps_last_good and trainable_bytes <= MAX_LAST_GOOD_BYTES:
+        resident["last good weights"] = trainable_bytes  # a GPU's run keeps them on the host
     backbones = (x for x in models.placed.modules() if isinstance(x, Backbone))
     trained = [model for model in backbones if count_trainable(model)]
     kept, block = zip(*(_activation_bytes(x, setup, checkpointing) for x in trained), strict=True)

@@ -100,6 +100,7 @@ def test_the_estimate_is_within_15_percent_of_counted_allocations(
     options = common | long_rows(tmp_path, "prompt", "completion")
     options |= {"model.base": base, "adapter.kind": adapter, "adapter.rank": 2}
     options |= {"trainer.precision": precision, "model.activation_checkpointing": checkpointing}
+    options |= {"data.max_tokens": 0}  # or the two micro-batches would be merged into one
     counted, estimate, tokens = counted_and_estimated("sft", options | {"optim.lr": 1e-4})
     assert estimate.total(tokens) == pytest.approx(counted, rel=0.15)
     assert estimate.microbatch(tokens) == pytest.approx(counted - estimate.model_state, rel=0.15)
