@@ -14,7 +14,7 @@ import numpy as np
 from benchmarks.common import fixtures, report
 from rwkv_rlhf import cli, train
 
-CONFIG, FLIPPED, SEEDS = "bundled:rm_scratch.yaml", 0.2, (0, 1, 2)
+CONFIG, FLIPPED, SEEDS = "bundled:rm_scratch.yaml", 0.2, (0, 1)
 
 
 def noisy_rows() -> list[dict]:
@@ -42,14 +42,13 @@ def accuracy(rows: list[dict], folder: Path, seed: int) -> float:
 
 
 def main(folder: Path) -> None:
-    rows, table = audited(noisy_rows(), folder), []
-    for share in (0, 0.05, 0.2):
-        count = round(share * len(rows))
-        found = statistics.mean("was_flipped" in row for row in rows[:count]) if count else ""
-        by_seed = [accuracy(rows[count:], folder, seed) for seed in SEEDS]
-        each = ", ".join(f"{value:.3f}" for value in by_seed)
-        table.append((f"{share:.0%}", found, statistics.mean(by_seed), each))
-    report("Audit", ("Rows dropped", "Flipped among them", "Accuracy", "By seed"), table)
+    rows = audited(noisy_rows(), folder)
+    first = {share: rows[: round(share * len(rows))] for share in (0.05, FLIPPED)}
+    found = [(x, statistics.mean("was_flipped" in row for row in own)) for x, own in first.items()]
+    report("The start of the output", ("Share of the rows", "Flipped among them"), found)
+    kept = {"All rows": rows, "Without the first fifth": rows[len(first[FLIPPED]) :]}
+    table = [(name, *(accuracy(own, folder, x) for x in SEEDS)) for name, own in kept.items()]
+    report("Validation accuracy", ("", *(f"Seed {seed}" for seed in SEEDS)), table)
 
 
 if __name__ == "__main__":
