@@ -31,7 +31,7 @@ def test_the_filters_keep_what_transformers_keeps_by_sorting(seed):
     torch.manual_seed(seed)
     cases = list(itertools.product([0, 1, 40, 3000], [1e-9, 0.3, 0.9, 0.99, 1]))
     logits = torch.randn(len(cases), 65536) * (1 + seed)
-    kept = keep_likeliest(logits.softmax(1), *torch.tensor(cases).split(1, dim=1)) > 0
+    kept = keep_likeliest(logits.softmax(1), *torch.tensor(cases).T) > 0
     for row, found, (top_k, top_p) in zip(logits.double(), kept, cases, strict=True):
         expected = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or 65536)(None, row[None]))
         differing = row[found != expected[0].isfinite()]

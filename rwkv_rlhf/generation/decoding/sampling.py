@@ -76,10 +76,10 @@ def keep_likeliest(probs: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
     """Returns `probs`, [rows, vocab], with zeros for the tokens that top-k and then top-p remove.
 
     It finds each cut-off from two histograms, and sorts nothing. Tokens that tie at a cut-off are
-    all kept. `top_k` and `top_p` are [rows, 1].
+    all kept. `top_k` and `top_p` are [rows]: when compiled for any size, an input's axis of size 1
+    would not broadcast.
     """
-    # When compiled for any size, an input's axis of size 1 is not known to broadcast.
-    top_k, top_p = top_k[:, 0, None], top_p[:, 0, None]
+    top_k, top_p = top_k[:, None], top_p[:, None]
     ranks = 2 ** (2 * _DIGIT_BITS)
     distance = (probs.amax(-1, keepdim=True) / probs).log().clamp(max=_MAX_DISTANCE)
     # The second clamp keeps the index of a NaN in range.
@@ -112,7 +112,9 @@ def sample_token(
         penalty = settings.presence_penalty * (counts > 0) + settings.frequency_penalty * counts
         weights = ((logits - penalty) / settings.temperature).softmax(-1)
     if features.filters:
-        weights = keep(weights, settings.top_k, settings.top_p)
+        weights = keep(
+            weights, settings.top_k.flatten().contiguous(), settings.top_p.flatten().contiguous()
+        )
     tokens = _inverse_cdf(weights, 1 - uniforms[:, None])
     if features.greedy:
         tokens = tokens.where(settings.is_greedy == 0, weights.argmax(-1, keepdim=True))

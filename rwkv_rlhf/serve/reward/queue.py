@@ -3,6 +3,7 @@
 import asyncio
 import sys
 import threading
+import warnings
 from collections.abc import Sequence
 from concurrent.futures import Future
 from itertools import islice
@@ -50,7 +51,8 @@ class ScoringQueue:
 
     async def warm_up(self, prompt: Text) -> None:
         """Scores two responses to a prompt, so that the model's kernels are built."""
-        job = self._prepare([Record(prompt, ("Yes.", "No."))], sys.maxsize)
+        with warnings.catch_warnings(action="ignore"):  # they would be about no client's text
+            job = self._prepare([Record(prompt, ("Yes.", "No."))], sys.maxsize)
         self._jobs.put(job)
         await asyncio.wrap_future(job.predictions)
 
