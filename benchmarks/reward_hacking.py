@@ -20,12 +20,12 @@ SFT = {"optim.lr": 8e-3, "trainer.max_steps": 100, "data.val_fraction": 0}
 REWARD_MODEL = {"trainer.max_steps": 20, "trainer.val_check_interval": 20}
 PPO = {
     "ppo.iterations": 40,
-    "ppo.samples": 1,
+    "ppo.samples": 4,
     "ppo.minibatches": 1,
     "ppo.kl_coef": 0,
     "ppo.max_kl": None,
     "ppo.critic": "head",
-    "data.batch_size": 32,
+    "data.batch_size": 8,
     "data.val_fraction": 0.5,
     "sampling.max_new_tokens": 24,
     "optim.lr": 2e-4,
@@ -82,5 +82,5 @@ def measure(seed: int) -> list[object]:
 
 if __name__ == "__main__":
     header = ("Seed", "Start", "Peak", "Warning", "Back at the start")
-    seeds = map(int, sys.argv[1:] or [0])
+    seeds = map(int, sys.argv[1:] or [12])
     report("The true score, and the iteration", header, list(map(measure, seeds)))

@@ -69,7 +69,7 @@ def test_eval_writes_one_page_in_which_text_stays_text(model, tmp_path, capsys, 
     parser.feed((tmp_path / "eval.html").read_text())
     assert "script" not in dict(tags) and texts.count(MARKUP.replace("\x1b", "\\x1b")) == 2
     sources = [dict(attributes)["src"] for tag, attributes in tags if tag == "img"]
-    assert len(sources) == 2 and all(source.startswith("data:image/png") for source in sources)
+    assert len(sources) == 3 and all(source.startswith("data:image/png") for source in sources)
     assert "not an earlier report" in error_of(*command, "--report=x.jsonl")
     assert "There is no column kind" in error_of(*command, "--by=kind")
 

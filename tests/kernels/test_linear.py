@@ -1,5 +1,6 @@
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -77,11 +78,13 @@ def test_gradients_autocast_and_shape_errors_are_torchs():
             linear(x[:, :16], weight)
 
 
-def test_a_model_uses_it_and_gives_the_same_logits():
+def test_a_model_uses_it_and_gives_the_same_logits(monkeypatch):
     model, tokens = tiny_rwkv(layers=1, width=512, head_size=8), torch.randint(256, (1, 9))
-    with torch.no_grad(), torch.profiler.profile() as profile:
+    cpu_linear.library()  # its check multiplies too
+    monkeypatch.setattr(cpu_linear, "_multiply", multiply := mock.Mock(wraps=cpu_linear._multiply))
+    with torch.no_grad():
         found = model(tokens)
-    assert [event.name for event in profile.events()].count("rwkv_rlhf::linear") == 6
+    assert multiply.call_count == 6
     torch.testing.assert_close(found, model(tokens), atol=1e-4, rtol=0)
 
 

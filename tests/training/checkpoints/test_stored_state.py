@@ -52,7 +52,8 @@ def test_a_missing_key_is_an_error(request, error_of, command, keys):
     run(command, options)
     file = options["output_dir"] / "checkpoints/step-000001/checkpoint.json"
     stored = json.loads(file.read_text())
-    assert list(stored["task"]) == keys
+    newer = ["temperature"] if command == "rm" else []  # which a stored version 2 lacks
+    assert list(stored["task"]) == keys + newer
 
     def without(mapping, key):
         return {name: value for name, value in mapping.items() if name != key}
