@@ -5,7 +5,6 @@ It fine-tunes SmolLM2-135M on the chosen replies of HH, and downloads that model
 
 import gzip
 import json
-import shutil
 import tempfile
 from itertools import islice
 from pathlib import Path
@@ -37,19 +36,8 @@ def main(folder: Path) -> None:
         start, end = val_loss(scratch, BASE, options), val_loss(folder / "sft", BASE, options, 40)
         final = folder / "sft/final"
         later = [val_loss(scratch, final, changes) for changes in ({}, BF16, NF4)]
-        shutil.rmtree(final / "adapter")  # the control: the merged weights are rounded
-        rounded = [val_loss(scratch, final, changes) for changes in (BF16, NF4)]
-        rows.append((name, *(f"{loss:.4f}" for loss in (start, end, *later, *rounded))))
-    header = [
-        "",
-        "Start",
-        "End",
-        "final/",
-        "Next, bf16",
-        "Next, NF4",
-        "Merged, bf16",
-        "Merged, NF4",
-    ]
+        rows.append((name, start, end, *later))
+    header = ["", "Start", "End", "final/", "Next, bf16", "Next, NF4"]
     report("Validation loss", header, rows)
 
 

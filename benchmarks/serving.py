@@ -184,10 +184,7 @@ def floods() -> None:
 
     with served(model) as (server, port):
         rows = [("None", *asyncio.run(watch(stall, 0)))]
-        for _ in range(2):
-            rows.append(
-                ("500 images of 49 million pixels", *asyncio.run(watch(send_an_image, 500)))
-            )
-            rows.append(("500 bodies that stall after 1 MiB", *asyncio.run(watch(stall, 500))))
+        rows.append(("500 images of 49 million pixels", *asyncio.run(watch(send_an_image, 500))))
+        rows.append(("500 bodies that stall after 1 MiB", *asyncio.run(watch(stall, 500))))
     header = ("Flood", "Outcomes", "Peak MiB", "An ordinary request, s", "Its longest")
     report("Floods", header, rows)
