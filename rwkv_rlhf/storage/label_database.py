@@ -203,10 +203,8 @@ class LabelDatabase:
 
     def _save_image(self, reference: str) -> str:
         if image := self._unsaved.get(reference):
-            digest, select = (
-                reference.removeprefix(_IMAGE_PREFIX),
-                "SELECT 1 FROM images WHERE digest = ?",
-            )
+            digest = reference.removeprefix(_IMAGE_PREFIX)
+            select = "SELECT 1 FROM images WHERE digest = ?"
             if not self._connection.execute(select, [digest]).fetchone():
                 self._connection.execute("INSERT INTO images VALUES (?, ?)", [digest, image.read()])
         return reference
